@@ -1,0 +1,1 @@
+"""A neural-network inference runtime that compiles each model into machine code at load."""

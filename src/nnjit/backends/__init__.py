@@ -1,0 +1,1 @@
+"""The built-in backends. Each turns a partition into steps, and none imports another."""

@@ -1,0 +1,1 @@
+"""Model files in, graphs out. A format's quirks end here."""

@@ -1,0 +1,27 @@
+"""Values, nodes, types and symbolic dimensions, with use-def chains."""
+
+from nnjit.graph.assumptions import Assumptions, Guard, NeedsInputs
+from nnjit.graph.dims import Dim, Expr, Shape, ceil_div, equal, product
+from nnjit.graph.graph import Graph
+from nnjit.graph.op import Op, Sizes, size_tensor
+from nnjit.graph.reading import Read, is_setting, read_constant, read_sizes
+from nnjit.graph.types import (
+    UNKNOWN,
+    Array,
+    DType,
+    TensorType,
+    broadcast_shapes,
+    integer_range,
+    is_float,
+    is_integer,
+    normalize_axis,
+    same_shape,
+)
+from nnjit.graph.values import Node, Operand, Origin, Value, constant, originating_from
+
+__all__ = [
+    "UNKNOWN", "Array", "Assumptions", "DType", "Dim", "Expr", "Graph", "Guard", "NeedsInputs", "Node", "Op",
+    "Operand", "Origin", "Read", "Shape", "Sizes", "TensorType", "Value", "broadcast_shapes", "ceil_div",
+    "constant", "equal", "integer_range", "is_float", "is_integer", "is_setting", "normalize_axis",
+    "originating_from", "product", "read_constant", "read_sizes", "same_shape", "size_tensor",
+]  # fmt: skip

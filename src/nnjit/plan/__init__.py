@@ -1,0 +1,1 @@
+"""The backend and memory protocols, placement, edges and arenas."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
+from numbers import Integral
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 Dim: TypeAlias = "int | Expr"
@@ -68,9 +69,13 @@ class Expr:
         return isinstance(other, Expr) and self._text == other._text
 
     def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, (Expr, int, Integral)):
+            return NotImplemented
         return _polynomial([*self.terms.items(), *_terms(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, (Expr, int, Integral)):
+            return NotImplemented
         return _polynomial(
             (tuple(sorted(left + right, key=lambda atom: atom.text)), a * b)
             for left, a in self.terms.items()
@@ -86,7 +91,7 @@ class Expr:
         return self if self >= 0 else -self
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return self.__add__(-other)
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other

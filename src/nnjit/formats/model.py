@@ -69,6 +69,16 @@ class Emitted:
     """The content of each variable after the run."""
 
 
+@dataclass(frozen=True)
+class Settings:
+    """How a package asks to be run. Arguments to `load` win."""
+
+    backends: tuple[str, ...] = ()
+    """To try ahead of the default list. Those that this machine lacks are skipped."""
+    threads: int | None = None
+    precision: Literal["float16"] | None = None
+
+
 class Model(ABC):
     """A parsed file. Making one reports every operator that nnjit lacks, in one `UnsupportedError`."""
 
@@ -82,6 +92,7 @@ class Model(ABC):
     """Constants that a caller may feed by name."""
     variables: Mapping[str, Array] = {}
     """The initial content of each tensor that lasts from one run of an execution to the next."""
+    settings: Settings = Settings()
 
     @abstractmethod
     def emit(self, inputs: Mapping[str, Item]) -> Emitted:

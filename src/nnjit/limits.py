@@ -1,0 +1,27 @@
+"""How large a model may be. Each limit is far above real models, and past it a load stops at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nnjit.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Limit:
+    most: int
+    unit: str
+
+    def check(self, amount: int, subject: str) -> None:
+        if amount > self.most:
+            raise UnsupportedError(f"{subject} needs {amount:,} {self.unit}; nnjit's limit is {self.most:,}")
+
+
+NESTING = Limit(64, "levels of nested subgraphs and functions")
+NODES = Limit(1_000_000, "nodes")
+"""Counted after subgraphs and functions are inlined."""
+RANK = Limit(32, "axes")
+TENSOR_BYTES = Limit(2**35, "bytes in one tensor")
+FOLDED_BYTES = Limit(2**31, "bytes in one computed constant")
+"""For a constant that is far larger than the data that it comes from, such as a fill or sparse weights."""
+UNPACKED_BYTES = Limit(2**32, "bytes of unpacked package entries")

@@ -1,0 +1,112 @@
+"""Reading and writing at coordinates. Each form becomes a `Gather` or a `Scatter` on one flat axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from nnjit.errors import require
+from nnjit.graph import Array, Op, Shape, TensorType, Value, normalize_axis, product, same_shape
+from nnjit.ops.functions import widen
+from nnjit.ops.indexing import Gather, checked_indices
+from nnjit.ops.movement import Iota, broadcast, full, narrow, reshape, squeeze
+
+Combination = Literal["none", "add", "mul", "max", "min", "mean"]
+
+_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """`x` with `updates[i]` written to, or combined with, row `indices[i]`, in order."""
+
+    combination: Combination = "none"
+
+    def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        require(indices.dtype.kind in "iu" and indices.rank == 1, f"cannot scatter at {indices}")
+        fits = x.rank and x.dtype == updates.dtype and same_shape(updates.shape, indices.shape + x.shape[1:])
+        require(fits, f"cannot scatter {updates} into {x} at {indices}")
+        require(x.dtype.kind != "O" or self.combination == "none", f"cannot {self.combination} strings")
+        return x
+
+    def reference(self, x: Array, indices: Array, updates: Array) -> Array:
+        rows, result = checked_indices(indices, len(x)), widen(x).copy()
+        if self.combination == "none":
+            result[rows] = updates
+            return result
+        _UFUNCS.get(self.combination, np.add).at(result, rows, widen(updates))
+        if self.combination != "mean":
+            return result
+        counts = np.bincount(rows, minlength=len(x)) + 1
+        return np.asarray(result / counts.reshape(-1, *[1] * (x.ndim - 1)))
+
+
+def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
+    """The slices of `x` at the coordinates on the last axis of `indices`."""
+    return Gather.of(*_rows_at(x, indices, batch_axes), axis=0)
+
+
+def scatter_nd(x: Value, indices: Value, updates: Value, combination: Combination = "none") -> Value:
+    rows, chosen = _rows_at(x, indices, 0)
+    return reshape(scatter(rows, chosen, updates, combination), x.shape)
+
+
+def gather_elements(x: Value, indices: Value, axis: int) -> Value:
+    """As `numpy.take_along_axis`, but on the other axes `indices` may be shorter than `x`."""
+    return Gather.of(reshape(x, [x.size]), _elements_at(x, indices, axis), axis=0)
+
+
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, axis: int, combination: Combination = "none"
+) -> Value:
+    flat = scatter(reshape(x, [x.size]), _elements_at(x, indices, axis), updates, combination)
+    return reshape(flat, x.shape)
+
+
+def scatter(x: Value, indices: Value, updates: Value, combination: Combination = "none") -> Value:
+    """`Scatter` for indices of any rank."""
+    fits = same_shape(updates.shape, (*indices.shape, *x.shape[1:]))
+    require(fits, f"cannot scatter {updates.type} into slices of {list(x.shape[1:])} at {indices.type}")
+    rows = reshape(updates, (indices.size, *x.shape[1:]))
+    return Scatter.of(x, reshape(indices, [indices.size]), rows, combination=combination)
+
+
+def positions(shape: Shape, axis: int) -> Value:
+    """Each element's own index on `axis`, in a shape that broadcasts to `shape`."""
+    axis = normalize_axis(axis, len(shape))
+    return reshape(Iota.of(length=shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1)))
+
+
+def _rows_at(x: Value, indices: Value, batch_axes: int) -> tuple[Value, Value]:
+    """`x` with its addressed axes joined into one, and the indices on that axis."""
+    require(0 <= batch_axes < indices.rank, f"cannot take coordinates from {indices.type}")
+    depth, shape = int(indices.shape[-1]), indices.shape[:-1]
+    end = batch_axes + depth
+    fits = end <= x.rank and same_shape(x.shape[:batch_axes], shape[:batch_axes])
+    require(fits, f"coordinates {indices.type} do not fit {x.type}")
+    given = [squeeze(narrow(indices, -1, i, 1), -1) for i in range(depth)]
+    flat = _flat_indices(x.shape[:end], [*[None] * batch_axes, *given], shape)
+    return reshape(x, (product(x.shape[:end]), *x.shape[end:])), flat
+
+
+def _elements_at(x: Value, indices: Value, axis: int) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    others = [i for i in range(x.rank) if i != axis]
+    fits = indices.rank == x.rank and all(indices.shape[i] <= x.shape[i] for i in others)
+    require(fits, f"indices {indices.type} do not fit {x.type}")
+    return _flat_indices(x.shape, [indices if i == axis else None for i in range(x.rank)], indices.shape)
+
+
+def _flat_indices(space: Shape, coordinates: Sequence[Value | None], shape: Shape) -> Value:
+    """Row-major indices into `space`. A coordinate that is `None` is the element's own position."""
+    if len(coordinates) == 1 and coordinates[0]:
+        return coordinates[0]
+    total = full((), 0, np.int64)
+    for axis, given in enumerate(coordinates):
+        # Looking a coordinate up in a range both checks it and resolves a negative one.
+        index = Gather.of(Iota.of(length=space[axis]), given, axis=0) if given else positions(shape, axis)
+        total = total * space[axis] + index if axis else index
+    return broadcast(total, shape)

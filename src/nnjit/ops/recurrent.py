@@ -61,6 +61,8 @@ class LstmCell:
     """[cells, state features]"""
     projection_bias: Value | None = None
     projection_clip: float = 0.0
+    round_hidden: Activation | None = None
+    """Limits each step's output to what a quantised state can hold."""
 
 
 def rnn(x: Value, layer: Layer, state: Value, activation: Activation = tanh) -> tuple[Value, Value]:
@@ -138,7 +140,7 @@ def lstm(x: Value, layer: Layer, hidden: Value, memory: Value, kind: LstmCell) -
         if kind.projection:
             bias = kind.projection_bias and inner(kind.projection_bias)
             hidden = _limited(_affine(hidden, inner(kind.projection), bias), kind.projection_clip)
-        return [hidden, memory]
+        return [kind.round_hidden(hidden) if kind.round_hidden else hidden, memory]
 
     weights = [layer.recurrent, kind.projection, kind.projection_bias]
     weights += [*kind.peepholes.values(), *kind.norm_scales.values(), *late_biases.values()]

@@ -14,6 +14,7 @@ from nnjit.ops.reduction import reduce
 from nnjit.ops.scatter import positions
 
 _INDEX = np.dtype(np.int64)
+_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -94,15 +95,31 @@ def suppress(boxes: Array, scores: Array, most: int, overlap: float, least: floa
     """Greedily, the best boxes whose intersection over union with each better one is at most `overlap`."""
     candidates = np.flatnonzero(scores > least)
     candidates = candidates[np.argsort(-scores[candidates], kind="stable")]
-    low, high = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
-    areas = (high - low).prod(1)
     kept: list[int] = []
-    while candidates.size and len(kept) < most:
-        best, rest = candidates[0], candidates[1:]
-        kept.append(int(best))
-        shared = np.maximum(np.minimum(high[best], high[rest]) - np.maximum(low[best], low[rest]), 0).prod(1)
-        candidates = rest[~(shared / (areas[best] + areas[rest] - shared) > overlap)]
+    # One table of overlaps for each block of candidates, since the first block is usually enough.
+    for start in range(0, len(candidates), _BLOCK):
+        rivals = np.array([*kept, *candidates[start : start + _BLOCK].tolist()])
+        clashes = _overlaps(boxes[rivals]) > overlap
+        dropped = clashes[: len(kept)].any(0)
+        for i in range(len(kept), len(rivals)):
+            if len(kept) >= most:
+                return kept
+            if not dropped[i]:
+                kept.append(int(rivals[i]))
+                dropped |= clashes[i]
     return kept
+
+
+def _overlaps(boxes: Array) -> Array:
+    """The intersection over union of each pair."""
+    corners = np.ascontiguousarray(boxes.T)
+    low, high = np.minimum(corners[:2], corners[2:]), np.maximum(corners[:2], corners[2:])
+    sides = np.maximum(
+        np.minimum(high[:, None], high[..., None]) - np.maximum(low[:, None], low[..., None]), 0
+    )
+    shared = sides[0] * sides[1]
+    areas = shared.diagonal()
+    return np.asarray(shared / (areas + areas[:, None] - shared))
 
 
 def top_k(x: Value, k: Dim, axis: int = -1, *, largest: bool = True) -> tuple[Value, ...]:

@@ -1,0 +1,116 @@
+"""A TFLite or Circle file as a `Model`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from nnjit.errors import InputError, ModelError, require
+from nnjit.formats.model import CustomOp, Emitted, Item, Model, ModelNode, TensorInfo
+from nnjit.formats.tflite import operators  # noqa: F401 - fills the registry
+from nnjit.formats.tflite.emitter import Emitter
+from nnjit.formats.tflite.records import File, Subgraph
+from nnjit.formats.tflite.support import check_support
+from nnjit.formats.tflite.tensors import Tensor
+from nnjit.graph import Array, Value
+
+
+class TFLiteModel(Model):
+    """The subgraph of `signature`, or else the first."""
+
+    layout = "NHWC"
+
+    def __init__(
+        self,
+        data: bytes | memoryview,
+        *,
+        label: str = "the model",
+        signature: str | None = None,
+        custom_ops: Mapping[str, CustomOp] = {},
+    ) -> None:
+        self._custom_ops = custom_ops
+        try:
+            self._file = File(data)
+            self._main = self._chosen_subgraph(signature, label)
+            check_support(self._file, self._main, custom_ops, label)
+            self.inputs = tuple(map(_input_info, self._main.inputs))
+            require(len(set(self._main.inputs)) == len(self.inputs), "it lists an input twice")
+            self.variables = self._initial_variables()
+        except ModelError as error:
+            raise ModelError(f"{label} is truncated or damaged: {error}") from error.__cause__
+        self.format = "circle" if self._file.is_circle else "tflite"
+        self.outputs = tuple(map(_output_info, self._main.outputs))
+        self.nodes = tuple(
+            ModelNode(
+                operator.name,
+                operator.op,
+                tuple(tensor.name if tensor else "" for tensor in operator.inputs),
+                tuple(tensor.name for tensor in operator.outputs),
+            )
+            for operator in self._main.operators
+        )
+        self.metadata = _metadata(self._file)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Every tensor of the subgraph, by index."""
+        return self._main.tensors
+
+    def emit(self, inputs: Mapping[str, Item]) -> Emitted:
+        given = {name: item for name, item in inputs.items() if isinstance(item, Value)}
+        emitter = Emitter(self._file, self._custom_ops, {name: given[name] for name in self.variables})
+        values = emitter.emit(self._main, {tensor: given[tensor.name] for tensor in self._main.inputs})
+        variables = {name: emitter.variables[name] for name in self.variables}
+        return Emitted({tensor.name: value for tensor, value in values.items()}, variables)
+
+    def _chosen_subgraph(self, signature: str | None, label: str) -> Subgraph:
+        if signature is None:
+            return self._file.subgraphs[0]
+        if signature not in self._file.signatures:
+            known = ", ".join(map(repr, self._file.signatures)) or "none"
+            raise InputError(f"{label} has no signature {signature!r}; it has {known}")
+        return self._file.signatures[signature].subgraph
+
+    def _initial_variables(self) -> dict[str, Array]:
+        """Variable tensors start at zero. Resource variables get their content from CALL_ONCE."""
+        emitter = Emitter(self._file, self._custom_ops, {})
+        for operator in self._main.operators:
+            if "init_subgraph" in operator.options:
+                emitter.call(operator.options["init_subgraph"], [])
+        require(all(x.is_constant for x in emitter.variables.values()), "a variable starts with no content")
+        read = {tensor for operator in self._main.operators for tensor in operator.inputs}
+        tensors = (read | set(self._main.outputs)) - set(self._main.inputs)
+        return {
+            **{t.name: t.content for t in self._main.tensors if t.is_variable and t in tensors},
+            **{name: value.array for name, value in emitter.variables.items()},
+        }
+
+
+def _input_info(tensor: Tensor) -> TensorInfo:
+    """An open axis with no recorded size has size 1 until it is resized."""
+    return dataclasses.replace(tensor.info, default_shape=tuple(1 if n < 0 else n for n in tensor.shape))
+
+
+def _output_info(tensor: Tensor) -> TensorInfo:
+    """Old files record an unknown shape as they do a scalar's."""
+    return tensor.info if tensor.has_rank else dataclasses.replace(tensor.info, shape=None)
+
+
+def _metadata(file: File) -> dict[str, Any]:
+    """Plain data. Of the file's own entries, those that are text."""
+    texts = {name: bytes(data[:4096]).rstrip(b"\0").decode("latin-1") for name, data in file.metadata.items()}
+    return {
+        **{name: text for name, text in texts.items() if text.isascii() and text.isprintable()},
+        "description": file.description,
+        "version": file.version,
+        "subgraphs": len(file.subgraphs),
+        "signatures": {
+            name: {
+                "subgraph": signature.subgraph.index,
+                "inputs": {alias: tensor.name for alias, tensor in signature.inputs.items()},
+                "outputs": {alias: tensor.name for alias, tensor in signature.outputs.items()},
+            }
+            for name, signature in file.signatures.items()
+        },
+    }

@@ -1,0 +1,12 @@
+"""What each operator means, by family. TFLite's reference kernels are the definition."""
+
+from nnjit.formats.tflite.operators import (  # noqa: F401 - importing a module registers its operators
+    elementwise,
+    images,
+    indexing,
+    movement,
+    products,
+    recurrent,
+    reductions,
+    windows,
+)

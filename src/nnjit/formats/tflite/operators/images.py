@@ -1,0 +1,60 @@
+"""Resizing and box detection."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nnjit.errors import require
+from nnjit.formats.tflite.operators.arguments import sizes
+from nnjit.formats.tflite.registry import Domain, builtin, custom
+from nnjit.graph import Dim, Value, same_shape
+from nnjit.ops.detection import SelectDetections, decode_boxes, select_detections
+from nnjit.ops.movement import narrow, squeeze, unsqueeze
+from nnjit.ops.resize import Sampling, resize
+
+
+@builtin("RESIZE_BILINEAR")
+def resize_bilinear(x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool) -> Value:
+    require(not (align_corners and half_pixel_centers), "cannot both align corners and use pixel centres")
+    if align_corners:
+        return resize(x, _space(x, size), Sampling("linear", "align_corners"))
+    return resize(
+        x, _space(x, size), Sampling("linear", "half_pixel" if half_pixel_centers else "asymmetric")
+    )
+
+
+@builtin("RESIZE_NEAREST_NEIGHBOR", Domain.STORED)
+def resize_nearest_neighbor(x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool) -> Value:
+    require(not (align_corners and half_pixel_centers), "cannot both align corners and use pixel centres")
+    if align_corners:
+        return resize(x, _space(x, size), Sampling("nearest", "align_corners", "round_prefer_ceil"))
+    if half_pixel_centers:
+        return resize(x, _space(x, size), Sampling("nearest", "tf_half_pixel_for_nn", "floor"))
+    return resize(x, _space(x, size), Sampling("nearest", "asymmetric", "floor"))
+
+
+def _space(x: Value, size: Value) -> dict[int, Dim]:
+    require(x.rank == 4, f"needs an input of rank 4, got {x}")
+    return dict(zip((1, 2), sizes(size, 2), strict=True))
+
+
+@custom("TFLite_Detection_PostProcess")
+def detection_post_process(
+    encodings: Value, scores: Value, anchors: Value,
+    *, max_detections: int, max_classes_per_detection: int, num_classes: int,
+    nms_score_threshold: float, nms_iou_threshold: float,
+    y_scale: float, x_scale: float, h_scale: float, w_scale: float,
+    detections_per_class: int = 100, use_regular_nms: bool = False,
+) -> list[Value]:  # fmt: skip
+    """The scores may begin with a background class, and keypoints may follow a box's four numbers."""
+    fits = encodings.rank == scores.rank == 3 and same_shape(anchors.shape, (encodings.shape[1], 4))
+    require(fits, f"boxes {encodings.type}, scores {scores.type} and anchors {anchors.type} do not fit")
+    require(0 < num_classes <= scores.shape[2], f"scores {scores.type} do not hold {num_classes} classes")
+    offsets = narrow(squeeze(encodings, 0), 1, 0, 4) / np.array([y_scale, x_scale, h_scale, w_scale])
+    scores = narrow(squeeze(scores, 0), 1, scores.shape[2] - num_classes, num_classes)
+    per_class = detections_per_class if use_regular_nms else None
+    selection = SelectDetections(
+        max_detections, max_classes_per_detection, per_class, nms_iou_threshold, nms_score_threshold
+    )
+    *rows, count = select_detections(decode_boxes(offsets, anchors), scores, selection)
+    return [*(unsqueeze(x, 0) for x in rows), count]

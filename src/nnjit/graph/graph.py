@@ -49,9 +49,17 @@ class Graph:
 
         The origins of the nodes that fall away pass to the added ones, or else to `new`'s producer.
         """
+        added, removed = self.rewire(old, new)
+        inherited = [origin for node in [*reversed(removed), old.producer] if node for origin in node.origins]
+        for heir in added or filter(None, [new.producer]):
+            heir.origins = tuple(dict.fromkeys([*heir.origins, *inherited]))
+        return added
+
+    def rewire(self, old: Value, new: Value) -> tuple[list[Node], list[Node]]:
+        """`replace`, but leaving origins to the caller. Returns the added and the removed nodes."""
         assert old.dtype == new.dtype and old.rank == new.rank, f"cannot replace {old} by {new}"
         if new is old:
-            return []
+            return [], []
         users, old.uses = old.uses, []
         added = self._adopt([new.producer] if new.producer and not new.is_constant else [])
         for user in users:
@@ -62,11 +70,7 @@ class Graph:
             self.outputs = [new if value is old else value for value in self.outputs]
             self._output_set = set(self.outputs)
         new.name = new.name or old.name
-        removed = self._release(old)
-        inherited = [origin for node in [*reversed(removed), old.producer] if node for origin in node.origins]
-        for heir in added or filter(None, [new.producer]):
-            heir.origins = tuple(dict.fromkeys([*heir.origins, *inherited]))
-        return added
+        return added, self._release(old)
 
     def evaluate(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         """The outputs by the operators' references. Checks no guard."""

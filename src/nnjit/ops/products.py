@@ -14,8 +14,11 @@ from nnjit.ops.reduction import softmax
 
 
 def product_dtype(a: TensorType, b: TensorType) -> DType:
-    """Products of 8-bit integers sum exactly in int32. Other operands share the result's type."""
-    if all(x.dtype in (np.int8, np.uint8) for x in (a, b)):
+    """Products of 8-bit integers sum exactly in int32. Other operands share the result's type.
+
+    `b` may be int16, for 8-bit weights that need a ninth bit once their zero point is subtracted.
+    """
+    if a.dtype in (np.int8, np.uint8) and b.dtype in (np.int8, np.uint8, np.int16):
         return np.dtype(np.int32)
     require(a.dtype == b.dtype and a.dtype.kind not in "bO", f"cannot multiply {a} by {b}")
     return a.dtype

@@ -1,0 +1,128 @@
+"""Recognising attention, from its last product back to its first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import reduce
+
+from nnjit.graph import Graph, Node, Shape, Value, constant
+from nnjit.ops.elementwise import where
+from nnjit.ops.movement import Reshape, Transpose
+from nnjit.ops.products import Attention, MatMul
+from nnjit.ops.reduction import Softmax
+from nnjit.optimize.arithmetic import unbroadcast
+from nnjit.optimize.driver import Declined, Outcome, rule
+from nnjit.optimize.matching import either_way, is_private, operands, producer, scalar_multiple, uniform
+from nnjit.optimize.views import permuted, reshaped
+
+_SWALLOWS_ANY_SCORE = -1e30
+_MOST_STEPS = 8
+
+
+@dataclass
+class _Scores:
+    """`scale * product + sum(masks)`, reached through the values in `path`."""
+
+    product: Node
+    scale: float = 1.0
+    masks: list[tuple[Value, Shape]] = field(default_factory=list)
+    """Each with the leading axes that the scores have where it is added."""
+    path: list[Value] = field(default_factory=list)
+
+
+def _regrouped(value: Value) -> Value | None:
+    """The input of a reshape that changes only the leading axes."""
+    node = producer(value, Reshape)
+    return node.inputs[0] if node and node.inputs[0].shape[-2:] == value.shape[-2:] else None
+
+
+def _scores(value: Value, steps: int = _MOST_STEPS) -> _Scores | None:
+    if product := producer(value, MatMul):
+        return _Scores(product, path=[value])
+    for inner, factor, mask in _readings(value) if steps else ():
+        if scores := _scores(inner, steps - 1):
+            scores.scale *= factor
+            if factor != 1:
+                scores.masks = [(earlier * factor, batch) for earlier, batch in scores.masks]
+            if mask is not None:
+                scores.masks.append((mask, value.shape[:-2]))
+            scores.path.append(value)
+            return scores
+    return None
+
+
+def _readings(value: Value) -> list[tuple[Value, float, Value | None]]:
+    """The ways to read `value` as `inner * factor + mask`."""
+    if inner := _regrouped(value):
+        return [(inner, 1.0, None)]
+    if scaled := scalar_multiple(value):
+        return [(*scaled, None)]
+    sums = list(either_way(value, "add"))
+    if choice := operands(value, "where"):
+        condition, chosen, otherwise = choice
+        zero = constant(0, value.dtype)
+        if _swallows(otherwise):
+            sums.append((chosen, where(condition, zero, otherwise)))
+        elif _swallows(chosen):
+            sums.append((otherwise, where(condition, chosen, zero)))
+    return [(inner, 1.0, unbroadcast(mask)) for inner, mask in sums if inner.shape == value.shape]
+
+
+def _swallows(fill: Value) -> bool:
+    """Whether adding `fill` to a score is the same as putting it in the score's place."""
+    return (uniform(fill) or 0) <= _SWALLOWS_ANY_SCORE
+
+
+def _unscaled(graph: Graph, x: Value, steps: int = _MOST_STEPS) -> tuple[Value, float]:
+    """`x` without a constant factor that lies behind its views, and that factor."""
+    if steps and is_private(graph, x):
+        if scaled := scalar_multiple(x):
+            return scaled
+        if view := producer(x, Reshape, Transpose):
+            inner, factor = _unscaled(graph, view.inputs[0], steps - 1)
+            return (x if inner is view.inputs[0] else view.op.apply(inner)[0]), factor
+    return x, 1.0
+
+
+def _nan_guarded(graph: Graph, weights: Value) -> Value | None:
+    """`p`, if `weights` is `where(isnan(p), 0, p)` and nothing else needs `p`."""
+    match operands(weights, "where"):
+        case (test, zero, p) if uniform(zero) == 0 and operands(test, "ne") == (p, p):
+            is_enclosed = is_private(graph, test) and len(p.uses) == 3 and not graph.is_output(p)
+            return p if is_enclosed else None
+    return None
+
+
+def _is_batched(mask: Value) -> bool:
+    return any(size != 1 for size in mask.shape[:-2])
+
+
+@rule(MatMul)
+def recognize_attention(graph: Graph, node: Node, op: MatMul) -> Outcome:
+    given, v = node.inputs
+    weights = _regrouped(given) or given
+    guarded = _nan_guarded(graph, weights)
+    softmax = producer(guarded or weights, Softmax)
+    if not softmax or softmax.op != Softmax((weights.rank - 1,)):
+        return None
+    if not (scores := _scores(softmax.inputs[0])):
+        return Declined("the scores are not a scaled and masked product")
+    if not all(is_private(graph, value) for value in (given, weights, *scores.path)):
+        return Declined("the scores or the weights are needed elsewhere")
+
+    (q, q_scale), (k, k_scale) = (_unscaled(graph, x) for x in scores.product.inputs)
+    k = permuted(k, (*range(k.rank - 2), k.rank - 1, k.rank - 2))
+    batches = {batch for mask, batch in scores.masks if _is_batched(mask)}
+    if len(batches) > 1:
+        return Declined("the masks group the heads in different ways")
+    first, last = scores.product.output.shape[:-2], given.shape[:-2]
+    is_complete = q.shape[:-2] == k.shape[:-2] and v.shape[:-2] == last
+    if is_complete:  # Heads merged into the batch would cost copies of q, k and v.
+        batch = batches.pop() if batches else max(first, (_regrouped(q) or q).shape[:-2], key=len)
+        q, k, v = (reshaped(x, (*batch, *x.shape[-2:])) for x in (q, k, v))
+    elif first != last or batches - {first}:
+        return Declined("the heads are both broadcast and regrouped")
+    masks = [mask if _is_batched(mask) else reshaped(mask, mask.shape[-2:]) for mask, _ in scores.masks]
+    mask = [reduce(Value.__add__, masks)] if masks else []
+    result = Attention.of(q, k, v, *mask, scale=scores.scale * q_scale * k_scale, zero_nan=bool(guarded))
+    return reshaped(result, node.output.shape)

@@ -1,0 +1,92 @@
+"""Folding scales, biases, pads and transposes into the convolutions, products and pools beside them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from nnjit.graph import Graph, Node, Value, is_float
+from nnjit.ops.elementwise import Map
+from nnjit.ops.functions import extremes
+from nnjit.ops.movement import Pad, Reshape, Transpose, reshape, transpose
+from nnjit.ops.products import MatMul
+from nnjit.ops.windows import Conv, Pool
+from nnjit.optimize.driver import Declined, Outcome, rule
+from nnjit.optimize.matching import is_per_channel, is_private, producer, uniform, with_constant
+from nnjit.optimize.views import axis_groups, inverse, reshaped
+from nnjit.optimize.weights import is_stored_narrow
+
+
+def _biased_product(graph: Graph, value: Value) -> tuple[Node, Value | None] | None:
+    """The float product and the constant bias that make up `value`, if nothing else needs them."""
+    bias = None
+    if is_private(graph, value) and (found := with_constant(value, "add")):
+        value, bias = found
+    core = producer(value, Conv, MatMul)
+    return (core, bias) if core and is_float(value.dtype) and is_private(graph, value) else None
+
+
+@rule("mul")
+def fold_scale_into_weights(graph: Graph, node: Node, op: Map) -> Outcome:
+    """Scale the weights once at load instead of the result on every call."""
+    if not (scaled := with_constant(node.output, "mul")) or not (found := _biased_product(graph, scaled[0])):
+        return None
+    scale, (core, bias) = scaled[1], found
+    x, w = core.inputs
+    if not w.is_constant or is_stored_narrow(w):
+        return Declined("the weights are narrow, or not constant")
+    if not is_per_channel(scale) or not np.isfinite(scale.array).all():
+        return Declined(f"{scale.type} is not one finite factor for each output channel")
+    (result,) = core.op.apply(x, w * reshape(scale, [-1]))
+    return result if bias is None else result + bias * scale
+
+
+@rule("add")
+def merge_biases(graph: Graph, node: Node, op: Map) -> Outcome:
+    if not (shifted := with_constant(node.output, "add")) or not (
+        found := _biased_product(graph, shifted[0])
+    ):
+        return None
+    second, (core, first) = shifted[1], found
+    if first is None or not (is_per_channel(first) and is_per_channel(second)):
+        return None
+    return core.output + (first + second)
+
+
+@rule(Conv, Pool)
+def fold_pad_into_window(graph: Graph, node: Node, op: Conv | Pool) -> Outcome:
+    x = node.inputs[0]
+    if not isinstance(x.op, Pad) or not (pad := producer(x, Pad)):
+        return None
+    batch, *space, channels = x.op.pads
+    unseen = op.fill if isinstance(op, Conv) else 0 if op.function == "sum" else extremes(x.dtype)[0]
+    if uniform(pad.inputs[1]) != unseen:
+        return Declined(f"the padding is not {unseen}")
+    if batch != (0, 0) or channels != (0, 0):
+        return Declined("it pads the batch or the channels")
+    pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(op.window.pads, space, strict=True))
+    return replace(op, window=replace(op.window, pads=pads)).apply(pad.inputs[0], *node.inputs[1:])[0]
+
+
+@rule(MatMul)
+def fold_transpose_into_weights(graph: Graph, node: Node, op: MatMul) -> Outcome:
+    """A classifier on a flattened channels-first map reads it channels-last, with its rows reordered."""
+    x, w = node.inputs
+    if not w.is_constant or w.rank != 2 or not (flatten := producer(x, Reshape)):
+        return None
+    (turned,) = flatten.inputs
+    groups = axis_groups(turned.shape, x.shape)
+    if not isinstance(turned.op, Transpose) or not (inner := producer(turned, Transpose)) or not groups:
+        return None
+    first, order = groups[-1].before[0], turned.op.order
+    if groups[-1].after != [x.rank - 1] or order[:first] != tuple(range(first)):
+        return Declined("the transpose moves more than the flattened axes")
+    if is_stored_narrow(w) or not turned.type.with_shape(turned.shape[first:]).is_static:
+        return Declined("the weights are narrow, or the flattened sizes open")
+    rows = reshape(w, (*turned.shape[first:], w.shape[1]))
+    rows = transpose(rows, (*inverse(order[first:]), -1))
+    return MatMul.of(reshaped(inner.inputs[0], x.shape), reshape(rows, w.shape))
+
+
+RULES = (fold_scale_into_weights, merge_biases, fold_pad_into_window, fold_transpose_into_weights)

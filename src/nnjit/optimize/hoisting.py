@@ -1,0 +1,113 @@
+"""Moving element-wise work up past views and concats, next to the producers that can absorb it."""
+
+from __future__ import annotations
+
+from nnjit.graph import Dim, Graph, Node, Shape, Value, product
+from nnjit.graph.dims import example
+from nnjit.ops.elementwise import Map
+from nnjit.ops.movement import Concat, Reshape, Slice, Transpose, broadcast, narrow
+from nnjit.ops.products import MatMul
+from nnjit.ops.windows import Conv, Pool
+from nnjit.optimize.driver import Declined, Outcome, rule
+from nnjit.optimize.matching import aligned, is_plain_map, is_private, producer
+from nnjit.optimize.views import axis_groups, inverse, permuted, reshaped
+
+_LARGEST_SPREAD_CONSTANT = 1 << 14
+
+
+def view_of(value: Value) -> Node | None:
+    """The reshape, the transpose or the slight crop that gives `value`."""
+    view = producer(value, Reshape, Transpose, Slice)
+    if view and isinstance(view.op, Slice) and 2 * example(value.size) <= example(view.inputs[0].size):
+        return None
+    return view
+
+
+def _can_absorb(graph: Graph, value: Value) -> bool:
+    """Whether `value`, through views that nothing else needs, comes from a node that takes more work."""
+    while is_private(graph, value) and (view := view_of(value)):
+        value = view.inputs[0]
+    return is_private(graph, value) and producer(value, Map, Conv, MatMul, Pool) is not None
+
+
+def _hides_absorber(graph: Graph, value: Value) -> bool:
+    view = view_of(value)
+    if not view or graph.is_output(value):
+        return False
+    return _can_absorb(graph, view.inputs[0]) and all(map(is_plain_map, value.uses))
+
+
+@rule(Map)
+def hoist_above_view(graph: Graph, node: Node, op: Map) -> Outcome:
+    shape = node.output.shape
+    lead = next((x for x in node.inputs if x.shape == shape and _hides_absorber(graph, x)), None)
+    if op.axes or lead is None or not (view := lead.producer):
+        return None
+    inputs = []
+    for x in node.inputs:
+        if x.op == view.op and (twin := view_of(x)) and twin.inputs[0].shape == view.inputs[0].shape:
+            inputs.append(twin.inputs[0])
+        elif x.size == lead.size and (_can_absorb(graph, x) or _hides_absorber(graph, x)):
+            return Declined("another operand's producer can absorb it")
+        elif (moved := _before_view(x, view)) is None:
+            return Declined(f"the operand {x.type} cannot pass the {view.op.name}")
+        else:
+            inputs.append(moved)
+    return view.op.apply(*op.apply(*inputs))[0]
+
+
+def _before_view(operand: Value, view: Node) -> Value | None:
+    """An operand that meets the same elements of the view's input as `operand` does of its result."""
+    if operand.size == 1:
+        return reshaped(operand, ())
+    before, after = view.inputs[0].shape, view.output.shape
+    sizes = aligned(operand.shape, len(after))
+    if isinstance(view.op, Transpose):
+        moved = permuted(operand, inverse(view.op.order))
+        return None if producer(moved, Transpose) else moved
+    if isinstance(view.op, Slice):
+        cut = [a for a, step in enumerate(view.op.steps) if before[a] != after[a] or step != 1]
+        return operand if all(sizes[axis] == 1 for axis in cut) else None
+    return _before_reshape(operand, before, after)
+
+
+def _before_reshape(operand: Value, before: Shape, after: Shape) -> Value | None:
+    if (groups := axis_groups(before, after)) is None:
+        return None
+    sizes = aligned(operand.shape, len(after))
+    varying = [group for group in groups if any(sizes[axis] != 1 for axis in group.after)]
+    spread = tuple(n if any(axis in group.after for group in varying) else 1 for axis, n in enumerate(after))
+    if spread != sizes:
+        count = product(spread)
+        if not operand.is_constant or not isinstance(count, int) or count > _LARGEST_SPREAD_CONSTANT:
+            return None
+        operand = broadcast(operand, spread)
+    shape = [n if any(axis in group.before for group in varying) else 1 for axis, n in enumerate(before)]
+    return reshaped(operand, shape)
+
+
+@rule(Map)
+def hoist_above_concat(graph: Graph, node: Node, op: Map) -> Outcome:
+    varying = {x for x in node.inputs if not x.is_constant}
+    if op.axes or len(varying) != 1:
+        return None
+    (joined,) = varying
+    if not isinstance(joined.op, Concat) or not (concat := producer(joined, Concat)):
+        return None
+    if joined.shape != node.output.shape or not is_private(graph, joined):
+        return Declined("the joined tensor is needed as it is")
+    if not all(_can_absorb(graph, part) and len(part.uses) == 1 for part in concat.inputs):
+        return Declined("not every part's producer can absorb it")
+    axis = joined.op.axis - joined.rank
+    start: Dim = 0
+    parts: list[Value] = []
+    for part in concat.inputs:
+        count = part.shape[axis]
+        whole = [x is joined or aligned(x.shape, joined.rank)[axis] == 1 for x in node.inputs]
+        shares = [x if w else narrow(x, axis, start, count) for x, w in zip(node.inputs, whole, strict=True)]
+        parts += op.apply(*(part if x is joined else x for x in shares))
+        start += count
+    return Concat.of(*parts, axis=joined.op.axis)
+
+
+RULES = (hoist_above_view, hoist_above_concat)

@@ -1,0 +1,106 @@
+"""The questions that rules ask about values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from nnjit.graph import Graph, Node, Op, Shape, Value, is_float
+from nnjit.ops.elementwise import Map
+from nnjit.ops.quantization import Dequantize, Quantize
+
+_LARGEST_INSPECTED = 1 << 16
+_FARTHEST_LOOK = 64
+
+
+def producer(value: Value, *kinds: type[Op]) -> Node | None:
+    """The node that computes `value` at run time, if its operator is one of `kinds`."""
+    node = value.producer
+    return node if node and not value.is_constant and isinstance(node.op, kinds) else None
+
+
+def function_of(node: Node | None) -> str | None:
+    return node.op.function if node and isinstance(node.op, Map) else None
+
+
+def operands(value: Value, function: str) -> tuple[Value, ...]:
+    """The inputs of the element-wise `function` that computes `value` at run time, or else nothing."""
+    node = producer(value, Map)
+    return node.inputs if node and function_of(node) == function else ()
+
+
+def either_way(value: Value, function: str) -> Iterator[tuple[Value, Value]]:
+    """The operands of a commutative function, in both orders."""
+    if pair := operands(value, function):
+        yield pair[0], pair[1]
+        yield pair[1], pair[0]
+
+
+def with_constant(value: Value, function: str) -> tuple[Value, Value] | None:
+    """`x` and `c`, if `value` is `function(x, c)` with a constant `c` that does not widen `x`."""
+    match operands(value, function):
+        case (x, c) if c.is_constant and x.shape == value.shape:
+            return x, c
+    return None
+
+
+def uniform(value: Value) -> float | None:
+    """The number that fills a constant."""
+    if not value.is_constant or value.dtype.kind in "OcUS" or not 0 < value.size <= _LARGEST_INSPECTED:
+        return None
+    array = value.array
+    first: float = array.item(0)
+    return first if array.size == 1 or (array.item(-1) == first and (array == array.flat[0]).all()) else None
+
+
+def scalar_multiple(value: Value) -> tuple[Value, float] | None:
+    """`x` and the factor, if `value` is a float `x` times or over one finite number."""
+    for function in ("mul", "div") if is_float(value.dtype) else ():
+        if (found := with_constant(value, function)) and (c := uniform(found[1])) and np.isfinite(c):
+            return found[0], c if function == "mul" else 1 / c
+    return None
+
+
+def is_elementwise(node: Node | None) -> bool:
+    return node is not None and (is_plain_map(node) or isinstance(node.op, Quantize | Dequantize))
+
+
+def is_plain_map(node: Node | None) -> bool:
+    """Whether `node` is a `Map` without reductions."""
+    return node is not None and isinstance(node.op, Map) and not node.op.axes
+
+
+def is_private(graph: Graph, value: Value) -> bool:
+    """Whether one node alone needs `value`."""
+    uses = value.uses
+    return bool(uses) and all(use is uses[0] for use in uses) and not graph.is_output(value)
+
+
+def is_8_bit(value: Value) -> bool:
+    return value.dtype in (np.int8, np.uint8)
+
+
+def aligned(shape: Shape, rank: int) -> Shape:
+    """`shape` as broadcasting sees it."""
+    return (1,) * (rank - len(shape)) + shape
+
+
+def is_per_channel(value: Value) -> bool:
+    return all(size == 1 for size in value.shape[:-1])
+
+
+def reaches(value: Value, is_goal: Callable[[Node], bool], passes: Callable[[Node], bool]) -> bool | None:
+    """Whether `value` flows into a goal through nodes that it `passes`; `None` if the search grows long."""
+    seen: set[Node] = set()
+    frontier = [value]
+    for current in frontier:
+        for node in current.uses:
+            if is_goal(node):
+                return True
+            if len(seen) > _FARTHEST_LOOK:
+                return None
+            if node not in seen:
+                seen.add(node)
+                frontier += node.outputs if passes(node) else ()
+    return False

@@ -114,7 +114,7 @@ class Emitter:
 
     def _emit_operator(self, call: Call) -> None:
         operator = call.operator
-        inputs = [tensor and self._read(tensor, call.values) for tensor in operator.inputs]
+        inputs = [self._read(tensor, call.values) if tensor else None for tensor in operator.inputs]
         if operator.op in self.custom_ops:
             results = _call_user(self.custom_ops[operator.op], call, inputs)
         else:

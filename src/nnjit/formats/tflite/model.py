@@ -17,7 +17,7 @@ from nnjit.graph import Array, Value
 
 
 class TFLiteModel(Model):
-    """The subgraph of `signature`, or else the first."""
+    """The subgraph of `signature`, or else the first. `subgraph.tensors` lists its tensors by index."""
 
     layout = "NHWC"
 
@@ -28,19 +28,20 @@ class TFLiteModel(Model):
         label: str = "the model",
         signature: str | None = None,
         custom_ops: Mapping[str, CustomOp] = {},
+        node_prefix: str = "",
     ) -> None:
         self._custom_ops = custom_ops
         try:
-            self._file = File(data)
-            self._main = self._chosen_subgraph(signature, label)
-            check_support(self._file, self._main, custom_ops, label)
-            self.inputs = tuple(map(_input_info, self._main.inputs))
-            require(len(set(self._main.inputs)) == len(self.inputs), "it lists an input twice")
+            self._file = File(data, node_prefix)
+            self.subgraph = self._chosen_subgraph(signature, label)
+            check_support(self._file, self.subgraph, custom_ops, label)
+            self.inputs = tuple(map(_input_info, self.subgraph.inputs))
+            require(len(set(self.subgraph.inputs)) == len(self.inputs), "it lists an input twice")
             self.variables = self._initial_variables()
         except ModelError as error:
             raise ModelError(f"{label} is truncated or damaged: {error}") from error.__cause__
         self.format = "circle" if self._file.is_circle else "tflite"
-        self.outputs = tuple(map(_output_info, self._main.outputs))
+        self.outputs = tuple(map(_output_info, self.subgraph.outputs))
         self.nodes = tuple(
             ModelNode(
                 operator.name,
@@ -48,19 +49,14 @@ class TFLiteModel(Model):
                 tuple(tensor.name if tensor else "" for tensor in operator.inputs),
                 tuple(tensor.name for tensor in operator.outputs),
             )
-            for operator in self._main.operators
+            for operator in self.subgraph.operators
         )
         self.metadata = _metadata(self._file)
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        """Every tensor of the subgraph, by index."""
-        return self._main.tensors
 
     def emit(self, inputs: Mapping[str, Item]) -> Emitted:
         given = {name: item for name, item in inputs.items() if isinstance(item, Value)}
         emitter = Emitter(self._file, self._custom_ops, {name: given[name] for name in self.variables})
-        values = emitter.emit(self._main, {tensor: given[tensor.name] for tensor in self._main.inputs})
+        values = emitter.emit(self.subgraph, {tensor: given[tensor.name] for tensor in self.subgraph.inputs})
         variables = {name: emitter.variables[name] for name in self.variables}
         return Emitted({tensor.name: value for tensor, value in values.items()}, variables)
 
@@ -75,14 +71,14 @@ class TFLiteModel(Model):
     def _initial_variables(self) -> dict[str, Array]:
         """Variable tensors start at zero. Resource variables get their content from CALL_ONCE."""
         emitter = Emitter(self._file, self._custom_ops, {})
-        for operator in self._main.operators:
+        for operator in self.subgraph.operators:
             if "init_subgraph" in operator.options:
                 emitter.call(operator.options["init_subgraph"], [])
         require(all(x.is_constant for x in emitter.variables.values()), "a variable starts with no content")
-        read = {tensor for operator in self._main.operators for tensor in operator.inputs}
-        tensors = (read | set(self._main.outputs)) - set(self._main.inputs)
+        read = {tensor for operator in self.subgraph.operators for tensor in operator.inputs}
+        tensors = (read | set(self.subgraph.outputs)) - set(self.subgraph.inputs)
         return {
-            **{t.name: t.content for t in self._main.tensors if t.is_variable and t in tensors},
+            **{t.name: t.content for t in self.subgraph.tensors if t.is_variable and t in tensors},
             **{name: value.array for name, value in emitter.variables.items()},
         }
 

@@ -51,9 +51,9 @@ class Signature:
 class File:
     """The numbers that it passes to a `Table` are the slots of the schema's fields."""
 
-    def __init__(self, data: bytes | memoryview) -> None:
-        self._file = FlatBuffer(data)
-        self.is_circle = self._file.span(4, 4) == b"CIR0"
+    def __init__(self, data: bytes | memoryview, node_prefix: str = "") -> None:
+        self._file, self._node_prefix = FlatBuffer(data), node_prefix
+        self.is_circle = bytes(self._file.span(4, 4)) == b"CIR0"
         model = self._file.root
         self.version: int = model.scalar(0, "I")
         self.description = model.string(3)
@@ -81,7 +81,7 @@ class File:
         entries, inputs, outputs = table.tables(0), table.items(1), table.items(2)
         names = _unique_names([entry.string(3) for entry in entries], first=[*inputs, *outputs])
         tensors = tuple(self._tensor(i, names[i], entry) for i, entry in enumerate(entries))
-        prefix = f"subgraph_{index}/" if index else ""
+        prefix = self._node_prefix + (f"subgraph_{index}/" if index else "")
         return Subgraph(
             index,
             tensors,

@@ -33,7 +33,7 @@ class Sparsity:
                 require(level.dense_size == size, f"a sparse level has {level.dense_size} items, not {size}")
                 positions = (positions[:, None] + np.arange(size) * stride).reshape(-1)
                 continue
-            counts = np.diff(level.segments.astype(np.int64))
+            counts: Array = np.diff(level.segments.astype(np.int64))
             fits = (
                 len(counts) == len(positions) and (counts >= 0).all() and counts.sum() == len(level.indices)
             )

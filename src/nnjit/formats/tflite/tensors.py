@@ -23,7 +23,8 @@ def dtype_named(name: str) -> DType:
     if name in _EXTENSION_TYPES:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        scalar: type = getattr(ml_dtypes, name)
+        return np.dtype(scalar)
     if name in ("string", "resource"):  # A resource is the name of a variable.
         return np.dtype(object)
     if name == "bool" or name.startswith(("float", "int", "uint")):

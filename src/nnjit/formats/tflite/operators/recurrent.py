@@ -27,7 +27,8 @@ def sequence_rnn(
 ) -> Value:  # fmt: skip
     require(x.rank == 3 and w.rank == recurrent.rank == 2, f"weights {w.type} do not fit {x}")
     x = x if time_major else move_axis(x, 1, 0)
-    layer = Layer(*(move_axis(weights_for(x, m, node, i), 0, 1) for i, m in ((1, w), (2, recurrent))), bias)
+    w, recurrent = weights_for(x, w, node, 1), weights_for(x, recurrent, node, 2)
+    layer = Layer(move_axis(w, 0, 1), move_axis(recurrent, 0, 1), bias)
     first = reshape(state, (x.shape[1], w.shape[0]))
     outputs, last = rnn(x, layer, first, partial(activate, activation=cell_activation))
     node.update(4, reshape(last, state.shape))

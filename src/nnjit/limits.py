@@ -26,3 +26,4 @@ FOLDED_BYTES = Limit(2**31, "bytes in one computed constant")
 """For a constant that is far larger than the data that it comes from, such as a fill or sparse weights."""
 UNPACKED_BYTES = Limit(2**32, "bytes of unpacked package entries")
 MANIFEST_BYTES = Limit(2**20, "bytes in a package's manifest or configuration")
+TRIPS = Limit(100_000, "trips of a loop that its data controls")

@@ -63,7 +63,7 @@ def open_model(
         return PackageModel(data, label=label, custom_ops=custom_ops)
     from nnjit.formats.onnx import OnnxModel
 
-    return OnnxModel(data, folder=folder, custom_ops=custom_ops)
+    return OnnxModel(data, label=label, folder=folder, custom_ops=custom_ops)
 
 
 def read_package_folder(path: Path) -> bytes:

@@ -179,7 +179,7 @@ def _interpolate(
     offsets = unsqueeze(Iota.of(length=2 * reach) + (1 - reach), 1)
     indices = floors + offsets
     distances = apply("abs", cast(offsets, x.dtype) - cast(remainders, x.dtype) / line.divisor) * step
-    weights = _filter(distances, sampling)
+    weights = filter_weights(distances, sampling)
     if sampling.exclude_outside:
         weights = where((indices >= 0) & (indices < x.shape[axis]), weights, 0)
     if sampling.exclude_outside or sampling.antialias:
@@ -195,7 +195,7 @@ def _interpolate(
     return sum(map(tap, range(1, 2 * reach)), tap(0))
 
 
-def _filter(distance: Value, sampling: Sampling) -> Value:
+def filter_weights(distance: Value, sampling: Sampling) -> Value:
     if sampling.mode == "linear":
         return clip(1 - distance, 0, None)
     a = sampling.cubic_coefficient

@@ -1,0 +1,122 @@
+"""Build a graph's nodes, one ONNX node after another, inlining functions on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+from nnjit import limits
+from nnjit.errors import UnsupportedError, require
+from nnjit.formats.model import CustomOp, Item
+from nnjit.formats.onnx.library import Library, blaming, standard_function
+from nnjit.formats.onnx.registry import find_operator
+from nnjit.formats.onnx.subgraph import Subgraph
+from nnjit.formats.onnx.syntax import Body, Call, Reference
+from nnjit.formats.onnx.tensors import check_size
+from nnjit.graph import Origin, Value, originating_from
+from nnjit.ops.custom import Custom
+
+_WIDEST_DECODING = 32
+"""A constant that grows by more than this, from 2-bit to 64-bit elements, is made rather than decoded."""
+
+
+@dataclass(frozen=True)
+class Emitter:
+    """The place in a model at which nodes are being built."""
+
+    library: Library
+    origins: tuple[Origin, ...] = ()
+    """The nodes whose graphs or functions enclose this place, innermost first."""
+    arguments: Mapping[str, Any] | None = None
+    """Inside a function: its caller's attributes."""
+    depth: int = 0
+    counter: Iterator[int] = field(default_factory=count)
+
+    def emit(self, body: Body, given: Mapping[str, Item]) -> dict[str, Item]:
+        """Every name in `body`, given its inputs and captures."""
+        limits.NESTING.check(self.depth, "the model")
+        items: dict[str, Item] = {**body.constants, **given, "": None}
+        for call in body.calls:
+            limits.NODES.check(next(self.counter), "the model")
+            is_users = self.arguments is None
+            origins = (Origin(call.name, call.op), *self.origins) if is_users else self.origins
+            with blaming(call), originating_from(*origins):
+                inputs = [items[name] for name in call.inputs]
+                results = self._call(call, inputs, items, body, origins)
+                require(len(results) >= len(call.outputs), f"cannot give {len(call.outputs)} outputs")
+                for name, result in zip(call.outputs, results, strict=False):
+                    if isinstance(result, Value) and name:
+                        _check_limits(result, inputs)
+                        result.name = result.name or ("" if self.depth else name)
+                    items[name] = result if name else None
+        return items
+
+    def _call(
+        self,
+        call: Call,
+        inputs: list[Item],
+        items: Mapping[str, Item],
+        body: Body,
+        origins: tuple[Origin, ...],
+    ) -> Sequence[Item]:
+        attributes = self._resolve(call.attributes)
+        if custom := self.library.custom(call):
+            return _custom(custom, call, inputs, attributes, body)
+        for name, value in attributes.items():
+            if isinstance(value, Body):
+                inner = replace(self, origins=origins, depth=self.depth + 1)
+                attributes[name] = Subgraph(
+                    value, {x: items[x] for x in value.captures}, inner._emit_subgraph
+                )
+        function = self.library.function(call)
+        if function is None and (operator := find_operator(call)):
+            if self.arguments is not None and (settings := list(operator.unimplemented(attributes))):
+                raise UnsupportedError(f"{', '.join(settings)} is not implemented")
+            return operator(inputs, attributes, len(call.outputs))
+        if function is None:
+            function = standard_function(call, inputs, attributes)
+            self.library.check(function, "its definition")
+        require(len(inputs) <= len(function.inputs), f"cannot take {len(inputs)} inputs")
+        given = {**dict.fromkeys(function.inputs), **dict(zip(function.inputs, inputs, strict=False))}
+        arguments = {**function.defaults, **attributes}
+        inside = replace(self, origins=origins, arguments=arguments, depth=self.depth + 1).emit(
+            function, given
+        )
+        return [inside[name] for name in function.outputs]
+
+    def _emit_subgraph(self, body: Body, given: Mapping[str, Item], is_run: bool) -> dict[str, Item]:
+        """What a run evaluates is not kept, so it does not count as the model's nodes."""
+        return (replace(self, counter=count()) if is_run else self).emit(body, given)
+
+    def _resolve(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = self.arguments or {}
+        return {
+            name: arguments[value.name] if isinstance(value, Reference) else value
+            for name, value in attributes.items()
+            if not isinstance(value, Reference) or value.name in arguments
+        }
+
+
+def _custom(
+    function: CustomOp, call: Call, inputs: Sequence[Item], attributes: Mapping[str, Any], body: Body
+) -> Sequence[Value]:
+    require(not any(isinstance(item, list) for item in inputs), "a custom operator cannot take a sequence")
+    values = [item for item in inputs if isinstance(item, Value)]
+    types = tuple(body.declared[name] for name in call.outputs if name in body.declared)
+    is_declared = len(types) == len(call.outputs) and all(value.type.is_static for value in values)
+    settings = {
+        name: list(value) if isinstance(value, tuple) else value for name, value in attributes.items()
+    }
+    return Custom(call.op, function, settings, len(call.outputs), types if is_declared else None).apply(
+        *values
+    )
+
+
+def _check_limits(result: Value, inputs: Sequence[Item]) -> None:
+    check_size([size if isinstance(size, int) else 1 for size in result.shape], result.dtype, "its result")
+    if result.is_constant and result.producer and result.type.nbytes > limits.FOLDED_BYTES.most:
+        sources = sum(item.type.nbytes for item in inputs if isinstance(item, Value) and item.is_constant)
+        if result.type.nbytes > _WIDEST_DECODING * sources:
+            limits.FOLDED_BYTES.check(int(result.type.nbytes), "its result")

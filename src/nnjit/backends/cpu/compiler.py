@@ -1,0 +1,53 @@
+"""The `cpu` backend's side of the compiler protocol. Generators are imported only when something compiles."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nnjit.backends.cpu.executable import CpuExecutable
+from nnjit.backends.cpu.threads.pool import Pool
+from nnjit.codegen import llvm
+from nnjit.codegen.target import choose_target, host_caches, runnable_targets
+from nnjit.errors import BackendError
+from nnjit.graph import Graph, Node
+from nnjit.plan.compiler import Options
+from nnjit.plan.program import Program
+
+
+class CpuCompiler:
+    def __init__(self, target: str | None = None) -> None:
+        self.target, self.caches = choose_target(target), host_caches()
+        self._pool = Pool()
+
+    @property
+    def fingerprint(self) -> str:
+        # Cache sizes only tune a program, so machines that differ in them can share it.
+        return f"{self.target.name} {self.target.architecture} LLVM {llvm.VERSION}"
+
+    def why_not(self, node: Node) -> str | None:
+        from nnjit.backends.cpu.support import why_not
+
+        return why_not(node, self.target)
+
+    def compile(self, graph: Graph, options: Options) -> Program:
+        """The last two blobs are the kernels and the walker."""
+        from nnjit.backends.cpu.kernels.frame import Machine
+        from nnjit.backends.cpu.lowering import CpuLowering
+        from nnjit.backends.cpu.threads.walker import walker_code
+        from nnjit.optimize import fuse
+
+        fuse(graph)
+        lowering = CpuLowering(Machine(self.target, self.caches, options.threads))
+        lowering.lower(graph)
+        code = llvm.compile_object(lowering.module.text(), self.target), walker_code(self.target)
+        details = {"inputs": len(graph.inputs), "outputs": len(graph.outputs)}
+        return lowering.program(details, *(np.frombuffer(blob, np.uint8) for blob in code))
+
+    def link(self, program: Program, options: Options) -> CpuExecutable:
+        if self.target not in runnable_targets():
+            names = ", ".join(target.name for target in runnable_targets())
+            raise BackendError(f"this processor cannot run the target {self.target.name!r}; it runs {names}")
+        return CpuExecutable(program, self._pool, options.threads)
+
+    def close(self) -> None:
+        self._pool.close()

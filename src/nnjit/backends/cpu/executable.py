@@ -1,0 +1,166 @@
+"""A linked program, its table of steps for given sizes, and the call that walks it."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnjit.backends.cpu.threads import layout
+from nnjit.backends.cpu.threads.layout import Run
+from nnjit.backends.cpu.threads.pool import Pool, aligned_words, walker_library
+from nnjit.codegen.llvm import Library
+from nnjit.errors import InputError
+from nnjit.graph import Array, Dim, dims
+from nnjit.plan.compiler import Control, Launch, Timing
+from nnjit.plan.program import Address, Program, Repeat, Step
+
+_ABSOLUTE, _ARENA, _FIRST_TENSOR = range(3)  # in the table of bases
+_PAUSE_NS = 50_000_000
+_FLOPS_PER_ENTRY = 4 << 30  # A longer step takes several entries, so that the walker can pause within it.
+
+
+class CpuExecutable:
+    def __init__(self, program: Program, pool: Pool, threads: int) -> None:
+        self.program, self.pool, self.threads = program, pool, threads
+        *weights, kernels, walker = program.blobs
+        self.walk = walker_library(walker).walk
+        self.library = (
+            Library(kernels.tobytes(), {step.kernel for step in program.steps}) if program.steps else None
+        )
+        self.blob_addresses = [blob.ctypes.data for blob in weights]
+
+    def schedule(self, sizes: Mapping[str, int], offsets: Sequence[int]) -> CpuSchedule:
+        return CpuSchedule(self, sizes, offsets)
+
+
+class CpuSchedule:
+    def __init__(self, executable: CpuExecutable, sizes: Mapping[str, int], offsets: Sequence[int]) -> None:
+        self._executable, self._offsets = executable, offsets
+        self._arguments: list[int] = []
+        self._entries: list[tuple[int, int, int, int]] = []
+        self._steps: list[int] = []  # of each entry
+        self._scratch_each = 0
+        program = executable.program
+        self._add_steps(
+            0, len(program.steps), sorted(program.repeats, key=lambda r: (r.first, -r.last)), sizes
+        )
+        self._argument_table = np.array(self._arguments, np.int64)
+        self._table = np.array(self._entries, np.int64).reshape(-1, 4)
+        self._table[:, 1] = self._argument_table.ctypes.data + 8 * self._table[:, 1]
+        widest = max((end - first for _, _, first, end in self._entries), default=1)
+        self._threads = min(executable.threads, widest, layout.MOST_WORKERS + 1)
+        # A page and a line apart, threads share no line, and no prefetcher strays into another's memory.
+        self._scratch_each += 4160 * bool(self._scratch_each)
+        self.scratch = self._scratch_each * self._threads
+
+    def launcher(self, arena: int, scratch: int) -> Launch:
+        executable, helpers = self._executable, self._threads - 1
+        details, pool, walk = executable.program.details, executable.pool, executable.walk
+        bases = (ctypes.c_int64 * (_FIRST_TENSOR + details["inputs"] + details["outputs"]))(0, arena)
+        state = aligned_words(Run.TEAM + self._threads)
+        state[: Run.TIMINGS + 1] = (
+            *(
+                self._table.ctypes.data,
+                len(self._table),
+                ctypes.addressof(bases),
+                scratch,
+                self._scratch_each,
+            ),
+            *(helpers, pool.address, _PAUSE_NS, 0),
+        )
+        address = ctypes.c_int64(state.ctypes.data)
+
+        def launch(addresses: Sequence[int], control: Control | None) -> None:
+            bases[_FIRST_TENSOR:] = addresses
+            if pool.size < helpers:
+                pool.grow(helpers)
+            if control is None:
+                position = walk(address, 0)
+                while position > 0:
+                    position = walk(address, position)
+            else:
+                position = self._walk_controlled(state, control)
+            if position:
+                step = executable.program.steps[self._steps[-position - 1]]
+                raise InputError(f"an index is out of range in {_describe(step)}")
+
+        return launch
+
+    def _walk_controlled(self, state: Array, control: Control) -> int:
+        stamps = np.zeros((len(self._table), 2), np.int64)
+        state[Run.TIMINGS] = 0 if control.timings is None else stamps.ctypes.data
+        position = 0
+        try:
+            while True:
+                if control.deadline is not None:
+                    remaining = control.deadline - time.monotonic()
+                    if remaining <= 0:
+                        raise TimeoutError("the run took longer than its timeout")
+                    state[Run.PAUSE] = min(_PAUSE_NS, remaining * 1e9)
+                position = self._executable.walk(state.ctypes.data, position)
+                if position <= 0:
+                    return position
+        finally:
+            state[Run.PAUSE], state[Run.TIMINGS] = _PAUSE_NS, 0
+            if control.timings is not None:
+                control.timings += self._timings(stamps)
+
+    def _timings(self, stamps: Array) -> list[Timing]:
+        timings: list[Timing] = []
+        for step, (_, _, first_task, _), (start, end) in zip(
+            self._steps, self._entries, stamps.tolist(), strict=True
+        ):
+            if end:
+                start = timings.pop().start if first_task else start
+                timings.append(Timing(step, start, end - start))
+        return timings
+
+    def _add_steps(self, first: int, end: int, repeats: Sequence[Repeat], sizes: Mapping[str, int]) -> None:
+        """`repeats` are those within the range, outer ones first."""
+        known: dict[Dim, int] = {}
+
+        def value(dim: Dim) -> Any:
+            if isinstance(dim, int):
+                return dim
+            if dim not in known:
+                known[dim] = dims.evaluate(dim, sizes)
+            return known[dim]
+
+        index = first
+        while index < end:
+            if repeat := next((r for r in repeats if r.first == index), None):
+                inner = [r for r in repeats if r is not repeat and r.first >= index and r.last <= repeat.last]
+                for count in range(value(repeat.count)):
+                    self._add_steps(index, repeat.last + 1, inner, {**sizes, repeat.counter: count})
+                index = repeat.last + 1
+                continue
+            step = self._executable.program.steps[index]
+            self._arguments += map(value, reversed(step.sizes))
+            start, tasks = len(self._arguments), value(step.tasks)
+            for address in step.addresses:
+                base, offset = self._locate(address)
+                self._arguments += base, offset + value(address.offset)
+            assert self._executable.library
+            function = self._executable.library.addresses[step.kernel]
+            at_once = max(self._executable.threads, -(-tasks // (value(step.flops) // _FLOPS_PER_ENTRY + 1)))
+            for task in range(0, tasks, at_once):
+                self._entries.append((function, start, task, min(task + at_once, tasks)))
+                self._steps.append(index)
+            self._scratch_each = max(self._scratch_each, value(step.scratch))
+            index += 1
+
+    def _locate(self, address: Address) -> tuple[int, int]:
+        if address.space == "temporary":
+            return _ARENA, self._offsets[address.index]
+        if address.space == "blob":
+            return _ABSOLUTE, self._executable.blob_addresses[address.index]
+        skipped = self._executable.program.details["inputs"] if address.space == "output" else 0
+        return _FIRST_TENSOR + skipped + address.index, 0
+
+
+def _describe(step: Step) -> str:
+    return " or ".join(f"{origin.name!r} ({origin.op})" for origin in step.origins[:3]) or step.label

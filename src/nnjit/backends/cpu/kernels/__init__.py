@@ -1,0 +1,1 @@
+"""Generators. Each emits "compute this region from these views"; drivers own the tasks and buffers."""

@@ -1,0 +1,122 @@
+"""Attention as one kernel. A task takes a few queries of one head, and its scores never leave the cache.
+
+The scores lie transposed, with the queries along the lanes. So keys and values are read in place however
+long the sequence is, and the softmax needs no sum across lanes.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nnjit.backends.cpu.kernels import scalars
+from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.frame import Frame, Tensor
+from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows
+from nnjit.backends.cpu.kernels.nest import Nest
+from nnjit.codegen.index import Size, less
+from nnjit.codegen.vector import F32, Vector
+from nnjit.graph import Dim, TensorType, dims, product
+from nnjit.ops.maths import exp_of_nonpositive, expand
+from nnjit.ops.products import Attention
+from nnjit.ops.terms import input_term, literal
+from nnjit.plan.views import View
+
+_X = input_term(0, F32)
+
+
+def emit_attention(
+    k: Frame, op: Attention, q: View, keys: View, values: View, mask: View | None, target: View
+) -> Dim:
+    """All views have the same leading axes, and those of `values` dense rows. Returns the number of tasks."""
+    *batch, length, _ = target.shape
+    lanes = k.target.lanes
+    block = (
+        lanes
+        if isinstance(length, int) and length <= lanes
+        else 2 * lanes
+        if lanes < 16
+        else lanes * (1 + (dims.example(length) > 16))
+    )
+    blocks = dims.ceil_div(length, block)
+    *head, part = map(k.dim, k.task_indices([*batch, blocks]))
+    count = block if length % block == 0 else dims.minimum(block, length - part * block)
+    for index in head:
+        q, keys, values, target = (view.item(index) for view in (q, keys, values, target))
+        mask = mask and mask.item(index)
+    q, target = (view.narrow(0, part * block, count) for view in (q, target))
+
+    queries = _transposed(k, q, block, op.scale)
+    bias = None
+    if mask:
+        mask = mask.narrow(0, part * block, count)
+        bias = (
+            _transposed(k, mask, block, 1)
+            if mask.varies_along(0)
+            else Tensor(k, mask.narrow(0, 0, 1).transpose((1, 0)))
+        )
+    scores = Tensor(k, _scratch(k, keys.shape[0], block))
+    arithmetic, key, total = Arithmetic.plain(k.target, F32), Tensor(k, keys), k.size(keys.shape[0])
+
+    def keep_score(_: Size, row: Size, column: Size, score: Vector) -> None:
+        scores.store([row, column], score + bias.load([row, column], score.lanes) if bias else score)
+
+    walk = [(k.size(keys.shape[1]), key.strides[1])]
+    Product(
+        arithmetic,
+        Rows(total, lambda _, row: key.at(row), walk),
+        Columns(block, queries.at(), block),
+        keep_score,
+    ).emit(k)
+    factors = _softmax(k, scores, total, block, op.zero_nan)
+
+    value, result, width = Tensor(k, values), Tensor(k, target), values.shape[1]
+
+    def keep_result(_: Size, row: Size, column: Size, sums: Vector) -> None:
+        result.store([row, column], sums * factors.load([0, row], 1).splat(sums.lanes))
+
+    Product(
+        arithmetic,
+        Rows(k.size(count), lambda _, row: scores.at(0, row), [(total, block * 4)]),
+        Columns(k.size(width), value.at(), arithmetic.panel(dims.example(width), block), value.strides[0]),
+        keep_result,
+    ).emit(k)
+    return product([*batch, blocks])
+
+
+def _scratch(k: Frame, rows: Dim, block: int) -> View:
+    type = TensorType(F32, (rows, block))
+    return View.dense(k.scratch(type.nbytes), type)
+
+
+def _transposed(k: Frame, rows: View, block: int, scale: float) -> Tensor:
+    """`rows * scale` as columns of a whole block, whose spare lanes are 0."""
+    columns, count = _scratch(k, rows.shape[1], block), rows.shape[0]
+    with k.when(less(k.size(count), block)):
+        Nest.plan(literal(0, F32), (), [], columns, k.target.lanes).emit(k)
+    term = _X * scale if scale != 1 else _X
+    Nest.plan(term, (), [rows.transpose((1, 0))], columns.narrow(1, 0, count), k.target.lanes).emit(k)
+    return Tensor(k, columns)
+
+
+def _softmax(k: Frame, scores: Tensor, count: Size, block: int, zero_nan: bool) -> Tensor:
+    """Turn the scores into weights, and return the factors that would make each query's sum to 1."""
+    peaks = [k.full(-math.inf, F32, block)] * 4  # several, to hide the latency
+    for row, unrolled in k.pieces(count, [4, 1], carried=peaks):
+        for i in range(unrolled):
+            peaks[i] = peaks[i].extreme("max", scores.load([row + i, 0], block), both_nan=False)
+    peak = peaks[0].extreme("max", peaks[1]).extreme("max", peaks[2].extreme("max", peaks[3]))
+    term, total = expand(exp_of_nonpositive(_X), k.target.has_fma), [k.full(0, F32, block)]
+    with k.loop(0, count, 1, total) as row:
+        shifted = scores.load([row, 0], block) - peak
+        weight = scalars.evaluate(k, term, block, lambda _: shifted, {})
+        scores.store([row, 0], weight)
+        total[0] += weight
+    factor = total[0].like(1) / total[0]
+    if zero_nan:
+        is_number = total[0].binary("eq", total[0])
+        factor = is_number.where(factor, 0)
+        with k.when(is_number.binary("xor", 1).any()), k.loop(0, count) as row:
+            scores.store([row, 0], is_number.where(scores.load([row, 0], block), 0))
+    factors = Tensor(k, _scratch(k, 1, block))
+    factors.store([0, 0], factor)
+    return factors

@@ -1,0 +1,167 @@
+"""The register-tiled matrix product behind MatMul, dense convolution, Winograd and attention.
+
+The left operand is read in place, one word at a time, so its rows may lie anywhere and be windows. The
+right operand is read in vectors, from packed panels if it is constant.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.frame import LINE, Frame
+from nnjit.codegen.index import Size, divide
+from nnjit.codegen.memory import Pointer
+from nnjit.codegen.vector import Vector
+
+Walk = Sequence[tuple[Size, Size]]
+"""How to step through a row: nested (count, stride in bytes), outermost first, in words."""
+
+_UNROLL = 4
+_LONGEST_UNROLLED = 9
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The left operand: `lines` runs of `count` rows. Only rows of one line share a tile."""
+
+    count: Size
+    start: Callable[[Size, Size], Pointer]
+    walk: Walk
+    lines: Size = 1
+    multiple_of: tuple[int, int] | None = None
+    """(m, r) where a run-time `count` is known to be a multiple of m, or r more than one."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The right operand, in panels of `panel` columns. Without a `stride` in bytes, the panels are packed."""
+
+    count: Size
+    start: Pointer
+    panel: int
+    stride: Size | None = None
+    leftover: int | None = None
+    """The width of the last panel, where a run-time `count` may include it."""
+
+
+Finish = Callable[[Size, Size, Size, Vector], None]
+"""Takes a line, a row, a column and the sums from that column on."""
+
+
+@dataclass(frozen=True)
+class Product:
+    arithmetic: Arithmetic
+    rows: Rows
+    columns: Columns
+    finish: Finish
+    finishes_in_loop: bool = False
+    """For a long epilogue: less code, and no spills."""
+    rows_outermost: bool = False
+    """For a right operand that stays in cache, so that the rest streams through once."""
+    prefetch_for: int | None = None
+    """About how many rows use each panel, if the next panel should be fetched meanwhile."""
+
+    def emit(self, k: Frame) -> None:
+        if self.rows_outermost:
+            for line, row, height in self._row_tiles(k, self.columns.panel):
+                for column, width in self._panels(k):
+                    self._tile(k, line, row, height, column, width)
+        else:
+            for column, width in self._panels(k):
+                for line, row, height in self._row_tiles(k, width):
+                    self._tile(k, line, row, height, column, width)
+
+    def _panels(self, k: Frame) -> Iterator[tuple[Size, int]]:
+        widths = dict.fromkeys([self.columns.panel, self.arithmetic.lanes, 1])
+        return k.pieces(self.columns.count, list(widths), self.columns.leftover)
+
+    def _row_tiles(self, k: Frame, width: int) -> Iterator[tuple[Size, Size, int]]:
+        tallest, leftover = self.arithmetic.tile_rows(width), None
+        if self.rows.multiple_of and self.rows.multiple_of[0] % tallest == 0:
+            leftover = self.rows.multiple_of[1] % tallest
+        heights = dict.fromkeys([tallest, *(h for h in (4, 2, 1) if h < tallest)])
+        with k.loop(0, self.rows.lines) as line:
+            for row, height in k.even_pieces(self.rows.count, list(heights), leftover):
+                yield line, row, height
+
+    def _tile(self, k: Frame, line: Size, row: Size, height: int, column: Size, width: int) -> None:
+        arithmetic, columns, lanes = self.arithmetic, self.columns, self.arithmetic.lanes
+        widths = [min(lanes, width - start) for start in range(0, width, lanes)]
+        depth: Size = math.prod(count for count, _ in self.rows.walk)  # type: ignore[misc]
+        word = arithmetic.sums.itemsize
+        if columns.stride is None:
+            panel, stride, loaded = (
+                columns.start + column * depth * word,
+                len(widths) * lanes * word,
+                [lanes] * len(widths),
+            )
+        else:
+            panel, stride, loaded = columns.start + column * word, columns.stride, widths
+        lefts = [self.rows.start(line, row + i) for i in range(height)]
+        sums = [k.full(0, arithmetic.sums, n) for _ in range(height) for n in loaded]
+        prefetch = self._prefetcher(panel, stride, depth, line * self.rows.count + row, height)
+
+        *outer, (count, step) = self.rows.walk
+        with k.loops([n for n, _ in outer], sums) as counters:
+            offset, done = (
+                sum(i * s for i, (_, s) in zip(counters, outer, strict=True)),
+                _linear(counters, outer),
+            )
+            unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else _UNROLL
+            for at, length in k.pieces(count, [unroll, 1], carried=sums):
+                position = done * count + at
+                prefetch(position, length)
+                words = [arithmetic.words(left + (offset + at * step), length, step) for left in lefts]
+                for u in range(length):
+                    right = panel + (position + u) * stride
+                    vectors = [
+                        (right + j * lanes * word).load(arithmetic.sums, n) for j, n in enumerate(loaded)
+                    ]
+                    for i in range(height):
+                        scalar = words[i](u)
+                        for j, vector in enumerate(vectors, i * len(vectors)):
+                            sums[j] = arithmetic.accumulate(sums[j], scalar.first(vector.lanes), vector)
+        self._finish_tile(k, line, row, column, widths, sums)
+
+    def _finish_tile(
+        self, k: Frame, line: Size, row: Size, column: Size, widths: list[int], sums: list[Vector]
+    ) -> None:
+        lanes, size = self.arithmetic.lanes, k.target.vector_bytes
+        if not self.finishes_in_loop or len(sums) == len(widths):
+            for index, total in enumerate(sums):
+                i, j = divmod(index, len(widths))
+                self.finish(line, row + i, column + j * lanes, total.first(widths[j]))
+            return
+        for index, total in enumerate(sums):
+            (k.spill + index * size).store(total)
+        with k.loop(0, len(sums) // len(widths)) as at:
+            for j, width in enumerate(widths):
+                total = (k.spill + (at * len(widths) + j) * size).load(self.arithmetic.sums, width)
+                self.finish(line, row + at, column + j * lanes, total)
+
+    def _prefetcher(
+        self, panel: Pointer, stride: Size, depth: Size, row: Size, height: int
+    ) -> Callable[[Size, int], None]:
+        """Each tile fetches its rows' share of the next panel, evenly over its own depth."""
+        if self.prefetch_for is None or self.columns.stride is not None or not isinstance(stride, int):
+            return lambda position, length: None
+        rows = self.rows.count * self.rows.lines
+        ahead = panel + depth * stride + row * divide(depth * stride, rows)[0]
+        rate = divide(stride * height + rows - 1, rows)[0]
+        share = min(1.0, height / self.prefetch_for)
+
+        def prefetch(position: Size, length: int) -> None:
+            for line in range(math.ceil(length * stride * share / LINE)):
+                (ahead + position * rate + line * LINE).prefetch(2)
+
+        return prefetch
+
+
+def _linear(counters: Sequence[Size], walk: Walk) -> Size:
+    total: Size = 0
+    for counter, (count, _) in zip(counters, walk, strict=True):
+        total = total * count + counter
+    return total

@@ -1,0 +1,200 @@
+"""The loop nest: any term over any views, with its reductions. Copies and transposes are nests too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from nnjit.backends.cpu.kernels import scalars
+from nnjit.backends.cpu.kernels.frame import Frame, Machine, Tensor
+from nnjit.codegen.index import Size
+from nnjit.codegen.vector import Vector, join
+from nnjit.graph import Dim, Shape, dims, product
+from nnjit.ops.functions import REDUCTIONS, extremes
+from nnjit.ops.maths import expand
+from nnjit.ops.terms import Term
+from nnjit.plan.views import View, coalesce
+
+_COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "minimum": "min"}
+_LONGEST_INTERLEAVED = 4
+_CYCLES_PER_TASK = 6000
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Axes are in loop order, and vectors run along `along`. A reduced target has stride 0 on those axes."""
+
+    term: Term
+    sources: tuple[View, ...]
+    target: View
+    reduced: tuple[int, ...]
+    along: int
+
+    @staticmethod
+    def plan(term: Term, axes: Sequence[int], sources: Sequence[View], target: View, lanes: int) -> Nest:
+        shape = sources[0].shape if sources else target.shape
+        views = [target.broadcast(shape), *sources]
+        guide = max(views, key=lambda view: sum(view.varies_along(axis) for axis in range(len(shape))))
+        order = sorted(range(len(shape)), key=lambda axis: -abs(_typical(guide.strides[axis])))
+        views, kinds = coalesce([view.transpose(order) for view in views], [axis in axes for axis in order])
+        if not kinds:
+            views, kinds = [view.broadcast((1,)) for view in views], [False]
+        reduced = tuple(axis for axis, is_reduced in enumerate(kinds) if is_reduced)
+        along = min(reversed(range(len(kinds))), key=lambda axis: _cost_per_element(views, axis, lanes, term))
+        return Nest(term, tuple(views[1:]), views[0], reduced, along)
+
+    @property
+    def shape(self) -> Shape:
+        return self.target.shape
+
+    def split(self, k: Frame) -> tuple[Nest, Dim]:
+        """The part of the nest that is the frame's task, and the number of tasks."""
+        wanted = self._wanted_tasks(k.machine)
+        cuts: list[tuple[int, Dim]] = []
+        for axis, size in enumerate(self.shape):
+            if axis not in self.reduced and wanted > 1:
+                granule = k.target.lanes * 2 if axis == self.along else 1
+                cuts.append((axis, dims.round_up(dims.ceil_div(size, wanted), granule)))
+                wanted = -(-wanted // max(1, -(-_typical(size) // granule)))
+        parts = [dims.ceil_div(self.shape[axis], dims.maximum(length, 1)) for axis, length in cuts]
+        views = [self.target, *self.sources]
+        for (axis, length), index in zip(cuts, k.task_indices(parts), strict=True):
+            start, size = k.dim(index) * length, self.shape[axis]
+            count = length if size % length == 0 else dims.minimum(length, size - start)
+            views = [view.narrow(axis, start, count) for view in views]
+        return replace(self, target=views[0], sources=tuple(views[1:])), product(parts)
+
+    def emit(self, k: Frame) -> None:
+        _Emitter(k, self).emit()
+
+    def _wanted_tasks(self, machine: Machine) -> int:
+        per_vector = (scalars.cost(self.term) + 2 * len(self.sources) + 2) / 2
+        cycles = _typical(product(self.shape)) / machine.target.lanes * per_vector
+        return 1 if machine.threads == 1 else min(4 * machine.threads, int(cycles / _CYCLES_PER_TASK))
+
+
+class _Emitter:
+    def __init__(self, k: Frame, nest: Nest) -> None:
+        self.k, self.nest, self.term = k, nest, expand(nest.term, k.target.has_fma)
+        self.target, *self.sources = (Tensor(k, view) for view in (nest.target, *nest.sources))
+        self.indices: list[Size] = [0] * len(nest.shape)
+        self.reductions = [term for term in self.term.walk() if term.function in REDUCTIONS]
+        widest = max(scalars.computed_as(term.dtype).itemsize for term in self.term.walk())
+        self.lanes = k.target.vector_bytes // widest
+        last = nest.shape[-1]
+        self.interleaves = (
+            not nest.reduced
+            and nest.along == len(nest.shape) - 2
+            and isinstance(last, int)
+            and last <= _LONGEST_INTERLEAVED
+            and nest.target.strides[-2:] == (last, 1)
+        )
+
+    def emit(self) -> None:
+        nest = self.nest
+        kept = [axis for axis in range(len(nest.shape) - self.interleaves) if axis not in nest.reduced]
+        for lanes in self._visit(kept, wide=bool(nest.reduced)):
+            known: dict[Term, Vector] = {}
+            for reduction in self.reductions:
+                known[reduction] = self._reduce(reduction, lanes, known)
+            if self.interleaves:
+                self._store_interleaved(lanes)
+            elif self.reductions and self.term.is_reduced:
+                self._store(self._evaluate(self.term, lanes, known))
+            else:
+                for width in self._visit(nest.reduced, lanes):
+                    self._store(self._evaluate(self.term, width, known))
+
+    def _visit(
+        self, axes: Sequence[int], lanes: int = 1, carried: list[Vector] | None = None, wide: bool = False
+    ) -> Iterator[int]:
+        """Loop over `axes`, and yield the vector width once for each that needs code."""
+        if not axes:
+            yield lanes
+            return
+        axis, size = axes[0], self.k.size(self.nest.shape[axes[0]])
+        is_vector = axis == self.nest.along
+        widths = [self.lanes * 4] * wide + [self.lanes, 1] if is_vector else [1]
+        for self.indices[axis], width in self.k.pieces(size, widths, carried=carried):
+            yield from self._visit(axes[1:], width if is_vector else lanes, carried, wide)
+        self.indices[axis] = 0
+
+    def _evaluate(self, term: Term, lanes: int, reduced: dict[Term, Vector]) -> Vector:
+        def load(index: int) -> Vector:
+            return self.sources[index].load(self.indices, lanes, self.nest.along)
+
+        known = {t: value if value.lanes == lanes else value.splat(lanes) for t, value in reduced.items()}
+        return scalars.evaluate(self.k, term, lanes, load, known)
+
+    def _reduce(self, reduction: Term, lanes: int, known: dict[Term, Vector]) -> Vector:
+        """One pass. Where the vectors run along a reduced axis, each lane has its own partial result."""
+        k, nest, dtype = self.k, self.nest, scalars.computed_as(reduction.dtype)
+        function, across = _COMBINE[reduction.function], nest.along in nest.reduced
+        identity = {"add": 0, "mul": 1, "max": extremes(dtype)[0], "min": extremes(dtype)[1]}[function]
+        width = min(self.lanes * 4, max(1, _typical(nest.shape[nest.along]))) if across else lanes
+        width = self.lanes * 4 if across and not isinstance(nest.shape[nest.along], int) else width
+        partial = [k.full(identity, dtype, width)]
+        for count in self._visit(nest.reduced, lanes, partial, wide=True):
+            value = self._evaluate(reduction.args[0], count, known)
+            padded = value if count == width else join([value, k.full(identity, dtype, width - count)])
+            partial[0] = scalars.apply(function, partial[0], padded)
+        total = fold(partial[0], lambda a, b: scalars.apply(function, a, b)) if across else partial[0]
+        if reduction.function == "mean":
+            count_of = Vector.counting(
+                k, k.size(product(nest.shape[axis] for axis in nest.reduced)), 0, total.lanes
+            )
+            total = scalars.apply("div", total, count_of.cast(dtype))
+        # What follows from reductions alone is computed once, outside the next pass.
+        known[reduction] = total
+        for term in self.term.walk():
+            if term.args and all(arg in known or arg.function == "literal" for arg in term.args):
+                if term not in known and term.function not in REDUCTIONS:
+                    known[term] = self._evaluate(term, total.lanes, known)
+        return total
+
+    def _store(self, value: Vector) -> None:
+        self.target.store(self.indices, scalars.to_stored(value, self.term.dtype), self.nest.along)
+
+    def _store_interleaved(self, lanes: int) -> None:
+        """A short last axis, such as a picture's channels, is unrolled and woven into one vector."""
+        count, parts = int(self.nest.shape[-1]), []
+        for self.indices[-1] in range(count):
+            parts.append(scalars.to_stored(self._evaluate(self.term, lanes, {}), self.term.dtype))
+        self.indices[-1] = 0
+        woven = join(parts).shuffle([part * lanes + lane for lane in range(lanes) for part in range(count)])
+        self.target.at(*self.indices).store(woven)
+
+
+def fold(vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """Combine all lanes into one."""
+    if vector.lanes == 1:
+        return vector
+    half = 1 << (vector.lanes - 1).bit_length() - 1
+    low, high = vector.first(half), vector.shuffle(range(half, vector.lanes))
+    return (
+        fold(combine(low, high), combine)
+        if high.lanes == half
+        else combine(fold(low, combine), fold(high, combine))
+    )
+
+
+def _typical(dim: Dim) -> int:
+    """Sizes that a kernel works out for itself have no example, and count as large."""
+    return 1 << 10 if any(name[0] == "%" for name in dims.symbols_in([dim])) else dims.example(dim)
+
+
+def _cost_per_element(views: Sequence[View], axis: int, lanes: int, term: Term) -> float:
+    size = max(1, _typical(views[0].shape[axis]))
+    width = min(size, lanes)
+
+    def access(view: View) -> float:
+        if any(lookup.indices.varies_along(axis) for lookup in view.lookups):
+            return 3.0 * width
+        stride = view.strides[axis]
+        return (
+            1.0 if stride in (0, 1) else 3.0 if isinstance(stride, int) and abs(stride) <= 4 else 1.5 * width
+        )
+
+    target = 1.0 if views[0].strides[axis] in (0, 1) else 1.5 * width
+    per_vector = target + sum(map(access, views[1:])) + scalars.cost(term) / 2 + 1
+    return -(-size // lanes) * per_vector / size

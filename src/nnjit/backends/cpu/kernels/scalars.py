@@ -1,0 +1,183 @@
+"""Prints terms as vector code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nnjit.backends.cpu.kernels.frame import Frame, Tensor, stored_as
+from nnjit.codegen.index import Size
+from nnjit.codegen.target import Target
+from nnjit.codegen.vector import BOOL, F32, Vector
+from nnjit.graph import DType, is_float
+from nnjit.ops.functions import REDUCTIONS
+from nnjit.ops.maths import EXPANSIONS, expand
+from nnjit.ops.terms import Term, input_term
+from nnjit.plan.views import View
+
+_U16, _U32 = np.dtype(np.uint16), np.dtype(np.uint32)
+_ON_ANY_TYPE = {
+    "input",
+    "literal",
+    "cast",
+    "bitcast",
+    "where",
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "abs",
+    "sign",
+}
+_ON_ANY_TYPE |= {"max", "min", "eq", "ne", "lt", "le", *REDUCTIONS}
+_ON_FLOATS = {"fma", "floor", "ceil", "round", "sqrt"}
+_ON_INTEGERS = {"rem", "mod", "and", "or", "xor", "not", "shl", "shr"}
+
+
+def why_not_term(term: Term, target: Target) -> str | None:
+    for t in term.walk():
+        is_native = t.dtype.type.__module__ == "numpy" and t.dtype.kind in "biuf"
+        if not (is_native or t.dtype.name == "bfloat16") or (
+            t.dtype == np.float16 and not target.converts_float16
+        ):
+            return f"the {target.name} target has no {t.dtype.name} arithmetic"
+        has_expansion = is_float(t.dtype) and t.dtype.itemsize <= 4 and t.function in EXPANSIONS
+        known = _ON_FLOATS if is_float(t.dtype) else _ON_INTEGERS
+        if not (has_expansion or t.function in _ON_ANY_TYPE or t.function in known):
+            return f"there is no kernel for {t.function} of {t.dtype.name}"
+    return None
+
+
+def cost(term: Term) -> int:
+    """About how many instructions the term takes."""
+    return sum(3 if t.function in ("div", "sqrt") else 1 for t in expand(term).walk() if t.args)
+
+
+def computed_as(dtype: DType) -> DType:
+    """Narrow floats are held as float32, and rounded after each function."""
+    return F32 if is_float(dtype) and dtype.itemsize == 2 else dtype
+
+
+def evaluate(
+    k: Frame, term: Term, lanes: int, load: Callable[[int], Vector], known: dict[Term, Vector]
+) -> Vector:
+    """The expanded `term`. `load` gives an input as it is stored; `known` gains every subterm."""
+    if term not in known:
+        dtype = computed_as(term.dtype)
+        if term.function == "input":
+            known[term] = _from_stored(load(term.value), term.dtype)
+        elif term.function == "literal":
+            known[term] = k.full(term.value, dtype, lanes)
+        else:
+            args = [evaluate(k, arg, lanes, load, known) for arg in term.args]
+            if term.function == "bitcast":
+                result = _from_stored(
+                    to_stored(args[0], term.args[0].dtype).bitcast(stored_as(term.dtype)), term.dtype
+                )
+            else:
+                result = args[0].cast(dtype) if term.function == "cast" else apply(term.function, *args)
+            known[term] = (
+                result if dtype == term.dtype else _from_stored(to_stored(result, term.dtype), term.dtype)
+            )
+    return known[term]
+
+
+def apply(function: str, *args: Vector) -> Vector:
+    x = args[0]
+    match function:
+        case "where":
+            return x.where(args[1], args[2])
+        case "max" | "min":
+            return x.extreme(function, args[1])
+        case "neg":
+            return -x
+        case "not":
+            return x.binary("xor", 1 if x.dtype == BOOL else -1)
+        case "sign":
+            return x.like(0).binary("lt", x).where(x.like(1), x.binary("lt", 0).where(x.like(-1), x))
+        case "abs" if x.dtype.kind != "f":
+            return x.binary("lt", 0).where(-x, x)
+        case "abs" | "fma" | "floor" | "ceil" | "round" | "sqrt":
+            return x.real(function, *args[1:])
+        case "div" | "rem" | "mod" if x.dtype.kind != "f":
+            return _divide_integers(function, x, args[1])
+        case "shl" | "shr":
+            return _shift(function, x, args[1])
+    return x.binary(function, args[1])
+
+
+def to_stored(value: Vector, dtype: DType) -> Vector:
+    if dtype.name != "bfloat16":
+        return value.cast(dtype) if dtype == np.float16 else value
+    bits = value.bitcast(_U32)
+    rounded = bits + bits.binary("shr", 16).binary("and", 1) + 0x7FFF
+    return value.binary("ne", value).where(bits.binary("or", 0x400000), rounded).binary("shr", 16).cast(_U16)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Where a kernel's results go: `target = term(result, *operands)`. All views have one shape."""
+
+    term: Term
+    operands: tuple[View, ...]
+    target: View
+
+    @staticmethod
+    def storing(target: View) -> Epilogue:
+        return Epilogue(input_term(0, target.dtype), (), target)
+
+    @property
+    def views(self) -> list[View]:
+        return [self.target, *self.operands]
+
+    def with_views(self, views: Sequence[View]) -> Epilogue:
+        return replace(self, target=views[0], operands=tuple(views[1:]))
+
+    def writer(self, k: Frame) -> Callable[[Sequence[Size], Vector], None]:
+        """A function that finishes one vector, whose lanes run along the last axis from the given indices."""
+        term, (target, *operands) = (
+            expand(self.term, k.target.has_fma),
+            [Tensor(k, view) for view in self.views],
+        )
+
+        def write(indices: Sequence[Size], result: Vector) -> None:
+            def load(index: int) -> Vector:
+                return operands[index - 1].load(indices, result.lanes) if index else result
+
+            target.store(indices, to_stored(evaluate(k, term, result.lanes, load, {}), term.dtype))
+
+        return write
+
+
+def _from_stored(value: Vector, dtype: DType) -> Vector:
+    if dtype.name == "bfloat16":
+        return value.cast(_U32).binary("shl", 16).bitcast(F32)
+    return value.cast(F32) if dtype == np.float16 else value
+
+
+def _divide_integers(function: str, x: Vector, y: Vector) -> Vector:
+    """Neither 0 nor -1 reaches the instruction, which would trap on the first and on the least x."""
+    if y.literal is not None and y.literal > 0:
+        result = x.binary("div" if function == "div" else "rem", y)
+    else:
+        is_zero = y.binary("eq", 0)
+        is_odd_one = is_zero.binary("or", y.binary("eq", -1)) if x.dtype.kind == "i" else is_zero
+        result = x.binary("div" if function == "div" else "rem", is_odd_one.where(y.like(1), y))
+        result = is_odd_one.where(x * y, result) if function == "div" else result
+    if function == "mod" and x.dtype.kind == "i":
+        crosses = result.binary("ne", 0).binary("and", result.binary("xor", y).binary("lt", 0))
+        return crosses.where(result + y, result)
+    return result
+
+
+def _shift(function: str, x: Vector, count: Vector) -> Vector:
+    """A count beyond the width shifts everything out."""
+    bits = x.dtype.itemsize * 8
+    if count.literal is not None and 0 <= count.literal < bits:
+        return x.binary(function, count)
+    inside = count.bitcast(np.dtype(f"u{x.dtype.itemsize}")).binary("lt", bits)
+    emptied = x.binary("shr", bits - 1) if function == "shr" and x.dtype.kind == "i" else x.like(0)
+    return inside.where(x.binary(function, count.binary("and", bits - 1)), emptied)

@@ -1,0 +1,90 @@
+"""The sliding window of depthwise convolution and pooling, with vectors along the channels."""
+
+from __future__ import annotations
+
+from nnjit.backends.cpu.kernels import scalars
+from nnjit.backends.cpu.kernels.dense import LONG_EPILOGUE
+from nnjit.backends.cpu.kernels.frame import Frame, Machine, Tensor
+from nnjit.backends.cpu.kernels.stage import Region, Stage
+from nnjit.codegen.index import Size
+from nnjit.codegen.vector import Vector
+from nnjit.graph import Dim, DType, dims
+from nnjit.ops.windows import Window
+from nnjit.plan.views import View
+
+_WIDEST_UNROLLED = 9
+_TILE = 8
+
+
+class Sliding(Stage):
+    """Combines each window by `function`: "add", "max", or "fma" with `weights` [*kernel, channels]."""
+
+    is_channelwise = True
+
+    def __init__(
+        self,
+        machine: Machine,
+        window: Window,
+        dtype: DType,
+        channels: Dim,
+        function: str,
+        weights: View | None = None,
+    ) -> None:
+        self.window, self.reads, self.function, self.weights = window, dtype, function, weights
+        self.lanes = self.channel_granule = machine.target.vector_bytes // dtype.itemsize
+        self.cycles_per_pixel = (
+            (window.kernel[0] * window.kernel[1] + 3) / 2 * -(-dims.example(channels) // self.lanes)
+        )
+
+    def emit(self, k: Frame, region: Region) -> None:
+        rows, width, channels = map(k.size, region.epilogue.target.shape)
+        source, write = Tensor(k, region.source), region.epilogue.writer(k)
+        weights = self.weights and Tensor(k, self.weights.narrow(-1, region.channel, k.dim(channels)))
+        in_loop = scalars.cost(region.epilogue.term) > LONG_EPILOGUE
+        size = k.target.vector_bytes
+        with k.loop(0, rows) as y:
+            for x, count in k.even_pieces(width, [_TILE, 2, 1]):
+                for c, lanes in k.pieces(channels, [self.lanes, 1]):
+                    results = self._tile(k, source, weights, (y, x, c), count, lanes)
+                    if not in_loop:
+                        for i, result in enumerate(results):
+                            write([y, x + i, c], result)
+                        continue
+                    for i, result in enumerate(results):
+                        (k.spill + i * size).store(result)
+                    with k.loop(0, count) as at:
+                        write([y, x + at, c], (k.spill + at * size).load(self.reads, lanes))
+
+    def _tile(
+        self,
+        k: Frame,
+        source: Tensor,
+        weights: Tensor | None,
+        at: tuple[Size, Size, Size],
+        count: int,
+        lanes: int,
+    ) -> list[Vector]:
+        """`count` neighbouring pixels. Each input that they share is loaded once for a row of the kernel."""
+        y, x, c = at
+        (height, width), (down, across), (row_gap, gap) = (
+            self.window.kernel,
+            self.window.strides,
+            self.window.dilations,
+        )
+        results = [k.full(0 if self.function != "max" else self.fill, self.reads, lanes)] * count
+        with k.loop(0, height, 1, results) as i:
+            for first, taps in k.pieces(width, [min(width, _WIDEST_UNROLLED)], carried=results):
+                factors = [weights.load([i, first + j, c], lanes) if weights else None for j in range(taps)]
+                meetings = sorted((p * across + j * gap, p, j) for p in range(count) for j in range(taps))
+                loaded: dict[int, Vector] = {}
+                for column, pixel, j in meetings:
+                    if column not in loaded:
+                        indices = [y * down + i * row_gap, x * across + first * gap + column, c]
+                        loaded[column] = source.load(indices, lanes)
+                    weight, value = factors[j], loaded[column]
+                    results[pixel] = (
+                        value.fma(weight, results[pixel])
+                        if weight
+                        else scalars.apply(self.function, results[pixel], value)
+                    )
+        return results

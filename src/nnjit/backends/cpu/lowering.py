@@ -1,0 +1,109 @@
+"""Turns a partition into steps, and generates the function of each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nnjit.backends.cpu.chain import Link
+from nnjit.backends.cpu.kernels.attention import emit_attention
+from nnjit.backends.cpu.kernels.frame import Frame, Machine
+from nnjit.backends.cpu.kernels.nest import Nest
+from nnjit.backends.cpu.links import Layer
+from nnjit.backends.cpu.sequences import cut
+from nnjit.codegen.function import Module
+from nnjit.graph import Dim, Graph, Node, Value, dims, product
+from nnjit.ops.elementwise import Map
+from nnjit.ops.fused import Fused
+from nnjit.ops.products import Attention
+from nnjit.ops.terms import Term, input_term
+from nnjit.ops.windows import Conv, Pool
+from nnjit.plan.lowering import Lowering
+from nnjit.plan.program import Step
+from nnjit.plan.views import View
+
+
+class CpuLowering(Lowering):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.machine, self.module = machine, Module(machine.target)
+        self._waiting: dict[Value, tuple[View, list[Link]]] = {}
+        """Sequences that the value's only reader continues, each with its source."""
+
+    def emit_map(self, term: Term, axes: tuple[int, ...], sources: Sequence[View], target: View) -> None:
+        label = Map(term).name
+        if (
+            term.function == "input" and sources[term.value].storage.space != "counting"
+        ):  # Any bits can be copied.
+            bits = np.dtype(f"u{term.dtype.itemsize}")
+            term, sources, target = (
+                input_term(0, bits),
+                [replace(sources[term.value], dtype=bits)],
+                replace(target, dtype=bits),
+            )
+        k = Frame(self.machine)
+        task, tasks = Nest.plan(term, axes, sources, target, k.target.lanes).split(k)
+        task.emit(k)
+        flops = product(sources[0].shape) * sum(bool(t.args) for t in term.walk())
+        self._add(k, "nest", tasks, label, flops, sum(view.nbytes for view in (*sources, target)))
+
+    def emit_node(self, node: Node, graph: Graph) -> None:
+        if isinstance(node.op, Attention):
+            self._emit_attention(node.op, node)
+            return
+        layer = Layer(self.machine, self, node)
+        source, links = self._waiting.pop(layer.x, None) or (
+            layer.picture(self.view(layer.x)).broadcast(layer.source_shape),
+            [],
+        )
+        links += layer.links()
+        if self._is_continued(node.output, layer, graph):
+            self._waiting[node.output] = source, links
+            return
+        target = layer.picture(self.destination(node.output, dense_rows=True))
+        for chain, tiling in cut(self.machine, source, links, target):
+            k = Frame(self.machine)
+            tasks = chain.emit(k, tiling)
+            self.origins = tuple(dict.fromkeys(origin for link in chain.links for origin in link.origins))
+            views = [chain.source, chain.target, *(view for link in chain.links for view in link.operands)]
+            traffic = sum(view.nbytes for view in views) + sum(
+                link.stage.weight_bytes for link in chain.links
+            )
+            label = " > ".join(link.label for link in chain.links if link.label)
+            self._add(k, "chain", tasks, label, sum(link.flops for link in chain.links), traffic)
+
+    def _is_continued(self, value: Value, layer: Layer, graph: Graph) -> bool:
+        reader = graph.only_user(value)
+        if (
+            reader is None
+            or reader.inputs[0] is not value
+            or len(value.uses) > 1
+            or 0 in reader.outputs[0].shape
+        ):
+            return False
+        core = reader.op.core if isinstance(reader.op, Fused) else reader.op
+        return isinstance(core, Conv | Pool) and Layer(self.machine, self, reader).source_shape == layer.shape
+
+    def _emit_attention(self, op: Attention, node: Node) -> None:
+        batch, (length, width) = node.output.shape[:-2], node.output.shape[-2:]
+        q, keys, values, *masks = map(self.view, node.inputs)
+        views = [q, self.in_memory(keys), self.with_dense_rows(values)]
+        q, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
+        mask = self.in_memory(masks[0]).broadcast((*batch, length, keys.shape[-2])) if masks else None
+        target = self.destination(node.output, dense_rows=True)
+        k = Frame(self.machine)
+        tasks = emit_attention(k, op, q, keys, values, mask, target)
+        flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
+        self._add(
+            k, "attention", tasks, op.name, flops, sum(view.nbytes for view in (q, keys, values, target))
+        )
+
+    def _add(self, k: Frame, stem: str, tasks: Dim, label: str, flops: Dim, traffic: Dim) -> None:
+        addresses = tuple(self.address(storage, offset) for storage, offset in k.addresses)
+        sizes = tuple(map(dims.symbol, k.sizes))
+        name = self.module.add(k, stem)
+        self.add_step(
+            Step(name, addresses, sizes, tasks, label, self.origins, flops, traffic, k.scratch_bytes)
+        )

@@ -1,0 +1,72 @@
+"""Cuts a sequence of links, each feeding only the next, into the chains that cost least."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from nnjit.backends.cpu.chain import Chain, Link, Tiling
+from nnjit.backends.cpu.kernels.frame import Machine
+from nnjit.backends.cpu.kernels.stage import POINTWISE, Copy
+from nnjit.backends.cpu.tiling import Estimate
+from nnjit.graph import TensorType, product
+from nnjit.ops.terms import input_term
+from nnjit.plan.views import View, reshape_all
+
+_LONGEST = 3
+
+
+def cut(
+    machine: Machine, source: View, links: Sequence[Link], target: View
+) -> Iterator[tuple[Chain, Tiling]]:
+    views = [
+        source,
+        *(View.temporary(TensorType(link.term.dtype, link.shape)) for link in links[:-1]),
+        target,
+    ]
+    best: list[tuple[float, list[tuple[Chain, Estimate]]]] = [(0.0, [])]
+    for end in range(1, len(links) + 1):
+        options = []
+        for start in range(max(0, end - _LONGEST), end):
+            if _may_chain(links[start:end]):
+                for chains in _ways(machine, Chain(views[start], tuple(links[start:end]), views[end])):
+                    rated = [
+                        (c, Estimate(machine, c.source.shape, c.source.dtype.itemsize, c.links))
+                        for c in chains
+                    ]
+                    options.append((best[start][0] + sum(e.cycles for _, e in rated), best[start][1] + rated))
+        best.append(min(options, key=lambda option: option[0]))
+    return ((chain, estimate.tiling) for chain, estimate in best[-1][1])
+
+
+def _may_chain(links: Sequence[Link]) -> bool:
+    """Only the last stage may need whole groups of rows, and two products gain nothing from each other."""
+    pairs = list(zip(links, links[1:], strict=False))
+    return all(
+        a.stage.row_granule == 1 and (a.stage.is_channelwise or b.stage.is_channelwise) for a, b in pairs
+    )
+
+
+def _ways(machine: Machine, chain: Chain) -> Iterator[list[Chain]]:
+    """With a copy in front where the first stage cannot read the source as it is."""
+    first, source = chain.links[0].stage, chain.source
+    if not first.reads_in_place(source):
+        copy = Link(Copy(source, machine.target.lanes), source.shape, input_term(0, source.dtype))
+        chain = replace(chain, links=(copy, *chain.links))
+    yield [_flattened(chain)]
+
+
+def _flattened(chain: Chain) -> Chain:
+    """Pointwise stages see all pictures as one column of pixels, which bands can cut anywhere."""
+    if any(link.stage.window != POINTWISE or link.stage.needs_place for link in chain.links):
+        return chain
+    pixels = product(chain.source.shape[:-1])
+    ends = [view.reshape((pixels, 1, view.shape[-1])) for view in (chain.source, chain.target)]
+    links = []
+    for link in chain.links:
+        operands = reshape_all(link.operands, (pixels, 1, link.shape[-1]))
+        if operands is None or not ends[0] or not ends[1]:
+            return chain
+        links.append(replace(link, shape=(pixels, 1, link.shape[-1]), operands=tuple(operands)))
+    assert ends[0] and ends[1]
+    return Chain(ends[0], tuple(links), ends[1])

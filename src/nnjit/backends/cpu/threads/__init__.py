@@ -1,0 +1,1 @@
+"""Running steps: the native step walker, and the worker threads that help it."""

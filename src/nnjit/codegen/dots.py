@@ -1,0 +1,44 @@
+"""Dot products of narrow numbers: each 32-bit lane gains the products of the elements packed in it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nnjit.codegen.target import Target
+from nnjit.codegen.vector import I32, Element, Vector
+
+_U8, _I8, _I16 = map(np.dtype, (np.uint8, np.int8, np.int16))
+WORD_OPERANDS = (_I16, _I16)
+
+
+def byte_operands(target: Target) -> tuple[Element, Element]:
+    """The types in which 8-bit operands multiply best. `vpmaddubsw` is never used, because it saturates."""
+    if _has_vnni(target):
+        return _U8, _I8
+    return (_I8, _I8) if "dotprod" in target.features else WORD_OPERANDS
+
+
+def is_fused(target: Target, left: Element) -> bool:
+    """Whether `dot` is one instruction, and so needs no spare register."""
+    return _has_vnni(target) or left != _I16
+
+
+def dot(sums: Vector, left: Vector, right: Vector, element: Element) -> Vector:
+    """`left` and `right` are full vectors of words; `element` is the type of those in `left`."""
+    target, bits = sums.function.target, sums.lanes * 32
+    if element == _U8:
+        return sums.call(f"x86.avx512.vpdpbusd.{bits}", sums, left.bitcast(_U8), right.bitcast(_I8))
+    if element == _I8:
+        return sums.call("aarch64.neon.sdot.v4i32.v16i8", sums, right.bitcast(_I8), left.bitcast(_I8))
+    left, right = left.bitcast(_I16), right.bitcast(_I16)
+    if _has_vnni(target):
+        return sums.call(f"x86.avx512.vpdpwssd.{bits}", sums, left, right)
+    if target.is_x86:
+        name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+        return sums + sums.call(f"x86.{name}", left, right)
+    products = left.cast(I32) * right.cast(I32)
+    return sums + (products.shuffle(range(0, left.lanes, 2)) + products.shuffle(range(1, left.lanes, 2)))
+
+
+def _has_vnni(target: Target) -> bool:
+    return bool(target.features & {"avx512vnni", "avxvnni"})

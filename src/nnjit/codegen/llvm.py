@@ -1,0 +1,88 @@
+"""From IR text to object code, and from object code to callable addresses."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from llvmlite import binding
+
+from nnjit.codegen.target import Target, runnable_targets
+from nnjit.errors import BackendError
+
+VERSION = ".".join(map(str, binding.llvm_version_info))
+
+_serial = itertools.count()
+
+if hasattr(os, "register_at_fork"):
+    # llvmlite has one lock, which a child must not inherit in the hands of a thread that it lacks.
+    _lock = binding.ffi.lib._lock
+    os.register_at_fork(
+        before=_lock.__enter__,
+        after_in_parent=lambda: _lock.__exit__(None, None, None),
+        after_in_child=lambda: _lock.__exit__(None, None, None),
+    )
+
+
+def compile_object(text: str, target: Target, triple: str | None = None) -> bytes:
+    return bytes(_machine(target, triple).emit_object(_parse(text)))
+
+
+def compile_assembly(text: str, target: Target, triple: str | None = None) -> str:
+    return str(_machine(target, triple).emit_assembly(_parse(text)))
+
+
+class Library:
+    """Linked object code. Dropping it frees the code."""
+
+    def __init__(self, code: bytes, names: Iterable[str]) -> None:
+        # The process's symbols serve processors that round or copy through the C library.
+        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        names = list(names)
+        for name in names:
+            builder.export_symbol(name)
+        try:
+            self._tracker = builder.link(_linker(), f"nnjit{next(_serial)}")
+        except RuntimeError as error:
+            raise BackendError(f"generated code could not be linked: {error}") from error
+        self.addresses: dict[str, int] = {name: self._tracker[name] for name in names}
+
+
+def _parse(text: str) -> Any:
+    try:
+        module = binding.parse_assembly(text)
+        module.verify()
+    except RuntimeError as error:
+        raise BackendError(f"LLVM refused generated code: {error}") from error
+    return module
+
+
+@functools.cache
+def _machine(target: Target, triple: str | None) -> Any:
+    native = binding.get_process_triple()
+    if triple is None and target.architecture == runnable_targets()[0].architecture:
+        _initialize_native()
+        triple = native
+    else:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        triple = triple or f"{target.architecture}-{native.partition('-')[2]}"
+    features = ",".join(f"+{name}" for name in sorted(target.features))
+    return binding.Target.from_triple(triple).create_target_machine(
+        target.cpu, features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _linker() -> Any:
+    _initialize_native()
+    return binding.create_lljit_compiler(use_jit_link=True)
+
+
+@functools.cache
+def _initialize_native() -> None:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()

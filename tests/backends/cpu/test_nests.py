@@ -1,0 +1,141 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from nnjit.errors import InputError
+from nnjit.graph import constant, size_tensor
+from nnjit.ops.elementwise import apply, cast, where
+from nnjit.ops.indexing import gather
+from nnjit.ops.maths import EXPANSIONS
+from nnjit.ops.movement import Iota, concat, flip, pad, reshape, slice_axis, transpose
+from nnjit.ops.products import MatMul
+from nnjit.ops.reduction import normalize, reduce, softmax
+from nnjit.ops.scan import scan
+
+SPECIAL = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 88.5, -88.5, 100, -120, 1e-30, 3e7], "f")
+
+
+@pytest.mark.parametrize("function", sorted(set(EXPANSIONS) - {"pow"}))
+def test_functions_are_accurate(check, function):
+    x = np.concatenate(
+        [np.linspace(-20, 20, 4001, dtype="f"), np.geomspace(1e-6, 80, 1000, dtype="f"), SPECIAL]
+    )
+    x = x[~np.isneginf(x)] if function == "gelu" else x  # whose limit, 0, the formula misses
+    guarded = check(lambda x: apply(function, x), x)
+    (wanted,), (result,) = guarded.reference.graph.evaluate([x], {}), guarded.run(x)
+    np.testing.assert_allclose(
+        result, wanted, rtol=1e-6, atol=4e-7 if function in ("gelu", "sin", "cos") else 1e-37
+    )
+
+
+def test_power(check):
+    x = np.array([0, 1, -1, 2.5, -2.5, 1e-3, np.inf, np.nan], "f")[:, None]
+    y = np.array([0, 1, 2, 3, -1, -2, 0.5, -1.5, 7], "f")
+    guarded = check(lambda x, y: apply("pow", x, y), x, y)
+    np.testing.assert_allclose(
+        guarded.run(x, y)[0], guarded.reference.graph.evaluate([x, y], {})[0], rtol=1e-5
+    )
+
+
+def test_nan_and_infinity_survive(check):
+    def functions(x, y):
+        binary = [apply(name, x, y) for name in ("max", "min", "lt", "le", "eq", "ne", "mul")]
+        unary = [apply(name, x) for name in ("sign", "abs", "floor", "ceil", "round")]
+        return [*binary, *unary, apply("max", x, 0), where(x < y, x, y), reduce("maximum", x + y, [1])]
+
+    check(functions, SPECIAL[:, None], SPECIAL, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
+def test_integers_never_trap(check, dtype):
+    limits = np.iinfo(dtype)
+    x = np.array([0, 1, 2, 7, 64, 100, limits.max, limits.min, *[-1, -7] * (limits.min < 0)], dtype)
+    names = ["div", "rem", "mod", "shl", "shr", "max", "lt", "xor", "mul"]
+    check(lambda x, y: [*(apply(name, x, y) for name in names), apply("abs", x), ~x], x[:, None], x)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int64, np.float64, np.float16, ml_dtypes.bfloat16])
+def test_casts_take_effect(check, compiler, normal, dtype):
+    if dtype == np.float16 and not compiler.target.converts_float16:
+        pytest.skip("this target declines float16")
+    x = np.abs(normal(67)) * 50
+    check(
+        lambda x, y: [cast(x, dtype), cast(y, "f") + cast(cast(x, dtype), "f")],
+        x,
+        x.astype(dtype),
+        tolerance=0,
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int64"])
+def test_movement(check, normal, dtype):
+    def moved(x):
+        shuffled = reshape(transpose(reshape(x, (5, 37, 2, 3)), (0, 1, 3, 2)), (5, 37, 6))
+        strided = [slice_axis(x, 1, 1, None, step) for step in (2, 3, 7)]
+        padded = [pad(x, [(1, 0), (2, 3), (0, 1)], mode, 9) for mode in ("constant", "reflect", "edge")]
+        return [
+            transpose(x, (2, 0, 1)),
+            flip(reshape(x, [-1]), 0),
+            shuffled,
+            concat([x, x + x, x], 2),
+            *strided,
+            *padded,
+        ]
+
+    check(moved, np.abs(normal(5, 37, 6) * 20).astype(dtype), tolerance=0)
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 2), (0, 1, 2)])
+def test_reductions_with_open_sizes(check, normal, axes):
+    def reduced(x):
+        return [*(reduce(name, x, axes) for name in ("sum", "mean", "minimum")), normalize(x, axes, 1e-3) * x]
+
+    check(reduced, normal(3, 45, 77) + 1, threads=2)
+    guarded = check(reduced, normal(3, 45, 77) + 1, open_axes=(0, 1, 2), threads=2)
+    for shape in [(2, 2, 2), (70, 9, 130)]:
+        guarded.check(normal(*shape) + 1)
+
+
+@pytest.mark.parametrize("shape", [(1, 1001), (300, 2), (4, 21, 9)])
+def test_softmax(check, normal, shape):
+    check(lambda x: [softmax(x, 1), softmax(x, -1, log=True)], normal(*shape) * 30)
+
+
+def test_empty_reductions_give_the_identity(check, normal):
+    check(lambda x: [reduce(name, x, [1]) for name in ("sum", "product", "maximum")], normal(3, 0, 2))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_gather_checks_its_indices(check, normal, axis):
+    table, indices = normal(19, 19), np.arange(-19, 19).reshape(2, 19)
+    guarded = check(lambda x, i: gather(x, i, axis) * 2, table, indices, tolerance=0)
+    for bad in (19, -20, 2**62):
+        with pytest.raises(InputError, match="out of range"):
+            guarded.run(table, np.where(indices == 5, bad, indices))
+    guarded.check(table, indices)
+
+
+def test_sizes_become_tensors(check, normal):
+    def sizes(x):
+        return [
+            size_tensor([x.shape[0] * 2, 3, x.shape[1]]),
+            cast(Iota.of(length=x.shape[1]), "f") * x.shape[0],
+        ]
+
+    check(sizes, normal(2, 3), open_axes=(0, 1), tolerance=0).check(normal(4, 50))
+
+
+def test_scan_repeats_its_steps(check, normal):
+    w = constant(normal(9, 9) / 3)
+
+    def step(states, items, shared):
+        hidden = apply("tanh", MatMul.of(states[0], w) + items[0] * shared[0])
+        return [hidden, states[0] + states[1]], [hidden * 2, states[1]]
+
+    def model(x, h, scale):
+        states, sequences = scan(step, [h, h * h], [flip(x, 0)], [scale])
+        return [*states, *sequences]
+
+    guarded = check(model, normal(5, 2, 9), normal(2, 9), normal(9), open_axes=[(0,), (), ()])
+    for length in (1, 8):
+        guarded.check(normal(length, 2, 9), normal(2, 9), normal(9))

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from nnjit.graph import constant
+from nnjit.ops.elementwise import apply, relu
+from nnjit.ops.movement import transpose
+from nnjit.ops.products import Attention, MatMul
+
+
+@pytest.mark.parametrize("packed", [True, False], ids=["constant", "run-time"])
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(1, 1, 1), (48, 64, 96), (7, 33, 17), (1, 70, 203), (13, 5, 3), (0, 8, 8), (3, 0, 5), (50, 600, 130)],
+)
+def test_matmul_with_bias_residual_and_activation(check, normal, m, k, n, packed):
+    w, bias = normal(k, n), constant(normal(n))
+
+    def layer(x, residual, fed):
+        return relu(MatMul.of(x, constant(w) if packed else fed) + bias + residual)
+
+    check(layer, normal(m, k), normal(m, n), w, threads=2)
+
+
+def test_one_program_serves_any_number_of_rows(check, normal):
+    w, bias = constant(normal(200, 260)), constant(normal(260))
+    guarded = check(
+        lambda x: apply("gelu", MatMul.of(x, w) + bias), normal(1, 9, 200), open_axes=(0, 1), threads=2
+    )
+    for batch, length in [(1, 1), (1, 5), (3, 7), (2, 700)]:
+        guarded.check(normal(batch, length, 200))
+
+
+def test_batches_broadcast_and_every_size_may_be_open(check, normal):
+    def product(a, b):
+        return MatMul.of(a, transpose(b, (0, 2, 1)))
+
+    guarded = check(product, normal(2, 3, 5, 7), normal(3, 9, 7), open_axes=[(0, 2, 3), (1, 2)], threads=2)
+    for m, k, n in [(1, 1, 1), (14, 3, 75), (6, 41, 16)]:
+        guarded.check(normal(1, 3, m, k), normal(3, n, k))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int32", "int64"])
+def test_other_types(check, rng, dtype):
+    a, b = (rng.integers(-99, 99, shape).astype(dtype) for shape in [(5, 11), (11, 13)])
+    check(lambda x, y: [MatMul.of(x, y), MatMul.of(x, constant(b))], a, b, tolerance=0)
+
+
+@pytest.mark.parametrize("left", ["uint8", "int8"])
+@pytest.mark.parametrize(("right", "largest"), [("int8", 127), ("int16", 255)])
+@pytest.mark.parametrize(("m", "k", "n"), [(7, 33, 17), (1, 256, 70), (24, 64, 64)])
+def test_integer_products_are_exact_on_full_range_data(check, rng, left, right, largest, m, k, n):
+    limits = np.iinfo(left)
+    x = rng.choice([limits.min, limits.max, limits.max, 3], (m, k)).astype(left)
+    w = constant(rng.choice([-largest - 1, largest, largest, 1], (k, n)).astype(right))
+    check(lambda x: MatMul.of(x, w), x)
+
+
+@pytest.mark.parametrize("mask_shape", [None, (2, 1, 1, 19), (21, 19)])
+def test_attention(check, normal, mask_shape):
+    def attend(q, k, v, *mask):
+        return Attention.of(*(transpose(x, (0, 2, 1, 3)) for x in (q, k, v)), *mask, scale=0.3)
+
+    masks = [normal(*mask_shape)] if mask_shape else []
+    check(attend, normal(2, 21, 3, 10), normal(2, 19, 3, 10), normal(2, 19, 3, 13), *masks, threads=2)
+
+
+@pytest.mark.parametrize("zero_nan", [False, True])
+def test_attention_with_open_lengths_and_masked_rows(check, normal, zero_nan):
+    def inputs(queries, keys):
+        mask = np.where(np.tri(queries, keys, -1), np.float32(0), np.float32(-np.inf))
+        mask[-1] = np.finfo("f").min
+        return normal(2, queries, 8), normal(2, keys, 8), normal(2, keys, 8), mask
+
+    def attend(*values):
+        return Attention.of(*values, scale=1.0, zero_nan=zero_nan)
+
+    guarded = check(attend, *inputs(5, 7), open_axes=[(1,), (1,), (1,), (0, 1)])
+    for lengths in [(1, 1), (1, 40), (70, 33)]:
+        guarded.check(*inputs(*lengths))

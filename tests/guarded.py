@@ -1,0 +1,79 @@
+"""Runs a graph on a compiling backend with every buffer fenced, and judges it by the reference."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+from nnjit.formats.model import Emitted
+from nnjit.formats.tracing import Example, input_symbol, trace
+from nnjit.graph import dims, is_float
+from nnjit.plan.compiler import Options
+
+FENCE, POISON = 256, 0xFF  # The bytes 0xFF are NaN in every float type.
+
+
+def fenced(nbytes):
+    """Poisoned bytes after a fence. A page that may not be touched follows at once."""
+    size = -(-(nbytes + FENCE) // mmap.PAGESIZE) * mmap.PAGESIZE
+    whole = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    whole[:size] = POISON
+    return whole[size - nbytes - FENCE : size - nbytes], whole[size - nbytes : size]
+
+
+class Guarded:
+    """`function` maps values to a value or a list of them. With `open_axes`, it serves other sizes too."""
+
+    def __init__(self, compiler, function, *inputs, open_axes=(), threads=1):
+        def emit(values):
+            results = function(*values.values())
+            return Emitted({"results": results if isinstance(results, list) else [results]})
+
+        axes = open_axes if isinstance(open_axes, list) else [open_axes] * len(inputs)
+        examples = {str(i): Example(x.dtype, x.shape, frozenset(axes[i])) for i, x in enumerate(inputs)}
+        self.reference, traced = (trace(emit, examples, ["results"]) for _ in range(2))
+        with traced.assumptions.active():
+            refusals = [reason for node in traced.graph.nodes if (reason := compiler.why_not(node))]
+            assert not refusals
+            self.program = compiler.compile(traced.graph, Options(threads))
+        self.guards = traced.assumptions.guards
+        self.executable = compiler.link(self.program, Options(threads))
+
+    def run(self, *inputs, control=None):
+        sizes = self._sizes(inputs)
+        assert all(guard.holds(sizes) for guard in self.guards)
+        lengths = [dims.evaluate(temporary.nbytes, sizes) for temporary in self.program.temporaries]
+        *offsets, total = np.cumsum([0, *(-(-n // 64) * 64 + FENCE for n in lengths)]).tolist()
+        schedule = self.executable.schedule(sizes, offsets)
+        types = [(value.dtype, value.type.resolve(sizes)) for value in self.reference.graph.outputs]
+        needs = [x.nbytes for x in inputs] + [int(np.prod(shape)) * dtype.itemsize for dtype, shape in types]
+        fences, (arena, scratch, *tensors) = zip(*map(fenced, [total, schedule.scratch, *needs]), strict=True)
+        for tensor, x in zip(tensors, inputs, strict=False):
+            tensor[:] = np.frombuffer(x.tobytes(), np.uint8)
+
+        schedule.launcher(arena.ctypes.data, scratch.ctypes.data)([t.ctypes.data for t in tensors], control)
+
+        gaps = [arena[offset + n : offset + n + FENCE] for offset, n in zip(offsets, lengths, strict=True)]
+        assert all((fence == POISON).all() for fence in (*fences, *gaps)), "a kernel wrote outside its buffer"
+        assert all(t.tobytes() == x.tobytes() for t, x in zip(tensors, inputs, strict=False))
+        results = zip(tensors[len(inputs) :], types, strict=True)
+        return [tensor.view(dtype).reshape(shape).copy() for tensor, (dtype, shape) in results]
+
+    def check(self, *inputs, tolerance=1e-5):
+        """Floats may be off by `tolerance` of the largest result; all else must be exact."""
+        results = self.run(*inputs)
+        for result, wanted in zip(
+            results, self.reference.graph.evaluate(inputs, self._sizes(inputs)), strict=True
+        ):
+            if is_float(wanted.dtype):
+                result, wanted = result.astype(np.float64), wanted.astype(np.float64)
+                largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+                np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance * largest, strict=True)
+            else:
+                np.testing.assert_array_equal(result, wanted, strict=True)
+        return results
+
+    @staticmethod
+    def _sizes(inputs):
+        return {input_symbol(i, axis): n for i, x in enumerate(inputs) for axis, n in enumerate(x.shape)}

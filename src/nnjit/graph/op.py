@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from nnjit import limits
 from nnjit.graph import dims
 from nnjit.graph.assumptions import Assumptions, NeedsInputs
 from nnjit.graph.dims import Dim, Expr
@@ -16,6 +18,7 @@ from nnjit.graph.types import UNKNOWN, Array, DType, TensorType
 from nnjit.graph.values import Node, Value, compute, constant, dependency_order
 
 _LARGEST_SIZE_TENSOR = 64
+_WIDEST_DECODING = 8
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class Op:
             return self._apply_to_data(inputs, types, is_constant)
         if not is_constant and (folded := self._apply_to_sizes(inputs, types)):
             return (folded,)
+        for type in types:
+            _check_limits(type, inputs if is_constant else None)
         node = Node(self, inputs, types)
         for value in node.outputs:
             value.is_constant = is_constant and value.type.is_static
@@ -177,6 +182,16 @@ def inputs_behind(values: Sequence[Value]) -> list[Value]:
     roots = [value.producer for value in values if value.producer and not value.is_constant]
     read = [v for node in dependency_order(roots, lambda v: v.is_constant) for v in node.inputs]
     return list(dict.fromkeys(v for v in [*values, *read] if not v.producer and not v.is_constant))
+
+
+def _check_limits(result: TensorType, constants: Sequence[Value] | None) -> None:
+    """An empty tensor's other axes still make strides. Widening weights is not counted as growth."""
+    nbytes = math.prod(n for n in result.shape if isinstance(n, int) and n) * result.dtype.itemsize
+    limits.RANK.check(result.rank, "a result")
+    limits.TENSOR_BYTES.check(nbytes, "a result")
+    if constants is not None and nbytes > limits.FOLDED_BYTES.most:
+        largest = max((value.type.nbytes for value in constants), default=0)
+        limits.FOLDED_BYTES.check(nbytes if nbytes > _WIDEST_DECODING * largest else 0, "a result")
 
 
 def _can_hold_sizes(type: TensorType) -> bool:

@@ -14,12 +14,8 @@ from nnjit.formats.onnx.library import Library, blaming, standard_function
 from nnjit.formats.onnx.registry import find_operator
 from nnjit.formats.onnx.subgraph import Subgraph
 from nnjit.formats.onnx.syntax import Body, Call, Reference
-from nnjit.formats.onnx.tensors import check_size
 from nnjit.graph import Origin, Value, originating_from
 from nnjit.ops.custom import Custom
-
-_WIDEST_DECODING = 32
-"""A constant that grows by more than this, from 2-bit to 64-bit elements, is made rather than decoded."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,6 @@ class Emitter:
                 require(len(results) >= len(call.outputs), f"cannot give {len(call.outputs)} outputs")
                 for name, result in zip(call.outputs, results, strict=False):
                     if isinstance(result, Value) and name:
-                        _check_limits(result, inputs)
                         result.name = result.name or ("" if self.depth else name)
                     items[name] = result if name else None
         return items
@@ -112,11 +107,3 @@ def _custom(
     return Custom(call.op, function, settings, len(call.outputs), types if is_declared else None).apply(
         *values
     )
-
-
-def _check_limits(result: Value, inputs: Sequence[Item]) -> None:
-    check_size([size if isinstance(size, int) else 1 for size in result.shape], result.dtype, "its result")
-    if result.is_constant and result.producer and result.type.nbytes > limits.FOLDED_BYTES.most:
-        sources = sum(item.type.nbytes for item in inputs if isinstance(item, Value) and item.is_constant)
-        if result.type.nbytes > _WIDEST_DECODING * sources:
-            limits.FOLDED_BYTES.check(int(result.type.nbytes), "its result")

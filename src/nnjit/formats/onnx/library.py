@@ -13,8 +13,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from nnjit import limits
-from nnjit.errors import Error, ModelError, UnsupportedError, require
-from nnjit.formats.model import CustomOp, Item
+from nnjit.errors import Error, ModelError, require
+from nnjit.formats.model import CustomOp, Item, unsupported
 from nnjit.formats.onnx import operators  # noqa: F401 - fills the registry
 from nnjit.formats.onnx.registry import find_operator
 from nnjit.formats.onnx.syntax import Body, Call, Reader
@@ -71,7 +71,7 @@ class Library:
 
         limits.NODES.check(survey(body, 0), label)
         if lacking:
-            raise UnsupportedError(_report(label, lacking))
+            raise unsupported(label, {need: [c.name for c in calls] for need, calls in lacking.items()})
 
 
 def standard_function(call: Call, inputs: Sequence[Item], attributes: Mapping[str, Any]) -> Body:
@@ -99,8 +99,9 @@ def standard_function(call: Call, inputs: Sequence[Item], attributes: Mapping[st
     require(source, "ONNX does not define it for these inputs and attributes")
     reader = Reader(Storage(), {call.domain: version})
     defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.name}
-    body = reader.function(onnx.FunctionProto.FromString(source))
-    return replace(body, defaults=reader.attributes(defaults.values()))
+    function = onnx.FunctionProto.FromString(source)
+    del function.output[len(call.outputs) :]  # It lists optional outputs that it does not compute.
+    return replace(reader.function(function), defaults=reader.attributes(defaults.values()))
 
 
 def _schema(call: Call) -> onnx.defs.OpSchema | None:
@@ -127,16 +128,3 @@ def _needs(call: Call) -> list[str]:
     else:
         return [call.full_op]
     return [f"{call.full_op} with {setting}" for setting in settings]
-
-
-def _report(label: str, lacking: Mapping[str, Sequence[Call]]) -> str:
-    shown = {need: need if need.isprintable() else repr(need) for need in lacking}
-    width = max(map(len, shown.values()))
-    things = "1 thing" if len(lacking) == 1 else f"{len(lacking)} things"
-    lines = [f"{label} needs {things} that nnjit does not implement:"]
-    for need, calls in lacking.items():
-        count = "1 node," if len(calls) == 1 else f"{len(calls)} nodes, first"
-        lines.append(f"  {shown[need]:{width}}   {count} {calls[0].name!r}")
-    return "\n".join(
-        [*lines, "Export the model without them, or supply them with load(..., custom_ops=...)."]
-    )

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 
 from nnjit import limits
 from nnjit.errors import UnsupportedError, require
+from nnjit.formats.model import unsupported
 from nnjit.formats.tflite.emitter import definition_of
 from nnjit.formats.tflite.records import File, Operator, Subgraph, pick
 from nnjit.formats.tflite.tensors import Tensor, dtype_named
@@ -27,7 +28,7 @@ def check_support(file: File, main: Subgraph, custom_ops: Container[str], label:
             for need in _lacking_for_tensor(tensor):
                 users.setdefault(need, [tensor.name])
     if users:
-        raise UnsupportedError(_report(users, label))
+        raise unsupported(label, users)
 
 
 def reachable(file: File, main: Subgraph) -> list[Subgraph]:
@@ -59,7 +60,7 @@ def _lacking_for_operator(operator: Operator) -> list[str]:
     try:
         only = definition_of(operator).only
     except KeyError:
-        return [operator.op if operator.op.isprintable() else repr(operator.op)]
+        return [operator.op]
     chosen = {option: operator.options[option] for option in only}
     return [f"{operator.op} with {option}={n}" for option, n in chosen.items() if n not in only[option]]
 
@@ -71,14 +72,3 @@ def _lacking_for_tensor(tensor: Tensor) -> Iterator[str]:
         dtype_named(tensor.type_name)
     except UnsupportedError as error:
         yield str(error)
-
-
-def _report(users: dict[str, list[str]], label: str) -> str:
-    width = max(map(len, users))
-    lines = [f"{label} needs {len(users)} thing{'s' * (len(users) > 1)} that nnjit does not implement:"]
-    for need, names in users.items():
-        count = f"{len(names)} nodes, first" if len(names) > 1 else "1 node,"
-        lines.append(f"  {need:{width}}   {count} {names[0]!r}")
-    return "\n".join(
-        [*lines, "Export the model without them, or supply them with load(..., custom_ops=...)."]
-    )

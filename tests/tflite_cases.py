@@ -388,12 +388,13 @@ def _indexing():
     yield case("WHERE", b(3, 4), out="int64")
     anchors = np.concatenate([reals(200, 2, low=0, high=1), reals(200, 2, low=0.4, high=0.8)], 1)
     scales = {"y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0, "num_classes": 3}
-    for label, most, more in [
-        ("fast", 12, {"nms_iou_threshold": 0.2, "max_classes_per_detection": 1}),
-        ("two-classes", 5, {"nms_iou_threshold": 0.5, "max_classes_per_detection": 2}),
-        ("regular", 9, {"nms_iou_threshold": 0.3, "max_classes_per_detection": 1, "use_regular_nms": True, "detections_per_class": 2}),
-    ]:  # fmt: skip
-        o = custom_options(max_detections=most, nms_score_threshold=0.1, **scales, **more)
+    for label, most, classes, overlap, more in [
+        ("fast", 12, 1, 0.2, {}),
+        ("two-classes", 5, 2, 0.5, {}),
+        ("regular", 9, 1, 0.3, {"use_regular_nms": True, "detections_per_class": 2}),
+    ]:
+        more |= {"nms_score_threshold": 0.1, "nms_iou_threshold": overlap}
+        o = custom_options(max_detections=most, max_classes_per_detection=classes, **scales, **more)
         operands = f(1, 200, 6), f(1, 200, 4, low=0, high=1), anchors
         yield case("TFLite_Detection_PostProcess", *operands, o=o, count=4, label=label)
 

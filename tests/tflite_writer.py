@@ -90,7 +90,7 @@ class Subgraph:
         return self.tensor(name, shape, dtype, quantization, isVariable=True)
 
     def op(self, op, *inputs, options=None, outputs=None, **result):
-        """Inputs are tensors, arrays or `None`. Returns `outputs`, or else a new tensor made from `result`."""
+        """Inputs are tensors, arrays or `None`. Returns `outputs`, or a new tensor made from `result`."""
         results = [self.tensor(**result)] if outputs is None else outputs
         slots = [-1 if x is None else x if isinstance(x, int) else self.constant(x) for x in inputs]
         fields = {"opcodeIndex": self._code(op), "inputs": slots, "outputs": results, **(options or {})}

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from nnjit.formats.tflite.quantization import dequantize, requantize, stored_as
 from nnjit.formats.tflite.records import File, Operator, Subgraph
 from nnjit.formats.tflite.registry import BUILTINS, CUSTOMS, Definition, Domain
 from nnjit.formats.tflite.tensors import Tensor
-from nnjit.graph import Origin, Value, constant, dims, is_float, originating_from
+from nnjit.graph import Origin, Value, constant, is_float, originating_from
 from nnjit.ops.custom import Custom
 from nnjit.ops.elementwise import apply, cast, clip
 
@@ -76,12 +75,20 @@ class Call:
             self.emitter.variables[tensor.name] = self.values[tensor]
 
 
+@dataclass
+class Tally:
+    nodes: int = 0
+
+
 @dataclass(frozen=True)
 class Emitter:
     file: File
     custom_ops: Mapping[str, CustomOp]
     variables: dict[str, Value]
     """The content of each variable at this point of the run."""
+    declares_variables: bool = False
+    """Whether an assignment may add to `variables`, as it does while they get their initial content."""
+    tally: Tally = field(default_factory=Tally)
 
     def call(self, index: int, inputs: Sequence[Value]) -> list[Value]:
         """Inline a subgraph that an operator names."""
@@ -91,12 +98,10 @@ class Emitter:
         values = self.emit(subgraph, dict(zip(subgraph.inputs, inputs, strict=True)))
         return [values[tensor] for tensor in subgraph.outputs]
 
-    def without_variables(self) -> Emitter:
-        """For subgraphs that run an unknown number of times, which can have no effect but their results."""
-        return dataclasses.replace(self, variables={})
-
     def emit(self, subgraph: Subgraph, inputs: Mapping[Tensor, Value]) -> dict[Tensor, Value]:
         values = dict(inputs)
+        self.tally.nodes += len(subgraph.operators)
+        limits.NODES.check(self.tally.nodes, "the model")
         for operator in subgraph.operators:
             where = f"node {operator.name!r}"
             try:
@@ -120,8 +125,6 @@ class Emitter:
         else:
             results = _call_definition(definition_of(operator), call, inputs)
         for tensor, result in zip(operator.outputs, results, strict=True):
-            limits.RANK.check(result.rank, "its result")
-            limits.TENSOR_BYTES.check(dims.example(result.type.nbytes), "its result")
             result.name = result.name or tensor.name
             call.values[tensor] = result
 

@@ -70,7 +70,7 @@ class TFLiteModel(Model):
 
     def _initial_variables(self) -> dict[str, Array]:
         """Variable tensors start at zero. Resource variables get their content from CALL_ONCE."""
-        emitter = Emitter(self._file, self._custom_ops, {})
+        emitter = Emitter(self._file, self._custom_ops, {}, declares_variables=True)
         for operator in self.subgraph.operators:
             if "init_subgraph" in operator.options:
                 emitter.call(operator.options["init_subgraph"], [])

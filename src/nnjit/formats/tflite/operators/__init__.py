@@ -1,6 +1,7 @@
 """What each operator means, by family. TFLite's reference kernels are the definition."""
 
 from nnjit.formats.tflite.operators import (  # noqa: F401 - importing a module registers its operators
+    control,
     elementwise,
     images,
     indexing,

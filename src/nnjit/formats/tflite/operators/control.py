@@ -1,0 +1,166 @@
+"""Operators that call subgraphs, and resource variables.
+
+A branch is inlined, under a guard if its condition can change. A loop whose length is known becomes a
+`Scan` if its shapes stay the same, and is unrolled if not. A loop that data ends is interpreted in each run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nnjit import limits
+from nnjit.errors import Error, UnsupportedError, require
+from nnjit.formats.tflite.emitter import Call, Emitter, Tally
+from nnjit.formats.tflite.registry import Domain, builtin
+from nnjit.graph import Array, Assumptions, NeedsInputs, Sizes, Value, constant, read_constant, same_shape
+from nnjit.graph.op import example_contents
+from nnjit.ops.custom import Custom
+from nnjit.ops.movement import Iota
+from nnjit.ops.scan import scan
+
+_MOST_UNROLLED_NODES = 10_000
+
+
+@builtin("STABLEHLO_COMPOSITE", Domain.STORED)
+def composite(*inputs: Value, decomposition_subgraph: int, node: Call) -> list[Value]:
+    return node.emitter.call(decomposition_subgraph, inputs)
+
+
+@builtin("IF", Domain.STORED)
+def branch(
+    condition: Value, *inputs: Value, then_subgraph: int, else_subgraph: int, node: Call
+) -> list[Value]:
+    return node.emitter.call(then_subgraph if read_constant(_flag([condition])) else else_subgraph, inputs)
+
+
+@builtin("WHILE", Domain.STORED)
+def while_loop(*states: Value, cond_subgraph: int, body_subgraph: int, node: Call) -> Sequence[Value]:
+    loop = _Loop(node.emitter, cond_subgraph, body_subgraph)
+    # A body that may run any number of times can have no effect but its results.
+    pure = replace(loop, emitter=replace(node.emitter, variables={}))
+    unrolled = loop.unrolled(states)
+    if unrolled is None:
+        return pure.interpreted(states)
+    trips, last = unrolled
+    return pure.scanned(states, trips) or last
+
+
+@dataclass(frozen=True)
+class _Loop:
+    emitter: Emitter
+    condition: int
+    body: int
+
+    def unrolled(self, states: Sequence[Value]) -> tuple[int, Sequence[Value]] | None:
+        """The number of trips and the last states, if the condition follows from constants and sizes."""
+        trips, allowance = 0, self.emitter.tally.nodes + _MOST_UNROLLED_NODES
+        while max(self.emitter.tally.nodes, trips) <= allowance:
+            proceed = _flag(self.emitter.call(self.condition, states))
+            if not proceed.is_constant and not isinstance(proceed.op, Sizes):
+                break
+            if not read_constant(proceed):
+                return trips, states
+            trips, states = trips + 1, self._step(states)
+        return None
+
+    def scanned(self, states: Sequence[Value], trips: int) -> list[Value] | None:
+        """The last states, unless the body changes a shape, or needs the content of a state to be built."""
+        body = self.emitter.file.subgraphs[self.body]
+        moving = [
+            i for i, pair in enumerate(zip(body.inputs, body.outputs, strict=False)) if pair[0] is not pair[1]
+        ]
+        resting = [i for i in range(len(states)) if i not in moving]
+
+        def merged(carried: Sequence[Value], shared: Sequence[Value]) -> list[Value]:
+            by_slot = dict(zip([*moving, *resting], [*carried, *shared], strict=True))
+            return [by_slot[slot] for slot in sorted(by_slot)]
+
+        def step(
+            carried: list[Value], _: list[Value], shared: list[Value]
+        ) -> tuple[list[Value], list[Value]]:
+            following = self._step(merged(carried, shared))
+            return [following[i] for i in moving], []
+
+        if not trips or not moving:
+            return None
+        shared = [states[i] for i in resting]
+        try:
+            last, _ = scan(step, [states[i] for i in moving], [Iota.of(length=trips)], shared)
+        except (NeedsInputs, Error):
+            return None
+        return merged(last, shared)
+
+    def interpreted(self, states: Sequence[Value]) -> Sequence[Value]:
+        def run(arrays: list[Array], attributes: object) -> list[Array]:
+            trips = 0
+            while True:
+                limits.TRIPS.check(trips := trips + 1, "the loop")
+                loop = replace(self, emitter=replace(self.emitter, tally=Tally()))
+                with Assumptions().active():
+                    values = [constant(array) for array in arrays]
+                    if not example_contents([_flag(loop.emitter.call(self.condition, values))])[0]:
+                        return arrays
+                    arrays = example_contents(loop._step(values))
+
+        types = tuple(state.type for state in states)
+        is_steady = all(type.is_static for type in types) and self._keeps_shapes(states)
+        return Custom("WHILE", run, count=len(states), types=types if is_steady else None).apply(*states)
+
+    def _keeps_shapes(self, states: Sequence[Value]) -> bool:
+        try:
+            following = self._step([Value(state.type) for state in states])
+        except NeedsInputs:
+            return False
+        return all(same_shape(old.shape, new.shape) for old, new in zip(states, following, strict=True))
+
+    def _step(self, states: Sequence[Value]) -> list[Value]:
+        following = self.emitter.call(self.body, states)
+        keeps = [x.dtype for x in following] == [x.dtype for x in states]
+        require(keeps, f"its body turns {list(states)} into {following}")
+        return following
+
+
+def _flag(values: Sequence[Value]) -> Value:
+    fits = len(values) == 1 and values[0].dtype == np.bool_ and same_shape([values[0].size], [1])
+    require(fits, f"the condition must be one boolean, got {list(values)}")
+    return values[0]
+
+
+@builtin("CALL_ONCE")
+def call_once(*, init_subgraph: int) -> list[Value]:
+    """Its subgraph gave the variables their initial content when the file was parsed."""
+    return []
+
+
+@builtin("VAR_HANDLE")
+def variable_handle(*, container: str, shared_name: str) -> Value:
+    return constant(f"resource {container}/{shared_name}", object)
+
+
+@builtin("READ_VARIABLE", Domain.STORED)
+def read_variable(handle: Value, *, node: Call) -> Value:
+    return node.emitter.variables[_known_variable(handle, node)]
+
+
+@builtin("ASSIGN_VARIABLE", Domain.STORED)
+def assign_variable(handle: Value, content: Value, *, node: Call) -> list[Value]:
+    variables = node.emitter.variables
+    if node.emitter.declares_variables and handle.is_constant:
+        variables[str(handle.array.item())] = content
+    name = _known_variable(handle, node)
+    if content.dtype != variables[name].dtype or not same_shape(content.shape, variables[name].shape):
+        raise UnsupportedError(f"a variable cannot change from {variables[name].type} to {content.type}")
+    variables[name] = content
+    return []
+
+
+def _known_variable(handle: Value, node: Call) -> str:
+    name = str(handle.array.item()) if handle.is_constant else None
+    if name is None or name not in node.emitter.variables:
+        raise UnsupportedError(
+            "a variable needs an initial content, and cannot be used in a loop that data ends"
+        )
+    return name

@@ -18,7 +18,8 @@ from nnjit.graph.types import UNKNOWN, Array, DType, TensorType
 from nnjit.graph.values import Node, Value, compute, constant, dependency_order
 
 _LARGEST_SIZE_TENSOR = 64
-_WIDEST_DECODING = 8
+_WIDEST_DECODING = 32
+"""A constant that grows by more than this, from 2-bit to 64-bit elements, is made rather than decoded."""
 
 
 @dataclass(frozen=True)
@@ -185,13 +186,14 @@ def inputs_behind(values: Sequence[Value]) -> list[Value]:
 
 
 def _check_limits(result: TensorType, constants: Sequence[Value] | None) -> None:
-    """An empty tensor's other axes still make strides. Widening weights is not counted as growth."""
+    """An empty tensor's other axes still make strides."""
     nbytes = math.prod(n for n in result.shape if isinstance(n, int) and n) * result.dtype.itemsize
     limits.RANK.check(result.rank, "a result")
     limits.TENSOR_BYTES.check(nbytes, "a result")
     if constants is not None and nbytes > limits.FOLDED_BYTES.most:
-        largest = max((value.type.nbytes for value in constants), default=0)
-        limits.FOLDED_BYTES.check(nbytes if nbytes > _WIDEST_DECODING * largest else 0, "a result")
+        sources = sum(value.type.nbytes for value in set(constants))
+        if nbytes > _WIDEST_DECODING * sources:
+            limits.FOLDED_BYTES.check(nbytes, "a result")
 
 
 def _can_hold_sizes(type: TensorType) -> bool:

@@ -30,7 +30,8 @@ class Fourier(Op):
         return x.with_shape((*x.shape[: self.axis], points, *x.shape[self.axis + 1 : -1], parts))
 
     def reference(self, x: Array) -> Array:
-        signal, length = x.astype(np.float64) @ np.array([1, 1j])[: x.shape[-1]], int(self.length)
+        parts, length = x if x.dtype == np.float64 else x.astype(np.float32), int(self.length)
+        signal = parts[..., 0] + 1j * (parts[..., 1] if x.shape[-1] == 2 else 0)
         if self.inverse and self.onesided:
             return np.fft.irfft(signal, length, self.axis)[..., None]
         result = (np.fft.ifft if self.inverse else np.fft.fft)(signal, length, self.axis)

@@ -56,13 +56,20 @@ class Softmax(AlongAxes):
 
     def term(self, x: Term) -> Term:
         shifted = x - call("maximum", x)
-        total = call("sum", call("exp", shifted))
-        return shifted - call("log", total) if self.log else call("exp", shifted) * (1 / total)
+        if not self.log:
+            return call("exp", shifted) * (1 / call("sum", call("exp", shifted)))
+        # log(1 + rest), in Kahan's form, which keeps a `rest` far below the rounding of 1.
+        is_top = call("eq", shifted, 0)
+        rest = call("sum", call("where", is_top, 0, call("exp", shifted)))
+        rest = rest + (call("sum", is_top.cast(x.dtype)) - 1)
+        total = rest + 1
+        return shifted - call("where", call("eq", total, 1), rest, call("log", total) * (rest / (total - 1)))
 
     def reference(self, x: Array) -> Array:
         shifted = x.astype(np.float64) - functions.reduce("maximum", x, self.axes)
-        total = np.exp(shifted).sum(self.axes, keepdims=True)
-        return np.asarray(shifted - np.log(total) if self.log else np.exp(shifted) / total)
+        ties = (shifted == 0).sum(self.axes, keepdims=True) - 1
+        rest = np.where(shifted == 0, 0, np.exp(shifted)).sum(self.axes, keepdims=True) + ties
+        return np.asarray(shifted - np.log1p(rest) if self.log else np.exp(shifted) / (1 + rest))
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def resize(x: Value, sizes: Mapping[int, Dim | Extent], sampling: Sampling) -> V
 
 
 def _keeps(size: Dim, extent: Extent) -> bool:
-    return extent.size == size and extent.scale in (None, 1) and extent.region == (0, 1)
+    return extent.size == size and extent.scale in (None, 1) and extent.region == Extent(size).region
 
 
 def _shrinks(old: Dim, new: Dim) -> bool:
@@ -136,10 +136,8 @@ def _source_line(size: Dim, extent: Extent, scale: tuple[Dim, Dim], coordinates:
         start, end = extent.region
         unit = start.denominator * end.denominator
         first, last = int(start * unit) * (size - 1), int(end * unit) * (size - 1)
-        # The last output lies at `size * scale - 1`, which need not be whole.
-        span, parts = (extent.size - 1, 1) if extent.scale is None else (size * new - old, old)
-        if span > 0:
-            return _Line((last - first) * parts, first * span, span * unit)
+        if extent.size > 1:
+            return _Line(last - first, first * (extent.size - 1), unit * (extent.size - 1))
         return _Line(0, 0 if coordinates == "align_corners" else first + last, 2 * unit)
     if coordinates == "pytorch_half_pixel" and extent.size < 2:
         return _Line(0, 0, 1)

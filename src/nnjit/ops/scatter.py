@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.graph import Array, Op, Shape, TensorType, Value, normalize_axis, product, same_shape
+from nnjit.graph import Array, Op, Shape, TensorType, Value, is_float, normalize_axis, product, same_shape
 from nnjit.ops.functions import widen
 from nnjit.ops.indexing import Gather, checked_indices
 from nnjit.ops.movement import Iota, broadcast, full, narrow, reshape, squeeze
@@ -40,8 +40,8 @@ class Scatter(Op):
         _UFUNCS.get(self.combination, np.add).at(result, rows, widen(updates))
         if self.combination != "mean":
             return result
-        counts = np.bincount(rows, minlength=len(x)) + 1
-        return np.asarray(result / counts.reshape(-1, *[1] * (x.ndim - 1)))
+        counts = (np.bincount(rows, minlength=len(x)) + 1).reshape(-1, *[1] * (x.ndim - 1))
+        return np.asarray(result / counts if is_float(x.dtype) else result // counts)
 
 
 def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:

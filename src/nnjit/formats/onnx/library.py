@@ -77,13 +77,12 @@ class Library:
 def standard_function(call: Call, inputs: Sequence[Item], attributes: Mapping[str, Any]) -> Body:
     """The body by which ONNX defines an operator, for these input types and attributes."""
     schema = _schema(call)
-    assert schema is not None
     require(schema.min_input <= len(inputs) <= schema.max_input, f"cannot take {len(inputs)} inputs")
     require(all(not isinstance(item, list) for item in inputs), "cannot take a sequence")
     require(all(inputs[: schema.min_input]), "an input is missing")
     if schema.has_function:
-        version = schema.function_opset_versions[-1]  # type: ignore[attr-defined]
-        source = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        version = schema.function_opset_versions[-1]
+        source = schema.get_function_with_opset_version(version)
     else:
         settings = {
             name: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
@@ -91,9 +90,9 @@ def standard_function(call: Call, inputs: Sequence[Item], attributes: Mapping[st
         }
         names = [name if item else "" for name, item in zip(call.inputs, inputs, strict=True)]
         node = helper.make_node(call.op, names, call.outputs, domain=call.domain, **settings)
-        version = schema.context_dependent_function_opset_versions[-1]  # type: ignore[attr-defined]
+        version = schema.context_dependent_function_opset_versions[-1]
         types = [_type_proto(item).SerializeToString() for item in inputs]
-        source = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+        source = schema.get_context_dependent_function_with_opset_version(
             version, node.SerializeToString(), types
         )
     require(source, "ONNX does not define it for these inputs and attributes")
@@ -104,13 +103,13 @@ def standard_function(call: Call, inputs: Sequence[Item], attributes: Mapping[st
     return replace(reader.function(function), defaults=reader.attributes(defaults.values()))
 
 
-def _schema(call: Call) -> onnx.defs.OpSchema | None:
-    """The operator's schema, if that has a function body."""
+def _schema(call: Call) -> Any:
+    """The operator's `OpSchema` if that has a function body, and else `None`."""
     version = min(max(call.version, 1), 2**31 - 1)
     if not onnx.defs.has(call.op, version, call.domain):
         return None
-    schema = onnx.defs.get_schema(call.op, version, call.domain)
-    return schema if schema.has_function or schema.has_context_dependent_function else None  # type: ignore[attr-defined]
+    schema: Any = onnx.defs.get_schema(call.op, version, call.domain)
+    return schema if schema.has_function or schema.has_context_dependent_function else None
 
 
 def _type_proto(item: Item) -> onnx.TypeProto:

@@ -64,7 +64,7 @@ class OnnxModel(Model):
 
 def _parse(data: bytes | memoryview, label: str) -> ModelProto:
     try:
-        proto = ModelProto.FromString(data)  # type: ignore[arg-type]
+        proto: ModelProto = ModelProto.FromString(data)
     except (DecodeError, ValueError) as error:
         raise ModelError(f"{label} is cut short or damaged, or is not an ONNX or TFLite model.") from error
     require(proto.graph.output, f"{label} has no graph with outputs: it is damaged, or is not a model.")

@@ -6,7 +6,7 @@ Heads are [batch, heads, positions, features].
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -131,7 +131,7 @@ def attention(
         behind >= 0 if is_causal else None,
         behind <= left_window_size if left_window_size >= 0 else None,
         behind >= -right_window_size if right_window_size >= 0 else None,
-        ends and positions([keys], 0) < ends,
+        ends and positions((keys,), 0) < ends,
     ]
     if given_mask:
         bias = hiding(given_mask, q.dtype) if given_mask.dtype == np.bool_ else cast(given_mask, q.dtype)
@@ -154,16 +154,14 @@ def flexible_attention(
     score_mod: Subgraph | None = None,
     softmax_precision: int = 0,
 ) -> Value:
-    def modified(x: Value, change: Callable[[Value], list[Value]] | None) -> Value:
-        return change(x)[0] if change else x
+    def modified(x: Value, change: Subgraph | None) -> Value:
+        return change.tensors(x)[0] if change else x
 
     require(q.rank == k.rank == v.rank == 4, f"needs heads of rank 4, got {q.type}, {k.type} and {v.type}")
     scores = score_stages(q, k, None, scale, 0.0)[0]
     scores = cast(scores, element_type(softmax_precision)) if softmax_precision else scores
-    weights = softmax(modified(scores, score_mod and score_mod.tensors), -1)
-    return MatMul.of(
-        cast(modified(weights, prob_mod and prob_mod.tensors), v.dtype), _repeated(v, q.shape[1])
-    )
+    weights = softmax(modified(scores, score_mod), -1)
+    return MatMul.of(cast(modified(weights, prob_mod), v.dtype), _repeated(v, q.shape[1]))
 
 
 @onnx_op("RotaryEmbedding")

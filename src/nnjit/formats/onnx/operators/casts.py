@@ -11,7 +11,7 @@ from nnjit.errors import require
 from nnjit.formats.onnx.operators.ratios import read_ratios
 from nnjit.formats.onnx.registry import onnx_op
 from nnjit.formats.onnx.tensors import element_type
-from nnjit.graph import DType, Value, is_float, size_tensor
+from nnjit.graph import DType, Value, integer_range, is_float, size_tensor
 from nnjit.ops.elementwise import Map, apply, cast, clip, where
 from nnjit.ops.terms import input_term
 from nnjit.ops.text import Format, Parse
@@ -50,8 +50,11 @@ def convert(x: Value, dtype: DType, saturate: int = 1, round_mode: RoundMode = "
     if dtype.name == "float8_e8m0fnu":
         return _bits_as(_exponents(cast(x, np.float32), saturate, round_mode), dtype)
     if dtype.name.startswith("float8") and saturate:
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = clip(x if x.dtype == np.float64 else cast(x, np.float32), -largest, largest)
+    if is_float(x.dtype) and dtype.name in ("int2", "uint2", "int4", "uint4"):
+        low, high = integer_range(dtype)  # Beyond these the result is undefined, and ONNX's tests expect 0.
+        x = where((x > low - 1) & (x < high + 1), x, 0)
     return cast(x, dtype)
 
 

@@ -12,7 +12,8 @@ from nnjit.errors import require
 from nnjit.formats.onnx.operators.arguments import in_float32, scalar, widened
 from nnjit.formats.onnx.registry import onnx_op
 from nnjit.graph import Value, is_float
-from nnjit.ops.elementwise import apply, cast, clip, where
+from nnjit.ops.elementwise import Map, apply, cast, clip, where
+from nnjit.ops.reduction import Reduce, Softmax
 
 _UNARY = {
     **{name: name.lower() for name in ("Abs", "Neg", "Sign", "Floor", "Ceil", "Round", "Not")},
@@ -22,7 +23,7 @@ _UNARY = {
     "BitwiseNot": "not",
 }
 _BINARY = {
-    **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")},
+    **{name: name.lower() for name in ("Add", "Mul", "Div", "And", "Or", "Xor")},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor")},
     "Equal": "eq",
     "Less": "lt",
@@ -46,6 +47,22 @@ def _register(name: str, function: str) -> None:
 
 for _name, _function in (_UNARY | _BINARY | _VARIADIC).items():
     _register(_name, _function)
+
+
+@onnx_op("Sub")
+def subtract(a: Value, b: Value) -> Value:
+    """A log-softmax that is spelled out loses its small results, so it becomes the operator again."""
+    total = _operand_of("log", b)
+    if total and total.producer and isinstance(total.op, Reduce) and total.op.function == "sum":
+        is_softmax = _operand_of("exp", total.producer.inputs[0]) is a
+        return Softmax.of(a, axes=total.op.axes, log=True) if is_softmax else a - b
+    return a - b
+
+
+def _operand_of(function: str, x: Value) -> Value | None:
+    return (
+        x.producer.inputs[0] if x.producer and isinstance(x.op, Map) and x.op.function == function else None
+    )
 
 
 @onnx_op("Greater")

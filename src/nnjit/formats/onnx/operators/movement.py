@@ -20,7 +20,7 @@ from nnjit.graph import (
     size_tensor,
 )
 from nnjit.ops import movement
-from nnjit.ops.movement import broadcast, reshape, transpose
+from nnjit.ops.movement import broadcast, full, reshape, transpose
 
 _ENDLESS = 2**62
 
@@ -156,7 +156,10 @@ def pad(
         normalize_axis(axis, x.rank): (amounts[i], amounts[len(chosen) + i]) for i, axis in enumerate(chosen)
     }
     filling = scalar(fill) if fill and fill.size else value
-    return movement.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], mode, filling)
+    padding = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
+    if mode == "constant" and any(min(pair) < -size for pair, size in zip(padding, x.shape, strict=True)):
+        return full([size + sum(pair) for pair, size in zip(padding, x.shape, strict=True)], filling, x.dtype)
+    return movement.pad(x, padding, mode, filling)
 
 
 @onnx_op("DepthToSpace")

@@ -30,7 +30,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    require(a.rank == b.rank == 2, f"needs two matrices, got {a.type} and {b.type}")
+    require(b.rank == 2, f"its second operand must be a matrix, got {b.type}")
     y = _scaled(matmul(_transposed(a, transA), _transposed(b, transB)), alpha)
     if c and beta:
         fits = same_shape(broadcast_shapes(y.shape, c.shape), y.shape)

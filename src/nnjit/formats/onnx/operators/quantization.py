@@ -77,7 +77,7 @@ def dequantize(
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     low = clip(reduce("minimum", x, range(x.rank), keep=False), None, 0)
     high = clip(reduce("maximum", x, range(x.rank), keep=False), 0, None)
-    scale = where(apply("eq", high, low), 1, high - low) / 255
+    scale = where(apply("eq", high, low), 1, (high - low) / 255)
     zero_point = Quantize.of(-low, scale, constant(0, np.uint8))
     return Quantize.of(x, scale, zero_point), scale, zero_point
 

@@ -5,6 +5,7 @@ A result is given only where float rounding cannot change it, so the sizes stay 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from math import isfinite
@@ -60,8 +61,8 @@ def read_ratios(x: Value, budget: int = _LONGEST_CHAIN) -> Array | None:
     return _each(lambda *ratios: _apply(function, *ratios), *known)
 
 
-def _each(function: object, *arrays: Array) -> Array | None:
-    results = np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)  # type: ignore[call-overload]
+def _each(function: Callable[..., Ratio | None], *arrays: Array) -> Array | None:
+    results = np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
     return None if any(result is None for result in results.flat) else results
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.formats.onnx.operators.arguments import in_float32, integers, number
+from nnjit.formats.onnx.operators.arguments import integers, number, widened
 from nnjit.formats.onnx.operators.movement import flatten
 from nnjit.formats.onnx.registry import Ints, onnx_op
 from nnjit.graph import Value, is_float
@@ -22,7 +22,12 @@ from nnjit.ops.selection import arg_extreme
 
 
 def _real(x: Value) -> Value:
-    return x if is_float(x.dtype) else cast(x, np.float64)
+    return widened(x) if is_float(x.dtype) else cast(x, np.float64)
+
+
+def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
+    x = widened(x)
+    return reduce("sum", x * x, axes)
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
@@ -39,16 +44,15 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "Max": lambda x, axes: reduce("maximum", x, axes),
     "Min": lambda x, axes: reduce("minimum", x, axes),
     "L1": lambda x, axes: reduce("sum", apply("abs", x), axes),
-    "L2": lambda x, axes: apply("sqrt", _real(reduce("sum", x * x, axes))),
-    "SumSquare": lambda x, axes: reduce("sum", x * x, axes),
-    "LogSum": lambda x, axes: apply("log", _real(reduce("sum", x, axes))),
+    "L2": lambda x, axes: apply("sqrt", _real(_sum_of_squares(x, axes))),
+    "SumSquare": _sum_of_squares,
+    "LogSum": lambda x, axes: apply("log", reduce("sum", _real(x), axes)),
     "LogSumExp": _log_sum_exp,
 }
 
 
 def _register_reduction(name: str) -> None:
     @onnx_op(f"Reduce{name}")
-    @in_float32
     def reduce_axes(
         x: Value,
         given: Value | None = None,

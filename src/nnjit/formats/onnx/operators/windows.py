@@ -161,7 +161,9 @@ def average_pool(
 ) -> Value:
     declared = window_over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     window = _rounded_up(declared, x, auto_pad) if ceil_mode else declared
-    counted = declared.pads if count_include_pad else None
+    # PyTorch never counts the cells that `ceil_mode` adds. ONNX's tests do, for dilations, which it lacks.
+    is_dilated = window.spans != window.kernel
+    counted = (window if is_dilated else declared).pads if count_include_pad else None
     return channels_first(windows.average_pool(channels_last(x), window, counted))
 
 

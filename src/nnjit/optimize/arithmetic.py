@@ -9,12 +9,20 @@ import numpy as np
 from nnjit.graph import DType, Graph, Node, Op, Value, constant, integer_range, is_float, is_integer
 from nnjit.ops.elementwise import Map, apply, cast
 from nnjit.ops.functions import extremes
-from nnjit.ops.movement import Broadcast, broadcast
+from nnjit.ops.movement import broadcast
 from nnjit.ops.products import Attention, MatMul
 from nnjit.ops.reduction import Reduce
 from nnjit.ops.windows import Conv, Pool
 from nnjit.optimize.driver import Declined, Outcome, rule
-from nnjit.optimize.matching import function_of, is_private, operands, reaches, uniform, with_constant
+from nnjit.optimize.matching import (
+    function_of,
+    is_private,
+    operands,
+    reaches,
+    unbroadcast,
+    uniform,
+    with_constant,
+)
 
 _JUMPS = {"floor", "ceil", "round", "sign", "eq", "ne", "lt", "le", "rem", "mod"}
 
@@ -128,17 +136,20 @@ def _holds(wide: DType, narrow: DType) -> bool:
     return least <= low and high <= greatest
 
 
-def unbroadcast(value: Value) -> Value:
-    """What `value` repeats. Constants count too, since they keep their producers."""
-    return value.producer.inputs[0] if value.producer and isinstance(value.op, Broadcast) else value
-
-
 @rule(Map)
 def broadcast_after_map(graph: Graph, node: Node, op: Map) -> Outcome:
     """A `Map` broadcasts by itself. If its result shrinks without the broadcasts, it does less work."""
-    if op.axes or not any(isinstance(x.op, Broadcast) for x in node.inputs):
+    inputs = tuple(map(_without_repeats, node.inputs))
+    if op.axes or inputs == node.inputs:
         return None
-    return broadcast(op.apply(*map(unbroadcast, node.inputs))[0], node.output.shape)
+    return broadcast(op.apply(*inputs)[0], node.output.shape)
+
+
+def _without_repeats(x: Value) -> Value:
+    x = unbroadcast(x)
+    return (
+        constant(x.array.flat[0], x.dtype) if x.is_constant and x.size > 1 and uniform(x) is not None else x
+    )
 
 
 @rule(Conv, MatMul, Pool, Attention)

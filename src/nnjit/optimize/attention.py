@@ -10,9 +10,16 @@ from nnjit.ops.elementwise import where
 from nnjit.ops.movement import Reshape, Transpose
 from nnjit.ops.products import Attention, MatMul
 from nnjit.ops.reduction import Softmax
-from nnjit.optimize.arithmetic import unbroadcast
 from nnjit.optimize.driver import Declined, Outcome, rule
-from nnjit.optimize.matching import either_way, is_private, operands, producer, scalar_multiple, uniform
+from nnjit.optimize.matching import (
+    either_way,
+    is_private,
+    operands,
+    producer,
+    scalar_multiple,
+    unbroadcast,
+    uniform,
+)
 from nnjit.optimize.views import permuted, reshaped
 
 _SWALLOWS_ANY_SCORE = -1e30

@@ -9,13 +9,21 @@ import numpy as np
 from nnjit.graph import Graph, Node, Value, is_float
 from nnjit.ops.elementwise import Map
 from nnjit.ops.functions import extremes
-from nnjit.ops.movement import Pad, Reshape, Transpose, reshape, transpose
+from nnjit.ops.movement import Concat, Pad, Reshape, Transpose, broadcast, concat, reshape, split, transpose
 from nnjit.ops.products import MatMul
-from nnjit.ops.windows import Conv, Pool
+from nnjit.ops.windows import Conv, Pool, Window
 from nnjit.optimize.driver import Declined, Outcome, rule
-from nnjit.optimize.matching import is_per_channel, is_private, producer, uniform, with_constant
+from nnjit.optimize.matching import (
+    aligned,
+    is_per_channel,
+    is_private,
+    producer,
+    unbroadcast,
+    uniform,
+    with_constant,
+)
 from nnjit.optimize.views import axis_groups, inverse, reshaped
-from nnjit.optimize.weights import is_stored_narrow
+from nnjit.optimize.weights import is_dequantized, is_stored_narrow
 
 
 def _biased_product(graph: Graph, value: Value) -> tuple[Node, Value | None] | None:
@@ -89,4 +97,34 @@ def fold_transpose_into_weights(graph: Graph, node: Node, op: MatMul) -> Outcome
     return MatMul.of(reshaped(inner.inputs[0], x.shape), reshape(rows, w.shape))
 
 
-RULES = (fold_scale_into_weights, merge_biases, fold_pad_into_window, fold_transpose_into_weights)
+@rule(Conv)
+def convolve_repeated_part_once(graph: Graph, node: Node, op: Conv) -> Outcome:
+    """Channels that are the same at every position, such as a pooled context, only add a bias."""
+    x, w = node.inputs
+    if x.op != Concat(x.rank - 1) or not (joined := producer(x, Concat)) or not is_private(graph, x):
+        return None
+    sources = [unbroadcast(part) for part in joined.inputs]
+    repeats = [all(size == 1 for size in aligned(source.shape, x.rank)[1:-1]) for source in sources]
+    if all(repeats) or not any(repeats):
+        return None
+    pointwise = Window.of([1] * (x.rank - 2))
+    if op != Conv(pointwise) or not w.is_constant or is_dequantized(w) or x.dtype != node.output.dtype:
+        return Declined("it is not a dense 1x1 convolution with plain constant weights")
+    rows = split(w, -2, [part.shape[-1] for part in joined.inputs])
+
+    def convolve(repeated: bool) -> Value:
+        space = [1] * (x.rank - 2) if repeated else x.shape[1:-1]
+        chosen = [i for i, flag in enumerate(repeats) if flag == repeated]
+        parts = [broadcast(sources[i], (x.shape[0], *space, rows[i].shape[-2])) for i in chosen]
+        return op.apply(concat(parts, -1), concat([rows[i] for i in chosen], -2))[0]
+
+    return convolve(repeated=False) + convolve(repeated=True)
+
+
+RULES = (
+    fold_scale_into_weights,
+    merge_biases,
+    fold_pad_into_window,
+    fold_transpose_into_weights,
+    convolve_repeated_part_once,
+)

@@ -13,6 +13,7 @@ from nnjit.optimize.matching import aligned, is_plain_map, is_private, producer
 from nnjit.optimize.views import axis_groups, inverse, permuted, reshaped
 
 _LARGEST_SPREAD_CONSTANT = 1 << 14
+_MOST_VIEWS_PASSED = 4
 
 
 def view_of(value: Value) -> Node | None:
@@ -25,7 +26,9 @@ def view_of(value: Value) -> Node | None:
 
 def _can_absorb(graph: Graph, value: Value) -> bool:
     """Whether `value`, through views that nothing else needs, comes from a node that takes more work."""
-    while is_private(graph, value) and (view := view_of(value)):
+    for _ in range(_MOST_VIEWS_PASSED):
+        if not is_private(graph, value) or not (view := view_of(value)):
+            break
         value = view.inputs[0]
     return is_private(graph, value) and producer(value, Map, Conv, MatMul, Pool) is not None
 

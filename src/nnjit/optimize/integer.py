@@ -28,11 +28,10 @@ from nnjit.optimize.matching import (
 )
 from nnjit.optimize.quantized import grid
 from nnjit.optimize.views import reshaped
-from nnjit.optimize.weights import integer_weights, is_dequantized
+from nnjit.optimize.weights import LARGEST_STEP, integer_weights, is_dequantized
 
 _LARGEST_SUM = 2**31 - 1
 _LARGEST_BIAS = 2**29
-_LARGEST_STEP = 255
 _NO_INTEGER_FORM = "it has no integer form"
 
 
@@ -74,7 +73,7 @@ def multiply_integers(graph: Graph, node: Node, op: Conv | MatMul) -> Outcome:
         return weights
     steps = weights.steps
     summed = tuple(range(steps.ndim - 1)) if isinstance(op, Conv) else (steps.ndim - 2,)
-    largest = _LARGEST_STEP * (128 if steps.dtype == np.int8 else _LARGEST_STEP)
+    largest = LARGEST_STEP * (128 if steps.dtype == np.int8 else LARGEST_STEP)
     if math.prod(steps.shape[axis] for axis in summed) * largest > _LARGEST_SUM - _LARGEST_BIAS:
         return Declined("its sums may overflow 32 bits")
 

@@ -97,9 +97,17 @@ def sink_transpose_below_reshape(graph: Graph, node: Node, op: Reshape) -> Outco
 
 
 def _around_ones(x: Value, order: Sequence[int]) -> list[int]:
-    """Complete an order of the axes longer than 1: the others keep their places."""
-    rest = iter(order)
-    return [axis if size == 1 else next(rest) for axis, size in enumerate(x.shape)]
+    """Complete an order of the axes longer than 1.
+
+    Each other axis follows its left neighbour, with which it may merge once it is broadcast. Only the
+    innermost axis, the channels, gets no follower where the right neighbour can take it instead.
+    """
+    complete = list(order)
+    for axis in (axis for axis, size in enumerate(x.shape) if size == 1):
+        place = complete.index(axis - 1) + 1 if axis else 0
+        right = min((other for other in order if other > axis), default=None)
+        complete.insert(complete.index(right) if place == len(complete) and right else place, axis)
+    return complete
 
 
 @rule(Transpose)

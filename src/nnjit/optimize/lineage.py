@@ -30,7 +30,7 @@ class Lineage:
         """Each kind inherits from its own kind where it can. With nothing added, `survivors` inherit."""
         for node in added:
             self._legacies[node] = []
-        heaviest_first = sorted(removed[::-1], key=lambda node: not _is_heavy(node))
+        heaviest_first = sorted(removed, key=_is_heavy)[::-1]  # Otherwise, producers first.
         for wrappers in (False, True):
             legacy: _Legacy = [self._take(node) for node in heaviest_first if _is_wrapper(node) == wrappers]
             if legacy:

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnjit.graph import Graph, Node, Op, Shape, Value, is_float
 from nnjit.ops.elementwise import Map
+from nnjit.ops.movement import Broadcast
 from nnjit.ops.quantization import Dequantize, Quantize
 
 _LARGEST_INSPECTED = 1 << 16
@@ -45,13 +46,19 @@ def with_constant(value: Value, function: str) -> tuple[Value, Value] | None:
     return None
 
 
+def unbroadcast(value: Value) -> Value:
+    """What `value` repeats. Constants count too, since they keep their producers."""
+    return value.producer.inputs[0] if value.producer and isinstance(value.op, Broadcast) else value
+
+
 def uniform(value: Value) -> float | None:
     """The number that fills a constant."""
     if not value.is_constant or value.dtype.kind in "OcUS" or not 0 < value.size <= _LARGEST_INSPECTED:
         return None
     array = value.array
     first: float = array.item(0)
-    return first if array.size == 1 or (array.item(-1) == first and (array == array.flat[0]).all()) else None
+    bits = array.tobytes()
+    return first if bits == bits[: array.itemsize] * array.size else None
 
 
 def scalar_multiple(value: Value) -> tuple[Value, float] | None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nnjit.graph import Dim, Graph, Node, Shape, Value
+from nnjit.ops.indexing import Gather
 from nnjit.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose, broadcast, reshape
 from nnjit.optimize.driver import Outcome, rule
-from nnjit.optimize.matching import aligned, is_private, producer
+from nnjit.optimize.matching import aligned, is_private, producer, uniform
 
 
 class AxisGroup(NamedTuple):
@@ -61,7 +62,17 @@ def permuted(x: Value, order: Sequence[int]) -> Value:
         x, order = inner.inputs[0], [first.order[axis] for axis in order]
     if keeps_memory_order(x.shape, order):
         return reshaped(x, [x.shape[axis] for axis in order])
+    if (source := _repeated(x, order)) is not None:
+        return broadcast(permuted(source, order), [x.shape[axis] for axis in order])
     return Transpose.of(x, order=tuple(order))
+
+
+def _repeated(x: Value, order: Sequence[int]) -> Value | None:
+    """What `x` broadcasts, if transposing that would move nothing."""
+    node = producer(x, Broadcast)
+    return (
+        node.inputs[0] if node and keeps_memory_order(aligned(node.inputs[0].shape, x.rank), order) else None
+    )
 
 
 @rule(Reshape)
@@ -73,7 +84,8 @@ def merge_reshapes(graph: Graph, node: Node, op: Reshape) -> Outcome:
 @rule(Transpose)
 def merge_transposes(graph: Graph, node: Node, op: Transpose) -> Outcome:
     (x,) = node.inputs
-    return permuted(x, op.order) if producer(x, Transpose) or keeps_memory_order(x.shape, op.order) else None
+    simplifies = producer(x, Transpose) or keeps_memory_order(x.shape, op.order) or _repeated(x, op.order)
+    return permuted(x, op.order) if simplifies else None
 
 
 @rule(Slice)
@@ -118,4 +130,13 @@ def merge_concats(graph: Graph, node: Node, op: Concat) -> Outcome:
     return Concat.of(*parts, axis=op.axis) if len(parts) > len(node.inputs) else None
 
 
-RULES = (merge_reshapes, merge_transposes, merge_slices, merge_broadcasts, merge_concats)
+@rule(Gather)
+def broadcast_only_item(graph: Graph, node: Node, op: Gather) -> Outcome:
+    x, indices = node.inputs
+    if x.shape[op.axis] != 1 or uniform(indices) != 0:
+        return None
+    before, after = x.shape[: op.axis], x.shape[op.axis + 1 :]
+    return broadcast(reshaped(x, (*before, *[1] * indices.rank, *after)), node.output.shape)
+
+
+RULES = (merge_reshapes, merge_transposes, merge_slices, merge_broadcasts, merge_concats, broadcast_only_item)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nnjit.graph import Array, Node, Value
-from nnjit.ops.movement import Pad, Reshape, Slice, Transpose
+from nnjit.graph.values import dependency_order
+from nnjit.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from nnjit.ops.quantization import Dequantize
 from nnjit.optimize.driver import Declined
 from nnjit.optimize.matching import function_of, uniform
+
+LARGEST_STEP = 255
 
 
 class IntegerWeights(NamedTuple):
@@ -20,28 +24,37 @@ class IntegerWeights(NamedTuple):
     """One for all, or one for each index of the last axis."""
 
 
-def _trace_back(w: Value) -> tuple[Value, list[Node]]:
-    """The constant that `w` is rearranged from, and the nodes that do so, in order."""
-    moves: list[Node] = []
-    while (node := w.producer) and (
-        isinstance(node.op, Reshape | Transpose | Slice)
-        or (isinstance(node.op, Pad) and uniform(node.inputs[1]) == 0)
-    ):
-        moves.insert(0, node)
-        w = node.inputs[0]
-    return w, moves
+def _is_source(value: Value) -> bool:
+    if value.producer and isinstance(value.op, Pad):
+        return uniform(value.producer.inputs[1]) != 0
+    return not isinstance(value.op, Reshape | Transpose | Slice | Concat)
+
+
+def _moved(node: Node) -> Sequence[Value]:
+    return node.inputs[:1] if isinstance(node.op, Pad) else node.inputs
+
+
+def _trace_back(w: Value) -> tuple[list[Value], list[Node]]:
+    """The values that `w` is arranged from, and the nodes that do so, in order."""
+    if not w.producer or _is_source(w):
+        return [w], []
+    moves = dependency_order([w.producer], lambda x: _is_source(x) or x.rank == 0)
+    return [x for node in moves for x in _moved(node) if _is_source(x) or x.rank == 0], moves
 
 
 def is_dequantized(w: Value) -> bool:
-    return isinstance(_trace_back(w)[0].op, Dequantize)
+    return all(isinstance(source.op, Dequantize) for source in _trace_back(w)[0])
 
 
 def is_stored_narrow(w: Value) -> bool:
     """Whether a backend could keep `w` in fewer bytes, as long as no rule computes with it."""
-    source = _trace_back(w)[0]
-    if source.producer and function_of(source.producer) == "cast":
-        return source.producer.inputs[0].dtype.itemsize < w.dtype.itemsize
-    return isinstance(source.op, Dequantize)
+    widened = [source.producer for source in _trace_back(w)[0]]
+    return all(
+        node is not None
+        and (isinstance(node.op, Dequantize) or function_of(node) == "cast")
+        and node.inputs[0].dtype.itemsize < w.dtype.itemsize
+        for node in widened
+    )
 
 
 def integer_weights(w: Value) -> IntegerWeights | Declined:
@@ -50,38 +63,45 @@ def integer_weights(w: Value) -> IntegerWeights | Declined:
         return Declined("the weights are not constant")
     if w.dtype == np.int32:
         return _narrowed(w.array, np.ones((), np.float32))
-    source, moves = _trace_back(w)
-    if not source.producer or not isinstance(source.op, Dequantize):
-        return Declined("the weights are not quantised")
-    stored, scale, zero_point = (x.array for x in source.producer.inputs)
-    if stored.itemsize > 1:
-        return Declined(f"the weights are {stored.dtype}")
-    if stored.dtype != np.int8 or zero_point.any():
-        stored = stored.astype(np.int16) - zero_point.astype(np.int16)
-    per_column = scale.reshape(()) if scale.size == 1 else _column_scales(scale, stored.shape, moves)
+    sources, moves = _trace_back(w)
+    steps, scales = {}, {}
+    for source in sources:
+        if not source.producer or not isinstance(source.op, Dequantize):
+            return Declined("the weights are not quantised")
+        stored, scale, zero_point = (x.array for x in source.producer.inputs)
+        if stored.itemsize > 1:
+            return Declined(f"the weights are {stored.dtype}")
+        is_ready = stored.dtype == np.int8 and not zero_point.any()
+        steps[source] = stored if is_ready else stored.astype(np.int16) - zero_point.astype(np.int16)
+        scales[source] = np.broadcast_to(scale, stored.shape)
+    per_column = _column_scales(_replay(w, moves, scales, np.nan))  # Padding fits any scale.
     if per_column is None:
         return Declined("the weights' scale varies within an output channel")
-    return _narrowed(_replay(moves, stored, 0), per_column)
+    return _narrowed(_replay(w, moves, steps, 0), per_column)
 
 
 def _narrowed(steps: Array, scale: Array) -> IntegerWeights | Declined:
     if steps.dtype == np.int8:
         return IntegerWeights(steps, scale)
     low, high = steps.min(initial=0), steps.max(initial=0)
-    if low < -255 or high > 255:
+    if low < -LARGEST_STEP or high > LARGEST_STEP:
         return Declined("the weights have more than 8 bits")
     return IntegerWeights(steps.astype(np.int8 if low >= -128 and high <= 127 else np.int16), scale)
 
 
-def _replay(moves: list[Node], array: Array, fill: float) -> Array:
+def _replay(w: Value, moves: Sequence[Node], sources: Mapping[Value, Array], fill: float) -> Array:
+    """What `w` would hold if its sources held these arrays."""
+    arrays = dict(sources)
     for node in moves:
-        array = node.op.reference(array, *[np.asarray(fill, array.dtype)] * isinstance(node.op, Pad))
-    return array
+        inputs = [arrays[x] for x in _moved(node)]
+        if isinstance(node.op, Pad):
+            inputs.append(np.asarray(fill, inputs[0].dtype))
+        arrays[node.output] = node.op.reference(*inputs)
+    return arrays[w]
 
 
-def _column_scales(scale: Array, shape: tuple[int, ...], moves: list[Node]) -> Array | None:
-    each = _replay(moves, np.broadcast_to(scale, shape), np.nan)  # Padding fits any scale.
-    distinct = each[tuple(slice(None if stride else 1) for stride in each.strides[:-1])]
+def _column_scales(each: Array) -> Array | None:
+    distinct = each[tuple(slice(None if stride else 1) for stride in each.strides)]
     rows = distinct.reshape(-1, distinct.shape[-1])
     low, high = np.fmin.reduce(rows), np.fmax.reduce(rows)
-    return np.nan_to_num(low, nan=1) if np.array_equal(low, high, equal_nan=True) else None
+    return np.nan_to_num(low, nan=1).squeeze() if np.array_equal(low, high, equal_nan=True) else None

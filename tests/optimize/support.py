@@ -10,6 +10,7 @@ from nnjit.ops.movement import move_axis
 from nnjit.ops.quantization import Dequantize, Quantize
 from nnjit.ops.windows import Conv, Pool, Window
 from nnjit.optimize import fuse, optimize
+from nnjit.optimize.driver import UNSETTLED
 
 OPEN_SIZES = {"n": 2, "h": 6, "w": 5, "t": 7}
 
@@ -73,6 +74,7 @@ class Rewritten:
         for other in (dict.fromkeys(sizes, size) for size in (1, 2, 3, 4, 9, 12)):
             if all(guard.holds(other) for guard in guards):
                 assert all(guard.holds(other) for guard in assumptions.guards), "a rewrite added a guard"
+        assert UNSETTLED not in [refusal.reason for refusal in self.refusals]
         self.nodes = self.graph.nodes
         self.kinds = Counter(kind(node) for node in self.nodes)
 

@@ -7,7 +7,7 @@ from nnjit.ops.fused import Fused
 from nnjit.ops.movement import concat, reshape, transpose
 from nnjit.ops.scan import Scan, scan
 from nnjit.optimize import fuse, optimize
-from nnjit.optimize.driver import Declined, Refusal, rewrite, rule
+from nnjit.optimize.driver import UNSETTLED, Declined, Refusal, rewrite, rule
 from tests.optimize.support import conv_first, fused, weights
 
 
@@ -40,6 +40,15 @@ def test_a_replacement_of_another_shape_is_refused():
     graph = Graph([x], [x + weights(3, 4)])
     assert [refusal.rule for refusal in rewrite(graph, [drop])] == ["drop"]
     assert graph.outputs[0].shape == (3, 4)
+
+
+def test_rules_that_undo_each_other_still_end():
+    @rule("add")
+    def swap(graph, node, op):
+        return node.inputs[1] + node.inputs[0]
+
+    x, y = vector(4), vector(4)
+    assert [refusal.reason for refusal in rewrite(Graph([x, y], [x + y]), [swap])] == [UNSETTLED]
 
 
 def test_each_kernel_has_the_origins_of_its_own_layers_only():

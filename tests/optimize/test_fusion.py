@@ -4,7 +4,7 @@ import pytest
 from nnjit.graph import constant
 from nnjit.ops.elementwise import Map, apply, clip, relu
 from nnjit.ops.fused import Fused
-from nnjit.ops.movement import concat, reshape, transpose
+from nnjit.ops.movement import broadcast, concat, reshape, transpose
 from nnjit.ops.products import MatMul
 from nnjit.ops.reduction import normalize, reduce, softmax
 from nnjit.ops.windows import Window, conv_transpose
@@ -29,6 +29,7 @@ def kernels(result):
         lambda x: (y := conv(x, 3)) * clip(y + 3, 0, 6) / 6,
         lambda x: pool(x, "sum") / 4,
         lambda x: silu(reshape(conv(x, 6), (-1, 2, 3)) + weights(3)),
+        lambda x: (y := reshape(conv(x, 6), (-1, 6))) * 0.5 * (1 + apply("tanh", y + y * y * y)),
         lambda x: relu(transpose(MatMul.of(x, weights(20, 5)), (0, 3, 1, 2)) + weights(5, 1, 1)),
         lambda x: reshape(MatMul.of(reshape(x, (-1, 20)), weights(20, 20)), x.shape) + x,
         lambda x: silu(conv_transpose(x, weights(4, 4, 20, 3), Window.of([4, 4], [2, 2], pads=[(1, 1)] * 2))),
@@ -39,6 +40,7 @@ def kernels(result):
         "hard swish",
         "pool",
         "reshape",
+        "flat gelu",
         "transpose",
         "flat residual",
         "transposed conv",
@@ -121,3 +123,19 @@ def test_single_numbers_become_literals():
 def test_a_kernel_has_few_inputs():
     result = fused(lambda *xs: sum(xs[1:], xs[0]), *[(3,)] * 40)
     assert len(result.nodes) <= 6 and all(len(node.inputs) <= 10 for node in result.nodes)
+
+
+def test_an_addition_reads_a_repeated_row_in_place():
+    def network(x, y):
+        return y + reshape(broadcast(reshape(x, (3, 1, 4)), (3, 2, 4)), (6, 4))
+
+    assert "Broadcast" not in fused(network, (3, 4), (6, 4)).kinds
+
+
+def test_float16_layers_pass_on_float32():
+    def network(x):
+        for _ in range(3):
+            x = relu(conv(x, 4, w=weights(1, 1, 4, 4, dtype=np.float16)))
+        return x
+
+    assert fused(network, (np.float16, (1, 2, 2, 4))).kinds == {"cast": 1, "Fused": 3}

@@ -37,6 +37,9 @@ def test_axis_groups(before, after, groups):
         (lambda x: slice_axis(slice_axis(x, 2, 7, 0, -2), 2, None, None, -3), {"Slice": 1}),
         (lambda x: concat([x, concat([x, concat([x, x], 3)], 3)], 3), {"Concat": 1}),
         (lambda x: concat([concat([x, x], 2)] * 2, 3), {"Concat": 2}),
+        (lambda x: slice_axis(concat([x, -x], 2), 2, 8, None), {"neg": 1}),
+        (lambda x: slice_axis(concat([-x, x, -x], 2), 2, 14, 8, -2), {"Slice": 1}),
+        (lambda x: slice_axis(concat([x, -x], 2), 2, 7, 9), {"neg": 1, "Concat": 1, "Slice": 1}),
         (lambda x: Gather.of(x, constant([0, 0, 0]), axis=1), {"Broadcast": 1}),
     ],
 )

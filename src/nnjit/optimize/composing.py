@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from nnjit.graph import Graph, Node, Value, integer_range
+from nnjit.graph import Node, Value, integer_range
 from nnjit.graph.values import dependency_order
 from nnjit.ops.elementwise import Map
 from nnjit.ops.terms import Term, call, input_term, literal
@@ -64,10 +64,6 @@ class Group:
             return False
         self.members[node], self.leaves, self._size = None, leaves, size
         return True
-
-
-def is_enclosed(graph: Graph, value: Value, readers: Collection[Node]) -> bool:
-    return all(use in readers for use in value.uses) and not graph.is_output(value)
 
 
 def compose(

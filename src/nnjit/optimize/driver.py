@@ -11,7 +11,11 @@ from nnjit.graph import Graph, Node, Op, Value, originating_from
 from nnjit.ops.elementwise import Map
 from nnjit.optimize.lineage import Lineage
 
+UNSETTLED = "the rules did not come to rest"
+
 _MOST_READERS_REVISITED = 4
+_MOST_CHANGES_PER_NODE = 100
+"""Far more than any graph needs. Should two rules ever undo each other, a load still ends."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class _Rewriter:
         self.graph, self.rules, self.lineage = graph, rules, Lineage(nodes)
         self.queue = deque(reversed(nodes) if backwards else nodes)
         self.queued = set(nodes)
+        self.changes_left = _MOST_CHANGES_PER_NODE * len(nodes)
         self.refusals: dict[tuple[Node, str], str] = {}
         self.rules_by_root: dict[tuple[type[Op], str | None], list[Rule]] = {}
 
@@ -95,7 +100,10 @@ class _Rewriter:
                     self.refusals[node, rule.name] = outcome.reason
                 elif outcome and any(old.type != new.type for old, new in outcome.items()):
                     self.refusals[node, rule.name] = "the result would not plainly keep its shape"
+                elif outcome and not self.changes_left:
+                    self.refusals[node, rule.name] = UNSETTLED
                 elif outcome:
+                    self.changes_left -= 1
                     self._commit(outcome)
                     return
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from nnjit.graph import Graph, Node, Op, Value
-from nnjit.graph.values import dependency_order
+from nnjit.graph import Graph, Node, Op
 from nnjit.ops.elementwise import Map
 from nnjit.ops.fused import Fused
 from nnjit.ops.products import MatMul
@@ -13,40 +10,19 @@ from nnjit.ops.terms import input_term
 from nnjit.ops.windows import Conv, Pool
 from nnjit.optimize.composing import Group, compose, is_widening
 from nnjit.optimize.driver import Outcome, rule
-from nnjit.optimize.matching import is_elementwise
-
-_MOST_FOLLOWERS = 48
-
-
-def stretches(graph: Graph, start: Value) -> Iterator[list[Node]]:
-    """The element-wise nodes after `start`, cut wherever one result is all that the rest needs."""
-    found: dict[Node, None] = {}
-    frontier = [start]
-    for value in frontier:
-        for use in value.uses[:_MOST_FOLLOWERS]:
-            fits = is_elementwise(use) and use.output.shape == start.shape
-            if fits and use not in found and len(found) < _MOST_FOLLOWERS:
-                found[use] = None
-                frontier.append(use.output)
-
-    def demand(value: Value) -> int:
-        return len(value.uses) + graph.is_output(value)
-
-    stretch: list[Node] = []
-    unread = demand(start)
-    for node in dependency_order(found, lambda x: x.producer not in found):
-        stretch.append(node)
-        unread -= sum(x is start or x.producer in found for x in node.inputs)
-        if not unread:
-            yield stretch
-            stretch = []
-        unread += demand(node.output)
+from nnjit.optimize.matching import stretches
 
 
 def _is_better_left(graph: Graph, node: Node) -> bool:
     """Readers that can widen by themselves should find the narrow tensor in memory."""
-    readers_widen = all(isinstance(use.op, Map | Pool | Fused) for use in node.output.uses)
-    return is_widening(node) and readers_widen and not graph.is_output(node.output)
+    wide = node.output
+
+    def widens(reader: Node) -> bool:
+        if isinstance(reader.op, Fused):
+            return wide not in reader.inputs[: reader.op.arity]
+        return isinstance(reader.op, Map)
+
+    return is_widening(node) and all(map(widens, wide.uses)) and not graph.is_output(wide)
 
 
 @rule(Conv, MatMul, Pool)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from nnjit.graph import Dim, Graph, Node, Shape, Value, product
 from nnjit.graph.dims import example
 from nnjit.ops.elementwise import Map
-from nnjit.ops.movement import Concat, Reshape, Slice, Transpose, broadcast, narrow
+from nnjit.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose, broadcast, narrow
 from nnjit.ops.products import MatMul
 from nnjit.ops.windows import Conv, Pool
 from nnjit.optimize.driver import Declined, Outcome, rule
-from nnjit.optimize.matching import aligned, is_plain_map, is_private, producer
+from nnjit.optimize.matching import aligned, is_enclosed, is_plain_map, is_private, producer, stretches
 from nnjit.optimize.views import axis_groups, inverse, permuted, reshaped
 
 _LARGEST_SPREAD_CONSTANT = 1 << 14
@@ -25,38 +25,41 @@ def view_of(value: Value) -> Node | None:
 
 
 def _can_absorb(graph: Graph, value: Value) -> bool:
-    """Whether `value`, through views that nothing else needs, comes from a node that takes more work."""
+    """Whether `value`, through views that nothing else needs, comes from a node that takes more work.
+
+    A broadcast counts: a `Map` beside it reads the source, where a reshape would have to copy it.
+    """
     for _ in range(_MOST_VIEWS_PASSED):
-        if not is_private(graph, value) or not (view := view_of(value)):
+        if not (view := view_of(value)) or not is_private(graph, view.inputs[0]):
             break
         value = view.inputs[0]
-    return is_private(graph, value) and producer(value, Map, Conv, MatMul, Pool) is not None
-
-
-def _hides_absorber(graph: Graph, value: Value) -> bool:
-    view = view_of(value)
-    if not view or graph.is_output(value):
-        return False
-    return _can_absorb(graph, view.inputs[0]) and all(map(is_plain_map, value.uses))
+    return producer(value, Map, Conv, MatMul, Pool, Broadcast) is not None
 
 
 @rule(Map)
 def hoist_above_view(graph: Graph, node: Node, op: Map) -> Outcome:
-    shape = node.output.shape
-    lead = next((x for x in node.inputs if x.shape == shape and _hides_absorber(graph, x)), None)
-    if op.axes or lead is None or not (view := lead.producer):
+    """All readers of the view move together, up to where their results meet."""
+    lead = next((x for x in node.inputs if view_of(x) and _can_absorb(graph, x)), None)
+    if lead is None or not (view := lead.producer):
         return None
-    inputs = []
-    for x in node.inputs:
-        if x.op == view.op and (twin := view_of(x)) and twin.inputs[0].shape == view.inputs[0].shape:
-            inputs.append(twin.inputs[0])
-        elif x.size == lead.size and (_can_absorb(graph, x) or _hides_absorber(graph, x)):
-            return Declined("another operand's producer can absorb it")
-        elif (moved := _before_view(x, view)) is None:
-            return Declined(f"the operand {x.type} cannot pass the {view.op.name}")
-        else:
-            inputs.append(moved)
-    return view.op.apply(*op.apply(*inputs))[0]
+    stretch = next(stretches(graph, lead), [])
+    if node not in stretch or not all(map(is_plain_map, stretch)):
+        return None
+    source = view.inputs[0]
+    moved = {lead: source}
+    for member in stretch:
+        for x in (x for x in member.inputs if x not in moved):
+            if x.op == view.op and (twin := view_of(x)) and twin.inputs[0].shape == source.shape:
+                moved[x] = twin.inputs[0]
+            elif x.size == lead.size and is_enclosed(graph, x, stretch) and _can_absorb(graph, x):
+                return Declined("another operand's producer can absorb it")
+            elif before := _before_view(x, view):
+                moved[x] = before
+            else:
+                return Declined(f"the operand {x.type} cannot pass the {view.op.name}")
+        (moved[member.output],) = member.op.apply(*(moved[x] for x in member.inputs))
+    end = stretch[-1].output
+    return {end: view.op.apply(moved[end])[0]}
 
 
 def _before_view(operand: Value, view: Node) -> Value | None:
@@ -99,7 +102,7 @@ def hoist_above_concat(graph: Graph, node: Node, op: Map) -> Outcome:
         return None
     if joined.shape != node.output.shape or not is_private(graph, joined):
         return Declined("the joined tensor is needed as it is")
-    if not all(_can_absorb(graph, part) and len(part.uses) == 1 for part in concat.inputs):
+    if not all(len(x.uses) == 1 and is_private(graph, x) and _can_absorb(graph, x) for x in concat.inputs):
         return Declined("not every part's producer can absorb it")
     axis = joined.op.axis - joined.rank
     start: Dim = 0

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
 from nnjit.graph import Graph, Node, Op, Shape, Value, is_float
+from nnjit.graph.values import dependency_order
 from nnjit.ops.elementwise import Map
 from nnjit.ops.movement import Broadcast
 from nnjit.ops.quantization import Dequantize, Quantize
 
 _LARGEST_INSPECTED = 1 << 16
 _FARTHEST_LOOK = 64
+_MOST_FOLLOWERS = 48
 
 
 def producer(value: Value, *kinds: type[Op]) -> Node | None:
@@ -84,6 +86,10 @@ def is_private(graph: Graph, value: Value) -> bool:
     return bool(uses) and all(use is uses[0] for use in uses) and not graph.is_output(value)
 
 
+def is_enclosed(graph: Graph, value: Value, readers: Collection[Node]) -> bool:
+    return all(use in readers for use in value.uses) and not graph.is_output(value)
+
+
 def is_8_bit(value: Value) -> bool:
     return value.dtype in (np.int8, np.uint8)
 
@@ -95,6 +101,31 @@ def aligned(shape: Shape, rank: int) -> Shape:
 
 def is_per_channel(value: Value) -> bool:
     return all(size == 1 for size in value.shape[:-1])
+
+
+def stretches(graph: Graph, start: Value) -> Iterator[list[Node]]:
+    """The element-wise nodes after `start`, cut wherever one result is all that the rest needs."""
+    found: dict[Node, None] = {}
+    frontier = [start]
+    for value in frontier:
+        for use in value.uses[:_MOST_FOLLOWERS]:
+            fits = is_elementwise(use) and use.output.shape == start.shape
+            if fits and use not in found and len(found) < _MOST_FOLLOWERS:
+                found[use] = None
+                frontier.append(use.output)
+
+    def demand(value: Value) -> int:
+        return len(value.uses) + graph.is_output(value)
+
+    stretch: list[Node] = []
+    unread = demand(start)
+    for node in dependency_order(found, lambda x: x.producer not in found):
+        stretch.append(node)
+        unread -= sum(x is start or x.producer in found for x in node.inputs)
+        if not unread:
+            yield stretch
+            stretch = []
+        unread += demand(node.output)
 
 
 def reaches(value: Value, is_goal: Callable[[Node], bool], passes: Callable[[Node], bool]) -> bool | None:

@@ -13,13 +13,12 @@ from nnjit.optimize.composing import (
     Group,
     compose,
     is_cheap,
-    is_enclosed,
     is_literal,
     is_widening,
     operations,
 )
 from nnjit.optimize.driver import Outcome, rule
-from nnjit.optimize.matching import aligned, producer
+from nnjit.optimize.matching import aligned, is_enclosed, producer
 
 
 def _full_shape(node: Node) -> Shape:

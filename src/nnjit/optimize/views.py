@@ -100,6 +100,26 @@ def merge_slices(graph: Graph, node: Node, op: Slice) -> Outcome:
     return Slice.of(*inner.inputs, starts=starts, steps=steps, shape=op.shape)
 
 
+@rule(Slice)
+def slice_part_of_concat(graph: Graph, node: Node, op: Slice) -> Outcome:
+    (x,) = node.inputs
+    if not isinstance(x.op, Concat) or not (joined := producer(x, Concat)):
+        return None
+    axis = x.op.axis
+    first = op.starts[axis]
+    for part in joined.inputs:
+        size, last = part.shape[axis], first + (op.shape[axis] - 1) * op.steps[axis]
+        margins = (first, last, size - 1 - first, size - 1 - last)
+        if (first, op.shape[axis], op.steps[axis]) == (0, size, 1) or all(
+            isinstance(margin, int) and margin >= 0 for margin in margins
+        ):
+            return Slice((*op.starts[:axis], first, *op.starts[axis + 1 :]), op.steps, op.shape).apply(part)[
+                0
+            ]
+        first -= size
+    return None
+
+
 @rule(Broadcast)
 def merge_broadcasts(graph: Graph, node: Node, op: Broadcast) -> Outcome:
     (x,) = node.inputs
@@ -139,4 +159,12 @@ def broadcast_only_item(graph: Graph, node: Node, op: Gather) -> Outcome:
     return broadcast(reshaped(x, (*before, *[1] * indices.rank, *after)), node.output.shape)
 
 
-RULES = (merge_reshapes, merge_transposes, merge_slices, merge_broadcasts, merge_concats, broadcast_only_item)
+RULES = (
+    merge_reshapes,
+    merge_transposes,
+    merge_slices,
+    slice_part_of_concat,
+    merge_broadcasts,
+    merge_concats,
+    broadcast_only_item,
+)

@@ -1,0 +1,75 @@
+"""One way to run a model, as frozen, plain data. Tasks refer to tensors by their position in the plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nnjit.graph import Array, Guard, Op, Origin, TensorType
+from nnjit.plan.edges import Edge
+from nnjit.plan.placement import Placement
+from nnjit.plan.program import Program
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: TensorType
+    memory: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """Run one partition."""
+
+    backend: str
+    program: Program
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Move:
+    """Make a tensor available in another memory: by `mechanism` with no bytes moved, or else by a copy."""
+
+    source: int
+    target: int
+    mechanism: str | None
+
+
+@dataclass(frozen=True)
+class Check:
+    """A node that learns symbols from data, and the guards that can be judged once it has run."""
+
+    op: Op
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    learns: tuple[tuple[str, ...], ...]
+    origins: tuple[Origin, ...]
+    guards: tuple[Guard, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Tasks whose sizes are all known when the first begins. Nothing stays in the arenas after the last."""
+
+    tasks: tuple[Call | Move, ...]
+    lasting: tuple[int, ...]
+    """The tensors that it writes outside the arenas: outputs, what later stages read, and strings."""
+    check: Check | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    tensors: tuple[Tensor, ...]
+    """The inputs come first."""
+    constants: Mapping[int, Array]
+    stages: tuple[Stage, ...]
+    outputs: tuple[int, ...]
+    guards: tuple[Guard, ...]
+    """Those that the inputs' sizes decide."""
+    pinned: Mapping[int, Array]
+    """The content that each of these inputs must have."""
+    edges: tuple[Edge, ...]
+    placement: tuple[Placement, ...]
+    warnings: tuple[str, ...]

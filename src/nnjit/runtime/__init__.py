@@ -1,0 +1,1 @@
+"""`Runtime`, `Network` and `Execution`, and the parts that they join."""

@@ -1,0 +1,207 @@
+"""What every way of running a network shares: admission, working memory, watchers and counting."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nnjit.errors import InputError
+from nnjit.plan.backend import Backend, failure
+from nnjit.plan.memory import Allocator
+from nnjit.runtime import debugging, host
+from nnjit.runtime.buffer import Buffer
+from nnjit.runtime.feeding import Feed, Feeder
+from nnjit.runtime.gate import Gate
+from nnjit.runtime.profiler import Profiler
+from nnjit.runtime.request import nest
+from nnjit.runtime.supervision import Recorder, Supervisor
+from nnjit.runtime.timeline import Counters, Event, Timeline, message, span_messages
+from nnjit.runtime.variant import Variant
+from nnjit.runtime.variants import Variants
+from nnjit.runtime.workers import Job, Priority, Workers
+from nnjit.runtime.workspace import Workspace
+
+Outputs: TypeAlias = dict[str, Any]
+Outcome: TypeAlias = tuple[Outputs, list[Any], Variant | None]
+"""The outputs by name, all results in flat order with the variables last, and the variant that ran."""
+
+
+@dataclass(frozen=True)
+class Services:
+    """What a runtime lends to its networks."""
+
+    allocators: Mapping[str, Allocator]
+    workers: Workers
+    timeline: Timeline
+    counters: Counters
+
+
+class Engine:
+    def __init__(self, number: int, variants: Variants, services: Services) -> None:
+        self.number, self.variants = number, variants
+        self.guid = os.urandom(16).hex()
+        self.gate = Gate(f"network {number}")
+        self.unloading = threading.RLock()
+        self.feeder = Feeder(variants.description, self.gate)
+        self.profiler = Profiler()
+        self.debug_callback: debugging.Callback | None = None
+        self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._services, self._timeline, self._counters = services, services.timeline, services.counters
+        self._idle: list[Workspace] = []
+        self._workspaces: list[weakref.ref[Workspace]] = []
+        self._owned: list[weakref.ref[Workspace]] = []
+        self._runs = itertools.count()
+        self._hooked = [b for b in variants.targets.backends if type(b).after_run is not Backend.after_run]
+
+    def run(
+        self,
+        feed: Feed,
+        own_workspace: Workspace | None = None,
+        supervisor: Supervisor | None = None,
+        finish: Callable[[Outputs], None] | None = None,
+    ) -> Outcome:
+        """The caller has passed the gates. The run counts as a success only if `finish` does not raise."""
+        try:
+            workspace = own_workspace or self._idle.pop()
+        except IndexError:
+            workspace = self.new_workspace(is_owned=False)
+        try:
+            if self.profiler.enabled or self._timeline._subscriptions or self.debug_callback:
+                outcome = self._run_watched(feed, workspace, supervisor or Supervisor())
+            else:
+                outcome = self._compute(feed, workspace, supervisor)
+            if finish:
+                finish(outcome[0])
+        except MemoryError as error:
+            raise failure("the run", error) from error
+        finally:
+            if not own_workspace:
+                self._idle.append(workspace)
+            for backend in self._hooked:
+                tell(backend, "after_run", self.number)
+        self._counters._add("inferences")
+        return outcome
+
+    def run_selected(self, feed: Feed, names: Sequence[str] | None, timeout: float | None) -> Outputs:
+        """A run with any of its rarer options."""
+        if names is not None:
+            names = [names] if isinstance(names, str) else list(names)
+            if not all(isinstance(name, str) for name in names):
+                raise InputError(f"outputs must be names of tensors, got {names}")
+            if not set(names) <= set(feed.request.outputs):
+                feed.request = feed.request._replace(outputs=tuple(names))
+        if timeout is not None and not (isinstance(timeout, int | float | np.number) and timeout >= 0):
+            raise InputError(f"timeout must be a number of seconds, 0 or more, got {timeout!r}")
+        supervisor = None if timeout is None else Supervisor(time.monotonic() + timeout)
+        with admitted([buffer._gate for buffer in feed.buffers], threading.get_ident()):
+            outputs = self.run(feed, None, supervisor)[0]
+        return outputs if names is None else {name: outputs[name] for name in names}
+
+    def enqueue(
+        self, work: Callable[[], Outputs], gates: Iterable[Gate], priority: Priority
+    ) -> Future[Outputs]:
+        """From now until its future is done, the run keeps the network and `gates` from closing."""
+        future: Future[Outputs] = Future()
+        with admitted([self.gate, *gates], object()) as tickets:
+            job = Job(future, work, tickets.pop_all().close)
+            try:
+                self._services.workers.submit(job, priority)
+            except RuntimeError as error:
+                future.cancel()
+                raise failure("starting a worker thread", error) from error
+        return future
+
+    def new_workspace(self, *, is_owned: bool) -> Workspace:
+        workspace = Workspace(self.variants.targets, self._services.allocators)
+        known = self._owned if is_owned else self._workspaces
+        known.append(weakref.ref(workspace, known.remove))
+        return workspace
+
+    def workspaces(self) -> list[Workspace]:
+        return [workspace for ref in self._workspaces + self._owned if (workspace := ref())]
+
+    def release_memory(self) -> None:
+        for _ in range(len(self._idle)):
+            try:
+                self._idle.pop().release()
+            except IndexError:
+                break
+        for ref in self._owned.copy():
+            if (workspace := ref()) and workspace.in_use.acquire(blocking=False):
+                try:
+                    workspace.release()
+                finally:
+                    workspace.in_use.release()
+
+    def free(self) -> None:
+        """Call once the gate is closed."""
+        for buffer in list(self.buffers):
+            buffer.close()
+        for workspace in self.workspaces():
+            workspace.release()
+        self._idle.clear()
+        self.variants.close()
+
+    def _compute(self, feed: Feed, workspace: Workspace, supervisor: Supervisor | None) -> Outcome:
+        flat, structure, variant = self.variants.run(feed, workspace, supervisor)
+        items = flat if variant and variant.is_flat else nest(structure, flat)
+        return dict(zip(feed.request.outputs, items)), flat, variant  # noqa: B905 - variables may follow
+
+    def _run_watched(self, feed: Feed, workspace: Workspace, supervisor: Supervisor) -> Outcome:
+        subscriptions, is_profiled = self._timeline._subscriptions, self.profiler.enabled
+        run, thread, start = next(self._runs), threading.get_ident(), time.perf_counter_ns()
+
+        def publish(*messages: dict[str, Any]) -> None:
+            for subscription in subscriptions:
+                subscription._deliver(messages)
+
+        def emit(event: Event) -> None:
+            if is_profiled:
+                self.profiler._events.append(event)
+            if subscriptions and event.kind != "run":
+                publish(*span_messages(event, self.guid))
+
+        supervisor.recorder = Recorder(run, emit) if subscriptions or is_profiled else None
+        publish(message("run_start", self.guid, time=start, run=run, thread=thread))
+        problem = None
+        try:
+            if not (callback := self.debug_callback):
+                return self._compute(feed, workspace, supervisor)
+            nodes = self.variants.description.nodes
+            tensors, flat, variant = self._compute(debugging.widened(feed, nodes), workspace, supervisor)
+            debugging.show(callback, nodes, tensors)
+            return {name: tensors[name] for name in feed.request.outputs}, flat, variant
+        except BaseException as error:
+            problem = repr(error)
+            raise
+        finally:
+            end = time.perf_counter_ns()
+            emit(Event("run", run, "run", (), "", thread, start, end - start))
+            publish(message("run_end", self.guid, time=end, run=run, thread=thread, error=problem))
+
+
+def admitted(gates: Iterable[Gate], ticket: object) -> ExitStack:
+    """Pass all of the gates or none. Closing the result leaves them."""
+    with ExitStack() as entered:
+        for gate in gates:
+            gate.enter(ticket)
+            entered.callback(gate.leave, ticket)
+        return entered.pop_all()
+
+
+def tell(backend: Backend, hook: str, network: int) -> None:
+    """Call a hook whose failure must not stop what is under way."""
+    try:
+        getattr(backend, hook)(network)
+    except Exception as error:
+        host.warn(f"{hook} of backend {backend.name!r} failed: {error!r}")

@@ -1,0 +1,131 @@
+"""A loaded model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from threading import get_ident
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
+
+from nnjit.errors import InputError
+from nnjit.plan.edges import Edge
+from nnjit.plan.placement import Placement
+from nnjit.runtime import debugging, reports
+from nnjit.runtime.buffer import Buffer
+from nnjit.runtime.engine import Engine, Outputs, admitted
+from nnjit.runtime.execution import Execution
+from nnjit.runtime.loading import LoadOptions
+from nnjit.runtime.workers import Priority, check_priority
+
+if TYPE_CHECKING:
+    from nnjit.runtime.runtime import Runtime
+
+
+class Network:
+    """Made by `load`. Any number of threads may use it at once."""
+
+    def __init__(self, runtime: Runtime, engine: Engine, options: LoadOptions) -> None:
+        self._runtime, self._engine, self._options = runtime, engine, options
+        variants = engine.variants
+        self.id, self.guid, self.profiler = engine.number, engine.guid, engine.profiler
+        self.inputs, self.outputs = variants.description.inputs, reports.declared_outputs(variants)
+        self.graph = reports.GraphView(variants.description.nodes, self.inputs, self.outputs)
+        self.metadata: Mapping[str, Any] = MappingProxyType(variants.description.metadata)
+        self.cached = not variants.source.was_parsed
+        """Whether the load came from the cache."""
+
+    def run(
+        self, inputs: Any, *, outputs: Sequence[str] | None = None, timeout: float | None = None
+    ) -> Outputs:
+        """Run on a mapping by name, a sequence in input order, or the one input's array.
+
+        `outputs` may name any of the model's tensors. After `timeout` seconds, raises `TimeoutError`.
+        """
+        engine, thread = self._engine, get_ident()
+        engine.gate.enter(thread)
+        try:
+            feed = engine.feeder.read(inputs)
+            if outputs is None and timeout is None and not feed.buffers:
+                return engine.run(feed)[0]
+            return engine.run_selected(feed, outputs, timeout)
+        finally:
+            engine.gate.leave(thread)
+
+    def submit(self, inputs: Any, priority: Priority = "medium") -> Future[Outputs]:
+        """Check and copy the inputs, and queue a run. It can be cancelled until it begins."""
+        engine = self._engine
+        engine.gate.check()
+        check_priority(priority)
+        feed = engine.feeder.read_carefully(inputs, copy=True)
+        return engine.enqueue(
+            lambda: engine.run(feed)[0], [buffer._gate for buffer in feed.buffers], priority
+        )
+
+    async def run_async(self, inputs: Any, priority: Priority = "medium") -> Outputs:
+        """`submit` for asyncio. Cancelling the task cancels a run that is still queued."""
+        import asyncio
+
+        return await asyncio.wrap_future(self.submit(inputs, priority))
+
+    def execution(self) -> Execution:
+        self._engine.gate.check()
+        return Execution(self)
+
+    def import_buffer(self, source: Any) -> Buffer:
+        """Register a NumPy array, a buffer-protocol object or a DLPack tensor, for use in many runs."""
+        engine = self._engine
+        with admitted([engine.gate], get_ident()):
+            buffer = Buffer(source, engine.gate, engine.variants.targets.memories.values())
+            engine.buffers.add(buffer)
+        return buffer
+
+    def set_debug_callback(self, callback: debugging.Callback | None) -> None:
+        """Have each run call `callback(node, slot, array)` for every tensor of the model."""
+        self._engine.gate.check()
+        if callback is not None and not callable(callback):
+            raise InputError(f"the debug callback must be a function or None, got {callback!r}")
+        self._engine.debug_callback = callback
+
+    @property
+    def placement(self) -> tuple[Placement, ...]:
+        self._engine.gate.check()
+        return reports.placement(self._engine.variants)
+
+    @property
+    def edges(self) -> tuple[Edge, ...]:
+        self._engine.gate.check()
+        plan = reports.main_plan(self._engine.variants)
+        return plan.edges if plan else ()
+
+    @property
+    def memory(self) -> Mapping[str, reports.MemoryUse]:
+        """The bytes of weights and of arenas, by the name of each memory."""
+        self._engine.gate.check()
+        return reports.memory_use(self._engine)
+
+    def release_memory(self) -> None:
+        """Free the arenas that no run is using. The next run allocates them again."""
+        with admitted([self._engine.gate], get_ident()):
+            self._engine.release_memory()
+
+    def close(self) -> None:
+        self._runtime.unload(self)
+
+    def __enter__(self) -> Self:
+        self._engine.gate.check()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed " if self._engine.gate.is_closed else ""
+        return f"<{state}nnjit.Network {self.id} of {self._engine.variants.source.files.label}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy is loaded from the model's bytes, on the default runtime."""
+        from nnjit.runtime.runtime import reload
+
+        self._engine.gate.check()
+        return reload, (self._engine.variants.source.files, self._options)

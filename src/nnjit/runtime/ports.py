@@ -1,0 +1,254 @@
+"""An execution's bindings and shapes, as they stand between runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from nnjit.errors import InputError, StateError
+from nnjit.formats.model import TensorInfo
+from nnjit.graph import Array, DType
+from nnjit.plan.memory import HOST
+from nnjit.runtime import reports
+from nnjit.runtime.bindings import ArrayLayout, Binding, Key, Transfer, overlap, transfer
+from nnjit.runtime.buffer import Buffer, Resident
+from nnjit.runtime.engine import Engine, Outputs
+from nnjit.runtime.feeding import Feed, check_shape, checked_shape, map_item
+from nnjit.runtime.request import Pattern, flat_names
+from nnjit.runtime.variant import Variant
+
+
+class Copies(NamedTuple):
+    """Why bindings copied in one run, by name; empty where they did not."""
+
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+class Ports:
+    def __init__(self, engine: Engine, outputs: Sequence[TensorInfo]) -> None:
+        self._engine, self._description = engine, engine.variants.description
+        self._declared = {**engine.feeder.inputs, **engine.feeder.overridable}
+        self._output_infos = {info.name: info for info in outputs}
+        self.shapes = {name: info.shape for name, info in engine.feeder.inputs.items()}
+        """Each input's current shape."""
+        self._allowed = {name: info.shape for name, info in self._declared.items()}
+        """The declared shapes, with the fixed sizes that have been changed."""
+        self._inputs: dict[str, list[Binding] | Binding] = {}
+        self._outputs: dict[str, Binding] = {}
+        self._predicted: tuple[object, dict[str, Pattern | None]] = (
+            dict(self.shapes),
+            {i.name: i.shape for i in outputs},
+        )
+        self._is_checked = True
+
+    def input_name(self, key: Key) -> str:
+        return _name(key, list(self.shapes), self._declared, "input")
+
+    def output_name(self, key: Key) -> str:
+        return _name(key, [info.name for info in self._description.outputs], self._output_infos, "output")
+
+    def bind_input(self, key: Key, source: Any, layout: ArrayLayout | None, quantization: Any) -> None:
+        name = self.input_name(key)
+        if source is None:
+            self._inputs.pop(name, None)
+            return
+
+        def bind(part: Any, info: TensorInfo) -> Binding:
+            current = replace(info, shape=self._allowed[name])
+            binding = self._binding(part, key, current, "input", layout, quantization)
+            content = binding.content(self.shapes.get(name, info.shape))
+            binding.check_type(content.dtype)
+            check_shape(info, self._allowed[name], binding.input_shape(content), content.dtype)
+            if name in self.shapes and info.kind == "tensor":
+                self.shapes[name] = binding.input_shape(content)
+            return binding
+
+        self._inputs[name] = map_item(source, self._declared[name], bind)
+        self._is_checked = False
+
+    def bind_output(self, key: Key, source: Any, layout: ArrayLayout | None, quantization: Any) -> None:
+        name = self.output_name(key)
+        info = self._output_infos[name]
+        if source is None:
+            self._outputs.pop(name, None)
+            return
+        if info.kind != "tensor":
+            raise InputError(f"output {name!r} is a sequence, which cannot be bound")
+        if not isinstance(source, Buffer | np.ndarray):
+            source = Buffer(source, self._engine.gate, self._engine.variants.targets.memories.values())
+        binding = self._binding(source, key, info, "output", layout, quantization)
+        content = binding.content()
+        binding.check_type(content.dtype)
+        if isinstance(content, np.ndarray) and not content.flags.writeable:
+            raise InputError(f"the array for output {name!r} is read-only")
+        self._check_apart(binding)
+        self._outputs[name] = binding
+
+    def resize(self, key: Key, shape: Sequence[int]) -> None:
+        name = self.input_name(key)
+        if name not in self.shapes or self._declared[name].kind != "tensor":
+            raise InputError(f"{name!r} is not one of the model's input tensors, so it cannot be resized")
+        new, declared = checked_shape(shape, name), self._declared[name].shape
+        try:
+            self._predict(self.shapes | {name: new})
+        except InputError as error:
+            # Inputs that must agree are resized one at a time, so the others may be about to follow.
+            try:
+                self._predict({n: _following(s, self.shapes[name], new) for n, s in self.shapes.items()})
+            except InputError:
+                raise error from error.__cause__
+        self.shapes[name] = new
+        if declared is not None:
+            is_open = [size is None for size in declared] if len(declared) == len(new) else [False] * len(new)
+            self._allowed[name] = tuple(
+                None if free else size for free, size in zip(is_open, new, strict=True)
+            )
+
+    def output_shape(self, name: str) -> Pattern | None:
+        return self._predict(self.shapes)[name]
+
+    def feed(self, state: Sequence[Array]) -> tuple[Feed, Copies]:
+        """The bound arrays' current content, checked and converted."""
+        copies = Copies({}, {})
+        buffers = [buffer for binding in self._outputs.values() for buffer in binding.buffers]
+
+        def read(binding: Binding) -> Array | Resident:
+            name = binding.info.name
+            shape = self.shapes.get(name, binding.info.shape)
+            content = binding.content(shape)
+            binding.check_type(content.dtype)
+            check_shape(binding.info, shape, binding.input_shape(content), content.dtype)
+            buffers.extend(binding.buffers)
+            copies.inputs[name] = copies.inputs.get(name) or binding.why_copied(content)
+            return binding.read(content)
+
+        if unbound := [n for n in self.shapes if n not in self._inputs and not self._declared[n].optional]:
+            raise InputError(f"no array is bound to the inputs {unbound}")
+        bound = {
+            name: self._inputs.get(name)
+            for name in self._declared
+            if name in self.shapes or name in self._inputs
+        }
+        items = {n: [*map(read, b)] if isinstance(b, list) else b and read(b) for n, b in bound.items()}
+        feed = self._engine.feeder.assemble(items, state, buffers)
+        on_devices = []
+        for name, binding in self._outputs.items():
+            if not self._is_checked:
+                self._check_apart(binding)
+            content = binding.content()
+            copies.outputs[name] = binding.why_copied(content)
+            if isinstance(content, Resident) and not copies.outputs[name]:
+                on_devices.append((name, content.memory.name))
+        self._is_checked = True
+        if on_devices:
+            feed.request = feed.request._replace(resident_outputs=tuple(on_devices))
+        return feed, copies
+
+    def destination(
+        self,
+        copies: Copies,
+        placed: dict[str, Any],
+        name: str,
+        shape: tuple[int, ...],
+        dtype: DType,
+        memory: str,
+    ) -> Any:
+        """Where a kernel may write an output in place, which is also noted in `placed`."""
+        if name not in self._outputs:
+            return None
+        window = self._outputs[name].window(shape)
+        home = window.memory.name if isinstance(window, Resident) else HOST
+        if copies.outputs[name] or (window.dtype, home) != (dtype, memory):
+            return None
+        placed[name] = window.tensor if isinstance(window, Resident) else window
+        return placed[name]
+
+    def deliver(self, copies: Copies, placed: dict[str, Any], results: Outputs) -> None:
+        """Fill the bound arrays that no kernel wrote, once it is known that all are large enough."""
+        shapes = {name: getattr(item, "shape", None) for name, item in results.items()}
+        self._predicted = (
+            dict(self.shapes),
+            shapes,
+        )  # Sizes that depend on data hold until an input is resized.
+        bound = {name: b for name, b in self._outputs.items() if results[name] is not None}
+        windows = {name: binding.window(results[name].shape) for name, binding in bound.items()}
+        for name, window in windows.items():
+            result = results[name]
+            if (result.buffer if isinstance(result, Resident) else result) is not placed.get(name):
+                bound[name].write(np.asarray(result), window)
+                copies.outputs[name] = copies.outputs[name] or "the plan cannot write it in place"
+            results[name] = bound[name].source if isinstance(window, Resident) else window
+
+    def clear(self) -> None:
+        self._inputs.clear()
+        self._outputs.clear()
+
+    def transfers(self, feed: Feed, copies: Copies, variant: Variant | None) -> tuple[Transfer, ...]:
+        request = variant.request if variant else feed.request
+        inputs = _positions(flat_names(request.inputs, request.structure))
+        outputs = _positions(flat_names(request.outputs, variant.build.structure) if variant else ())
+        return (
+            *(transfer(n, "input", why, variant, inputs.get(n)) for n, why in copies.inputs.items()),
+            *(
+                transfer(n, "output", copies.outputs.get(n, ""), variant, outputs.get(n))
+                for n in self._output_infos
+            ),
+        )
+
+    def _binding(
+        self,
+        source: Any,
+        key: Key,
+        info: TensorInfo,
+        side: str,
+        layout: ArrayLayout | None,
+        quantization: Any,
+    ) -> Binding:
+        layouts = layout, self._description.layout
+        return Binding.of(
+            source, key, info, f"{side} {info.name!r}", self._engine.gate, layouts, quantization
+        )
+
+    def _check_apart(self, output: Binding) -> None:
+        inputs = itertools.chain.from_iterable(
+            b if isinstance(b, list) else [b] for b in self._inputs.values()
+        )
+        content = output.content()
+        for other in (*inputs, *self._outputs.values()):
+            with suppress(
+                StateError
+            ):  # A closed buffer fails the run, and must not stop others from being bound.
+                if other.what != output.what and overlap(content, other.content()):
+                    raise InputError(f"the array for {output.what} overlaps the one for {other.what}")
+
+    def _predict(self, shapes: dict[str, Pattern | None]) -> dict[str, Pattern | None]:
+        if self._predicted[0] != shapes:
+            inputs = [replace(info, shape=shapes[info.name]) for info in self._description.inputs]
+            self._predicted = dict(shapes), reports.output_shapes(self._engine.variants, inputs)
+        return self._predicted[1]
+
+
+def _name(key: Key, indexed: Sequence[str], named: Any, side: Literal["input", "output"]) -> str:
+    if isinstance(key, str) and key in named:
+        return key
+    if isinstance(key, int | np.integer) and 0 <= key < len(indexed):
+        return indexed[key]
+    raise InputError(f"the model has no {side} {key!r}; its {side}s are {list(indexed)}")
+
+
+def _following(shape: Pattern | None, old: Pattern | None, new: tuple[int, ...]) -> Pattern | None:
+    """`shape` after the change from `old` to `new`, on the axes where it had the same size."""
+    if shape == old or shape is None or old is None:
+        return new if shape == old else shape
+    changes = {(axis, before): after for axis, (before, after) in enumerate(zip(old, new, strict=False))}
+    return tuple(changes.get(pair, pair[1]) for pair in enumerate(shape))
+
+
+def _positions(names: Any) -> dict[str, int]:
+    return {name: position for position, name in reversed(list(enumerate(names)))}

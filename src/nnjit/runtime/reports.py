@@ -1,0 +1,140 @@
+"""What a network says about itself: its outputs' shapes, its placement, its memory and its structure."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+
+from nnjit.errors import InputError, ModelError
+from nnjit.formats.model import ModelNode, TensorInfo
+from nnjit.graph import NeedsInputs, Shape
+from nnjit.plan.memory import HOST, address_of
+from nnjit.plan.placement import Placement
+from nnjit.plan.plan import Call, Plan
+from nnjit.runtime import building
+from nnjit.runtime.debugging import in_dependency_order
+from nnjit.runtime.engine import Engine
+from nnjit.runtime.feeding import default_request
+from nnjit.runtime.request import Pattern, nest
+from nnjit.runtime.timeline import Message, message
+from nnjit.runtime.variants import Variants
+
+
+@dataclass(frozen=True)
+class GraphView:
+    """A model's main graph, as its file has it."""
+
+    nodes: tuple[ModelNode, ...]
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    weight_bytes: int
+    """Constants, packed weights and machine code."""
+    arena_bytes: int
+    """What all of the network's arenas hold now."""
+
+
+def main_plan(variants: Variants) -> Plan | None:
+    """The first plan for the model's own outputs."""
+    outputs = default_request(variants.description).outputs
+    plain = (v.plan for v in variants.linked if v.request.outputs == outputs and v.request.debugged is None)
+    return next(plain, None)
+
+
+def declared_outputs(variants: Variants) -> tuple[TensorInfo, ...]:
+    """Where no input is open, the plan knows better than the file."""
+    outputs = variants.description.outputs
+    if not variants.linked or any(None in pattern for pattern in variants.linked[0].build.family.patterns):
+        return outputs
+    build = variants.linked[0].build
+    types = nest(build.structure, [build.plan.tensors[index].type for index in build.plan.outputs])
+    return tuple(
+        info
+        if type is None or isinstance(type, list)
+        else replace(info, shape=_pattern(type.shape), dtype=type.dtype)
+        for info, type in zip(outputs, types, strict=True)
+    )
+
+
+def output_shapes(variants: Variants, inputs: Sequence[TensorInfo]) -> dict[str, Pattern | None]:
+    """What follows from the shapes of `inputs` alone. Imports the model, and compiles nothing."""
+    description = replace(variants.description, inputs=tuple(inputs))
+    request = default_request(description)
+    shapes = {info.name: info.shape and (None,) * len(info.shape) for info in description.outputs}
+    if (examples := building.guessed_examples(description, blind=True)) is None:
+        return shapes
+    try:
+        traced = building.import_graph(variants.source.model(), request, examples)
+    except NeedsInputs:
+        return shapes
+    except ModelError as error:
+        if any(example.open_axes for example in examples):
+            return shapes
+        raise InputError(
+            f"the model cannot take the shapes {[list(e.shape) for e in examples]}: {error}"
+        ) from error
+    for name, item in zip(request.outputs, nest(traced.structure, traced.graph.outputs), strict=True):
+        shapes[name] = None if item is None or isinstance(item, list) else _pattern(item.shape)
+    return shapes
+
+
+def placement(variants: Variants) -> tuple[Placement, ...]:
+    """A node that was folded away counts as part of a node that reads its result."""
+    nodes, plan = variants.description.nodes, main_plan(variants)
+    if plan is None:
+        return tuple(Placement(n.name, n.op, None, "the build waits for the first run") for n in nodes)
+    placed = {entry.node: entry for entry in plan.placement}
+    read_on: dict[str, str | None] = {}
+    for node in reversed(in_dependency_order(nodes)):
+        if node.name not in placed:
+            readers = (read_on[name] for name in node.outputs if name in read_on)
+            placed[node.name] = Placement(
+                node.name, node.op, next(readers, variants.targets.backends[0].name)
+            )
+        read_on.update(dict.fromkeys(node.inputs, placed[node.name].backend))
+    return tuple(replace(placed[node.name], op=node.op) for node in nodes)
+
+
+def memory_use(engine: Engine) -> dict[str, MemoryUse]:
+    targets = engine.variants.targets
+    homes = {backend.name: backend.memories[0].name for backend in targets.backends}
+    distinct: set[tuple[str, int, int]] = set()
+    for plan in [variant.plan for variant in engine.variants.linked]:
+        arrays = [(plan.tensors[index].memory, array) for index, array in plan.constants.items()]
+        arrays += [(homes[call.backend], blob) for call in _calls(plan) for blob in call.program.blobs]
+        distinct |= {(memory, address_of(array), array.nbytes) for memory, array in arrays}
+    weights: Counter[str] = Counter()
+    arenas: Counter[str] = Counter()
+    for memory, _, nbytes in distinct:
+        weights[memory] += nbytes
+    for workspace in engine.workspaces():
+        arenas.update({memory: arena.nbytes for memory, arena in workspace.arenas.copy().items()})
+    return {name: MemoryUse(weights[name], arenas[name]) for name in dict.fromkeys([HOST, *targets.memories])}
+
+
+def structure(engine: Engine) -> Message:
+    variants = engine.variants
+    nodes, plan = variants.description.nodes, main_plan(variants)
+    return message(
+        "structure",
+        engine.guid,
+        id=engine.number,
+        backends=[backend.name for backend in variants.targets.backends],
+        nodes=[
+            {"name": n.name, "op": n.op, "inputs": [*n.inputs], "outputs": [*n.outputs], "backend": p.backend}
+            for n, p in zip(nodes, placement(variants), strict=True)
+        ],
+        edges=[asdict(edge) for edge in plan.edges] if plan else [],
+    )
+
+
+def _calls(plan: Plan) -> Iterable[Call]:
+    return (task for stage in plan.stages for task in stage.tasks if isinstance(task, Call))
+
+
+def _pattern(shape: Shape) -> Pattern:
+    return tuple(size if isinstance(size, int) else None for size in shape)

@@ -1,0 +1,239 @@
+"""The owner of networks, backends and worker threads."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Mapping, MutableMapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self, TypeAlias
+
+from nnjit.errors import InputError, ModelError, StateError
+from nnjit.formats.model import CustomOp
+from nnjit.plan.backend import Backend, blaming, failure
+from nnjit.plan.compiler import Precision
+from nnjit.plan.memory import Allocator
+from nnjit.runtime import host, plugins, reports
+from nnjit.runtime.builder import Graph
+from nnjit.runtime.engine import Engine, Services, admitted, tell
+from nnjit.runtime.gate import Gate
+from nnjit.runtime.loading import LoadOptions, is_count, open_variants
+from nnjit.runtime.network import Network
+from nnjit.runtime.registry import BackendInfo, Registry
+from nnjit.runtime.timeline import Timeline, message
+from nnjit.runtime.workers import Workers, is_worker
+
+ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | Graph"
+
+
+class Runtime:
+    """Two runtimes share nothing but the cache on disk."""
+
+    def __init__(
+        self,
+        *,
+        plugin_path: plugins.Folders = None,
+        allocators: Mapping[str, Allocator] | None = None,
+        workers: int | None = None,
+    ) -> None:
+        if workers is not None and not is_count(workers):
+            raise InputError(f"workers must be at least 1, or None, got {workers!r}")
+        for name, allocator in (allocators or {}).items():
+            if not all(callable(getattr(allocator, method, None)) for method in ("allocate", "free")):
+                raise InputError(f"the allocator for memory {name!r} needs the methods allocate and free")
+        self._registry = Registry(plugins.search_path(plugin_path))
+        self._networks: MutableMapping[int, Network] = {}
+        self._ids = itertools.count()
+        self._gate = Gate("the runtime")
+        self.counters = self._registry.counters
+        self.timeline = Timeline(lambda: [reports.structure(net._engine) for net in self.networks.values()])
+        pool = Workers(workers or host.usable_cores())
+        self._services = Services(dict(allocators or {}), pool, self.timeline, self.counters)
+        weakref.finalize(self, pool.stop, 0).atexit = False
+        self._start()
+
+    @property
+    def networks(self) -> Mapping[int, Network]:
+        """The networks that are loaded now, by id."""
+        with self.timeline._lock:
+            return MappingProxyType(dict(self._networks.items()))
+
+    @property
+    def backends(self) -> Mapping[str, BackendInfo]:
+        self._gate.check()
+        return MappingProxyType(self._registry.describe())
+
+    @property
+    def unavailable(self) -> Mapping[str, str]:
+        """The reason for each built-in backend that cannot work here."""
+        self._gate.check()
+        self._registry.start_all()
+        return MappingProxyType(dict(self._registry.unavailable))
+
+    def load(
+        self,
+        model: ModelLike,
+        backends: Sequence[str] | None = None,
+        threads: int | None = None,
+        precision: Precision | None = None,
+        *,
+        hints: Mapping[str, str] | None = None,
+        custom_ops: Mapping[str, CustomOp] | None = None,
+        signature: str | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+    ) -> Network:
+        """Load a model from a path, from bytes or from a `Graph`. The content decides the format."""
+        return self._load(
+            model, LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes)
+        )
+
+    def unload(self, network: Network | int) -> None:
+        """Refuse new runs, wait for the accepted ones, and then free the network's memory and code."""
+        found = network if isinstance(network, Network) else self.networks.get(network)
+        if found is None or found._runtime is not self:
+            raise StateError(f"this runtime has no network {network!r}")
+        engine = found._engine
+        engine.gate.close(inside_a_run=self._is_inside_a_run())
+        with engine.unloading:
+            if self._networks.get(found.id) is found:
+                self._remove(engine)
+
+    def close(self) -> None:
+        """Unload every network, stop the workers and close the backends."""
+        if self._is_inside_a_run() or is_worker():
+            raise StateError("a callback cannot close the runtime that is running it")
+        self._gate.close()
+        for network in self.networks.values():
+            self.unload(network)
+        self._services.workers.stop()
+        self._registry.close()
+
+    def __enter__(self) -> Self:
+        self._gate.check()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self) -> None:
+        self._registry.find_plugins()
+
+    def _load(self, model: object, options: LoadOptions) -> Network:
+        if isinstance(model, Graph):
+            model, options = model._snapshot(options)
+        with admitted([self._gate], threading.get_ident()):
+            try:
+                variants = open_variants(model, options, self._registry)
+                network = self._prepare(Engine(next(self._ids), variants, self._services), options)
+            except MemoryError as error:
+                raise failure("the load", error) from error
+            self.counters._add("loads")
+            self.timeline._announce(lambda: self._add(network), lambda: reports.structure(network._engine))
+        return network
+
+    def _prepare(self, engine: Engine, options: LoadOptions) -> Network:
+        variants = engine.variants
+        told: list[Backend] = []
+        try:
+            for backend in variants.targets.backends:
+                with blaming(f"before_load of backend {backend.name!r}"):
+                    backend.before_load(engine.number)
+                told.append(backend)
+            try:
+                prepared = variants.prepare()
+            except ModelError as error:
+                if not options.shapes:
+                    raise
+                raise InputError(
+                    f"the model cannot take the shapes {dict(options.shapes)}: {error}"
+                ) from error
+            if prepared:
+                variants.link(*prepared)
+            for backend in told:
+                with blaming(f"after_load of backend {backend.name!r}"):
+                    backend.after_load(engine.number)
+        except BaseException:
+            _free(engine, told)
+            raise
+        return Network(self, engine, options)
+
+    def _add(self, network: Network) -> None:
+        self._networks[network.id] = network
+
+    def _remove(self, engine: Engine) -> None:
+        self.timeline._announce(
+            lambda: self._networks.pop(engine.number), lambda: message("unload", engine.guid)
+        )
+        _free(engine, engine.variants.targets.backends)
+        self.counters._add("unloads")
+
+    def _is_inside_a_run(self) -> bool:
+        return any(network._engine.gate.holds_this_thread for network in self.networks.values())
+
+
+class _DefaultRuntime(Runtime):
+    """Nobody can close it, so a network that its user drops is freed, unless a plug-in expects its hooks."""
+
+    def _start(self) -> None:
+        """Looking for plug-ins can wait until a name calls for one."""
+        self._networks = weakref.WeakValueDictionary()
+        self._with_plugins: dict[int, Network] = {}
+
+    def _add(self, network: Network) -> None:
+        super()._add(network)
+        if any(backend._fingerprint is None for backend in network._engine.variants.targets.backends):
+            self._with_plugins[network.id] = network
+
+    def _remove(self, engine: Engine) -> None:
+        super()._remove(engine)
+        self._with_plugins.pop(engine.number, None)
+
+
+def _free(engine: Engine, backends: Sequence[Backend]) -> None:
+    for backend in backends:
+        tell(backend, "before_unload", engine.number)
+    engine.free()
+    for backend in backends:
+        tell(backend, "after_unload", engine.number)
+
+
+_default: dict[None, Runtime] = {}
+
+
+def _default_runtime() -> Runtime:
+    """`setdefault` settles a race without a lock."""
+    return _default.get(None) or _default.setdefault(None, _DefaultRuntime())
+
+
+def load(
+    model: ModelLike,
+    backends: Sequence[str] | None = None,
+    threads: int | None = None,
+    precision: Precision | None = None,
+    *,
+    hints: Mapping[str, str] | None = None,
+    custom_ops: Mapping[str, CustomOp] | None = None,
+    signature: str | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Network:
+    """`Runtime.load` on a runtime that is made on first use."""
+    return reload(model, LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes))
+
+
+def reload(model: object, options: LoadOptions) -> Network:
+    return _default_runtime()._load(model, options)
+
+
+def precompile(model: str | os.PathLike[str], target: str | None = None, **options: Any) -> bool:
+    """Fill the cache for the processors of `target`, which need not be this one. Takes `load`'s options.
+
+    Returns whether the cache now holds a plan. It does not if the model's plans need real inputs.
+    """
+    registry = Registry(plugins.search_path(None), target)
+    try:
+        prepared = open_variants(model, LoadOptions.of(**options), registry).prepare()
+    finally:
+        registry.close()
+    return prepared is not None and prepared[1] is not None

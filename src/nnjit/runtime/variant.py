@@ -1,0 +1,176 @@
+"""A plan, linked and ready to run for every input that its guards admit."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnjit.backends.reference import run_node
+from nnjit.formats.tracing import input_symbol
+from nnjit.graph import Array
+from nnjit.plan.backend import blaming
+from nnjit.plan.memory import HOST
+from nnjit.plan.partition import read_only
+from nnjit.plan.plan import Call, Check, Plan
+from nnjit.plan.planner import Targets
+from nnjit.runtime.bounded import Bounded
+from nnjit.runtime.buffer import Resident
+from nnjit.runtime.building import Build
+from nnjit.runtime.conversion import DENSE
+from nnjit.runtime.layout import Layout
+from nnjit.runtime.request import flat_names
+from nnjit.runtime.shelf import Shelved
+from nnjit.runtime.storage import Allocation
+from nnjit.runtime.supervision import Supervisor
+from nnjit.runtime.workspace import Workspace
+
+
+def admitted_sizes(build: Build, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:
+    """The inputs' symbols, if the guards hold for these shapes of the build's family."""
+    sizes = {
+        input_symbol(index, axis): shape[axis]
+        for index, (shape, pattern) in enumerate(zip(shapes, build.family.patterns, strict=True))
+        for axis, size in enumerate(pattern)
+        if size is None
+    }
+    return sizes if all(guard.holds(sizes) for guard in build.plan.guards) else None
+
+
+def has_pinned_content(plan: Plan, arrays: Sequence[Any]) -> bool:
+    """Floats compare by their bits, so that NaN equals itself."""
+    for index, content in plan.pinned.items():
+        given = np.asarray(arrays[index])
+        if (
+            given.tolist() != content.tolist()
+            if content.dtype.hasobject
+            else given.tobytes() != content.tobytes()
+        ):
+            return False
+    return True
+
+
+class Variant:
+    def __init__(self, shelved: Shelved, identity: int | None, targets: Targets) -> None:
+        self.build = build = shelved.build
+        self.plan = plan = build.plan
+        self.request = build.family.request
+        self.identity = identity
+        """Tells this plan from the others in the cache."""
+        self.is_flat = all(form is True for form in build.structure)
+        self._shared_blobs, self._targets = shelved.blobs, targets
+        self._layouts: Bounded[tuple[int, ...], Layout] = Bounded(64)
+        backends = {backend.name: backend for backend in targets.backends}
+
+        def link(call: Call) -> Any:
+            with blaming(f"linking a partition of backend {call.backend!r}"):
+                return backends[call.backend]._link(call.program, targets.options)
+
+        self._executables = [[link(t) if isinstance(t, Call) else None for t in s.tasks] for s in plan.stages]
+        self._uploads: list[Allocation] = []
+        inputs = len(build.family.patterns)
+        self._template = [self._constant(index) for index in range(inputs, len(plan.tensors))]
+
+        # An output that is an input, a constant or another output's twin is copied; the rest are handed over.
+        unclaimed = {index for stage in plan.stages for index in stage.lasting}
+        self.copied: list[int] = []
+        self._writable: dict[int, str] = {}
+        homes = [targets.memories[plan.tensors[index].memory] for index in plan.outputs]
+        self._on_devices = [(position, home) for position, home in enumerate(homes) if home.name != HOST]
+        names = list(flat_names(build.family.request.outputs, build.structure))
+        for position, index in enumerate(plan.outputs):
+            if index not in unclaimed:
+                self.copied.append(position)
+            elif position < len(names):
+                self._writable[index] = names[position]
+            unclaimed.discard(index)
+
+    def layout(self, stage: int, sizes: Mapping[str, int]) -> Layout:
+        key = (stage, *sizes.values())
+        known = self._layouts.get(key)
+        return known or self._layouts.put(
+            key, Layout(self.plan, stage, sizes, self._executables[stage], self._targets)
+        )
+
+    def run(
+        self, layout: Layout, arrays: list[Any], workspace: Workspace, supervisor: Supervisor | None
+    ) -> list[Any] | None:
+        """The flat outputs, or `None` if a guard turns out not to hold."""
+        if self.plan.pinned and not has_pinned_content(self.plan, arrays):
+            return None
+        tensors = arrays + self._template
+        for index, _ in self.request.resident_inputs:
+            resident: Resident = arrays[index]
+            tensors[index] = (
+                np.asarray(resident) if self.plan.tensors[index].memory == HOST else resident.tensor
+            )
+        while True:
+            frame = workspace.frames.get(layout) or workspace.bind(layout)
+            if supervisor:
+                supervisor.run_stage(layout, frame, tensors, self._writable)
+            else:
+                for index, shape, dtype, allocate in frame.fresh:
+                    tensors[index] = allocate(shape, dtype)
+                for index, tensor in frame.placed:
+                    tensors[index] = tensor
+                for action in frame.actions:
+                    action(tensors, None)
+            if not (check := layout.stage.check):
+                break
+            sizes = self._learn(check, tensors, layout.sizes, supervisor)
+            if sizes is None:
+                return None
+            layout = self.layout(layout.number + 1, sizes)
+        outputs = [tensors[index] for index in self.plan.outputs]
+        for position, memory in self._on_devices:
+            outputs[position] = Resident(memory, outputs[position], *layout.form(self.plan.outputs[position]))
+        for position in self.copied:
+            outputs[position] = outputs[position].copy()
+        return outputs
+
+    def close(self) -> None:
+        for upload in self._uploads:
+            upload.free()
+        self._template, self._executables, self._shared_blobs = [], [], []
+        self._layouts.clear()
+
+    def _constant(self, index: int) -> Any:
+        array: Array | None = self.plan.constants.get(index)
+        if array is None:
+            return None
+        memory = self._targets.memories[self.plan.tensors[index].memory]
+        if memory.name == HOST:
+            return read_only(array)
+        self._uploads.append(Allocation(memory, memory, max(array.nbytes, 1)))
+        with blaming(f"copying a constant to memory {memory.name!r}"):
+            tensor = memory.tensor(self._uploads[-1].buffer, 0, array.shape, array.dtype)
+            memory.upload(array, tensor)
+        return tensor
+
+    def _learn(
+        self, check: Check, tensors: list[Any], sizes: Mapping[str, int], supervisor: Supervisor | None
+    ) -> dict[str, int] | None:
+        """Run a data-dependent node, and return all the sizes now known, if its guards hold."""
+        start = time.perf_counter_ns()
+        inputs = [read_only(tensors[index]) for index in check.inputs]
+        types = [self.plan.tensors[index].type for index in check.outputs]
+        results = run_node(check.op, check.origins, inputs, [type.dtype for type in types], sizes)
+        observed = check.op.observe(inputs, results)
+        if supervisor and supervisor.recorder and check.outputs:
+            supervisor.recorder.step(
+                check.op.name, check.origins, "reference", start, time.perf_counter_ns() - start
+            )
+        if [*map(len, observed)] != [*map(len, check.learns)]:
+            return None
+        learnt = dict(sizes)
+        for names, values in zip(check.learns, observed, strict=True):
+            learnt.update(zip(names, map(int, values), strict=True))
+        if not all(guard.holds(learnt) for guard in check.guards):
+            return None
+        for index, type, result in zip(check.outputs, types, results, strict=True):
+            if result.shape != type.resolve(learnt):  # Kernels rely on it.
+                return None
+            tensors[index] = result if result.flags.num & DENSE == DENSE else result.copy()
+        return learnt

@@ -1,0 +1,153 @@
+"""A network's bounded map from guards to plans."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nnjit.errors import InputError, ModelError
+from nnjit.formats.tracing import Example
+from nnjit.graph import NeedsInputs
+from nnjit.plan import progress
+from nnjit.plan.planner import Targets
+from nnjit.runtime import building, host
+from nnjit.runtime.bounded import Bounded
+from nnjit.runtime.building import Build
+from nnjit.runtime.feeding import Feed, default_request
+from nnjit.runtime.layout import Layout
+from nnjit.runtime.request import Family, Request, Structure
+from nnjit.runtime.shelf import Shelf, Shelved
+from nnjit.runtime.source import Description, Source
+from nnjit.runtime.supervision import Supervisor
+from nnjit.runtime.variant import Variant, admitted_sizes, has_pinned_content
+from nnjit.runtime.workspace import Workspace
+
+_MOST_VARIANTS = 16
+
+
+class Variants:
+    """Runs that find their variant take no lock. The first variant is never dropped."""
+
+    def __init__(self, source: Source, description: Description, targets: Targets, shelf: Shelf) -> None:
+        self.source, self.description, self.targets = source, description, targets
+        self.linked: tuple[Variant, ...] = ()
+        self._shelf = shelf
+        self._by_shapes: Bounded[tuple[Request, object], tuple[tuple[Variant, Layout], ...]] = Bounded(64)
+        self._warned: set[str] = set()
+        self._after_fork()
+        host.reset_after_fork(self)
+
+    def prepare(self) -> tuple[Shelved, int | None] | None:
+        """The plan for likely inputs, unlinked; `None` if it must wait for real ones."""
+        examples = building.guessed_examples(self.description)
+        if examples is None:
+            return None
+        family = building.family_of(default_request(self.description), examples)
+        shapes = [example.shape for example in examples]
+        if self._shelf.is_deferred(family):
+            return None
+        if found := self._shelf.find(family, lambda build, _: admitted_sizes(build, shapes) is not None):
+            return found
+        try:
+            return self._build(family.request, examples)
+        except NeedsInputs:
+            pass
+        except (ModelError, InputError) as error:
+            if not any(example.open_axes for example in examples):
+                raise error if isinstance(error, ModelError) else ModelError(str(error)) from error.__cause__
+        self._shelf.defer(family)
+        return None
+
+    def link(self, shelved: Shelved, identity: int | None) -> Variant:
+        progress.report("linking")
+        variant = Variant(shelved, identity, self.targets)
+        if len(self.linked) >= _MOST_VARIANTS:
+            self.linked = (self.linked[0], *self.linked[2:])
+            self._by_shapes.clear()
+        self.linked += (variant,)
+        for message in set(variant.plan.warnings) - self._warned:
+            self._warned.add(message)
+            host.warn(f"{self.source.files.label}: {message}")
+        return variant
+
+    def run(
+        self, feed: Feed, workspace: Workspace, supervisor: Supervisor | None
+    ) -> tuple[list[Any], Structure, Variant | None]:
+        """The flat outputs, their structure and the variant that computed them."""
+        key = feed.request, feed.shapes
+        known = self._by_shapes.get(key, ())
+        for variant, layout in known:
+            if (outputs := variant.run(layout, feed.arrays, workspace, supervisor)) is not None:
+                return outputs, variant.build.structure, variant
+        examples = building.real_examples(self.description, feed.request, feed.arrays)
+        tried = [variant for variant, _ in known]
+        try:
+            while True:
+                variant, is_new = self._next_variant(feed, examples, tried)
+                if (sizes := admitted_sizes(variant.build, feed.shapes)) is not None:
+                    layout = variant.layout(0, sizes)
+                    if (outputs := variant.run(layout, feed.arrays, workspace, supervisor)) is not None:
+                        others = [pair for pair in known if pair[0] in self.linked]
+                        self._by_shapes.put(key, ((variant, layout), *others))
+                        return outputs, variant.build.structure, variant
+                if is_new:
+                    # Chance, or a rounding unlike the reference's, took this run off the path built for it.
+                    return *building.evaluate(self.source.model(), feed.request, _on_host(examples)), None
+                tried.append(variant)
+        except ModelError as error:
+            given = ", ".join(f"{example.dtype.name}{list(example.shape)}" for example in examples)
+            raise InputError(f"the model cannot take these inputs ({given}): {error}") from error
+
+    def close(self) -> None:
+        for variant in self.linked:
+            variant.close()
+        self.linked = ()
+        self._by_shapes.clear()
+        self.source.close()
+
+    def _next_variant(
+        self, feed: Feed, examples: Sequence[Example], tried: list[Variant]
+    ) -> tuple[Variant, bool]:
+        """One that may serve `feed`: from memory, else from the cache, else newly built."""
+        family = building.family_of(feed.request, examples)
+
+        def serves(build: Build) -> bool:
+            return admitted_sizes(build, feed.shapes) is not None and has_pinned_content(
+                build.plan, feed.arrays
+            )
+
+        if variant := self._untried(family, tried, serves):
+            return variant, False
+        with self._building:
+            if variant := self._untried(family, tried, serves):
+                return variant, False
+            seen = {variant.identity for variant in (*self.linked, *tried)}
+            if found := self._shelf.find(
+                family, lambda build, identity: identity not in seen and serves(build)
+            ):
+                return self.link(*found), False
+            return self.link(*self._build(feed.request, _on_host(examples))), True
+
+    def _untried(self, family: Family, tried: list[Variant], serves: Any) -> Variant | None:
+        return next(
+            (v for v in self.linked if v.build.family == family and v not in tried and serves(v.build)), None
+        )
+
+    def _build(self, request: Request, examples: Sequence[Example]) -> tuple[Shelved, int | None]:
+        kept = self._shelf.keep(building.build(self.source.model(), request, examples, self.targets))
+        if self.source.is_large:
+            self.source.forget_model()
+            gc.collect()  # Graphs are cyclic, and hold the unpacked weights.
+        return kept
+
+    def _after_fork(self) -> None:
+        self._building = threading.RLock()
+
+
+def _on_host(examples: Sequence[Example]) -> list[Example]:
+    return [replace(example, content=np.asarray(example.content)) for example in examples]

@@ -102,7 +102,7 @@ def find_operator(call: Call) -> Operator | None:
     return next((op for op in reversed(known) if op.since <= call.version), known[0]) if known else None
 
 
-def operator_names() -> dict[str, list[str]]:
+def supported_operators() -> dict[str, list[str]]:
     """The implemented operators of each domain."""
     domains = sorted({domain for domain, _ in _operators})
     return {domain: sorted(name for home, name in _operators if home == domain) for domain in domains}

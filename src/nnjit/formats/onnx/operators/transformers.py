@@ -80,7 +80,7 @@ def self_attention(
     qkv_hidden_sizes: Ints = (),
     scale: float = 0.0,
     unidirectional: int = 0,
-) -> tuple[Value, Value | None]:
+) -> tuple[Value, ...]:
     parts = split(plus(matmul(x, weights), bias), -1, qkv_hidden_sizes or [weights.shape[-1] // 3] * 3)
     return _attend_with_past(
         parts, past, padding, score_bias, num_heads, mask_filter_value, scale, unidirectional
@@ -105,7 +105,7 @@ def quantized_self_attention(
     past_present_share_buffer: Literal[0] = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
-) -> tuple[Value, Value | None]:
+) -> tuple[Value, ...]:
     projected = scaled_integer_matmul(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     parts = split(projected, -1, [weights.shape[-1] // 3] * 3)
     return _attend_with_past(parts, past, padding, None, num_heads, mask_filter_value, scale, unidirectional)
@@ -230,14 +230,15 @@ def _attend_with_past(
     hidden: float,
     scale: float,
     is_causal: int,
-) -> tuple[Value, Value | None]:
+) -> tuple[Value, ...]:
     """For a past, and a present, that hold keys and values in one tensor."""
     q, k, v = (split_heads(part, heads) for part in parts)
     if past:
         past_key, past_value = (squeeze(half, 0) for half in split(past, 0, [1, 1]))
         k, v = appended(past_key, k), appended(past_value, v)
     mask = _mask(q, k, padding, score_bias, hidden, k.shape[2] - q.shape[2] if is_causal else None)
-    return join_heads(attend(q, k, v, mask, scale or None)), stack([k, v], 0) if k.shape == v.shape else None
+    present = [stack([k, v], 0)] if k.shape == v.shape else []
+    return join_heads(attend(q, k, v, mask, scale or None)), *present
 
 
 def _mask(

@@ -1,0 +1,58 @@
+"""Writes docs/operators.md from the importers' tables: `python -m tests.operator_page`."""
+
+import textwrap
+from pathlib import Path
+
+import onnx
+
+from nnjit.formats import onnx as onnx_format
+from nnjit.formats import tflite
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+
+TEMPLATE = """\
+# Operators
+
+`python -m tests.operator_page` writes this page from the code and from onnx {version}. A model that needs
+anything else gets one `UnsupportedError` that lists all of it, and `custom_ops` can supply what is missing.
+`net.placement` says which backend runs each node. [Model formats](formats.md) has the details of each format.
+
+## ONNX
+
+{onnx}
+
+## TFLite and Circle
+
+{tflite}
+"""
+
+
+def section(title, names):
+    return f"### {title} ({len(names)})\n\n" + textwrap.fill(
+        " ".join(f"`{name}`" for name in sorted(names)), 110
+    )
+
+
+def page():
+    built_in = onnx_format.supported_operators()
+    rest = [s for s in onnx.defs.get_all_schemas() if s.name not in built_in.get(s.domain, ())]
+    inlined = [s for s in rest if s.has_function or s.has_context_dependent_function]
+    lacking = [f"{s.domain}.{s.name}".lstrip(".") for s in rest if s not in inlined]
+    onnx_sections = [
+        *(section(f"Built in: {domain or 'ai.onnx'}", names) for domain, names in built_in.items()),
+        section("Inlined from ONNX's function bodies", [s.name for s in inlined]),
+        section("Not implemented", lacking),
+    ]
+    titles = {"builtin": "Builtin", "circle": "Circle only", "custom": "Custom"}
+    tflite_sections = [section(titles[kind], names) for kind, names in tflite.supported_operators().items()]
+    return TEMPLATE.format(
+        version=release(), onnx="\n\n".join(onnx_sections), tflite="\n\n".join(tflite_sections)
+    )
+
+
+def release():
+    return ".".join(onnx.__version__.split(".")[:2])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")

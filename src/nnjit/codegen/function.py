@@ -154,9 +154,9 @@ class Module:
         return self._names.setdefault(function.definition(), f"{stem}{len(self._names)}")
 
     def text(self) -> str:
-        bits = self.target.vector_bytes * 8
-        return "\n".join([
-            *sorted(self._declarations),
-            *(f"define i64 @{name}{definition}" for definition, name in self._names.items()),
-            f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
-        ])  # fmt: skip
+        widths = (
+            f'"{kind}-vector-width"="{self.target.vector_bytes * 8}"' for kind in ("prefer", "min-legal")
+        )
+        definitions = (f"define i64 @{name}{definition}" for definition, name in self._names.items())
+        attributes = f"attributes #0 = {{ nounwind {' '.join(widths)} }}"
+        return "\n".join([*sorted(self._declarations), *definitions, attributes])

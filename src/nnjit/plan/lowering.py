@@ -51,8 +51,10 @@ class Lowering(ABC):
         """A product, a window or attention, whose result is not empty."""
 
     def lower(self, graph: Graph) -> None:
-        inputs = [View.dense(Storage("input", index=i), x.type) for i, x in enumerate(graph.inputs)]
-        outputs = [View.dense(Storage("output", index=i), x.type) for i, x in enumerate(graph.outputs)]
+        inputs = [View.dense(Storage("input", x.type.nbytes, i), x.type) for i, x in enumerate(graph.inputs)]
+        outputs = [
+            View.dense(Storage("output", x.type.nbytes, i), x.type) for i, x in enumerate(graph.outputs)
+        ]
         self._lower_graph(graph, inputs, outputs)
 
     def program(self, details: Mapping[str, Any], *last_blobs: Array) -> Program:

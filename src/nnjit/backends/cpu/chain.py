@@ -6,17 +6,22 @@ So no kernel knows of edges. Rows that two bands share slide to the top, and are
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nnjit.backends.cpu.kernels.epilogue import Epilogue
 from nnjit.backends.cpu.kernels.frame import Frame
 from nnjit.backends.cpu.kernels.nest import Nest
-from nnjit.backends.cpu.kernels.scalars import Epilogue
 from nnjit.backends.cpu.kernels.stage import Copy, Region, Stage
 from nnjit.codegen.index import Size, larger, less, smaller
 from nnjit.graph import Dim, Origin, Shape, TensorType, dims, product
 from nnjit.ops.terms import Term, input_term, literal
 from nnjit.plan.views import View
+
+_NO_ROW = -(1 << 40)
+_OVERREAD = 4  # A product's last word may reach this many bytes past a row, with weights of zero.
 
 
 @dataclass(frozen=True)
@@ -48,157 +53,137 @@ class Chain:
     links: tuple[Link, ...]
     target: View
 
+    @property
+    def shapes(self) -> list[Shape]:
+        """Those of the source and of each link's result. A *level* is an index into this list."""
+        return [self.source.shape, *(link.shape for link in self.links)]
+
     def emit(self, k: Frame, tiling: Tiling) -> Dim:
         """Emit one task, and return the number of tasks."""
         *batch, height, _, channels = self.target.shape
-        parts = (
-            dims.ceil_div(height, dims.maximum(tiling.task_rows, 1)) if tiling.task_rows is not None else 1
-        )
+        parts = 1 if tiling.task_rows is None else dims.ceil_div(height, dims.maximum(tiling.task_rows, 1))
         blocks = dims.ceil_div(channels, tiling.block) if tiling.block else 1
         if tiling.blocks_outermost:
             block, *image, part = k.task_indices([blocks, *batch, parts])
         else:
             *image, part, block = k.task_indices([*batch, parts, blocks])
-        first_channel, count = k.dim(block * (tiling.block or 0)), channels
-        if tiling.block:
-            count = (
-                tiling.block
-                if channels % tiling.block == 0
-                else dims.minimum(tiling.block, channels - first_channel)
-            )
-        task_rows = height if tiling.task_rows is None else tiling.task_rows
-        first_row = part * k.size(task_rows)
-        end = first_row + k.size(task_rows)
-        end = end if height % task_rows == 0 or parts == 1 else smaller(end, k.size(height))
-        _Task(
-            k, self, tuple(map(k.dim, image)), (first_channel, count), tiling.band or task_rows, task_rows
-        ).emit(first_row, k.size(height) if parts == 1 else end, is_banded=tiling.band is not None)
+        rows = _share(k.dim(part), tiling.task_rows, height)
+        _Task(k, self, tiling, image, _share(k.dim(block), tiling.block, channels)).emit(*rows)
         return product([*batch, parts, blocks])
+
+
+def _share(index: Dim, length: Dim | None, total: Dim) -> tuple[Dim, Dim]:
+    """The start and the size of part `index`, where all but the last have `length` items."""
+    if length is None:
+        return 0, total
+    return index * length, length if total % length == 0 else dims.minimum(length, total - index * length)
 
 
 class _Task:
     def __init__(
-        self,
-        k: Frame,
-        chain: Chain,
-        image: tuple[Dim, ...],
-        channels: tuple[Dim, Dim],
-        band: Dim,
-        task_rows: Dim,
+        self, k: Frame, chain: Chain, tiling: Tiling, image: Sequence[Size], channels: tuple[Dim, Dim]
     ) -> None:
-        self.k, self.chain, self.image, self.band, self.task_rows = k, chain, image, band, task_rows
-        # For the source and then each link's result: the channels of this task, and the most rows at a time.
-        self.channels, self.capacities = [channels], [band]
-        for link, shape in zip(reversed(chain.links), reversed(self._shapes[:-1]), strict=True):
-            self.channels.insert(0, self.channels[0] if link.stage.is_channelwise else (0, shape[-1]))
+        self.k, self.chain, self.tiling, self.image = k, chain, tiling, tuple(map(k.dim, image))
+        self.height = chain.target.shape[-3]
+        self.task_rows = self.height if tiling.task_rows is None else tiling.task_rows
+        # For each level: this task's channels, and the most rows at a time.
+        self.channels, self.capacities = [channels], [tiling.band or self.task_rows]
+        for link, source in zip(reversed(chain.links), reversed(chain.shapes[:-1]), strict=True):
+            self.channels.insert(0, self.channels[0] if link.stage.is_channelwise else (0, source[-1]))
             low, high = link.stage.source_rows(0, self.capacities[0])
             self.capacities.insert(0, high - low)
-        self.buffers = {index: self._buffer(index) for index in range(1, len(chain.links))}
+        self.buffers = {level: self._buffer(level) for level in range(1, len(chain.links))}
+        self.sliding = [level for level in self.buffers if tiling.band and self._slides(level)]
+        self.held: list[Any] = [k.variable(_NO_ROW)] * (2 * len(self.sliding))
+        """The first row and the end of what each sliding buffer holds."""
 
-    @property
-    def _shapes(self) -> list[Shape]:
-        return [self.chain.source.shape, *(link.shape for link in self.chain.links)]
-
-    def emit(self, first: Size, end: Size, is_banded: bool) -> None:
-        k, last = self.k, len(self.chain.links)
-        if not is_banded:
-            self._produce(last, first, end, {})
+    def emit(self, first_row: Dim, rows: Dim) -> None:
+        k, band, last = self.k, self.tiling.band, len(self.chain.links)
+        first = k.size(first_row)
+        end = first + k.size(rows)
+        if band is None:
+            self._produce(last, first, end)
             return
-        # The rows that each buffer holds; at first, none that any band needs.
-        sliding = [index for index in self.buffers if self._slides(index)]
-        held: list[Any] = [k.variable(-(1 << 40)) for _ in range(2 * len(sliding))]
-        with k.loop(first, end, k.size(self.band), held) as row:
-            is_whole = self.task_rows % self.band == 0 and self.chain.target.shape[-3] % self.band == 0
-            stop = row + k.size(self.band) if is_whole else smaller(row + k.size(self.band), end)
-            state = {index: held[2 * n : 2 * n + 2] for n, index in enumerate(sliding)}
-            self._produce(last, row, stop, state)
-            held[:] = [k.variable(bound) for index in sliding for bound in state[index]]
+        with k.loop(first, end, band, self.held) as row:
+            self._produce(last, row, row + band if rows % band == 0 else smaller(row + band, end))
 
-    def _produce(
-        self, index: int, first: Size, end: Size, held: dict[int, list[Size]], target: View | None = None
-    ) -> None:
-        """Compute rows of link `index`, counted from 1, after those that it needs of the link before."""
-        k, link = self.k, self.chain.links[index - 1]
-        row, rows = k.dim(first), k.dim(end - first)
+    def _produce(self, level: int, first: Size, end: Size, buffer: View | None = None) -> None:
+        """Compute these rows of a level, after those that they need of the level before."""
+        k, links = self.k, self.chain.links
+        link, row, rows = links[level - 1], k.dim(first), k.dim(end - first)
         low, high = link.stage.source_rows(row, row + rows)
-        if index == 1:
+        if level == 1:
             source = self._part(self.chain.source, 0, low, high - low)
         else:
-            self._refill(index - 1, k.size(low), k.size(high), held)
-            source = self.buffers[index - 1].narrow(0, 0, high - low)
-        operands = tuple(self._part(operand, index, row, rows) for operand in link.operands)
-        if target is None:
-            term, target = link.term, self._part(self.chain.target, index, row, rows)
+            self._refill(level - 1, k.size(low), k.size(high))
+            source = self.buffers[level - 1].narrow(0, 0, high - low)
+        operands = tuple(self._part(operand, level, row, rows) for operand in link.operands)
+        if buffer is None:
+            epilogue = Epilogue(link.term, operands, self._part(self.chain.target, level, row, rows))
         else:
-            term = self.chain.links[index].stage.prepare(link.term)
-        height, multiple_of = self.chain.target.shape[-3], None
-        is_level = all(later.stage.source_rows(0, 1) == (0, 1) for later in self.chain.links[index:])
-        if (
-            is_level
-            and isinstance(self.band, int)
-            and isinstance(height, int)
-            and self.task_rows % self.band == 0
-        ):
-            multiple_of = (self.band, height % self.band)
-        epilogue = Epilogue(term, operands, target.narrow(0, 0, rows))
+            epilogue = Epilogue(links[level].stage.prepare(link.term), operands, buffer.narrow(0, 0, rows))
+        block = self.tiling.block if self.channels[level] is self.channels[-1] else None
+        place = self.image, self.channels[level][0], block
         link.stage.emit(
-            k,
-            Region(
-                source, epilogue, self.image, self.channels[index][0], self.capacities[index - 1], multiple_of
-            ),
+            k, Region(source, epilogue, *place, self.capacities[level - 1], self._rows_form(level))
         )
 
-    def _refill(self, index: int, low: Size, high: Size, held: dict[int, list[Size]]) -> None:
-        """Make the buffer after link `index` hold the rows from `low` to `high`."""
-        k, buffer, reader = self.k, self.buffers[index], self.chain.links[index].stage
-        height, width = self.chain.links[index - 1].shape[-3:-1]
-        fresh = low
-        if index in held:
-            old_low, old_high = held[index]
-            fresh = larger(low, old_high)
-            with k.loop(0, fresh - low) as kept:
-                self._map(None, buffer.item(k.dim(kept + low - old_low)), buffer.item(k.dim(kept)))
-            held[index] = [low, high]
+    def _refill(self, level: int, low: Size, high: Size) -> None:
+        """Make a level's buffer hold the rows from `low` to `high`."""
+        k, buffer, reader = self.k, self.buffers[level], self.chain.links[level].stage
+        height, width = self.chain.shapes[level][-3:-1]
+        fresh = self._slide(level, low, high) if level in self.sliding else low
         (top, bottom), (left, right) = reader.window.pads
         first = fresh if top == 0 else smaller(larger(fresh, 0), high)
         end = high if bottom == 0 else larger(smaller(high, k.size(height)), first)
-        inside = buffer.narrow(0, k.dim(first - low), k.dim(end - first))
-        borders = [inside.narrow(1, 0, left), inside.narrow(1, left + width, right)]
-        borders += [buffer.narrow(0, k.dim(a - low), k.dim(b - a)) for a, b in ((fresh, first), (end, high))]
-        for border in borders:
-            self._map(literal(reader.fill, buffer.dtype), None, border)
-        earlier = [n for n in held if n < index]
-        carried: list[Any] = [k.variable(bound) for n in earlier for bound in held[n]]
-        with k.when(less(first, end), carried):
-            self._produce(index, first, end, held, inside.narrow(1, left, width))
-            carried[:] = [k.variable(bound) for n in earlier for bound in held[n]]
-        held.update({n: carried[2 * i : 2 * i + 2] for i, n in enumerate(earlier)})
-
-    def _map(self, term: Term | None, source: View | None, target: View) -> None:
-        if 0 not in target.shape:
-            sources = [source] if source else []
-            Nest.plan(term or input_term(0, target.dtype), (), sources, target, self.k.target.lanes).emit(
-                self.k
-            )
-
-    def _slides(self, index: int) -> bool:
-        """Copying rows from the source again costs no more than sliding them."""
-        window = self.chain.links[index].stage.window
-        return window.spans[0] > window.strides[0] and not isinstance(self.chain.links[index - 1].stage, Copy)
-
-    def _buffer(self, index: int) -> View:
-        reader, channels = self.chain.links[index].stage, self.channels[index][1]
-        width = self._shapes[index][-2] + sum(reader.window.pads[1])
-        room = TensorType(
-            reader.reads, (self.capacities[index], width, dims.round_up(channels, reader.source_granule))
+        above, inside, below = (
+            buffer.narrow(0, k.dim(start - low), k.dim(stop - start))
+            for start, stop in ((fresh, first), (first, end), (end, high))
         )
-        storage = self.k.scratch(room.nbytes)
-        if index == 1 and reader.keeps_planes(self.chain.source):
-            planes = room.with_shape([room.shape[axis] for axis in (0, 2, 1)])
-            return View.dense(storage, planes).transpose((0, 2, 1))
-        return View.dense(storage, room).narrow(2, 0, channels)
+        for border in (above, inside.narrow(1, 0, left), inside.narrow(1, left + width, right), below):
+            self._map(literal(reader.fill, buffer.dtype), [], border)
+        with k.when(less(first, end), self.held):
+            self._produce(level, first, end, inside.narrow(1, left, width))
 
-    def _part(self, view: View, index: int, row: Dim, rows: Dim) -> View:
+    def _slide(self, level: int, low: Size, high: Size) -> Size:
+        """Keep the rows that the last band left, and return the first that is missing."""
+        k, buffer, slot = self.k, self.buffers[level], 2 * self.sliding.index(level)
+        old_low, old_high = self.held[slot : slot + 2]
+        fresh = larger(low, old_high)
+        with k.loop(0, fresh - low) as row:
+            kept = buffer.item(k.dim(row + low - old_low))
+            self._map(input_term(0, buffer.dtype), [kept], buffer.item(k.dim(row)))
+        self.held[slot : slot + 2] = k.variable(low), k.variable(high)
+        return fresh
+
+    def _map(self, term: Term, sources: list[View], target: View) -> None:
+        if 0 not in target.shape:
+            Nest.plan(term, (), sources, target, self.k.target.lanes).emit(self.k)
+
+    def _slides(self, level: int) -> bool:
+        """Copying rows from the source again costs no more than sliding them."""
+        writer, reader = (link.stage for link in self.chain.links[level - 1 : level + 1])
+        return reader.window.spans[0] > reader.window.strides[0] and not isinstance(writer, Copy)
+
+    def _rows_form(self, level: int) -> tuple[int, int] | None:
+        """(m, r) if every band of this level has a multiple of m rows, or r more than one."""
+        keeps_rows = all(link.stage.source_rows(0, 1) == (0, 1) for link in self.chain.links[level:])
+        if not (keeps_rows and isinstance(self.height, int) and isinstance(self.task_rows, int)):
+            return None
+        unit = math.gcd(self.tiling.band or 0, 0 if self.tiling.task_rows is None else self.task_rows)
+        return (unit, self.height % unit) if unit else None
+
+    def _buffer(self, level: int) -> View:
+        reader, channels = self.chain.links[level].stage, self.channels[level][1]
+        width = self.chain.shapes[level][-2] + sum(reader.window.pads[1])
+        room = TensorType(reader.reads, (self.capacities[level], width, channels))
+        storage = self.k.scratch(room.nbytes + _OVERREAD)
+        if level == 1 and reader.keeps_planes(self.chain.source):
+            planes = room.with_shape((self.capacities[level], channels, width))
+            return View.dense(storage, planes).transpose((0, 2, 1))
+        return View.dense(storage, room)
+
+    def _part(self, view: View, level: int, row: Dim, rows: Dim) -> View:
         for position in self.image:
             view = view.item(position)
-        return view.narrow(0, row, rows).narrow(2, *self.channels[index])
+        return view.narrow(0, row, rows).narrow(2, *self.channels[level])

@@ -101,7 +101,7 @@ class CpuSchedule:
                     if remaining <= 0:
                         raise TimeoutError("the run took longer than its timeout")
                     state[Run.PAUSE] = min(_PAUSE_NS, remaining * 1e9)
-                position = self._executable.walk(state.ctypes.data, position)
+                position = int(self._executable.walk(state.ctypes.data, position))
                 if position <= 0:
                     return position
         finally:

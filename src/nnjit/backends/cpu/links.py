@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.dense import Dense
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.backends.cpu.kernels.sliding import Sliding
-from nnjit.backends.cpu.kernels.stage import POINTWISE, Copy, Stage
+from nnjit.backends.cpu.kernels.stage import POINTWISE, Stage
 from nnjit.codegen.vector import F32, I32
-from nnjit.graph import Array, Dim, Node, Op, Shape, TensorType, Value, product
+from nnjit.graph import Array, DType, Node, Op, Shape, TensorType, Value, product
 from nnjit.ops.functions import extremes
 from nnjit.ops.fused import Fused
 from nnjit.ops.products import MatMul
@@ -26,172 +27,201 @@ from nnjit.plan.views import View
 _EXACT_IN_FLOAT = 2**24
 
 
+def core_of(node: Node) -> Op:
+    return node.op.core if isinstance(node.op, Fused) else node.op
+
+
+@dataclass(frozen=True)
 class Layer:
     """A node seen as work on pictures: [*batch, rows, columns, channels]."""
 
-    def __init__(self, machine: Machine, lowering: Lowering, node: Node) -> None:
-        self.machine, self.lowering, self.node = machine, lowering, node
-        self.core: Op = node.op.core if isinstance(node.op, Fused) else node.op
-        self.arity = 1 if isinstance(self.core, Pool) else 2
-        self.x = node.inputs[0]
-        self.window = POINTWISE if isinstance(self.core, MatMul) else self.core.window  # type: ignore[attr-defined]
-        self.is_depthwise = (
-            isinstance(self.core, Conv) and self.core.groups > 1 and node.inputs[1].shape[-2] == 1
+    node: Node
+    window: Window
+    unit_axis: int | None
+    """The axis of size 1 that makes its tensors pictures."""
+    groups: int = 1
+    fill: int = 0
+
+    @staticmethod
+    def of(node: Node) -> Layer:
+        core = core_of(node)
+        if not isinstance(core, Conv | Pool):
+            return Layer(node, POINTWISE, -2)
+        layer = Layer(node, core.window, None, *((core.groups, core.fill) if isinstance(core, Conv) else ()))
+        if len(core.window.kernel) == 2:
+            return layer
+        # A lone axis is a row for sliding windows, and a column for products, whose tiles span rows.
+        axis = 0 if layer.is_depthwise or isinstance(core, Pool) else 1
+
+        def widened(items: tuple[Any, ...], unit: Any) -> tuple[Any, ...]:
+            return (*items[:axis], unit, *items[axis:])
+
+        window = core.window
+        steps = [widened(items, 1) for items in (window.kernel, window.strides, window.dilations)]
+        return replace(
+            layer,
+            window=Window(steps[0], steps[1], steps[2], widened(window.pads, (0, 0))),
+            unit_axis=axis - 3,
         )
-        # A lone axis is a column for products, which tile along rows, and a row for sliding windows.
-        slides = self.is_depthwise or isinstance(self.core, Pool)
-        self.unit_axis = (
-            -2 if isinstance(self.core, MatMul) else None if self.x.rank == 4 else -3 if slides else -2
-        )
-        if len(self.window.kernel) == 1:
-            fields = (self.window.kernel, self.window.strides, self.window.dilations, self.window.pads)
-            padded = [
-                (*f, unit) if self.unit_axis == -2 else (unit, *f)
-                for f, unit in zip(fields, (1, 1, 1, (0, 0)), strict=True)
-            ]
-            self.window = Window(*padded)  # type: ignore[arg-type]
-        self.shape = self._picture_shape(node.output.shape)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.node.inputs[0].shape[-1] == self.groups == self.node.output.shape[-1]
+
+    @property
+    def shape(self) -> Shape:
+        return self._picture_shape(self.node.output.shape)
 
     @property
     def source_shape(self) -> Shape:
-        return (*self.shape[:-3], *self._picture_shape(self.x.shape)[-3:])
+        return (*self.shape[:-3], *self._picture_shape(self.node.inputs[0].shape)[-3:])
 
     def picture(self, view: View) -> View:
         result = view.reshape(self._picture_shape(view.shape))
         assert result, "adding an axis of size 1 needs no copy"
         return result
 
-    def links(self) -> list[Link]:
-        node = self.node
-        inner = self.core.infer(*(value.type for value in node.inputs[: self.arity]))
-        assert isinstance(inner, TensorType)
-        term = node.op.epilogue if isinstance(node.op, Fused) else input_term(0, inner.dtype)
-        extras = (self.lowering.in_memory(self.lowering.view(value)) for value in node.inputs[self.arity :])
-        operands = tuple(self.picture(view.broadcast(inner.shape)) for view in extras)
-        taps: Dim = product(self.window.kernel) * (1 if self.arity == 1 else 2 * node.inputs[1].shape[-2])
-        last = Link(
-            Copy(View.temporary(inner), 1),
-            self.shape,
-            term,
-            operands,
-            node.op.name,
-            node.origins,
-            inner.size * taps,
-        )
-        if isinstance(self.core, Pool):
-            return self._pool(self.core, last)
-        return (
-            self._depthwise(last)
-            if self.is_depthwise and self.x.shape[-1] == self.shape[-1]
-            else self._dense(last)
-        )
-
     def _picture_shape(self, shape: Shape) -> Shape:
         if self.unit_axis is None:
             return shape
         return (*shape[: self.unit_axis + 1], 1, *shape[self.unit_axis + 1 :])
 
-    def _pool(self, pool: Pool, last: Link) -> list[Link]:
-        stage = Sliding(
-            self.machine,
-            self.window,
-            self.x.dtype,
-            self.shape[-1],
-            "add" if pool.function == "sum" else "max",
-        )
-        stage.fill = 0 if pool.function == "sum" else extremes(self.x.dtype)[0]
-        return [replace(last, stage=stage)]
 
-    def _depthwise(self, last: Link) -> list[Link]:
-        w, dtype = self.node.inputs[1], self.x.dtype
-        if dtype.itemsize == 1:  # Floats have the quickest multiply-add, and are exact for sums this small.
-            is_exact = (
-                w.is_constant
-                and 255 * np.abs(w.array.astype(I32)).sum((*range(w.rank - 1),)).max() < _EXACT_IN_FLOAT
-            )
-            dtype = F32 if is_exact else I32
-            last = _with_result(last, input_term(0, dtype).cast(I32))
-        shape = (*self.window.kernel, self.shape[-1])
-        weights = (
-            View.of_array(w.array.astype(dtype).reshape([int(n) for n in shape]))
-            if w.is_constant
-            else self._dense_view(w, dtype).reshape(shape)
-        )
-        return [
-            replace(
-                last, stage=self._padded(Sliding(self.machine, self.window, dtype, shape[-1], "fma", weights))
-            )
-        ]
+class Linker:
+    """Makes the links of one layer."""
 
-    def _dense(self, last: Link) -> list[Link]:
-        w, target = self.node.inputs[1], self.machine.target
-        groups = self.core.groups if isinstance(self.core, Conv) else 1
-        is_conv, is_narrow = isinstance(self.core, Conv), self.x.dtype.itemsize == 1
-        arithmetic = Arithmetic.plain(target, I32 if is_narrow else self.x.dtype)
+    def __init__(self, machine: Machine, lowering: Lowering, layer: Layer) -> None:
+        self.machine, self.lowering, self.layer = machine, lowering, layer
+        node, self.core = layer.node, core_of(layer.node)
+        arity = 1 if isinstance(self.core, Pool) else 2
+        self.x, self.w, self.extras = node.inputs[0], node.inputs[arity - 1], node.inputs[arity:]
+        self.is_narrow = self.x.dtype.itemsize == 1
+        dtype = I32 if self.is_narrow and arity == 2 else self.x.dtype
+        self.term = node.op.epilogue if isinstance(node.op, Fused) else input_term(0, dtype)
+        views = (lowering.in_memory(lowering.view(value)) for value in self.extras)
+        self.operands = [layer.picture(view.broadcast(node.output.shape)) for view in views]
+
+    def links(self) -> list[Link]:
+        layer, node = self.layer, self.layer.node
+        taps = product(layer.window.kernel)
+        if isinstance(self.core, Pool):
+            first, stage = self._pool(self.core)
+        else:
+            taps *= 2 * self.w.shape[-2]
+            first, stage = (None, self._depthwise()) if layer.is_depthwise else self._dense()
+        last = Link(stage, layer.shape, self.term, tuple(self.operands), node.op.name, node.origins)
+        last = replace(last, flops=node.output.size * taps)
+        return [replace(first, origins=node.origins), last] if first else [last]
+
+    def _pool(self, pool: Pool) -> tuple[Link | None, Stage]:
+        """A large window is one pass along the rows and one along the columns."""
+        window, shape, dtype = self.layer.window, self.layer.shape, self.x.dtype
+        function, fill = ("add", 0) if pool.function == "sum" else ("max", extremes(dtype)[0])
+
+        def stage(axes: list[int]) -> Stage:
+            kernel, strides, gaps = (
+                [items[axis] if axis in axes else 1 for axis in range(2)]
+                for items in (window.kernel, window.strides, window.dilations)
+            )
+            pads = [window.pads[axis] if axis in axes else (0, 0) for axis in range(2)]
+            return Sliding(
+                self.machine, Window.of(kernel, strides, gaps, pads), dtype, shape[-1], function, fill
+            )
+
+        height, width = window.kernel
+        if height * width < 2 * (window.strides[0] * width + height):
+            return None, stage([0, 1])
+        return Link(stage([1]), (*self.layer.source_shape[:-2], *shape[-2:]), input_term(0, dtype)), stage(
+            [0]
+        )
+
+    def _depthwise(self) -> Stage:
+        layer, dtype = self.layer, I32 if self.is_narrow else self.x.dtype
+        if self.is_narrow and self.w.is_constant and self._largest_sum() < _EXACT_IN_FLOAT / 2:
+            dtype = F32  # It has the quickest multiply-add, and is exact for sums this small.
+            self._take_float_sums()
+        weights = self._dense_view(self.w, dtype).reshape((*layer.window.kernel, layer.groups))
+        return Sliding(self.machine, layer.window, dtype, layer.groups, "fma", layer.fill, weights)
+
+    def _dense(self) -> tuple[Link | None, Stage]:
+        layer, w, target = self.layer, self.w, self.machine.target
+        is_batched = isinstance(self.core, MatMul) and product(w.shape[:-2]) != 1
         pixels = product(
-            self.shape[:-1] if self.window == POINTWISE and w.rank == 2 + 2 * is_conv else self.shape[-3:-1]
+            layer.shape[:-1] if layer.window == POINTWISE and not is_batched else layer.shape[-3:-1]
         )
-        if not w.is_constant or not w.size or (not is_conv and product(w.shape[:-2]) != 1):
-            view = (
-                self._dense_view(w, arithmetic.right)
-                if is_conv or is_narrow
-                else self.lowering.with_dense_rows(self.lowering.view(w))
-            )
-            matrix = (
-                view.reshape((product(w.shape[:-1]), w.shape[-1]))
-                if is_conv
-                else view.broadcast((*self.shape[:-3], *w.shape[-2:]))
-            )
-            assert matrix
-            return [
-                replace(
-                    last,
-                    stage=self._padded(Dense(self.machine, arithmetic, self.window, matrix, groups, pixels)),
-                )
-            ]
-        weights = w.array.reshape(*self.window.kernel, *w.array.shape[-2:])
-        if is_narrow:
-            return self._integer_dense(last, weights, groups, pixels)
-        is_plain = groups == 1 and self.x.dtype == F32
-        if is_plain and (
-            tile := winograd.choose_tile(self.machine, self.window, self.shape, weights.shape[-2])
+        arithmetic, fill = Arithmetic.plain(target, I32 if self.is_narrow else self.x.dtype), layer.fill
+        if is_batched or not w.is_constant or w.size == 0:
+            matrices = self._strided_weights(arithmetic.right)
+            return None, Dense(self.machine, arithmetic, layer.window, matrices, layer.groups, pixels, fill)
+        weights = w.array.reshape(*layer.window.kernel, *w.array.shape[-2:])
+        if self.is_narrow:
+            arithmetic = Arithmetic.of_integers(target, weights)
+        is_exact = not self.is_narrow or 4 * self._largest_sum() < 2**31
+        if (
+            layer.groups == 1
+            and is_exact
+            and (tile := winograd.choose_tile(arithmetic, layer.window, layer.shape, weights))
         ):
-            inward = winograd.TransformTiles(self.machine, tile, self.window, self.shape, weights.shape[-2])
-            first = Link(inward, inward.shape, input_term(0, F32), label="Winograd", origins=last.origins)
-            return [
-                first,
-                replace(last, stage=winograd.MultiplyTiles(self.machine, tile, weights, self.shape)),
-            ]
-        return [replace(last, stage=Dense(self.machine, arithmetic, self.window, weights, groups, pixels))]
-
-    def _integer_dense(self, last: Link, weights: Array, groups: int, pixels: Dim) -> list[Link]:
-        arithmetic = Arithmetic.of_integers(self.machine.target, weights)
-        stage = self._padded(Dense(self.machine, arithmetic, self.window, weights, groups, pixels))
-        if arithmetic.left.itemsize > 1 or arithmetic.left == self.x.dtype:
-            return [replace(last, stage=stage)]
-        # The instruction wants the other signedness: shift the activations by 128, and correct the sums.
-        shift = 128 if arithmetic.left == np.uint8 else -128
-        stage.fill, stage.flips_sign = stage.fill + shift, True
-        correction = (-shift * weights.sum((0, 1, 2), np.int64)).astype(I32)
-        last = _with_result(last, input_term(0, I32) + input_term(len(last.operands) + 1, I32))
-        return [
-            replace(
-                last, stage=stage, operands=(*last.operands, View.of_array(correction).broadcast(self.shape))
+            inward = winograd.TransformTiles(
+                arithmetic, tile, layer.window, layer.shape, weights.shape[-2], fill
             )
-        ]
+            first = Link(inward, inward.shape, input_term(0, arithmetic.left), label="Winograd")
+            return first, winograd.MultiplyTiles(arithmetic, tile, weights, layer.shape)
+        stage = Dense(self.machine, arithmetic, layer.window, weights, layer.groups, pixels, fill)
+        if arithmetic.left.itemsize == 1 and arithmetic.left != self.x.dtype:
+            self._flip_sign(stage, weights)
+        return None, stage
 
-    def _padded(self, stage: Stage) -> Stage:
-        stage.fill = self.core.fill if isinstance(self.core, Conv) else 0
-        return stage
+    def _strided_weights(self, dtype: DType) -> View:
+        w = self.w
+        if isinstance(self.core, Conv):
+            return replace(
+                self._dense_view(w, dtype),
+                shape=(product(w.shape[:-1]), w.shape[-1]),
+                strides=(w.shape[-1], 1),
+            )
+        view = (
+            self.lowering.with_dense_rows(self.lowering.view(w))
+            if w.dtype == dtype
+            else self._dense_view(w, dtype)
+        )
+        return view.broadcast((*self.layer.shape[:-3], *w.shape[-2:]))
 
-    def _dense_view(self, value: Value, dtype: np.dtype) -> View:
+    def _flip_sign(self, stage: Stage, weights: Array) -> None:
+        """The instruction wants the other signedness: shift the activations by 128, and correct the sums."""
+        shift = 128 if stage.reads == np.uint8 else -128
+        stage.fill, stage.flips_sign = stage.fill + shift, True
+        correction = self._operand((-shift * weights.sum((0, 1, 2), np.int64)).astype(I32))
+        self.term = self.term.substitute({0: input_term(0, I32) + correction})
+
+    def _take_float_sums(self) -> None:
+        """Where the epilogue would convert the sums back, with or without a small bias, it need not."""
+        integers, floats = input_term(0, I32), input_term(0, F32)
+        shortcuts = {integers: floats.cast(I32), floats.cast(I32).cast(F32): floats}
+        for index, bias in enumerate(self.extras, 1):
+            if (
+                bias.is_constant
+                and bias.dtype == I32
+                and np.abs(bias.array, dtype="d").max() < _EXACT_IN_FLOAT / 2
+            ):
+                biased = (floats.cast(I32) + input_term(index, I32)).cast(F32)
+                shortcuts[biased] = floats + self._operand(bias.array.astype(F32))
+        self.term = self.term.rewrite(lambda term: shortcuts.get(term, term))
+
+    def _operand(self, content: Array) -> Term:
+        self.operands.append(
+            self.layer.picture(View.of_array(content).broadcast(self.layer.node.output.shape))
+        )
+        return input_term(len(self.operands), content.dtype)
+
+    def _largest_sum(self) -> int:
+        return 255 * int(np.abs(self.w.array, dtype=I32).reshape(-1, self.w.array.shape[-1]).sum(0).max())
+
+    def _dense_view(self, value: Value, dtype: DType) -> View:
+        if value.is_constant and value.size != 0:
+            return View.of_array(np.array(value.array, dtype, order="C"))
         result = View.temporary(TensorType(dtype, value.shape))
         if 0 not in value.shape:
-            self.lowering.emit_map(
-                input_term(0, value.dtype).cast(dtype), (), [self.lowering.view(value)], result
-            )
+            term = input_term(0, value.dtype).cast(dtype)
+            self.lowering.emit_map(term, (), [self.lowering.view(value)], result)
         return result
-
-
-def _with_result(link: Link, result: Term) -> Link:
-    return replace(link, term=link.term.substitute({0: result}))

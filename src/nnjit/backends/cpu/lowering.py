@@ -11,12 +11,11 @@ from nnjit.backends.cpu.chain import Link
 from nnjit.backends.cpu.kernels.attention import emit_attention
 from nnjit.backends.cpu.kernels.frame import Frame, Machine
 from nnjit.backends.cpu.kernels.nest import Nest
-from nnjit.backends.cpu.links import Layer
+from nnjit.backends.cpu.links import Layer, Linker, core_of
 from nnjit.backends.cpu.sequences import cut
 from nnjit.codegen.function import Module
 from nnjit.graph import Dim, Graph, Node, Value, dims, product
 from nnjit.ops.elementwise import Map
-from nnjit.ops.fused import Fused
 from nnjit.ops.products import Attention
 from nnjit.ops.terms import Term, input_term
 from nnjit.ops.windows import Conv, Pool
@@ -53,12 +52,12 @@ class CpuLowering(Lowering):
         if isinstance(node.op, Attention):
             self._emit_attention(node.op, node)
             return
-        layer = Layer(self.machine, self, node)
-        source, links = self._waiting.pop(layer.x, None) or (
-            layer.picture(self.view(layer.x)).broadcast(layer.source_shape),
-            [],
-        )
-        links += layer.links()
+        layer = Layer.of(node)
+        if node.inputs[0] in self._waiting:
+            source, links = self._waiting.pop(node.inputs[0])
+        else:
+            source, links = layer.picture(self.view(node.inputs[0])).broadcast(layer.source_shape), []
+        links += Linker(self.machine, self, layer).links()
         if self._is_continued(node.output, layer, graph):
             self._waiting[node.output] = source, links
             return
@@ -83,8 +82,7 @@ class CpuLowering(Lowering):
             or 0 in reader.outputs[0].shape
         ):
             return False
-        core = reader.op.core if isinstance(reader.op, Fused) else reader.op
-        return isinstance(core, Conv | Pool) and Layer(self.machine, self, reader).source_shape == layer.shape
+        return isinstance(core_of(reader), Conv | Pool) and Layer.of(reader).source_shape == layer.shape
 
     def _emit_attention(self, op: Attention, node: Node) -> None:
         batch, (length, width) = node.output.shape[:-2], node.output.shape[-2:]

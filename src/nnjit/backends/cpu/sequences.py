@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from nnjit.backends.cpu.chain import Chain, Link, Tiling
 from nnjit.backends.cpu.kernels.frame import Machine
@@ -41,9 +42,9 @@ def cut(
 
 def _may_chain(links: Sequence[Link]) -> bool:
     """Only the last stage may need whole groups of rows, and two products gain nothing from each other."""
-    pairs = list(zip(links, links[1:], strict=False))
     return all(
-        a.stage.row_granule == 1 and (a.stage.is_channelwise or b.stage.is_channelwise) for a, b in pairs
+        a.stage.row_granule == 1 and (a.stage.is_channelwise or b.stage.is_channelwise)
+        for a, b in pairwise(links)
     )
 
 

@@ -74,7 +74,7 @@ class Arithmetic:
         return min(options or [1], key=cost) * self.lanes
 
     def pack(self, matrices: Array, panel: int) -> Array:
-        """[..., depth, columns] to [..., elements]: panel by panel, word by word, zero-padded to whole vectors."""
+        """[..., depth, columns] to [..., elements]: by panel, then by word, padded to whole vectors."""
         *batch, depth, columns = matrices.shape
         words = matrices.reshape(*batch, depth // self.group, self.group, columns).swapaxes(-1, -2)
         padded, whole = -(-columns // self.lanes) * self.lanes, columns // panel * panel

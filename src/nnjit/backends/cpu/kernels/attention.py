@@ -11,10 +11,10 @@ import math
 from nnjit.backends.cpu.kernels import scalars
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import Frame, Tensor
-from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows
+from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows, Tile
 from nnjit.backends.cpu.kernels.nest import Nest
 from nnjit.codegen.index import Size, less
-from nnjit.codegen.vector import F32, Vector
+from nnjit.codegen.vector import F32, Vector, join
 from nnjit.graph import Dim, TensorType, dims, product
 from nnjit.ops.maths import exp_of_nonpositive, expand
 from nnjit.ops.products import Attention
@@ -57,8 +57,10 @@ def emit_attention(
     scores = Tensor(k, _scratch(k, keys.shape[0], block))
     arithmetic, key, total = Arithmetic.plain(k.target, F32), Tensor(k, keys), k.size(keys.shape[0])
 
-    def keep_score(_: Size, row: Size, column: Size, score: Vector) -> None:
-        scores.store([row, column], score + bias.load([row, column], score.lanes) if bias else score)
+    def keep_score(tile: Tile, sums: list[Vector]) -> None:
+        for i, score in enumerate(sums):
+            place = [tile.row + i, tile.column]
+            scores.store(place, score + bias.load(place, score.lanes) if bias else score)
 
     walk = [(k.size(keys.shape[1]), key.strides[1])]
     Product(
@@ -71,8 +73,11 @@ def emit_attention(
 
     value, result, width = Tensor(k, values), Tensor(k, target), values.shape[1]
 
-    def keep_result(_: Size, row: Size, column: Size, sums: Vector) -> None:
-        result.store([row, column], sums * factors.load([0, row], 1).splat(sums.lanes))
+    def keep_result(tile: Tile, sums: list[Vector]) -> None:
+        for i, row in enumerate(sums):
+            result.store(
+                [tile.row + i, tile.column], row * factors.load([0, tile.row + i], 1).splat(row.lanes)
+            )
 
     Product(
         arithmetic,
@@ -106,11 +111,12 @@ def _softmax(k: Frame, scores: Tensor, count: Size, block: int, zero_nan: bool) 
             peaks[i] = peaks[i].extreme("max", scores.load([row + i, 0], block), both_nan=False)
     peak = peaks[0].extreme("max", peaks[1]).extreme("max", peaks[2].extreme("max", peaks[3]))
     term, total = expand(exp_of_nonpositive(_X), k.target.has_fma), [k.full(0, F32, block)]
-    with k.loop(0, count, 1, total) as row:
-        shifted = scores.load([row, 0], block) - peak
-        weight = scalars.evaluate(k, term, block, lambda _: shifted, {})
-        scores.store([row, 0], weight)
-        total[0] += weight
+    for row, unrolled in k.pieces(count, [max(1, 6 * k.target.lanes // block), 1], carried=total):
+        shifted = join([scores.load([row + i, 0], block) - peak for i in range(unrolled)])
+        weights = scalars.evaluate(k, term, shifted.lanes, [shifted].__getitem__, {})
+        scores.store([row, 0], weights)
+        for i in range(unrolled):
+            total[0] += weights.shuffle(range(i * block, (i + 1) * block))
     factor = total[0].like(1) / total[0]
     if zero_nan:
         is_number = total[0].binary("eq", total[0])

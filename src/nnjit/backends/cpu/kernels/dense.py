@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from nnjit.backends.cpu.kernels import scalars
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
-from nnjit.backends.cpu.kernels.frame import Frame, Machine, Tensor
-from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows
+from nnjit.backends.cpu.kernels.epilogue import Writer
+from nnjit.backends.cpu.kernels.frame import LINE, Frame, Machine, Tensor
+from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows, Tile
 from nnjit.backends.cpu.kernels.stage import Region, Stage
 from nnjit.codegen.index import Size, divide
+from nnjit.codegen.vector import Vector
 from nnjit.graph import Array, Dim, dims
 from nnjit.ops.windows import Window
 from nnjit.plan.views import View, coalesce, reshape_all
 
-LONG_EPILOGUE = 8
+_FEWEST_ROWS = 16
 _FEW_CHANNELS = 8
 
 
@@ -30,23 +32,32 @@ class Dense(Stage):
         weights: Array | View,
         groups: int,
         pixels: Dim,
+        fill: int,
     ) -> None:
         """`weights` are a constant [*kernel, depth, columns], or a view [*batch, whole depth, columns]."""
         self.arithmetic, self.window, self.reads = arithmetic, window, arithmetic.left
-        self.source_granule, self.pixels = arithmetic.group, dims.example(pixels)
+        self.fill = fill
+        self._joins_columns = False
         self.is_packed = not isinstance(weights, View)
         if not isinstance(weights, View):
             weights, groups = _merge_groups(weights, groups, arithmetic)
         self.groups, self.columns = groups, weights.shape[-1] // groups
         columns = dims.example(self.columns)
-        self.panel = arithmetic.panel(columns, max(1, self.pixels) if isinstance(pixels, int) else 1 << 10)
+        self.panel = arithmetic.panel(columns, max(1, pixels) if isinstance(pixels, int) else 1 << 10)
         if isinstance(weights, View):
             self.weights, depth = weights, dims.example(weights.shape[-2])
             self.needs_place = weights.rank > 2
         else:
-            spare = -weights.shape[-2] % arithmetic.group
-            padded = np.pad(weights, [(0, 0), (0, 0), (0, spare), (0, 0)]) if spare else weights
-            depth = int(np.prod(padded.shape[:-1]))
+            # Each run is padded to whole words. The longer the runs, the less that wastes.
+            self._joins_columns = (
+                bool(weights.shape[2] % arithmetic.group) and groups == window.dilations[1] == 1
+            )
+            runs = weights.reshape(
+                -1, weights.shape[2] * (weights.shape[1] if self._joins_columns else 1), columns * groups
+            )
+            spare = -runs.shape[1] % arithmetic.group
+            padded = np.pad(runs, [(0, 0), (0, spare), (0, 0)]) if spare else runs
+            depth = padded.shape[0] * padded.shape[1]
             matrices = padded.reshape(depth, groups, columns).swapaxes(0, 1)
             self.weights = View.of_array(arithmetic.pack(matrices, self.panel))
         vectors = -(-columns // arithmetic.lanes) * groups
@@ -58,7 +69,7 @@ class Dense(Stage):
 
     def reads_in_place(self, source: View) -> bool:
         is_near = source.has_dense_rows or self.keeps_planes(source)
-        fits = source.dtype == self.reads and source.shape[-1] % self.source_granule == 0
+        fits = source.dtype == self.reads and source.shape[-1] // self.groups % self.arithmetic.group == 0
         return source.is_memory and is_near and fits and not self.window.is_padded
 
     def keeps_planes(self, source: View) -> bool:
@@ -104,7 +115,7 @@ class Dense(Stage):
         def place(line: Size, row: Size) -> Sequence[Size]:
             return divide(row, count) if wraps else (line, row)
 
-        corner, write = Tensor(k, views[0]), epilogue.with_views(views[1:]).writer(k)
+        corner, writer = Tensor(k, views[0]), Writer(k, epilogue.with_views(views[1:]))
         rows = Rows(
             count * lines if wraps else count,
             lambda line, row: corner.at(*place(line, row)),
@@ -112,25 +123,42 @@ class Dense(Stage):
             1 if wraps else lines,
             multiple_of,
         )
-        share = (channels if isinstance(channels, int) else dims.example(self.columns)) / dims.example(
-            self.columns
-        )
+        columns = self._columns(k, region, group, channels)
+        share = min(1, (region.block or math.inf) / dims.example(self.columns))
         is_resident = self.weight_bytes / self.groups * share <= self._resident
-        Product(
-            self.arithmetic,
-            rows,
-            self._columns(k, region, group, channels),
-            lambda line, row, column, sums: write([*place(line, row), column], sums),
-            finishes_in_loop=scalars.cost(epilogue.term) > LONG_EPILOGUE,
-            rows_outermost=is_resident,
-            prefetch_for=None if is_resident else rows.count if isinstance(rows.count, int) else 16,
-        ).emit(k)
+        # With the rows outermost, each panel fetches its share of the next tile's rows.
+        streams = is_resident and k.is_far(source) and self.window.kernel == (1, 1) and source.has_dense_rows
+        row_bytes = dims.example(source.shape[-1]) * source.dtype.itemsize
+        share_bytes = -(-row_bytes // math.ceil(dims.example(self.columns) * share / self.panel))
+
+        def begin(tile: Tile) -> None:
+            for i in range(tile.height):
+                writer.prefetch([*place(tile.line, tile.row + i), tile.column], tile.width)
+                ahead = (
+                    rows.start(tile.line, tile.row + tile.height + i)
+                    + divide(tile.column, self.panel)[0] * share_bytes
+                )
+                for offset in range(
+                    0, min(share_bytes, 8 * LINE) if streams and row_bytes >= LINE else 0, LINE
+                ):
+                    (ahead + offset).prefetch()
+
+        def finish(tile: Tile, sums: list[Vector]) -> None:
+            writer.write_tile(lambda i: [*place(tile.line, tile.row + i), tile.column], sums)
+
+        fewest = None if is_resident else rows.count if isinstance(rows.count, int) else _FEWEST_ROWS
+        Product(self.arithmetic, rows, columns, finish, begin, is_resident, fewest).emit(k)
 
     def _walk(self, k: Frame, source: View) -> list[tuple[Size, Size]]:
         group = self.arithmetic.group
         gaps = [a * b for a, b in zip(self.window.dilations, source.strides, strict=False)]
-        shape = (*self.window.kernel, dims.ceil_div(source.shape[-1], group))
-        taps = replace(source, shape=shape, strides=(*gaps, source.strides[-1] * group))
+        (height, width), depth = self.window.kernel, source.shape[-1]
+        width, depth = (1, width * depth) if self._joins_columns else (width, depth)
+        shape, step = (
+            (height, width, dims.ceil_div(depth, group)),
+            source.strides[-1] if group == 1 else group,
+        )
+        taps = replace(source, shape=shape, strides=(*gaps, step))
         (taps,), _ = coalesce([taps], [None] * 3)
         sizes = zip(taps.shape, taps.strides, strict=True)
         return [(k.size(count), k.size(stride * source.dtype.itemsize)) for count, stride in sizes] or [
@@ -154,12 +182,10 @@ class Dense(Stage):
 
 
 def _merge_groups(weights: Array, groups: int, arithmetic: Arithmetic) -> tuple[Array, int]:
-    """Join narrow groups into block-diagonal ones that fill a vector, and whole words."""
+    """Join narrow groups into block-diagonal ones that fill a vector."""
     depth, width = weights.shape[-2], weights.shape[-1] // groups
     divisors = [n for n in range(1, groups + 1) if groups % n == 0]
-    joined = next(
-        (n for n in divisors if n * width >= arithmetic.lanes and n * depth % arithmetic.group == 0), groups
-    )
+    joined = next((n for n in divisors if n * width >= arithmetic.lanes), groups)
     if joined == 1:
         return weights, groups
     split = weights.reshape(*weights.shape[:-1], groups // joined, joined, width)

@@ -60,7 +60,7 @@ class Frame(Kernel):
             return dim
         total: Size = 0
         for atoms, factor in dim.terms.items():
-            total += math.prod(map(self._atom, atoms), start=factor)  # type: ignore[arg-type]
+            total += math.prod(map(self._atom, atoms), start=factor)
         return total
 
     def dim(self, size: Size) -> Dim:
@@ -89,6 +89,13 @@ class Frame(Kernel):
         self._scratch[storage] = self.scratch_bytes
         self.scratch_bytes += dims.round_up(nbytes, LINE)
         return storage
+
+    def is_far(self, view: View) -> bool:
+        """Whether it is part of a tensor too large to be in the core's own cache."""
+        return (
+            view.storage.space != "scratch"
+            and dims.example(view.storage.nbytes) > self.machine.caches.l2 // 2
+        )
 
     def pointer(self, view: View) -> Pointer:
         offset = view.offset * view.dtype.itemsize

@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import LINE, Frame
 from nnjit.codegen.index import Size, divide
 from nnjit.codegen.memory import Pointer
-from nnjit.codegen.vector import Vector
+from nnjit.codegen.vector import Vector, join
 
 Walk = Sequence[tuple[Size, Size]]
 """How to step through a row: nested (count, stride in bytes), outermost first, in words."""
@@ -47,8 +48,12 @@ class Columns:
     """The width of the last panel, where a run-time `count` may include it."""
 
 
-Finish = Callable[[Size, Size, Size, Vector], None]
-"""Takes a line, a row, a column and the sums from that column on."""
+class Tile(NamedTuple):
+    line: Size
+    row: Size
+    height: int
+    column: Size
+    width: int
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,10 @@ class Product:
     arithmetic: Arithmetic
     rows: Rows
     columns: Columns
-    finish: Finish
-    finishes_in_loop: bool = False
-    """For a long epilogue: less code, and no spills."""
+    finish: Callable[[Tile, list[Vector]], None]
+    """Takes a tile's sums, one vector for each row."""
+    begin: Callable[[Tile], None] = lambda tile: None
+    """A chance to prefetch."""
     rows_outermost: bool = False
     """For a right operand that stays in cache, so that the rest streams through once."""
     prefetch_for: int | None = None
@@ -68,17 +74,18 @@ class Product:
         if self.rows_outermost:
             for line, row, height in self._row_tiles(k, self.columns.panel):
                 for column, width in self._panels(k):
-                    self._tile(k, line, row, height, column, width)
+                    self._multiply(k, Tile(line, row, height, column, width))
         else:
             for column, width in self._panels(k):
                 for line, row, height in self._row_tiles(k, width):
-                    self._tile(k, line, row, height, column, width)
+                    self._multiply(k, Tile(line, row, height, column, width))
 
     def _panels(self, k: Frame) -> Iterator[tuple[Size, int]]:
         widths = dict.fromkeys([self.columns.panel, self.arithmetic.lanes, 1])
         return k.pieces(self.columns.count, list(widths), self.columns.leftover)
 
     def _row_tiles(self, k: Frame, width: int) -> Iterator[tuple[Size, Size, int]]:
+        leftover: int | None
         tallest, leftover = self.arithmetic.tile_rows(width), None
         if self.rows.multiple_of and self.rows.multiple_of[0] % tallest == 0:
             leftover = self.rows.multiple_of[1] % tallest
@@ -87,60 +94,38 @@ class Product:
             for row, height in k.even_pieces(self.rows.count, list(heights), leftover):
                 yield line, row, height
 
-    def _tile(self, k: Frame, line: Size, row: Size, height: int, column: Size, width: int) -> None:
+    def _multiply(self, k: Frame, tile: Tile) -> None:
         arithmetic, columns, lanes = self.arithmetic, self.columns, self.arithmetic.lanes
-        widths = [min(lanes, width - start) for start in range(0, width, lanes)]
-        depth: Size = math.prod(count for count, _ in self.rows.walk)  # type: ignore[misc]
-        word = arithmetic.sums.itemsize
-        if columns.stride is None:
-            panel, stride, loaded = (
-                columns.start + column * depth * word,
-                len(widths) * lanes * word,
-                [lanes] * len(widths),
-            )
-        else:
-            panel, stride, loaded = columns.start + column * word, columns.stride, widths
-        lefts = [self.rows.start(line, row + i) for i in range(height)]
-        sums = [k.full(0, arithmetic.sums, n) for _ in range(height) for n in loaded]
-        prefetch = self._prefetcher(panel, stride, depth, line * self.rows.count + row, height)
+        widths = [min(lanes, tile.width - start) for start in range(0, tile.width, lanes)]
+        depth: Size = math.prod(count for count, _ in self.rows.walk)
+        word, stride = arithmetic.sums.itemsize, columns.stride
+        if stride is None:
+            widths, stride = [lanes] * len(widths), len(widths) * lanes * word
+        panel = columns.start + tile.column * word * (depth if columns.stride is None else 1)
+        lefts = [self.rows.start(tile.line, tile.row + i) for i in range(tile.height)]
+        sums = [k.full(0, arithmetic.sums, width) for _ in lefts for width in widths]
+        prefetch = self._prefetcher(panel, stride, depth, tile.line * self.rows.count + tile.row, tile.height)
+        self.begin(tile)
 
         *outer, (count, step) = self.rows.walk
+        unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else _UNROLL
         with k.loops([n for n, _ in outer], sums) as counters:
-            offset, done = (
-                sum(i * s for i, (_, s) in zip(counters, outer, strict=True)),
-                _linear(counters, outer),
-            )
-            unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else _UNROLL
+            offset = sum(counter * gap for counter, (_, gap) in zip(counters, outer, strict=True))
             for at, length in k.pieces(count, [unroll, 1], carried=sums):
-                position = done * count + at
+                position = _linear(counters, outer) * count + at
                 prefetch(position, length)
                 words = [arithmetic.words(left + (offset + at * step), length, step) for left in lefts]
                 for u in range(length):
                     right = panel + (position + u) * stride
                     vectors = [
-                        (right + j * lanes * word).load(arithmetic.sums, n) for j, n in enumerate(loaded)
+                        (right + j * lanes * word).load(arithmetic.sums, n) for j, n in enumerate(widths)
                     ]
-                    for i in range(height):
-                        scalar = words[i](u)
+                    for i, row_words in enumerate(words):
+                        scalar = row_words(u)
                         for j, vector in enumerate(vectors, i * len(vectors)):
                             sums[j] = arithmetic.accumulate(sums[j], scalar.first(vector.lanes), vector)
-        self._finish_tile(k, line, row, column, widths, sums)
-
-    def _finish_tile(
-        self, k: Frame, line: Size, row: Size, column: Size, widths: list[int], sums: list[Vector]
-    ) -> None:
-        lanes, size = self.arithmetic.lanes, k.target.vector_bytes
-        if not self.finishes_in_loop or len(sums) == len(widths):
-            for index, total in enumerate(sums):
-                i, j = divmod(index, len(widths))
-                self.finish(line, row + i, column + j * lanes, total.first(widths[j]))
-            return
-        for index, total in enumerate(sums):
-            (k.spill + index * size).store(total)
-        with k.loop(0, len(sums) // len(widths)) as at:
-            for j, width in enumerate(widths):
-                total = (k.spill + (at * len(widths) + j) * size).load(self.arithmetic.sums, width)
-                self.finish(line, row + at, column + j * lanes, total)
+        rows = [sums[start : start + len(widths)] for start in range(0, len(sums), len(widths))]
+        self.finish(tile, [join(row).first(tile.width) for row in rows])
 
     def _prefetcher(
         self, panel: Pointer, stride: Size, depth: Size, row: Size, height: int

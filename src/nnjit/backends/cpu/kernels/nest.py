@@ -11,13 +11,13 @@ from nnjit.codegen.index import Size
 from nnjit.codegen.vector import Vector, join
 from nnjit.graph import Dim, Shape, dims, product
 from nnjit.ops.functions import REDUCTIONS, extremes
-from nnjit.ops.maths import expand
 from nnjit.ops.terms import Term
 from nnjit.plan.views import View, coalesce
 
 _COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "minimum": "min"}
 _LONGEST_INTERLEAVED = 4
 _CYCLES_PER_TASK = 6000
+_SHORT = 8  # A longer term takes several vectors at a time, to hide its latency.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Nest:
 
 class _Emitter:
     def __init__(self, k: Frame, nest: Nest) -> None:
-        self.k, self.nest, self.term = k, nest, expand(nest.term, k.target.has_fma)
+        self.k, self.nest, self.term = k, nest, scalars.printable(nest.term, k.target)
         self.target, *self.sources = (Tensor(k, view) for view in (nest.target, *nest.sources))
         self.indices: list[Size] = [0] * len(nest.shape)
         self.reductions = [term for term in self.term.walk() if term.function in REDUCTIONS]
@@ -93,7 +93,7 @@ class _Emitter:
     def emit(self) -> None:
         nest = self.nest
         kept = [axis for axis in range(len(nest.shape) - self.interleaves) if axis not in nest.reduced]
-        for lanes in self._visit(kept, wide=bool(nest.reduced)):
+        for lanes in self._visit(kept, wide=bool(nest.reduced) or scalars.cost(nest.term) > _SHORT):
             known: dict[Term, Vector] = {}
             for reduction in self.reductions:
                 known[reduction] = self._reduce(reduction, lanes, known)
@@ -102,7 +102,7 @@ class _Emitter:
             elif self.reductions and self.term.is_reduced:
                 self._store(self._evaluate(self.term, lanes, known))
             else:
-                for width in self._visit(nest.reduced, lanes):
+                for width in self._visit(nest.reduced, lanes, wide=scalars.cost(nest.term) > _SHORT):
                     self._store(self._evaluate(self.term, width, known))
 
     def _visit(
@@ -115,7 +115,8 @@ class _Emitter:
         axis, size = axes[0], self.k.size(self.nest.shape[axes[0]])
         is_vector = axis == self.nest.along
         widths = [self.lanes * 4] * wide + [self.lanes, 1] if is_vector else [1]
-        for self.indices[axis], width in self.k.pieces(size, widths, carried=carried):
+        for index, width in self.k.pieces(size, widths, carried=carried):
+            self.indices[axis] = index
             yield from self._visit(axes[1:], width if is_vector else lanes, carried, wide)
         self.indices[axis] = 0
 
@@ -147,9 +148,9 @@ class _Emitter:
         # What follows from reductions alone is computed once, outside the next pass.
         known[reduction] = total
         for term in self.term.walk():
-            if term.args and all(arg in known or arg.function == "literal" for arg in term.args):
-                if term not in known and term.function not in REDUCTIONS:
-                    known[term] = self._evaluate(term, total.lanes, known)
+            is_ready = term.args and all(arg in known or arg.function == "literal" for arg in term.args)
+            if is_ready and term not in known and term.function not in REDUCTIONS:
+                known[term] = self._evaluate(term, total.lanes, known)
         return total
 
     def _store(self, value: Vector) -> None:
@@ -158,7 +159,8 @@ class _Emitter:
     def _store_interleaved(self, lanes: int) -> None:
         """A short last axis, such as a picture's channels, is unrolled and woven into one vector."""
         count, parts = int(self.nest.shape[-1]), []
-        for self.indices[-1] in range(count):
+        for index in range(count):
+            self.indices[-1] = index
             parts.append(scalars.to_stored(self._evaluate(self.term, lanes, {}), self.term.dtype))
         self.indices[-1] = 0
         woven = join(parts).shuffle([part * lanes + lane for lane in range(lanes) for part in range(count)])

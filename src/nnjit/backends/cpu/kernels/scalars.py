@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
-from nnjit.backends.cpu.kernels.frame import Frame, Tensor, stored_as
-from nnjit.codegen.index import Size
+from nnjit.backends.cpu.kernels.frame import Frame, stored_as
+from nnjit.backends.cpu.kernels.requantize import shorten
 from nnjit.codegen.target import Target
 from nnjit.codegen.vector import BOOL, F32, Vector
 from nnjit.graph import DType, is_float
 from nnjit.ops.functions import REDUCTIONS
 from nnjit.ops.maths import EXPANSIONS, expand
-from nnjit.ops.terms import Term, input_term
-from nnjit.plan.views import View
+from nnjit.ops.terms import Term
 
 _U16, _U32 = np.dtype(np.uint16), np.dtype(np.uint32)
 _ON_ANY_TYPE = {
@@ -51,9 +50,15 @@ def why_not_term(term: Term, target: Target) -> str | None:
     return None
 
 
+def printable(term: Term, target: Target) -> Term:
+    """`term` in the functions that `evaluate` knows."""
+    return expand(shorten(term), target.has_fma)
+
+
+@functools.lru_cache(maxsize=256)
 def cost(term: Term) -> int:
     """About how many instructions the term takes."""
-    return sum(3 if t.function in ("div", "sqrt") else 1 for t in expand(term).walk() if t.args)
+    return sum(3 if t.function in ("div", "sqrt") else 1 for t in expand(shorten(term)).walk() if t.args)
 
 
 def computed_as(dtype: DType) -> DType:
@@ -64,7 +69,7 @@ def computed_as(dtype: DType) -> DType:
 def evaluate(
     k: Frame, term: Term, lanes: int, load: Callable[[int], Vector], known: dict[Term, Vector]
 ) -> Vector:
-    """The expanded `term`. `load` gives an input as it is stored; `known` gains every subterm."""
+    """A printable `term`. `load` gives an input as it is stored; `known` gains every subterm."""
     if term not in known:
         dtype = computed_as(term.dtype)
         if term.function == "input":
@@ -115,41 +120,6 @@ def to_stored(value: Vector, dtype: DType) -> Vector:
     bits = value.bitcast(_U32)
     rounded = bits + bits.binary("shr", 16).binary("and", 1) + 0x7FFF
     return value.binary("ne", value).where(bits.binary("or", 0x400000), rounded).binary("shr", 16).cast(_U16)
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """Where a kernel's results go: `target = term(result, *operands)`. All views have one shape."""
-
-    term: Term
-    operands: tuple[View, ...]
-    target: View
-
-    @staticmethod
-    def storing(target: View) -> Epilogue:
-        return Epilogue(input_term(0, target.dtype), (), target)
-
-    @property
-    def views(self) -> list[View]:
-        return [self.target, *self.operands]
-
-    def with_views(self, views: Sequence[View]) -> Epilogue:
-        return replace(self, target=views[0], operands=tuple(views[1:]))
-
-    def writer(self, k: Frame) -> Callable[[Sequence[Size], Vector], None]:
-        """A function that finishes one vector, whose lanes run along the last axis from the given indices."""
-        term, (target, *operands) = (
-            expand(self.term, k.target.has_fma),
-            [Tensor(k, view) for view in self.views],
-        )
-
-        def write(indices: Sequence[Size], result: Vector) -> None:
-            def load(index: int) -> Vector:
-                return operands[index - 1].load(indices, result.lanes) if index else result
-
-            target.store(indices, to_stored(evaluate(k, term, result.lanes, load, {}), term.dtype))
-
-        return write
 
 
 def _from_stored(value: Vector, dtype: DType) -> Vector:

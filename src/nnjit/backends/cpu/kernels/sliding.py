@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nnjit.backends.cpu.kernels import scalars
-from nnjit.backends.cpu.kernels.dense import LONG_EPILOGUE
+from nnjit.backends.cpu.kernels.epilogue import Writer
 from nnjit.backends.cpu.kernels.frame import Frame, Machine, Tensor
 from nnjit.backends.cpu.kernels.stage import Region, Stage
 from nnjit.codegen.index import Size
@@ -28,9 +28,11 @@ class Sliding(Stage):
         dtype: DType,
         channels: Dim,
         function: str,
+        fill: float,
         weights: View | None = None,
     ) -> None:
-        self.window, self.reads, self.function, self.weights = window, dtype, function, weights
+        self.window, self.reads, self.function, self.fill = window, dtype, function, fill
+        self.weights = weights
         self.lanes = self.channel_granule = machine.target.vector_bytes // dtype.itemsize
         self.cycles_per_pixel = (
             (window.kernel[0] * window.kernel[1] + 3) / 2 * -(-dims.example(channels) // self.lanes)
@@ -38,22 +40,18 @@ class Sliding(Stage):
 
     def emit(self, k: Frame, region: Region) -> None:
         rows, width, channels = map(k.size, region.epilogue.target.shape)
-        source, write = Tensor(k, region.source), region.epilogue.writer(k)
-        weights = self.weights and Tensor(k, self.weights.narrow(-1, region.channel, k.dim(channels)))
-        in_loop = scalars.cost(region.epilogue.term) > LONG_EPILOGUE
-        size = k.target.vector_bytes
+        source, writer = Tensor(k, region.source), Writer(k, region.epilogue)
+        weights = (
+            Tensor(k, self.weights.narrow(-1, region.channel, k.dim(channels))) if self.weights else None
+        )
+
+        def finish(y: Size, x: Size, c: Size, results: list[Vector]) -> None:
+            writer.write_tile(lambda i: [y, x + i, c], results)
+
         with k.loop(0, rows) as y:
             for x, count in k.even_pieces(width, [_TILE, 2, 1]):
                 for c, lanes in k.pieces(channels, [self.lanes, 1]):
-                    results = self._tile(k, source, weights, (y, x, c), count, lanes)
-                    if not in_loop:
-                        for i, result in enumerate(results):
-                            write([y, x + i, c], result)
-                        continue
-                    for i, result in enumerate(results):
-                        (k.spill + i * size).store(result)
-                    with k.loop(0, count) as at:
-                        write([y, x + at, c], (k.spill + at * size).load(self.reads, lanes))
+                    finish(y, x, c, self._tile(k, source, weights, (y, x, c), count, lanes))
 
     def _tile(
         self,

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnjit.backends.cpu.kernels.epilogue import Epilogue
 from nnjit.backends.cpu.kernels.frame import Frame
 from nnjit.backends.cpu.kernels.nest import Nest
-from nnjit.backends.cpu.kernels.scalars import Epilogue
 from nnjit.graph import Dim, DType, dims
 from nnjit.ops.terms import Term
 from nnjit.ops.windows import Window
@@ -27,6 +27,8 @@ class Region:
     image: tuple[Dim, ...]
     channel: Dim
     """The first channel of the result."""
+    block: int | None
+    """The most channels in a task, where tasks split them."""
     source_capacity: Dim
     """The most rows that the source has in any band."""
     rows_multiple_of: tuple[int, int] | None = None
@@ -47,8 +49,6 @@ class Stage(ABC):
     channel_granule = 1
     """A region's first channel is a multiple of this; 0 means that a region has all channels."""
     row_granule = 1
-    source_granule = 1
-    """The source has room for a multiple of this many channels, whatever the spare ones hold."""
     weight_bytes = 0
     cycles_per_pixel = 0.0
     tile_pixels = 1

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
-from nnjit.backends.cpu.kernels.frame import Frame, Machine, Tensor
-from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows
+from nnjit.backends.cpu.kernels.epilogue import Writer
+from nnjit.backends.cpu.kernels.frame import Frame, Tensor
+from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows, Tile
 from nnjit.backends.cpu.kernels.stage import Region, Stage
 from nnjit.codegen.index import Size, divide, less, smaller
 from nnjit.codegen.memory import Pointer
@@ -27,21 +29,30 @@ _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 _BYTES_PER_CYCLE = 5  # at which weights arrive from memory
 
 
-def choose_tile(machine: Machine, window: Window, shape: Shape, depth: int) -> int | None:
-    """The tile size with the fewest estimated cycles, if it beats direct convolution."""
-    if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
+def choose_tile(arithmetic: Arithmetic, window: Window, shape: Shape, weights: Array) -> int | None:
+    """The tile size with the fewest estimated cycles, if it beats direct convolution.
+
+    In 16-bit integers the smaller tile is exact. Four 8-bit products at a time are quicker without.
+    """
+    depth = weights.shape[-2]
+    tiles = {F32: (2, 4), np.dtype(np.int16): (2,)}.get(arithmetic.left)
+    if (
+        not tiles
+        or depth % arithmetic.group
+        or replace(window, pads=()) != Window((3, 3), (1, 1), (1, 1), ())
+    ):
         return None
     height, width, columns = map(dims.example, shape[-3:])
-    vectors, depth_vectors = (-(-n // machine.target.lanes) for n in (columns, depth))
+    words, vectors = depth // arithmetic.group, -(-columns // arithmetic.lanes)
 
-    def cycles(tiles: int, positions: int, transforms: float) -> float:
-        multiplying = max(tiles, 4) * positions * (depth + 3) * vectors / 2
-        fetching = positions * depth * columns * 4 / _BYTES_PER_CYCLE
-        return max(multiplying, fetching) + min(multiplying, fetching) / 4 + tiles * positions * transforms
+    def cycles(count: int, positions: int, transforms: float) -> float:
+        multiplying = max(count, 4) * positions * (words + 3) * vectors / 2
+        fetching = positions * words * columns * 4 / _BYTES_PER_CYCLE
+        return max(multiplying, fetching) + min(multiplying, fetching) / 4 + count * positions * transforms
 
+    transformed = vectors + -(-words // arithmetic.lanes)
     options = {
-        m: cycles(-(-height // m) * -(-width // m), (m + 2) ** 2, (m + 1) * (vectors + depth_vectors) * 0.7)
-        for m in _POINTS
+        m: cycles(-(-height // m) * -(-width // m), (m + 2) ** 2, 0.7 * (m + 1) * transformed) for m in tiles
     }
     best = min(options, key=options.__getitem__)
     return best if options[best] < 0.9 * cycles(height * width, 9, 0) else None
@@ -51,9 +62,10 @@ class TransformTiles(Stage):
     """Each tile of the source becomes a run of pixels, one for each position."""
 
     is_channelwise = True
-    reads = F32
 
-    def __init__(self, machine: Machine, tile: int, window: Window, shape: Shape, depth: int) -> None:
+    def __init__(
+        self, arithmetic: Arithmetic, tile: int, window: Window, shape: Shape, depth: int, fill: int
+    ) -> None:
         """`window` and `shape` are those of the whole convolution."""
         *batch, height, width, _ = shape
         pads = tuple(
@@ -62,15 +74,19 @@ class TransformTiles(Stage):
         )
         self.tile, self.window = tile, Window((tile + 2,) * 2, (tile,) * 2, (1, 1), pads)
         self.shape = (*batch, dims.ceil_div(height, tile), dims.ceil_div(width, tile) * _run(tile), depth)
-        self.channel_granule = machine.target.lanes
-        self.cycles_per_pixel = 3.0 * depth / machine.target.lanes
+        self.reads, self.fill, self.channel_granule = (
+            arithmetic.left,
+            fill,
+            arithmetic.lanes * arithmetic.group,
+        )
+        self.cycles_per_pixel = 3.0 * depth / self.channel_granule
 
     def emit(self, k: Frame, region: Region) -> None:
         rows, width, channels = region.epilogue.target.shape
-        source, write, span = Tensor(k, region.source), region.epilogue.writer(k), self.tile + 2
+        source, writer, span = Tensor(k, region.source), Writer(k, region.epilogue), self.tile + 2
         inward = _matrices(self.tile)[0]
         with k.loops([k.size(rows), k.size(width // _run(self.tile))]) as (y, x):
-            for c, lanes in k.pieces(k.size(channels), [k.target.lanes, 1]):
+            for c, lanes in k.pieces(k.size(channels), [self.channel_granule]):
                 with k.loop(0, span) as j:
                     column = [
                         source.load([y * self.tile + i, x * self.tile + j, c], lanes) for i in range(span)
@@ -78,29 +94,29 @@ class TransformTiles(Stage):
                     for i, value in enumerate(_transform(inward, column)):
                         _slot(k, i, j, span).store(value)
                 with k.loop(0, span) as at:
-                    row = [_slot(k, at, n, span).load(F32, lanes) for n in range(span)]
+                    row = [_slot(k, at, n, span).load(self.reads, lanes) for n in range(span)]
                     for n, value in enumerate(_transform(inward, row)):
-                        write([y, x * _run(self.tile) + at * span + n, c], value)
+                        writer.write(([y, x * _run(self.tile) + at * span + n, c], value))
 
 
 class MultiplyTiles(Stage):
     """For one panel at a time: a matrix product at each position, then the transform back to pixels."""
 
-    reads = F32
     needs_place = True
 
-    def __init__(self, machine: Machine, tile: int, weights: Array, shape: Shape) -> None:
+    def __init__(self, arithmetic: Arithmetic, tile: int, weights: Array, shape: Shape) -> None:
         self.tile = self.row_granule = tile
-        self.arithmetic = Arithmetic.plain(machine.target, F32)
+        self.arithmetic, self.reads = arithmetic, arithmetic.left
+        self.is_integer = arithmetic.sums != F32
         self.positions, (self.depth, self.columns) = (tile + 2) ** 2, weights.shape[-2:]
         self.tiles = dims.example(dims.ceil_div(shape[-3], tile) * dims.ceil_div(shape[-2], tile))
         self.panel = self.channel_granule = self.arithmetic.panel(self.columns, self.tiles)
-        filters = _matrices(tile)[1].astype(F32)
+        filters = _matrices(tile)[1].astype(F32) * (2 if self.is_integer else 1)  # Doubled, they are whole.
         transformed = (np.kron(filters, filters) @ weights.reshape(9, -1)).reshape(-1, self.columns)
         self.weights = View.of_array(self.arithmetic.pack(transformed, self.panel))
         vectors = -(-self.columns // self.arithmetic.lanes)
         self.weight_bytes = int(self.weights.nbytes)
-        self.cycles_per_pixel = self.positions / tile**2 * (self.depth + 8) * vectors / 2
+        self.cycles_per_pixel = self.positions / tile**2 * (self.depth / arithmetic.group + 8) * vectors / 2
         self.tile_pixels = self.arithmetic.tile_rows(self.panel) * tile**2
 
     def source_rows(self, first: Dim, end: Dim) -> tuple[Dim, Dim]:
@@ -115,21 +131,26 @@ class MultiplyTiles(Stage):
         tiles = source.shape[0] * across
         left = Tensor(
             k,
-            View.dense(source.storage, TensorType(F32, (tiles, _run(self.tile), self.depth)), source.offset),
+            View.dense(
+                source.storage, TensorType(self.reads, (tiles, _run(self.tile), self.depth)), source.offset
+            ),
         )
-        room = TensorType(F32, (region.source_capacity * across, _run(self.tile), self.panel))
+        room = TensorType(
+            self.arithmetic.sums, (region.source_capacity * across, _run(self.tile), self.panel)
+        )
         products = Tensor(k, View.dense(k.scratch(room.nbytes), room))
-        weights = k.pointer(self.weights) + k.size(region.channel) * (self.positions * self.depth * 4)
+        words = self.depth // self.arithmetic.group
+        weights = k.pointer(self.weights) + k.size(region.channel) * (self.positions * words * 4)
         lanes, count = self.arithmetic.lanes, k.size(tiles)
         for column, width in k.pieces(k.size(channels), [self.panel], self.columns % self.panel):
             padded = -(-width // lanes) * lanes
             with k.loop(0, self.positions) as position:
-                panel = weights + (column * self.positions + position * padded) * (self.depth * 4)
+                panel = weights + (column * self.positions + position * padded) * (words * 4)
                 Product(
                     self.arithmetic,
-                    Rows(count, lambda _, tile: left.at(tile, position), [(self.depth, 4)]),
+                    Rows(count, functools.partial(_row, left, position), [(words, 4)]),
                     Columns(padded, panel, padded),
-                    lambda _, tile, c, sums: products.store([tile, position, c], sums),
+                    functools.partial(_keep, products, position),
                     prefetch_for=count if isinstance(count, int) else min(self.tiles, 12),
                 ).emit(k)
             with k.loop(0, count) as tile:
@@ -151,7 +172,7 @@ class MultiplyTiles(Stage):
     ) -> None:
         span, outward = self.tile + 2, _matrices(self.tile)[2]
         height, width, _ = region.epilogue.target.shape
-        y, x, write = place[0] * self.tile, place[1] * self.tile, region.epilogue.writer(k)
+        y, x, writer = place[0] * self.tile, place[1] * self.tile, Writer(k, region.epilogue)
         with k.loop(0, span) as j:
             column = [products.load([tile, i * span + j, c], lanes) for i in range(span)]
             for i, value in enumerate(_transform(outward, column)):
@@ -159,11 +180,25 @@ class MultiplyTiles(Stage):
         with k.loop(
             0, self.tile if height % self.tile == 0 else smaller(self.tile, k.size(height) - y)
         ) as at:
-            row = [_slot(k, at, n, span).load(F32, lanes) for n in range(span)]
+            row = [_slot(k, at, n, span).load(self.arithmetic.sums, lanes) for n in range(span)]
             always = width % self.tile or self.tile if isinstance(width, int) else 1
-            for n, value in enumerate(_transform(outward, row)):
-                with k.when(n < always or less(x + n, k.size(width))):
-                    write([y + at, x + n, channel], value)
+            values = [
+                value.binary("shr", 2) if self.is_integer else value for value in _transform(outward, row)
+            ]
+            results = [([y + at, x + n, channel], value) for n, value in enumerate(values)]
+            writer.write(*results[:always])
+            for n in range(always, self.tile):
+                with k.when(less(x + n, k.size(width))):
+                    writer.write(results[n])
+
+
+def _row(tiles: Tensor, position: Size, line: Size, tile: Size) -> Pointer:
+    return tiles.at(tile, position)
+
+
+def _keep(products: Tensor, position: Size, tile: Tile, sums: list[Vector]) -> None:
+    for i, row in enumerate(sums):
+        products.store([tile.row + i, position, tile.column], row)
 
 
 def _run(tile: int) -> int:

@@ -47,7 +47,9 @@ class Pool:
         self._words = aligned_words(layout.Pool.LANES + layout.MOST_WORKERS * Lane.SIZE)
         self._words[layout.Pool.CLOCK : layout.Pool.RELEASE + 1] = _host_functions()
         self.address: int = self._words.ctypes.data
-        self._forget_workers()
+        self.size = 0
+        self._threads: list[threading.Thread] = []
+        self._growing = threading.Lock()
         self._finalizer = weakref.finalize(self, _stop_workers, self._words, self._threads)
         self._finalizer.atexit = False
         _pools.add(self)
@@ -77,9 +79,8 @@ class Pool:
             thread.join()
 
     def _forget_workers(self) -> None:
-        """Also after a fork, whose child has none of them."""
+        """After a fork, whose child has none of them."""
         self._words[layout.Pool.WORKERS] = self._words[layout.Pool.LANES :] = 0
-        self._threads: list[threading.Thread] = getattr(self, "_threads", [])
         self._threads.clear()
         self._growing = threading.Lock()
         self.size = 0

@@ -44,3 +44,17 @@ def corpus():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def onnx_classifier(tmp_path_factory):
+    from tests.sample_models import save_onnx_classifier
+
+    return save_onnx_classifier(tmp_path_factory.mktemp("models") / "model.onnx")
+
+
+@pytest.fixture(scope="session")
+def tflite_classifier(tmp_path_factory):
+    from tests.sample_models import save_tflite_classifier
+
+    return save_tflite_classifier(tmp_path_factory.mktemp("models") / "model.tflite")

@@ -1,0 +1,68 @@
+"""Each model's ratio to the fastest peer."""
+
+from functools import partial
+
+from benchmarks.job import Job
+from benchmarks.report import Table, geometric_mean, times
+from benchmarks.store import Unavailable
+from nnjit import Error
+from nnjit.measure.contest import Outcome, hold_contest
+from nnjit.measure.engines import ENGINES, Settings
+
+DEFAULT_MODELS = ["float"]
+
+
+def measure(job: Job) -> dict:
+    table = Table("model", "threads", *(f"{name} ms" for name in ENGINES), "ratio", "error")
+    rows, notes = [], {}
+    for case in job.cases:
+        try:
+            path = str(case.find(job.store))
+            for threads in job.threads or [1, 2]:
+                settings = Settings(threads, options=job.options)
+                make_inputs = partial(case.inputs, batch=job.store.batch)
+                outcome = hold_contest(path, make_inputs, job.peers_for(path), settings, job.seconds)
+                row = {"model": case.name, "threads": threads, **outcome.summary()}
+                rows.append(row)
+                notes |= {f"{case.name} on {peer}": why for peer, why in outcome.failures.items()}
+                table.row(case.name, threads, *(_time(row, name) for name in ENGINES), *_verdict(outcome))
+        except Unavailable as reason:
+            table.row(case.name, "skipped")
+            notes[case.name] = str(reason)
+        except Error as error:
+            rows.append({"model": case.name, "threads": None, "ratio": None, "failure": str(error)})
+            table.row(case.name, "FAILS")
+            notes[case.name] = str(error)
+    print()
+    means = _summarise(rows)
+    for subject, note in notes.items():
+        print(f"{subject}: {note[:300]}")
+    failed = any("failure" in row or (row["error"] is not None and not row["agrees"]) for row in rows)
+    return {"batch": job.store.batch, "rows": rows, "geometric_means": means, "failed": failed}
+
+
+def _time(row: dict, engine: str) -> float | str | None:
+    if engine in row["engines"]:
+        return row["engines"][engine]["median_ms"]
+    return "fails" if engine in row["failures"] else None
+
+
+def _verdict(outcome: Outcome) -> tuple[str | None, str | None]:
+    if outcome.error is None:
+        return None, None
+    return times(outcome.ratio) or "WRONG", f"{outcome.error:.0e}"
+
+
+def _summarise(rows: list[dict]) -> dict[str, float | None]:
+    counts = sorted({row["threads"] for row in rows if row["ratio"]})
+    groups = {f"{n} thread{'s' * (n > 1)}": [row for row in rows if row["threads"] == n] for n in counts}
+    means = {}
+    for label, group in (groups | {"all": rows}).items():
+        if counted := [row for row in group if row["ratio"]]:
+            means[label] = geometric_mean(row["ratio"] for row in counted)
+            worst = min(counted, key=lambda row: row["ratio"])
+            print(
+                f"{label}: geometric mean {times(means[label])} over {len(counted)} of {len(group)} results,"
+                f" lowest {times(worst['ratio'])} ({worst['model']})"
+            )
+    return means

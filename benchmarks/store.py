@@ -1,0 +1,114 @@
+"""Where the benchmark's files come from: the corpus, Hugging Face, an export or a quantiser."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+class Unavailable(Exception):
+    """This machine cannot get a model."""
+
+
+def corpus_file(name: str) -> Path:
+    if not (folder := os.environ.get("NNJIT_CORPUS")):
+        raise Unavailable("set NNJIT_CORPUS to the folder of the model corpus")
+    return Path(folder, name)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Makes each file once, and keeps it in `NNJIT_MODELS`."""
+
+    batch: int = 1
+    random_weights: bool = False
+    """Build the architectures without downloading anything."""
+
+    def timm(self, name: str) -> Path:
+        """A name with a tag, as in `resnet18.a1_in1k`, has trained weights."""
+        architecture, _, tag = name.partition(".")
+        stem = architecture + (f"_batch{self.batch}" if self.batch != 1 else "")
+        random = self.random_weights or not tag
+        return self._keep(stem, random, lambda path: self._export(name, path, random))
+
+    def distilgpt2(self) -> Path:
+        random = self.random_weights
+        return self._keep("distilgpt2", random, lambda path: self._export("distilgpt2", path, random))
+
+    def minilm(self) -> Path:
+        if self.random_weights:
+            return self._keep("minilm", True, lambda path: self._export("minilm", path, True))
+        return self._keep("minilm", False, lambda path: _download_minilm("model.onnx", path))
+
+    def minilm_quantized(self) -> Path:
+        if self.random_weights:
+            return self._keep("minilm_q", True, lambda path: _quantize_dynamic(self.minilm(), path))
+        return self._keep("minilm_q", False, lambda path: _download_minilm("model_quantized.onnx", path))
+
+    def timm_qdq(self, name: str) -> Path:
+        source = self.timm(name)
+        return self._keep(f"{source.stem}_qdq", False, lambda path: _quantize_static(source, path))
+
+    def _keep(self, stem: str, random: bool, make: Callable[[Path], None]) -> Path:
+        folder = Path(os.environ.get("NNJIT_MODELS") or platformdirs.user_cache_dir("nnjit-benchmarks"))
+        path = folder / f"{stem}{'_random' * random}.onnx"
+        if not path.exists():
+            print(f"making {path}", file=sys.stderr)
+            folder.mkdir(parents=True, exist_ok=True)
+            unfinished = path.with_suffix(f".{os.getpid()}.onnx")
+            try:
+                make(unfinished)
+                unfinished.replace(path)
+            except (ImportError, OSError) as error:
+                raise Unavailable(f"cannot make {path.name}: {error}") from error
+            finally:
+                unfinished.unlink(missing_ok=True)
+        return path
+
+    def _export(self, name: str, path: Path, random: bool) -> None:
+        python = os.environ.get("NNJIT_EXPORT_PYTHON", sys.executable)
+        script = Path(__file__).with_name("export.py")
+        command = [python, "-P", script, name, path, f"--batch={self.batch}", *["--random-weights"] * random]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            cause = result.stderr.strip().rpartition("\n")[2]
+            raise Unavailable(f"cannot export {name} (NNJIT_EXPORT_PYTHON picks the Python): {cause}")
+
+
+def _download_minilm(file: str, path: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"), path)
+
+
+def _quantize_dynamic(source: Path, path: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(source, path, per_channel=True, reduce_range=True)
+
+
+def _quantize_static(source: Path, path: Path) -> None:
+    """QDQ, per channel, with uint8 activations. Noise calibrates it, as only its speed matters."""
+    import onnx
+    from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
+
+    (image,) = onnx.load(source).graph.input
+    shape = [dim.dim_value for dim in image.type.tensor_type.shape.dim]
+    rng = np.random.default_rng(0)
+    batches = ({image.name: rng.standard_normal(shape, np.float32)} for _ in range(max(1, 4 // shape[0])))
+
+    class Noise(CalibrationDataReader):
+        def get_next(self):
+            return next(batches, None)
+
+    quantize_static(
+        source, path, Noise(), QuantFormat.QDQ, per_channel=True, activation_type=QuantType.QUInt8
+    )

@@ -1,0 +1,127 @@
+"""The benchmark's models, and their inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.store import Store, Unavailable, corpus_file
+from nnjit import InputError, TensorInfo
+from nnjit.cli.pictures import PictureOptions, read_picture
+from nnjit.measure.engines import Arrays
+from nnjit.measure.samples import complete_inputs, sample_shape
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    find: Callable[[Store], Path]
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """For the inputs with open axes, at batch 1."""
+    values: Callable[[int], Arrays] = lambda batch: {}
+    """The inputs that cannot be random, for a batch size."""
+
+    def inputs(self, infos: Sequence[TensorInfo], batch: int = 1) -> Arrays:
+        shapes = {info.name: self.shapes.get(info.name) or sample_shape(info) for info in infos}
+        first = infos[0]
+        if batch != 1 and first.shape[0] not in (None, batch):
+            raise Unavailable(f"its batch size is fixed at {first.shape[0]}")
+        for info in infos:
+            if info.shape[:1] == (None,):
+                shapes[info.name] = (batch, *shapes[info.name][1:])
+        given = self.values(batch)
+        if len(shapes[first.name]) == 4:
+            # Detectors rank their boxes, and on noise the order would be a matter of rounding.
+            with suppress(Unavailable, InputError):
+                photo = corpus_file("inputs/cats_and_dogs.jpg")
+                given[first.name] = read_picture(photo, first, shapes[first.name], PictureOptions())
+        return complete_inputs(infos, given, shapes)
+
+
+def _corpus(file: str, **more) -> Case:
+    path = Path(file)
+    return Case(path.stem, lambda store: corpus_file(f"{path.suffix[1:]}/{file}"), **more)
+
+
+def _timm(name: str) -> Case:
+    return Case(name.partition(".")[0], lambda store: store.timm(name))
+
+
+def _sentences(name: str, find: Callable[[Store], Path], length: int) -> Case:
+    def tokens(batch: int) -> Arrays:
+        ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+    return Case(name, find, values=tokens)
+
+
+def _voice_state(batch: int) -> Arrays:
+    return {"state": np.zeros((2, batch, 128), np.float32), "sr": np.array(16000)}
+
+
+_FIRST = [
+    _timm("resnet18.a1_in1k"),
+    _timm("resnet50.a1_in1k"),
+    _sentences("minilm_128", Store.minilm, 128),
+    _corpus("deeplabv3_257_f32.tflite"),
+    _corpus("mobilenet_v1_025_224_f32.tflite"),
+]
+
+SUITES = {
+    "first": _FIRST,
+    "float": [
+        *_FIRST,
+        _sentences("minilm_16", Store.minilm, 16),
+        _corpus("yolox_nano.onnx"),
+        _corpus("ultraface_rfb_320.onnx"),
+        _corpus("silero_vad.onnx", shapes={"input": (1, 576)}, values=_voice_state),
+        _corpus("mediapipe_face_landmark_fp16.tflite"),
+        _corpus("mlperf_resnet8_f32.tflite"),
+    ],
+    "int8": [
+        Case("resnet50_qdq", lambda store: store.timm_qdq("resnet50.a1_in1k")),
+        _sentences("minilm_q_128", Store.minilm_quantized, 128),
+        _corpus("mobilenet_v2_224_int8.tflite"),
+        _corpus("ssd_mobilenet_v1_coco_uint8.tflite"),
+        _corpus("mlperf_vww_int8.tflite"),
+        _corpus("mlperf_kws_int8.tflite"),
+    ],
+    # Other families, which show whether the rules carry over. Replace a model once it has guided tuning.
+    "unseen": [
+        _timm("efficientnet_b0"),
+        _timm("convnext_atto"),
+        _timm("vit_tiny_patch16_224"),
+        _timm("regnety_004"),
+        _timm("densenet121"),
+        _corpus("super_resolution.onnx"),
+        _corpus("yunet_n_dynamic.onnx", shapes={"input": (1, 3, 320, 320)}),
+        _corpus("dtln_1.onnx"),
+        _corpus("basic_pitch_f32.tflite"),
+        _corpus("mediapipe_selfie_segmentation_fp16.tflite"),
+    ],
+    "unseen-int8": [
+        _corpus("shufflenet_v2_int8.onnx"),
+        _corpus("mobilenet_v1_025_128_uint8.tflite"),
+        _corpus("mlperf_resnet8_int8.tflite"),
+    ],
+}
+
+
+def select(names: Sequence[str]) -> list[Case]:
+    """Each name is a suite, a model of one, the start of such models' names, `timm:NAME`, or a path."""
+    known = {case.name: case for suite in SUITES.values() for case in suite}
+    cases = []
+    for name in names:
+        if name in SUITES or name in known:
+            cases += SUITES.get(name) or [known[name]]
+        elif name.startswith("timm:"):
+            cases.append(_timm(name.removeprefix("timm:")))
+        elif Path(name).is_file():
+            cases.append(Case(Path(name).stem, lambda store, name=name: Path(name)))
+        elif matches := [case for case in known.values() if case.name.startswith(name)]:
+            cases += matches
+        else:
+            raise SystemExit(f"{name!r} is no file, and none of: {', '.join([*SUITES, *known])}")
+    return cases

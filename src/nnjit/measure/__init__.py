@@ -1,0 +1,1 @@
+"""Timing engines and comparing their answers. The command line and `benchmarks/` share this."""

@@ -1,0 +1,55 @@
+"""Made-up inputs for a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nnjit import InputError, TensorInfo
+from nnjit.graph import Array, is_float
+
+_OPEN_SIZE = 64
+
+
+def sample_shape(info: TensorInfo) -> tuple[int, ...]:
+    """The declared shape. An open axis gets the file's own size, or else 1 if it is the first, or 64."""
+    if info.shape is None or info.kind != "tensor":
+        raise InputError(f"cannot make up input {info.name!r}, as the model does not give its shape")
+    sizes = (size if size is not None else _OPEN_SIZE if axis else 1 for axis, size in enumerate(info.shape))
+    return info.default_shape or tuple(sizes)
+
+
+def sample(info: TensorInfo, shape: Sequence[int], rng: np.random.Generator) -> Array:
+    """Floats lie in [0, 1), and bytes and quantised values span their type.
+
+    Other integers are 1, which is valid as an index, as a mask and as a divisor.
+    """
+    if is_float(info.dtype):
+        return np.asarray(rng.random(shape)).astype(info.dtype)
+    if info.dtype in (np.int8, np.uint8) or info.quantization:
+        limits = np.iinfo(info.dtype)
+        return np.asarray(rng.integers(limits.min, limits.max, shape, info.dtype, endpoint=True))
+    return np.full(shape, "text" if info.dtype.kind == "O" else 1, info.dtype)
+
+
+def complete_inputs(
+    infos: Sequence[TensorInfo],
+    given: Mapping[str, Array] = {},
+    shapes: Mapping[str, Sequence[int]] = {},
+    seed: int = 0,
+) -> dict[str, Array]:
+    """`given` in the model's order, with seeded random arrays for the inputs that it lacks."""
+    if unknown := shapes.keys() - {info.name for info in infos}:
+        names = ", ".join(repr(info.name) for info in infos)
+        raise InputError(f"the model has no input {min(unknown)!r}; it has {names}")
+    rng = np.random.default_rng(seed)
+    inputs = {}
+    for info in infos:
+        if info.name in given:
+            inputs[info.name] = given[info.name]
+        elif not info.optional:
+            inputs[info.name] = sample(
+                info, shapes[info.name] if info.name in shapes else sample_shape(info), rng
+            )
+    return {**inputs, **given}

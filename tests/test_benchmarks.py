@@ -1,0 +1,70 @@
+"""The benchmark's commands work. No time is judged here."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import chart
+from benchmarks.__main__ import main
+from benchmarks.suites import select
+
+
+@pytest.fixture
+def measure(tmp_path):
+    def measure(*arguments):
+        assert (
+            main([*map(str, arguments), "--seconds=0", "--threads=1", f"--json={tmp_path / 'result.json'}"])
+            == 0
+        )
+        return json.loads((tmp_path / "result.json").read_text())
+
+    return measure
+
+
+def test_speed_skips_what_this_machine_lacks(measure, onnx_classifier, tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("NNJIT_CORPUS", raising=False)
+    result = measure(
+        onnx_classifier, "yolox_nano", "--peers=onnxruntime", "--batch=2", f"--chart={tmp_path / 'c.svg'}"
+    )
+    (row,) = result["rows"]
+    times = {name: engine["median_ms"] for name, engine in row["engines"].items()}
+    assert row["ratio"] == pytest.approx(times["onnxruntime"] / times["nnjit"])
+    assert result["geometric_means"]["all"] == pytest.approx(row["ratio"])
+    assert "yolox_nano: set NNJIT_CORPUS" in capsys.readouterr().out
+    assert f">{row['ratio']:.2f}<" in (tmp_path / "c.svg").read_text(encoding="utf-8")
+
+
+def test_a_model_that_fails_fails_the_run(tmp_path, capsys):
+    (tmp_path / "empty.onnx").touch()
+    assert main([str(tmp_path / "empty.onnx"), "--peers="]) == 1
+    assert "FAILS" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("measurement", "figure"), [("startup", "ratios"), ("callers", "gain"), ("steps", "total_ms")]
+)
+def test_other_measurements(measure, onnx_classifier, measurement, figure):
+    assert measure(measurement, onnx_classifier)["rows"][0][figure]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("measurement", ["overhead", "generation"])
+def test_measurements_with_a_model_of_their_own(measure, measurement):
+    assert all(row["ratio"] for row in measure(measurement)["rows"])
+
+
+def test_selecting_models():
+    names = [case.name for case in select(["first", "resnet50", "minilm_1", "timm:beit_base"])]
+    assert names[5:] == ["resnet50", "minilm_128", "minilm_16", "beit_base"]
+    with pytest.raises(SystemExit, match="none of"):
+        select(["nothing"])
+
+
+def test_the_chart_keeps_names_as_text():
+    rows = [
+        {"model": "<a&b>", "threads": threads, "ratio": ratio} for threads, ratio in [(1, 1.5), (2, None)]
+    ]
+    svg = ElementTree.fromstring(chart.draw({"rows": rows, "machine": {"processor": "R&D"}}))
+    assert {"<a&b>", "1.50", "no result"} <= set(svg.itertext())

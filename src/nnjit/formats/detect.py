@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nnjit.errors import InputError, ModelError
-from nnjit.formats.model import CustomOp, Model
+from nnjit.formats.model import CustomOp, Folder, Model
 
 _OPENING = 1024
 
@@ -41,7 +41,7 @@ def open_model(
     data: bytes | memoryview,
     *,
     label: str = "the model",
-    folder: Path | None = None,
+    folder: Folder = None,
     signature: str | None = None,
     custom_ops: Mapping[str, CustomOp] = {},
 ) -> Model:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from nnjit.errors import UnsupportedError
@@ -12,6 +13,9 @@ from nnjit.graph import Array, DType, Value
 
 Item: TypeAlias = "Value | list[Value] | None"
 """What a name in a model stands for: a tensor, an ONNX sequence, or an empty optional."""
+
+Folder: TypeAlias = "Path | Mapping[str, bytes | memoryview] | None"
+"""Where a model's external data lies, or the content of each such file by its relative name."""
 
 CustomOp: TypeAlias = Callable[[list[Array], dict[str, Any]], Sequence[Array]]
 

@@ -171,7 +171,7 @@ def overlap(a: Array | Resident, b: Array | Resident) -> bool:
     if isinstance(a, Resident) or isinstance(b, Resident):
         return False
     try:
-        return np.shares_memory(a, b, max_work=10_000)
+        return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
@@ -192,8 +192,17 @@ def transfer(
         if position in dict(variant.request.resident_inputs) and plan.tensors[position].memory == HOST:
             return Transfer(name, direction, "copy", "the host reads it")
         ends = [(move.target, move) for move in moves if move.source == position]
+    elif (home := dict(variant.request.resident_outputs).get(name, HOST)) != plan.tensors[
+        plan.outputs[position]
+    ].memory:
+        return Transfer(name, direction, "copy", f"the plan cannot write it in memory {home!r}")
     elif position in variant.copied:
-        return Transfer(name, direction, "copy", "it is also an input, a constant or another output")
+        return Transfer(
+            name,
+            direction,
+            "copy",
+            "it is also an input, a constant, another output or a data-dependent result",
+        )
     else:
         ends = [(move.source, move) for move in moves if move.target == plan.outputs[position]]
     if copied := [plan.tensors[end].memory for end, move in ends if not move.mechanism]:

@@ -143,12 +143,13 @@ class Graph:
             schema = onnx.defs.get_schema(op, OPSET)
             count = schema.max_output if op in _ALL_OUTPUTS else schema.min_output
             if op == "Split":
-                count = attributes.get("num_outputs") or (inputs[1].shape[0] if len(inputs) > 1 else 1)  # type: ignore[union-attr, index]
+                sizes = inputs[1].shape if len(inputs) > 1 and inputs[1] else None
+                count = attributes.get("num_outputs") or (sizes and sizes[0]) or 1
             outputs = [self._fresh(f"{name}:{slot}", is_exact=True) for slot in range(count)]
             node = onnx.helper.make_node(op, [value.name if value else "" for value in inputs], outputs, name)
             for key, given in attributes.items():
                 require(key in schema.attributes, f"{op} node {name!r} has no attribute {key!r}")
-                node.attribute.append(_attribute(key, given, int(schema.attributes[key].type.value)))
+                node.attribute.append(_attribute(key, given, int(schema.attributes[key].type)))
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = _IR_VERSION, {"": OPSET}
             onnx.checker.check_node(node, context)

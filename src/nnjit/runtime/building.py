@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from nnjit.errors import InputError, ModelError
 from nnjit.formats.model import Emitted, Item, Model, TensorInfo
 from nnjit.formats.tracing import Example, Trace, trace
-from nnjit.graph import Array
+from nnjit.graph import Array, Assumptions, Guard, NeedsInputs
 from nnjit.graph.op import example_contents
 from nnjit.plan import progress
 from nnjit.plan.plan import Plan
@@ -49,7 +50,13 @@ def build(model: Model, request: Request, examples: Sequence[Example], targets: 
 
 def import_graph(model: Model, request: Request, examples: Sequence[Example]) -> Trace:
     def emit(inputs: Mapping[str, Item]) -> Emitted:
-        emitted = model.emit(inputs)
+        try:
+            emitted = model.emit(inputs)
+        except (ModelError, InputError) as error:
+            is_made_up = all(example.content is None for example in examples)
+            if is_made_up and not all(map(_is_certain, Assumptions.current().guards)):
+                raise NeedsInputs from error  # Other sizes may do.
+            raise
         if not request.debugged:
             return emitted
         found = {name: emitted.tensors[name] for name in request.outputs if name in emitted.tensors}
@@ -97,6 +104,15 @@ def guessed_examples(description: Description, *, blind: bool = False) -> list[E
     labelled: dict[str, int] = {}
     examples = [_guess(info, labelled, blind) for info in description.inputs]
     return examples + [Example(content.dtype, content.shape) for content in description.variables.values()]
+
+
+def _is_certain(guard: Guard) -> bool:
+    """Whether it holds for all sizes from 1 up."""
+    terms = guard.difference.terms
+    rises = all(
+        factor > 0 and all(a.kind == "symbol" for a in atoms) for atoms, factor in terms.items() if atoms
+    )
+    return rises and guard.relation == ">=" and sum(terms.values()) >= 0
 
 
 def _guess(info: TensorInfo, labelled: dict[str, int], blind: bool) -> Example:

@@ -16,6 +16,8 @@ DENSE = 0x101
 
 def as_array(given: Any, dtype: DType, what: str) -> Array:
     """`given` as an array, with no copy if it has memory of its own. Python's numbers become `dtype`."""
+    if type(given) is np.ndarray:
+        return given
     try:
         if hasattr(given, "__array__") or hasattr(given, "__array_interface__"):
             return np.asarray(given)
@@ -24,9 +26,7 @@ def as_array(given: Any, dtype: DType, what: str) -> Array:
         array = np.asarray(given, object if dtype.hasobject else None)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InputError(f"{what} cannot be read as an array: {error}") from error
-    if array.dtype not in (np.bool_, np.int64, np.uint64, np.float64, np.complex128):
-        return array
-    if array.dtype.kind == "c":
+    if array.dtype not in (np.bool_, np.int64, np.uint64, np.float64):
         return array
     with np.errstate(all="ignore"):
         typed = array.astype(dtype)
@@ -36,7 +36,7 @@ def as_array(given: Any, dtype: DType, what: str) -> Array:
 
 
 def is_convertible(source: DType, target: DType) -> bool:
-    return _family(source) == _family(target)
+    return source == target or _family(source) == _family(target)
 
 
 def convert(array: Array, dtype: DType, what: str) -> Array:

@@ -9,7 +9,6 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -21,7 +20,7 @@ from nnjit.plan.memory import Allocator
 from nnjit.runtime import debugging, host
 from nnjit.runtime.buffer import Buffer
 from nnjit.runtime.feeding import Feed, Feeder
-from nnjit.runtime.gate import Gate
+from nnjit.runtime.gate import Admission, Gate
 from nnjit.runtime.profiler import Profiler
 from nnjit.runtime.request import nest
 from nnjit.runtime.supervision import Recorder, Supervisor
@@ -103,7 +102,7 @@ class Engine:
         if timeout is not None and not (isinstance(timeout, int | float | np.number) and timeout >= 0):
             raise InputError(f"timeout must be a number of seconds, 0 or more, got {timeout!r}")
         supervisor = None if timeout is None else Supervisor(time.monotonic() + timeout)
-        with admitted([buffer._gate for buffer in feed.buffers], threading.get_ident()):
+        with Admission([buffer._gate for buffer in feed.buffers], threading.get_ident()):
             outputs = self.run(feed, None, supervisor)[0]
         return outputs if names is None else {name: outputs[name] for name in names}
 
@@ -112,13 +111,12 @@ class Engine:
     ) -> Future[Outputs]:
         """From now until its future is done, the run keeps the network and `gates` from closing."""
         future: Future[Outputs] = Future()
-        with admitted([self.gate, *gates], object()) as tickets:
-            job = Job(future, work, tickets.pop_all().close)
-            try:
-                self._services.workers.submit(job, priority)
-            except RuntimeError as error:
-                future.cancel()
-                raise failure("starting a worker thread", error) from error
+        admission = Admission([self.gate, *gates], object())
+        try:
+            self._services.workers.submit(Job(future, work, admission.leave), priority)
+        except RuntimeError as error:
+            future.cancel()
+            raise failure("starting a worker thread", error) from error
         return future
 
     def new_workspace(self, *, is_owned: bool) -> Workspace:
@@ -188,15 +186,6 @@ class Engine:
             end = time.perf_counter_ns()
             emit(Event("run", run, "run", (), "", thread, start, end - start))
             publish(message("run_end", self.guid, time=end, run=run, thread=thread, error=problem))
-
-
-def admitted(gates: Iterable[Gate], ticket: object) -> ExitStack:
-    """Pass all of the gates or none. Closing the result leaves them."""
-    with ExitStack() as entered:
-        for gate in gates:
-            gate.enter(ticket)
-            entered.callback(gate.leave, ticket)
-        return entered.pop_all()
 
 
 def tell(backend: Backend, hook: str, network: int) -> None:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
+from threading import TIMEOUT_MAX, Lock, RLock, get_ident
 from typing import TYPE_CHECKING, Any, Self
 
 from nnjit.errors import StateError
 from nnjit.runtime import host
 from nnjit.runtime.bindings import ArrayLayout, Key, Transfer
-from nnjit.runtime.engine import Outputs, admitted
+from nnjit.runtime.engine import Outputs
 from nnjit.runtime.feeding import Feed
-from nnjit.runtime.gate import Gate
+from nnjit.runtime.gate import Admission, Gate
 from nnjit.runtime.ports import Copies, Ports
-from nnjit.runtime.request import Pattern
+from nnjit.runtime.request import Pattern, Request
 from nnjit.runtime.supervision import Supervisor
 from nnjit.runtime.variant import Variant
 
@@ -32,83 +30,84 @@ class Execution:
         self._ports = Ports(self._engine, network.outputs)
         self._workspace = self._engine.new_workspace(is_owned=True)
         self._state = self._engine.feeder.initial_state
-        self._gate, self._turn = Gate("the execution"), threading.RLock()
-        self._last: Future[Outputs] | None = None
-        self._last_route: tuple[Feed, Copies, Variant | None] | None = None
+        self._gate, self._turn = Gate("the execution"), RLock()
+        self._last: _Run | None = None
+        self._last_route: tuple[Request, Copies, Variant | None] | None = None
         host.reset_after_fork(self)
 
     def set_input(
         self, key: Key, array: Any, layout: ArrayLayout | None = None, *, quantization: Any = None
     ) -> None:
         """Bind `array` by reference, or clear the binding with `None`."""
-        with self._idle():
+        with self._turn, self._admission(needs_rest=True):
             self._ports.bind_input(key, array, layout, quantization)
 
     def set_output(
         self, key: Key, array: Any, layout: ArrayLayout | None = None, *, quantization: Any = None
     ) -> None:
         """Have runs write into `array`, or allocate the output again with `None`."""
-        with self._idle():
+        with self._turn, self._admission(needs_rest=True):
             self._ports.bind_output(key, array, layout, quantization)
 
     def set_input_shape(self, key: Key, shape: Sequence[int]) -> None:
         """Resize an input for this execution, even one that the model declares fixed."""
-        with self._idle():
+        with self._turn, self._admission(needs_rest=True):
             self._ports.resize(key, shape)
 
     def input_shape(self, key: Key) -> Pattern | None:
-        with self._open():
+        with self._turn, self._admission():
             return self._ports.shapes.get(self._ports.input_name(key))
 
     def output_shape(self, key: Key) -> Pattern | None:
         """In the model's layout. A size that depends on data is `None` until a run ends."""
-        with self._open():
+        with self._turn, self._admission():
             return self._ports.output_shape(self._ports.output_name(key))
 
     def reset(self) -> None:
         """Give the model's variables their initial content."""
-        with self._idle():
+        with self._turn, self._admission(needs_rest=True):
             self._state = self._engine.feeder.initial_state
 
     def run(self) -> Outputs:
-        with self._idle():
-            self._last = outcome = Future()
+        with self._turn, self._admission(needs_rest=True):
+            self._last = run = _Run()
             try:
                 feed, copies = self._ports.feed(self._state)
-                with admitted([buffer._gate for buffer in feed.buffers], threading.get_ident()):
-                    outputs = self._execute(feed, copies)
+                with Admission([buffer._gate for buffer in feed.buffers], get_ident()):
+                    return dict(self._execute(run, feed, copies))
             except BaseException as error:
-                outcome.set_exception(error)
+                run.end(error)
                 raise
-            outcome.set_result(outputs)
-            return dict(outputs)
 
     def start(self) -> None:
         """Check the bindings and begin a run in the background."""
-        with self._idle():
+        with self._turn, self._admission(needs_rest=True):
             feed, copies = self._ports.feed(self._state)
-            gates = [self._gate, *(buffer._gate for buffer in feed.buffers)]
-            self._last = self._engine.enqueue(functools.partial(self._execute, feed, copies), gates, "medium")
+            gates, run = [self._gate, *(buffer._gate for buffer in feed.buffers)], _Run()
+            future = self._engine.enqueue(lambda: self._execute(run, feed, copies), gates, "medium")
+            self._last = run
+            cancelled = StateError("the run was cancelled")
+            future.add_done_callback(lambda f: run.end(cancelled if f.cancelled() else f.exception()))
 
     def wait(self, timeout: float | None = None) -> Outputs:
         """The outputs of the last run, or its error. After a `TimeoutError` the run goes on."""
         self._check_open()
         if self._last is None:
             raise StateError("no run has begun: call start first")
-        return dict(self._last.result(timeout))
+        return dict(self._last.wait(timeout))
 
     @property
     def done(self) -> bool:
         """Whether the last run that began has ended, even in error."""
-        return self._last is not None and self._last.done()
+        return self._last is not None and self._last.has_ended
 
     def output(self, key: Key) -> Any:
         """One output of the last run: a view of the bound array, if there is one."""
-        with self._open():
-            name, last = self._ports.output_name(key), self._last
-            if last is None or not last.done() or last.cancelled() or last.exception():
+        with self._turn, self._admission():
+            name = self._ports.output_name(key)
+            if self._last is None or self._last.outputs is None:
                 raise StateError(f"output {name!r} has no content until a run succeeds")
-            return last.result()[name]
+            return self._last.outputs[name]
 
     @property
     def transfers(self) -> tuple[Transfer, ...]:
@@ -131,36 +130,61 @@ class Execution:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _execute(self, feed: Feed, copies: Copies) -> Outputs:
+    def _execute(self, run: _Run, feed: Feed, copies: Copies) -> Outputs:
         placed: dict[str, Any] = {}
-        destinations = functools.partial(self._ports.destination, copies, placed)
+        destinations = partial(self._ports.destination, copies, placed) if copies.outputs else None
+        supervisor = destinations and Supervisor(destinations=destinations)
         with self._workspace.in_use:
-            supervisor = Supervisor(destinations=destinations) if copies.outputs else None
-            finish = functools.partial(self._ports.deliver, copies, placed)
+            finish = partial(self._ports.deliver, placed)
             outputs, flat, variant = self._engine.run(feed, self._workspace, supervisor, finish)
         self._state = flat[len(flat) - len(self._state) :]
-        self._last_route = Feed(feed.request, [], feed.shapes), copies, variant
+        self._last_route = feed.request, copies, variant
+        run.outputs = outputs
+        run.end(None)
         return outputs
 
     def _check_open(self) -> None:
         self._gate.check()
         self._engine.gate.check()
 
-    @contextmanager
-    def _open(self) -> Iterator[None]:
-        with self._turn, admitted([self._engine.gate, self._gate], threading.get_ident()):
-            yield
-
-    @contextmanager
-    def _idle(self) -> Iterator[None]:
-        with self._open():
-            if self._last is not None and not self._last.done():
-                raise StateError("a run of this execution is in flight: wait for it first")
-            yield
+    def _admission(self, *, needs_rest: bool = False) -> Admission:
+        """Call with the turn taken."""
+        if needs_rest and self._last is not None and not self._last.has_ended:
+            raise StateError("a run of this execution is in flight: wait for it first")
+        return Admission((self._engine.gate, self._gate), get_ident())
 
     def _after_fork(self) -> None:
-        self._turn, self._workspace.in_use = threading.RLock(), threading.Lock()
-        # The future's own lock may have been held, so `done()` is not safe to ask.
-        if self._last is not None and self._last._state != "FINISHED":
-            self._last = Future()
-            self._last.set_exception(StateError("the run stayed in the parent process"))
+        self._turn, self._workspace.in_use = RLock(), Lock()
+        if self._last is not None and not self._last.has_ended:
+            self._last = _Run()
+            self._last.end(StateError("the run stayed in the parent process"))
+
+
+class _Run:
+    """The outcome of a run, for any thread to wait on. A `Future` would cost as much as a small model."""
+
+    __slots__ = ("_error", "_in_flight", "has_ended", "outputs")
+
+    def __init__(self) -> None:
+        self.has_ended = False
+        self.outputs: Outputs | None = None
+        self._error: BaseException | None = None
+        self._in_flight = Lock()
+        self._in_flight.acquire()
+
+    def end(self, error: BaseException | None) -> None:
+        if not self.has_ended:
+            self._error, self.has_ended = error, True
+            self._in_flight.release()
+
+    def wait(self, timeout: float | None) -> Outputs:
+        if not self.has_ended:
+            if not self._in_flight.acquire(
+                timeout=-1 if timeout is None else min(max(timeout, 0), TIMEOUT_MAX)
+            ):
+                raise TimeoutError(f"the run is still going after {timeout} s")
+            self._in_flight.release()
+        if self._error:
+            raise self._error
+        assert self.outputs is not None
+        return self.outputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 
 from nnjit.errors import StateError
 from nnjit.runtime import host
@@ -58,3 +59,29 @@ class Gate:
     def _after_fork(self) -> None:
         self._tickets = [ticket for ticket in self._tickets if ticket == threading.get_ident()]
         self._emptied = threading.Condition()
+
+
+class Admission:
+    """Passes all of `gates` or none. A `with` block leaves them at its end."""
+
+    __slots__ = ("_gates", "_ticket")
+
+    def __init__(self, gates: Iterable[Gate], ticket: object) -> None:
+        self._gates: list[Gate] = []
+        self._ticket = ticket
+        try:
+            for gate in gates:
+                gate.enter(ticket)
+                self._gates.append(gate)
+        except BaseException:
+            self.leave()
+            raise
+
+    def leave(self, *exception: object) -> None:
+        while self._gates:
+            self._gates.pop().leave(self._ticket)
+
+    def __enter__(self) -> None:
+        pass
+
+    __exit__ = leave

@@ -133,7 +133,8 @@ def _usable_hints(
 
 def _check_custom_ops(description: Description, options: LoadOptions, backends: Sequence[Backend]) -> None:
     """The build may wait for the first run, but this must be reported at load."""
-    custom = [node.name for node in description.nodes if node.op in options.custom_ops]
+    supplied = {*options.custom_ops, *(name.rpartition(".")[2] for name in options.custom_ops)}
+    custom = [node.name for node in description.nodes if node.op in supplied]
     if custom and not any(backend.name == "reference" for backend in backends):
         raise UnsupportedError(f"the custom nodes {custom} run only on 'reference', which is not listed")
 

@@ -13,8 +13,9 @@ from nnjit.plan.edges import Edge
 from nnjit.plan.placement import Placement
 from nnjit.runtime import debugging, reports
 from nnjit.runtime.buffer import Buffer
-from nnjit.runtime.engine import Engine, Outputs, admitted
+from nnjit.runtime.engine import Engine, Outputs
 from nnjit.runtime.execution import Execution
+from nnjit.runtime.gate import Admission
 from nnjit.runtime.loading import LoadOptions
 from nnjit.runtime.workers import Priority, check_priority
 
@@ -75,7 +76,7 @@ class Network:
     def import_buffer(self, source: Any) -> Buffer:
         """Register a NumPy array, a buffer-protocol object or a DLPack tensor, for use in many runs."""
         engine = self._engine
-        with admitted([engine.gate], get_ident()):
+        with Admission([engine.gate], get_ident()):
             buffer = Buffer(source, engine.gate, engine.variants.targets.memories.values())
             engine.buffers.add(buffer)
         return buffer
@@ -106,7 +107,7 @@ class Network:
 
     def release_memory(self) -> None:
         """Free the arenas that no run is using. The next run allocates them again."""
-        with admitted([self._engine.gate], get_ident()):
+        with Admission([self._engine.gate], get_ident()):
             self._engine.release_memory()
 
     def close(self) -> None:

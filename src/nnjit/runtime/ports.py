@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +18,7 @@ from nnjit.runtime.bindings import ArrayLayout, Binding, Key, Transfer, overlap,
 from nnjit.runtime.buffer import Buffer, Resident
 from nnjit.runtime.engine import Engine, Outputs
 from nnjit.runtime.feeding import Feed, check_shape, checked_shape, map_item
-from nnjit.runtime.request import Pattern, flat_names
+from nnjit.runtime.request import Pattern, Request, flat_names
 from nnjit.runtime.variant import Variant
 
 
@@ -28,6 +27,15 @@ class Copies(NamedTuple):
 
     inputs: dict[str, str]
     outputs: dict[str, str]
+
+
+class _Steady(NamedTuple):
+    """A feed that uses every input in place. It serves again while no bound array changes its form."""
+
+    feed: Feed
+    copies: Copies
+    watched: list[Array]
+    forms: list[tuple[object, ...]]
 
 
 class Ports:
@@ -45,7 +53,7 @@ class Ports:
             dict(self.shapes),
             {i.name: i.shape for i in outputs},
         )
-        self._is_checked = True
+        self._steady: _Steady | None = None
 
     def input_name(self, key: Key) -> str:
         return _name(key, list(self.shapes), self._declared, "input")
@@ -54,13 +62,13 @@ class Ports:
         return _name(key, [info.name for info in self._description.outputs], self._output_infos, "output")
 
     def bind_input(self, key: Key, source: Any, layout: ArrayLayout | None, quantization: Any) -> None:
-        name = self.input_name(key)
+        name, self._steady = self.input_name(key), None
         if source is None:
             self._inputs.pop(name, None)
             return
 
         def bind(part: Any, info: TensorInfo) -> Binding:
-            current = replace(info, shape=self._allowed[name])
+            current = info if info.shape == self._allowed[name] else replace(info, shape=self._allowed[name])
             binding = self._binding(part, key, current, "input", layout, quantization)
             content = binding.content(self.shapes.get(name, info.shape))
             binding.check_type(content.dtype)
@@ -70,10 +78,9 @@ class Ports:
             return binding
 
         self._inputs[name] = map_item(source, self._declared[name], bind)
-        self._is_checked = False
 
     def bind_output(self, key: Key, source: Any, layout: ArrayLayout | None, quantization: Any) -> None:
-        name = self.output_name(key)
+        name, self._steady = self.output_name(key), None
         info = self._output_infos[name]
         if source is None:
             self._outputs.pop(name, None)
@@ -91,7 +98,7 @@ class Ports:
         self._outputs[name] = binding
 
     def resize(self, key: Key, shape: Sequence[int]) -> None:
-        name = self.input_name(key)
+        name, self._steady = self.input_name(key), None
         if name not in self.shapes or self._declared[name].kind != "tensor":
             raise InputError(f"{name!r} is not one of the model's input tensors, so it cannot be resized")
         new, declared = checked_shape(shape, name), self._declared[name].shape
@@ -115,6 +122,72 @@ class Ports:
 
     def feed(self, state: Sequence[Array]) -> tuple[Feed, Copies]:
         """The bound arrays' current content, checked and converted."""
+        steady = self._steady
+        if steady and steady.forms == [(a.shape, a.strides, a.dtype) for a in steady.watched]:
+            known = steady.feed
+            arrays = [*known.arrays[: len(known.arrays) - len(state)], *state]
+            return Feed(known.request, arrays, known.shapes, known.buffers), steady.copies
+        feed, copies = self._feed_carefully(state)
+        bindings = [*self._input_bindings(), *self._outputs.values()]
+        if not any(copies.inputs.values()) and all(
+            isinstance(b.source, np.ndarray | Buffer) for b in bindings
+        ):
+            watched = [b.source for b in bindings if isinstance(b.source, np.ndarray)]
+            self._steady = _Steady(feed, copies, watched, [(a.shape, a.strides, a.dtype) for a in watched])
+        return feed, copies
+
+    def destination(
+        self,
+        copies: Copies,
+        placed: dict[str, Any],
+        name: str,
+        shape: tuple[int, ...],
+        dtype: DType,
+        memory: str,
+    ) -> Any:
+        """Where a kernel may write an output in place, which is also noted in `placed`."""
+        if name not in self._outputs:
+            return None
+        window = self._outputs[name].window(shape)
+        home = window.memory.name if isinstance(window, Resident) else HOST
+        if copies.outputs[name] or (window.dtype, home) != (dtype, memory):
+            return None
+        placed[name] = window.tensor if isinstance(window, Resident) else window
+        return placed[name]
+
+    def deliver(self, placed: dict[str, Any], results: Outputs) -> None:
+        """Fill the bound arrays that no kernel wrote, once it is known that all are large enough."""
+        shapes = {name: getattr(item, "shape", None) for name, item in results.items()}
+        self._predicted = (
+            dict(self.shapes),
+            shapes,
+        )  # Sizes that depend on data hold until an input is resized.
+        bound = {name: b for name, b in self._outputs.items() if results[name] is not None}
+        windows = {name: binding.window(results[name].shape) for name, binding in bound.items()}
+        for name, window in windows.items():
+            result = results[name]
+            if (result.buffer if isinstance(result, Resident) else result) is not placed.get(name):
+                bound[name].write(np.asarray(result), window)
+            results[name] = bound[name].source if isinstance(window, Resident) else window
+
+    def clear(self) -> None:
+        self._steady = None
+        self._inputs.clear()
+        self._outputs.clear()
+
+    def transfers(self, request: Request, copies: Copies, variant: Variant | None) -> tuple[Transfer, ...]:
+        request = variant.request if variant else request
+        inputs = _positions(flat_names(request.inputs, request.structure))
+        outputs = _positions(flat_names(request.outputs, variant.build.structure) if variant else ())
+        return (
+            *(transfer(n, "input", why, variant, inputs.get(n)) for n, why in copies.inputs.items()),
+            *(
+                transfer(n, "output", copies.outputs.get(n, ""), variant, outputs.get(n))
+                for n in self._output_infos
+            ),
+        )
+
+    def _feed_carefully(self, state: Sequence[Array]) -> tuple[Feed, Copies]:
         copies = Copies({}, {})
         buffers = [buffer for binding in self._outputs.values() for buffer in binding.buffers]
 
@@ -139,67 +212,14 @@ class Ports:
         feed = self._engine.feeder.assemble(items, state, buffers)
         on_devices = []
         for name, binding in self._outputs.items():
-            if not self._is_checked:
-                self._check_apart(binding)
+            self._check_apart(binding)
             content = binding.content()
             copies.outputs[name] = binding.why_copied(content)
             if isinstance(content, Resident) and not copies.outputs[name]:
                 on_devices.append((name, content.memory.name))
-        self._is_checked = True
         if on_devices:
             feed.request = feed.request._replace(resident_outputs=tuple(on_devices))
         return feed, copies
-
-    def destination(
-        self,
-        copies: Copies,
-        placed: dict[str, Any],
-        name: str,
-        shape: tuple[int, ...],
-        dtype: DType,
-        memory: str,
-    ) -> Any:
-        """Where a kernel may write an output in place, which is also noted in `placed`."""
-        if name not in self._outputs:
-            return None
-        window = self._outputs[name].window(shape)
-        home = window.memory.name if isinstance(window, Resident) else HOST
-        if copies.outputs[name] or (window.dtype, home) != (dtype, memory):
-            return None
-        placed[name] = window.tensor if isinstance(window, Resident) else window
-        return placed[name]
-
-    def deliver(self, copies: Copies, placed: dict[str, Any], results: Outputs) -> None:
-        """Fill the bound arrays that no kernel wrote, once it is known that all are large enough."""
-        shapes = {name: getattr(item, "shape", None) for name, item in results.items()}
-        self._predicted = (
-            dict(self.shapes),
-            shapes,
-        )  # Sizes that depend on data hold until an input is resized.
-        bound = {name: b for name, b in self._outputs.items() if results[name] is not None}
-        windows = {name: binding.window(results[name].shape) for name, binding in bound.items()}
-        for name, window in windows.items():
-            result = results[name]
-            if (result.buffer if isinstance(result, Resident) else result) is not placed.get(name):
-                bound[name].write(np.asarray(result), window)
-                copies.outputs[name] = copies.outputs[name] or "the plan cannot write it in place"
-            results[name] = bound[name].source if isinstance(window, Resident) else window
-
-    def clear(self) -> None:
-        self._inputs.clear()
-        self._outputs.clear()
-
-    def transfers(self, feed: Feed, copies: Copies, variant: Variant | None) -> tuple[Transfer, ...]:
-        request = variant.request if variant else feed.request
-        inputs = _positions(flat_names(request.inputs, request.structure))
-        outputs = _positions(flat_names(request.outputs, variant.build.structure) if variant else ())
-        return (
-            *(transfer(n, "input", why, variant, inputs.get(n)) for n, why in copies.inputs.items()),
-            *(
-                transfer(n, "output", copies.outputs.get(n, ""), variant, outputs.get(n))
-                for n in self._output_infos
-            ),
-        )
 
     def _binding(
         self,
@@ -215,12 +235,12 @@ class Ports:
             source, key, info, f"{side} {info.name!r}", self._engine.gate, layouts, quantization
         )
 
+    def _input_bindings(self) -> list[Binding]:
+        return [b for bound in self._inputs.values() for b in (bound if isinstance(bound, list) else [bound])]
+
     def _check_apart(self, output: Binding) -> None:
-        inputs = itertools.chain.from_iterable(
-            b if isinstance(b, list) else [b] for b in self._inputs.values()
-        )
         content = output.content()
-        for other in (*inputs, *self._outputs.values()):
+        for other in (*self._input_bindings(), *self._outputs.values()):
             with suppress(
                 StateError
             ):  # A closed buffer fails the run, and must not stop others from being bound.

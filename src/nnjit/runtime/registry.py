@@ -33,7 +33,7 @@ class BackendInfo:
 
 class Registry:
     def __init__(self, plugin_path: Sequence[Path], cpu_target: str | None = None) -> None:
-        self.counters = Counters(lambda name: name == "backends_registered" and self.start_all())
+        self.counters = Counters(self.start_all)
         self.unavailable: dict[str, str] = {}
         self._usable: dict[str, tuple[Backend, str]] = {}
         self._unsearched: Sequence[Path] | None = plugin_path

@@ -72,8 +72,6 @@ def output_shapes(variants: Variants, inputs: Sequence[TensorInfo]) -> dict[str,
     except NeedsInputs:
         return shapes
     except ModelError as error:
-        if any(example.open_axes for example in examples):
-            return shapes
         raise InputError(
             f"the model cannot take the shapes {[list(e.shape) for e in examples]}: {error}"
         ) from error

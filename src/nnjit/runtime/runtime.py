@@ -17,8 +17,8 @@ from nnjit.plan.compiler import Precision
 from nnjit.plan.memory import Allocator
 from nnjit.runtime import host, plugins, reports
 from nnjit.runtime.builder import Graph
-from nnjit.runtime.engine import Engine, Services, admitted, tell
-from nnjit.runtime.gate import Gate
+from nnjit.runtime.engine import Engine, Services, tell
+from nnjit.runtime.gate import Admission, Gate
 from nnjit.runtime.loading import LoadOptions, is_count, open_variants
 from nnjit.runtime.network import Network
 from nnjit.runtime.registry import BackendInfo, Registry
@@ -123,7 +123,7 @@ class Runtime:
     def _load(self, model: object, options: LoadOptions) -> Network:
         if isinstance(model, Graph):
             model, options = model._snapshot(options)
-        with admitted([self._gate], threading.get_ident()):
+        with Admission([self._gate], threading.get_ident()):
             try:
                 variants = open_variants(model, options, self._registry)
                 network = self._prepare(Engine(next(self._ids), variants, self._services), options)

@@ -56,13 +56,15 @@ class Snapshot:
             entry.page_out()
             self._entry, self._data = entry, None
 
-    def read(self) -> bytes:
+    def read(self) -> bytes | memoryview:
         if self._data is not None:
             return self._data
         assert self._entry
-        data = self._entry.blobs[0].tobytes() if self._entry.is_intact() else self._read_original()
-        self._entry.page_out()
-        return data
+        return self._entry.blobs[0].data if self._entry.is_intact() else self._read_original()
+
+    def page_out(self) -> None:
+        if self._entry:
+            self._entry.page_out()
 
     def _read_original(self) -> bytes:
         if self._path and self._path.is_file() and digest_of(data := self._path.read_bytes()) == self.digest:
@@ -70,7 +72,7 @@ class Snapshot:
         raise BackendError("the cache's copy of the model is damaged and the original is gone: load it again")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Snapshot.of_bytes, (self.read(),)
+        return Snapshot.of_bytes, (bytes(self.read()),)
 
 
 def _stamp(status: os.stat_result) -> str:

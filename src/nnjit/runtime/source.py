@@ -18,6 +18,7 @@ from nnjit.formats import detect
 from nnjit.formats.model import CustomOp, Model, ModelNode, Settings, TensorInfo
 from nnjit.graph import Array
 from nnjit.plan import codec, progress
+from nnjit.runtime import hub
 from nnjit.runtime.snapshot import Snapshot
 
 _LARGEST_KEPT_PARSED = 4 << 20
@@ -55,6 +56,10 @@ class Files:
             return Files("the model", Snapshot.of_bytes(bytes(model)))
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"a model is a path, bytes or an nnjit.Graph, got {type(model).__name__}")
+        if isinstance(model, str) and model.startswith(hub.SCHEME):
+            main, beside = hub.download(model)
+            external = {Path(name).as_posix(): Snapshot.of_file(path, cache) for name, path in beside.items()}
+            return Files(model, Snapshot.of_file(main, cache), None, external)
         path = Path(os.fsdecode(model))
         if path.is_dir():
             return Files(str(path), Snapshot.of_bytes(detect.read_package_folder(path)))
@@ -69,7 +74,8 @@ class Source:
         self._model: Model | None = None
         self._cache = cache
         self.was_parsed = False
-        key = key_of("description", _own_digest(), files.main.digest, signature, sorted(custom_ops))
+        given = sorted(files.external or ())
+        key = key_of("description", _own_digest(), files.main.digest, signature, sorted(custom_ops), given)
         self.description = self._recall(key) or self._describe(key)
         assert self.files.external is not None
         for snapshot in (files.main, *self.files.external.values()):
@@ -89,6 +95,8 @@ class Source:
         """A large model's weights must not stay resident beside their packed form."""
         if self.is_large:
             self._model = None
+            for snapshot in (self.files.main, *(self.files.external or {}).values()):
+                snapshot.page_out()
 
     def close(self) -> None:
         self._model, self.files = None, Files(self.files.label, Snapshot.of_bytes(b""))
@@ -106,6 +114,7 @@ class Source:
 
     def _describe(self, key: str) -> Description:
         model = self.model()
+        external: tuple[Path, ...] = getattr(model, "external_files", ())
         description = Description(
             model.layout,
             tuple(model.inputs),
@@ -115,7 +124,7 @@ class Source:
             tuple(model.nodes),
             dict(model.metadata),
             model.settings,
-            tuple(getattr(model, "external_files", ())),
+            tuple(path.relative_to(self.files.folder or "").as_posix() for path in external),
         )
         self._read_external(description)
         if self._cache.capacity:
@@ -137,16 +146,14 @@ class Source:
     def _parse(self) -> Model:
         progress.report("reading the model")
         files, self.was_parsed = self.files, True
-        options: dict[str, Any] = {"signature": self.signature, "custom_ops": self.custom_ops}
-        if not files.external:
-            return detect.open_model(files.main.read(), label=files.label, folder=files.folder, **options)
-        import tempfile
-
-        with tempfile.TemporaryDirectory(prefix="nnjit-", ignore_cleanup_errors=True) as folder:
-            for name, snapshot in files.external.items():
-                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, name).write_bytes(snapshot.read())
-            return detect.open_model(files.main.read(), label=files.label, folder=Path(folder), **options)
+        copies = {name: snapshot.read() for name, snapshot in (files.external or {}).items()}
+        return detect.open_model(
+            files.main.read(),
+            label=files.label,
+            folder=copies or files.folder,
+            signature=self.signature,
+            custom_ops=self.custom_ops,
+        )
 
 
 @functools.cache

@@ -111,16 +111,17 @@ class Timeline:
 
 
 class Counters(Mapping[str, int]):
-    """`before_reading` lets the runtime register the backends that it has not needed yet."""
+    """`register_all` starts the backends that the runtime has not needed yet, so that they count."""
 
-    def __init__(self, before_reading: Callable[[str], object]) -> None:
+    def __init__(self, register_all: Callable[[], None]) -> None:
         names = ["loads", "unloads", "backends_registered", "backends_unregistered", "inferences"]
-        self._counts, self._before_reading = dict.fromkeys(names, 0), before_reading
+        self._counts, self._register_all = dict.fromkeys(names, 0), register_all
         self._after_fork()
         host.reset_after_fork(self)
 
     def __getitem__(self, name: str) -> int:
-        self._before_reading(name)
+        if name == "backends_registered":
+            self._register_all()
         return self._counts[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnjit.errors import InputError, ModelError
-from nnjit.formats.tracing import Example
+from nnjit.formats.tracing import Example, input_symbol
 from nnjit.graph import NeedsInputs
 from nnjit.plan import progress
 from nnjit.plan.planner import Targets
@@ -56,12 +56,10 @@ class Variants:
         try:
             return self._build(family.request, examples)
         except NeedsInputs:
-            pass
-        except (ModelError, InputError) as error:
-            if not any(example.open_axes for example in examples):
-                raise error if isinstance(error, ModelError) else ModelError(str(error)) from error.__cause__
-        self._shelf.defer(family)
-        return None
+            self._shelf.defer(family)
+            return None
+        except InputError as error:  # No caller has given an input yet, so a constant is at fault.
+            raise ModelError(str(error)) from error
 
     def link(self, shelved: Shelved, identity: int | None) -> Variant:
         progress.report("linking")
@@ -101,7 +99,11 @@ class Variants:
                 tried.append(variant)
         except ModelError as error:
             given = ", ".join(f"{example.dtype.name}{list(example.shape)}" for example in examples)
-            raise InputError(f"the model cannot take these inputs ({given}): {error}") from error
+            problem = str(error)
+            for index, shape in reversed(list(enumerate(feed.shapes))):
+                for axis, size in reversed(list(enumerate(shape))):
+                    problem = problem.replace(input_symbol(index, axis), str(size))
+            raise InputError(f"the model cannot take these inputs ({given}): {problem}") from error
 
     def close(self) -> None:
         for variant in self.linked:

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from nnjit.errors import ModelError, require
-from nnjit.formats.model import CustomOp, Emitted, Item, Model, ModelNode, TensorInfo
+from nnjit.formats.model import CustomOp, Emitted, Folder, Item, Model, ModelNode, TensorInfo
 from nnjit.formats.onnx.emitter import Emitter
 from nnjit.formats.onnx.library import Library
 from nnjit.formats.onnx.syntax import Reader, domain_name, tensor_info, text, versions
@@ -28,7 +28,7 @@ class OnnxModel(Model):
         data: bytes | memoryview,
         *,
         label: str = "the model",
-        folder: Path | None = None,
+        folder: Folder = None,
         custom_ops: Mapping[str, CustomOp] = {},
     ) -> None:
         proto = _parse(data, label)

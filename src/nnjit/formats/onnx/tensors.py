@@ -12,6 +12,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from nnjit import limits
 from nnjit.errors import ModelError, UnsupportedError, require
+from nnjit.formats.model import Folder
 from nnjit.graph import Array, DType
 
 
@@ -34,7 +35,7 @@ def check_size(shape: Sequence[int], dtype: DType, subject: str) -> None:
 class Storage:
     """Decodes one model's tensors. It reads each external file once, and only inside `folder`."""
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Folder = None) -> None:
         self._folder = folder
         self._contents: dict[Path, Array] = {}
         self.files: dict[Path, None] = {}
@@ -81,6 +82,8 @@ class Storage:
         subject = f"the external data {location!r}"
         if self._folder is None:
             raise ModelError(f"{subject} cannot be found from bytes: load the model by its path")
+        if not isinstance(self._folder, Path):
+            return np.frombuffer(self._folder[Path(location).as_posix()], np.uint8)
         named = self._folder / location
         try:
             path = named.resolve()

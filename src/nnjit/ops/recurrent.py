@@ -61,6 +61,8 @@ class LstmCell:
     """[cells, state features]"""
     projection_bias: Value | None = None
     projection_clip: float = 0.0
+    input_clip: float = 0.0
+    """Limits the input's share of each gate, which a fixed-point kernel holds in 16 bits."""
     round_hidden: Activation | None = None
     """Limits each step's output to what a quantised state can hold."""
 
@@ -144,7 +146,7 @@ def lstm(x: Value, layer: Layer, hidden: Value, memory: Value, kind: LstmCell) -
 
     weights = [layer.recurrent, kind.projection, kind.projection_bias]
     weights += [*kind.peepholes.values(), *kind.norm_scales.values(), *late_biases.values()]
-    projected = _affine(x, layer.input, None if late_bias else layer.bias)
+    projected = _limited(_affine(x, layer.input, None if late_bias else layer.bias), kind.input_clip)
     outputs, (hidden, memory) = _recur(cell, projected, layer, [hidden, memory], weights)
     return outputs, hidden, memory
 

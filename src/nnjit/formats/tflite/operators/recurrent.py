@@ -19,6 +19,9 @@ _INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES, _NORM_SCALES = 1, 5, 12, 20
 _PEEPHOLES: dict[Gate, int] = {"input": 9, "forget": 10, "output": 11}
 _PROJECTION, _PROJECTION_BIAS, _HIDDEN, _MEMORY = 16, 17, 18, 19
 
+_GATE_RANGE = 8.0
+"""An integer LSTM holds its gates' sums with 3 whole bits and 12 fractional ones."""
+
 
 @builtin("UNIDIRECTIONAL_SEQUENCE_RNN")
 def sequence_rnn(
@@ -119,6 +122,7 @@ def _lstm(
         projection=matrix(_PROJECTION) if present(_PROJECTION) else None,
         projection_bias=vector(_PROJECTION_BIAS) if present(_PROJECTION_BIAS) else None,
         projection_clip=proj_clip,
+        input_clip=_GATE_RANGE if stored.is_quantized and not present(_NORM_SCALES + 1) else 0,
         round_hidden=partial(as_stored, _HIDDEN),
     )
     batch, cells = x.shape[1], layer.input.shape[-1] // len(gates)

@@ -389,7 +389,7 @@ def _indexing():
     anchors = np.concatenate([reals(200, 2, low=0, high=1), reals(200, 2, low=0.4, high=0.8)], 1)
     scales = {"y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0, "num_classes": 3}
     for label, most, classes, overlap, more in [
-        ("fast", 12, 1, 0.2, {}),
+        ("fast", 8, 1, 0.2, {}),
         ("two-classes", 5, 2, 0.5, {}),
         ("regular", 9, 1, 0.3, {"use_regular_nms": True, "detections_per_class": 2}),
     ]:

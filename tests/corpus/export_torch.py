@@ -1,4 +1,4 @@
-"""Export a PyTorch model, with its own answers for each of a few inputs: `export_torch.py NAME EXPORTER PATH`.
+"""Export a PyTorch model, with its own answers for a few inputs: `export_torch.py NAME EXPORTER PATH`.
 
 It imports nothing of nnjit, so any Python with torch, torchvision, timm and transformers will do.
 """

@@ -20,7 +20,8 @@ from tests.onnx_writer import distance, peer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::nnjit.Warning")]
 
-SCRIPT = "convnext deberta detr distilgpt2 mask_rcnn mobilevit raft recurrent roberta segmenter swin t5 vit wav2vec2"
+SCRIPT = """convnext deberta detr distilgpt2 mask_rcnn mobilevit raft recurrent roberta segmenter swin t5 vit
+wav2vec2"""
 DYNAMO = "detr distilgpt2 llama segmenter vit"
 EXPORTS = [*((name, "script") for name in SCRIPT.split()), *((name, "dynamo") for name in DYNAMO.split())]
 
@@ -84,7 +85,8 @@ def test_whisper_transcribes_a_speech(corpus):
             feed |= {"input_ids": np.array([tokens[-1:]]), "use_cache_branch": np.array([True])}
     words = tokenizer.decode(tokens).lower().replace(",", "").strip(" .")
     assert words == (
-        "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
+        "and so my fellow americans ask not what your country can do for you "
+        "ask what you can do for your country"
     )
 
 

@@ -57,7 +57,6 @@ MODELS = {
     "yunet_n_dynamic": (photos(["astronaut.png"], (320, 320), (160, 224)), None),
 }
 STATEFUL = ("dtln_1", "silero_vad")
-NARROW = ("shufflenet_v2_int8", "squeezenet_fp16")
 
 
 def answers(run, name, folder):
@@ -72,7 +71,7 @@ def answers(run, name, folder):
 
 @functools.cache
 def peer_answers(corpus, name):
-    """With and without ONNX Runtime's rewrites. For narrow types, ONNX's own evaluator shows the spread."""
+    """With and without ONNX Runtime's rewrites."""
     path = corpus / "onnx" / f"{name}.onnx"
     sessions = [peer(path, optimized=optimized) for optimized in (False, True)]
     names = [info.name for info in sessions[0].get_inputs()]
@@ -92,13 +91,6 @@ def test_model_agrees_with_onnx_runtime(corpus, name, backends):
     peers, classes = peer_answers(corpus, name), MODELS[name][1]
     for actual, *expected in zip(ours, *peers, strict=True):
         spread = max(itertools.starmap(distance, itertools.combinations(expected, 2)))
-        print(
-            "RESULT",
-            name,
-            min(distance(actual, y) for y in expected),
-            spread,
-            [y.reshape(3, -1).argmax(1) for y in (actual, *expected)] if name in NARROW else "",
-        )
         assert min(distance(actual, y) for y in expected) <= max(1e-4, spread * (2 if "int8" in name else 1))
     if classes:
         assert ours[0].reshape(len(classes), -1).argmax(1).tolist() == classes

@@ -148,12 +148,18 @@ FUNCTION = '<domain: "local", opset_import: ["": 21, "local": 1]>'
 
 def test_functions_nest_and_pass_on_their_attributes():
     model = parse(
-        f"""g (float[4] x) => (float[4] y, float[4] z) {{ y = local.Outer<slope = 0.5>(x) z = local.Inner(x) }}
-        {FUNCTION} Outer <slope> (x) => (y) {{ t = local.Inner<a = @slope>(x) y = local.Inner<a = @slope>(t) }}
+        f"""g (float[4] x) => (float[4] y, float[4] z) {{
+            y = local.Outer<slope = 0.5>(x)
+            z = local.Inner(x)
+        }}
+        {FUNCTION} Outer <slope> (x) => (y) {{
+            t = local.Inner<a: float = @slope>(x)
+            y = local.Inner<a: float = @slope>(t)
+        }}
         {FUNCTION} Inner <a: float = 0.125> (x, high) => (y) {{
             t = LeakyRelu<alpha: float = @a>(x)
             y = Clip(t, "", high)
-        }}""".replace("<a = @", "<a: float = @")
+        }}"""
     )
     y, z = run(model, np.float32([-8, -4, 0, 4]))
     assert (y.tolist(), z.tolist()) == ([-2, -1, 0, 4], [-1, -0.5, 0, 4])

@@ -2,7 +2,6 @@
 
 import functools
 import random
-import re
 import warnings
 
 import ml_dtypes
@@ -22,9 +21,6 @@ REFUSED = {
     *("DequantizePacked", "ImageDecoder", "RegexFullMatch", "TfIdfVectorizer"),
 }
 RANDOM = "test_bernoulli"
-# The expected values carry the rounding of NumPy's own steps in the narrow type. These tests do not count
-# as passed, but must be right to within two roundings of their largest value.
-ROUNDED_OTHERWISE = r"test_attention_4d_causal_fp16_expanded"
 
 
 @functools.cache
@@ -53,10 +49,8 @@ def assert_same(actual, expected, case):
     if "float" not in expected.dtype.name:
         np.testing.assert_array_equal(actual, expected)
         return
-    rtol, atol = max(case.rtol, 2**-6) if expected.dtype == ml_dtypes.bfloat16 else case.rtol, case.atol
-    if re.fullmatch(ROUNDED_OTHERWISE, case.name):
-        rtol, atol = 0, 2 * float(ml_dtypes.finfo(expected.dtype).eps * abs(expected).max())
-    np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol, atol)
+    rtol = max(case.rtol, 2**-6) if expected.dtype == ml_dtypes.bfloat16 else case.rtol
+    np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol, case.atol)
 
 
 def passes(case, backends):
@@ -68,7 +62,7 @@ def passes(case, backends):
     with prepared.network:
         for inputs, outputs in case.data_sets:
             assert_same(list(prepared.run(content(inputs))), content(outputs), case)
-    return not re.fullmatch(ROUNDED_OTHERWISE, case.name)
+    return True
 
 
 def count_passes(chosen, backends):

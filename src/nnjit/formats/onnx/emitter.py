@@ -14,6 +14,7 @@ from nnjit.formats.onnx.library import Library, blaming, standard_function
 from nnjit.formats.onnx.registry import find_operator
 from nnjit.formats.onnx.subgraph import Subgraph
 from nnjit.formats.onnx.syntax import Body, Call, Reference
+from nnjit.formats.onnx.widening import Widening
 from nnjit.graph import Origin, Value, originating_from
 from nnjit.ops.custom import Custom
 
@@ -29,6 +30,7 @@ class Emitter:
     """Inside a function: its caller's attributes."""
     depth: int = 0
     counter: Iterator[int] = field(default_factory=count)
+    widening: Widening = field(default_factory=Widening)
 
     def emit(self, body: Body, given: Mapping[str, Item]) -> dict[str, Item]:
         """Every name in `body`, given its inputs and captures."""
@@ -69,7 +71,7 @@ class Emitter:
         if function is None and (operator := find_operator(call)):
             if self.arguments is not None and (settings := list(operator.unimplemented(attributes))):
                 raise UnsupportedError(f"{', '.join(settings)} is not implemented")
-            return operator(inputs, attributes, len(call.outputs))
+            return self.widening.apply(operator, inputs, attributes, len(call.outputs))
         if function is None:
             function = standard_function(call, inputs, attributes)
             self.library.check(function, "its definition")
@@ -83,7 +85,9 @@ class Emitter:
 
     def _emit_subgraph(self, body: Body, given: Mapping[str, Item], is_run: bool) -> dict[str, Item]:
         """What a run evaluates is not kept, so it does not count as the model's nodes."""
-        return (replace(self, counter=count()) if is_run else self).emit(body, given)
+        return replace(self, counter=count() if is_run else self.counter, widening=Widening()).emit(
+            body, given
+        )
 
     def _resolve(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         arguments = self.arguments or {}

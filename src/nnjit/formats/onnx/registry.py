@@ -31,6 +31,8 @@ MICROSOFT = "com.microsoft"
 class Operator:
     function: Callable[..., Any]
     since: int
+    typed_by: int | None
+    statistics: Ints
 
     def unimplemented(self, attributes: Mapping[str, Any]) -> Iterator[str]:
         """The settings that nnjit lacks. One of the wrong kind, or a missing one, is a `ModelError`."""
@@ -81,15 +83,20 @@ class Operator:
 _operators: defaultdict[tuple[str, str], list[Operator]] = defaultdict(list)
 
 
-def onnx_op(*names: str, since: int = 1, domain: str = "") -> Callable[[_Function], _Function]:
+def onnx_op(
+    *names: str, since: int = 1, domain: str = "", typed_by: int | None = 0, statistics: Ints = ()
+) -> Callable[[_Function], _Function]:
     """Register a function, from the opset in which the operator last changed its meaning.
 
     It returns one item, or a tuple of them. A list is a sequence.
+
+    If input `typed_by` is a 16-bit float, the function gets float32 in place of those, and its float results
+    are given that input's type, but for the `statistics`. With `None`, it sees the file's own types.
     """
 
     def register(function: _Function) -> _Function:
         for name in names:
-            _operators[domain, name].append(Operator(function, since))
+            _operators[domain, name].append(Operator(function, since, typed_by, statistics))
             _operators[domain, name].sort(key=lambda operator: operator.since)
         return function
 

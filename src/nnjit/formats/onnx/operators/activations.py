@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal
 
 from nnjit.errors import UnsupportedError
-from nnjit.formats.onnx.operators.arguments import in_float32, plus
+from nnjit.formats.onnx.operators.arguments import plus
 from nnjit.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.graph import Value
 from nnjit.ops import elementwise
@@ -21,7 +21,6 @@ def relu(x: Value) -> Value:
 
 
 @onnx_op("LeakyRelu")
-@in_float32
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return where(x < 0, x * alpha, x)
 
@@ -37,56 +36,47 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @onnx_op("Elu")
-@in_float32
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
     return where(x < 0, (apply("exp", x) - 1) * alpha, x)
 
 
 @onnx_op("Selu")
-@in_float32
 def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
     return elu(x, alpha=alpha) * gamma
 
 
 @onnx_op("Celu")
-@in_float32
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
     return where(x < 0, (apply("exp", x / alpha) - 1) * alpha, x)
 
 
 @onnx_op("HardSigmoid")
-@in_float32
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return clip(x * alpha + beta, 0, 1)
 
 
 @onnx_op("HardSwish")
-@in_float32
 def hard_swish(x: Value) -> Value:
     return x * hard_sigmoid(x, alpha=1 / 6)
 
 
 @onnx_op("Softsign")
-@in_float32
 def softsign(x: Value) -> Value:
     return x / (apply("abs", x) + 1)
 
 
 @onnx_op("Mish")
-@in_float32
 def mish(x: Value) -> Value:
     return x * apply("tanh", apply("softplus", x))
 
 
 @onnx_op("Swish")
-@in_float32
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
     return x * apply("sigmoid", x if alpha == 1 else x * alpha)
 
 
 @onnx_op("Gelu")
 @onnx_op("Gelu", domain=MICROSOFT)
-@in_float32
 def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     if approximate == "none":
         return apply("gelu", x)

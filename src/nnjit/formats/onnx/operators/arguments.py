@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from nnjit.errors import require
 from nnjit.graph import Dim, Value, equal, is_float, normalize_axis, read_constant, read_sizes
 from nnjit.ops.elementwise import cast
 from nnjit.ops.movement import reshape
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def sizes(given: Value | None, otherwise: Sequence[int] = ()) -> tuple[Dim, ...]:
@@ -61,19 +58,3 @@ def plus(x: Value, bias: Value | None) -> Value:
 
 def widened(x: Value) -> Value:
     return cast(x, np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
-
-
-def in_float32(function: _Function) -> _Function:
-    """An operator of several steps computes narrow floats in float32, and rounds only its results."""
-
-    @wraps(function)
-    def wrapper(x: Value, *others: Value | None, **attributes: Any) -> Any:
-        wide = widened(x)
-        results = function(wide, *(other and widened(other) for other in others), **attributes)
-
-        def rounded(result: Value) -> Value:
-            return cast(result, x.dtype) if result.dtype == wide.dtype else result
-
-        return tuple(map(rounded, results)) if isinstance(results, tuple) else rounded(results)
-
-    return wrapper  # type: ignore[return-value]

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.formats.onnx.operators.arguments import along, in_float32
+from nnjit.formats.onnx.operators.arguments import along
 from nnjit.formats.onnx.registry import onnx_op
 from nnjit.formats.onnx.subgraph import Subgraph
 from nnjit.formats.onnx.tensors import element_type
@@ -100,7 +100,6 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
 
 
 @onnx_op("Attention")
-@in_float32
 def attention(
     query: Value,
     key: Value,
@@ -143,7 +142,6 @@ def attention(
 
 
 @onnx_op("FlexAttention", domain="ai.onnx.preview")
-@in_float32
 def flexible_attention(
     q: Value,
     k: Value,
@@ -165,7 +163,6 @@ def flexible_attention(
 
 
 @onnx_op("RotaryEmbedding")
-@in_float32
 def rotary_embedding(
     x: Value,
     cos: Value,

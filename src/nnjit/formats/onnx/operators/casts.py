@@ -19,17 +19,17 @@ from nnjit.ops.text import Format, Parse
 RoundMode = Literal["up", "down", "nearest"]
 
 
-@onnx_op("Cast")
+@onnx_op("Cast", typed_by=None)
 def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
     return convert(x, element_type(to), saturate, round_mode)
 
 
-@onnx_op("CastLike")
+@onnx_op("CastLike", typed_by=None)
 def cast_like(x: Value, model: Value, *, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
     return convert(x, model.dtype, saturate, round_mode)
 
 
-@onnx_op("BitCast")
+@onnx_op("BitCast", typed_by=None)
 def bit_cast(x: Value, *, to: int) -> Value:
     dtype = element_type(to)
     fits = dtype.itemsize == x.dtype.itemsize and "O" not in (dtype.kind, x.dtype.kind)

@@ -31,7 +31,7 @@ _HEAVY = ("Conv", "MatMul", "Gemm", "LSTM", "GRU", "RNN", "Attention")
 _NOT_TENSORS = ("Sequence", "Optional")
 
 
-@onnx_op("If")
+@onnx_op("If", typed_by=None)
 def branch(
     condition: Value, *, then_branch: Subgraph, else_branch: Subgraph, outputs: int
 ) -> tuple[Item, ...]:
@@ -47,7 +47,7 @@ def branch(
     return _interpreted("If", run, branches, [condition], outputs)
 
 
-@onnx_op("Loop")
+@onnx_op("Loop", typed_by=None)
 def loop(
     trips: Value | None = None, proceed: Value | None = None, *states: Item, body: Subgraph
 ) -> tuple[Item, ...]:
@@ -71,7 +71,7 @@ def loop(
     )
 
 
-@onnx_op("Scan", since=9)
+@onnx_op("Scan", since=9, typed_by=None)
 def scan_axes(
     *inputs: Value,
     body: Subgraph,
@@ -108,7 +108,7 @@ def scan_axes(
     return *results[:count], *(move_axis(_directed(y, backwards), 0, axis) for y, axis, backwards in stacked)
 
 
-@onnx_op("Scan")
+@onnx_op("Scan", typed_by=None)
 def scan_batches(
     lengths: Value | None, *inputs: Value, body: Subgraph, num_scan_inputs: int, directions: Ints = ()
 ) -> tuple[Value, ...]:

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.formats.onnx.operators.arguments import in_float32, scalar, widened
+from nnjit.formats.onnx.operators.arguments import scalar, widened
 from nnjit.formats.onnx.registry import onnx_op
 from nnjit.graph import Value, is_float
 from nnjit.ops.elementwise import Map, apply, cast, clip, where
@@ -76,7 +76,6 @@ def greater_or_equal(a: Value, b: Value) -> Value:
 
 
 @onnx_op("Mean")
-@in_float32
 def mean(first: Value, *others: Value) -> Value:
     return sum(others, first) / (1 + len(others))
 
@@ -96,12 +95,11 @@ def power(base: Value, exponent: Value) -> Value:
     if base.dtype == exponent.dtype:
         return apply("pow", base, exponent)
     is_real = is_float(exponent.dtype) and not is_float(base.dtype)
-    common = np.float64 if is_real else widened(base).dtype
+    common = np.float64 if is_real else base.dtype
     return cast(apply("pow", cast(base, common), cast(exponent, common)), base.dtype)
 
 
 @onnx_op("Log1p")
-@in_float32
 def log1p(x: Value) -> Value:
     """Kahan's form: the ratio of `x` to what survived the addition restores the bits that it lost."""
     rounded = 1 + x
@@ -110,7 +108,6 @@ def log1p(x: Value) -> Value:
 
 
 @onnx_op("Expm1")
-@in_float32
 def expm1(x: Value) -> Value:
     """Near zero, where `exp(x) - 1` cancels, the half-angle form keeps its precision."""
     half = apply("tanh", x * 0.5)
@@ -126,7 +123,7 @@ def bit_shift(x: Value, amount: Value, *, direction: Literal["LEFT", "RIGHT"]) -
     return shifted if direction == "RIGHT" and x.dtype.kind == "i" else where(is_inside, shifted, 0)
 
 
-@onnx_op("Where")
+@onnx_op("Where", typed_by=1)
 def choose(condition: Value, chosen: Value, otherwise: Value) -> Value:
     return where(condition, chosen, otherwise)
 
@@ -141,8 +138,7 @@ def limit(
     max: float | None = None,
 ) -> Value:
     require(is_float(x.dtype) or (min, max) == (None, None), f"cannot clip {x.type} to float bounds")
-    with np.errstate(over="ignore"):  # The widest float32 bounds are infinite in float16.
-        return clip(x, scalar(low) if low else min, scalar(high) if high else max)
+    return clip(x, scalar(low) if low else min, scalar(high) if high else max)
 
 
 @onnx_op("IsNaN")

@@ -48,7 +48,7 @@ def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     return full(sizes(shape), fill, fill.dtype)
 
 
-@onnx_op("EyeLike")
+@onnx_op("EyeLike", typed_by=None)
 def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
     require(x.rank == 2, f"needs a matrix, got {x.type}")
     diagonals = positions(x.shape, 1) - positions(x.shape, 0)
@@ -58,10 +58,10 @@ def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
 @onnx_op("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, last, step = (scalar(x) for x in (start, limit, delta))
-    items = cast(Iota.of(length=max(_range_length(first, last, step), 0)), widened(first).dtype)
+    items = cast(Iota.of(length=max(_range_length(first, last, step), 0)), start.dtype)
     if not (step.is_constant and step.array == 1):
-        items = items * widened(step)
-    return cast(items if first.is_constant and first.array == 0 else items + widened(first), start.dtype)
+        items = items * step
+    return items if first.is_constant and first.array == 0 else items + first
 
 
 def _range_length(start: Value, limit: Value, delta: Value) -> Dim:
@@ -74,7 +74,7 @@ def _range_length(start: Value, limit: Value, delta: Value) -> Dim:
         ratios = read_ratios((limit - start) / constant(step, start.dtype))
         if ratios is not None:
             return ceil_div(ratios.item().numerator, ratios.item().denominator)
-        steps = cast(widened(limit) - widened(start), np.float64) / step
+        steps = cast(limit - start, np.float64) / step
         return size(cast(apply("ceil", steps), np.int64))
     return math.ceil(float((number(limit) - number(start)) / step))
 
@@ -86,7 +86,7 @@ def random_uniform(
     return _random("uniform", shape, element_type(dtype), seed, low, high - low)
 
 
-@onnx_op("RandomUniformLike")
+@onnx_op("RandomUniformLike", typed_by=None)
 def random_uniform_like(
     x: Value, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Value:
@@ -100,14 +100,14 @@ def random_normal(
     return _random("normal", shape, element_type(dtype), seed, mean, scale)
 
 
-@onnx_op("RandomNormalLike")
+@onnx_op("RandomNormalLike", typed_by=None)
 def random_normal_like(
     x: Value, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Value:
     return _random("normal", x.shape, _type_or_like(dtype, x), seed, mean, scale)
 
 
-@onnx_op("Bernoulli")
+@onnx_op("Bernoulli", typed_by=None)
 def bernoulli(probability: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
     chance = widened(probability)
     return cast(

@@ -73,7 +73,7 @@ def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return where(diagonals >= first if upper else diagonals <= first, x, zero)
 
 
-@onnx_op("OneHot")
+@onnx_op("OneHot", typed_by=2)
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     count = int(number(depth)) if is_float(depth.dtype) else size(depth)
     axis, chosen = normalize_axis(axis, indices.rank + 1), unsqueeze(cast(indices, np.int64), axis)

@@ -25,17 +25,17 @@ from nnjit.ops.movement import broadcast, full, reshape, transpose
 _ENDLESS = 2**62
 
 
-@onnx_op("Identity")
+@onnx_op("Identity", typed_by=None)
 def identity(x: Item) -> Item:
     return x
 
 
-@onnx_op("Shape")
+@onnx_op("Shape", typed_by=None)
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return size_tensor(x.shape[start:end])
 
 
-@onnx_op("Size")
+@onnx_op("Size", typed_by=None)
 def size_of(x: Value) -> Value:
     return size_tensor(x.size)
 

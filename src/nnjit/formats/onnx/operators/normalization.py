@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from nnjit.errors import UnsupportedError, require
-from nnjit.formats.onnx.operators.arguments import along, in_float32, plus, widened
+from nnjit.formats.onnx.operators.arguments import along, plus, widened
 from nnjit.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.graph import Value, equal, normalize_axis, product
 from nnjit.ops.elementwise import apply, cast, where
@@ -15,7 +15,6 @@ from nnjit.ops.windows import Pool, Window
 
 
 @onnx_op("BatchNormalization")
-@in_float32
 def batch_normalization(
     x: Value,
     scale: Value,
@@ -48,13 +47,11 @@ def batch_normalization(
 
 
 @onnx_op("InstanceNormalization")
-@in_float32
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     return normalize(x, range(2, x.rank), epsilon) * along(scale, 1, x.rank) + along(bias, 1, x.rank)
 
 
 @onnx_op("GroupNormalization")
-@in_float32
 def group_normalization(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
@@ -66,7 +63,7 @@ def group_normalization(
     return reshape(y * along(scale, 1, y.rank) + along(bias, 1, y.rank), x.shape)
 
 
-@onnx_op("LayerNormalization")
+@onnx_op("LayerNormalization", statistics=(1, 2))
 def layer_normalization(
     x: Value,
     scale: Value,
@@ -77,15 +74,15 @@ def layer_normalization(
     stash_type: int = 1,
     outputs: int = 1,
 ) -> tuple[Value, ...]:
-    wide, axes = widened(x), range(normalize_axis(axis, x.rank), x.rank)
-    y = cast(plus(normalize(wide, axes, epsilon) * cast(scale, wide.dtype), bias), x.dtype)
+    axes = range(normalize_axis(axis, x.rank), x.rank)
+    y = plus(normalize(x, axes, epsilon) * cast(scale, x.dtype), bias)
     if outputs == 1:
         return (y,)
-    mean = reduce("mean", wide, axes)
-    return y, cast(mean, "float32"), _inverse_spread(wide - mean, axes, epsilon)
+    mean = reduce("mean", x, axes)
+    return y, cast(mean, "float32"), _inverse_spread(x - mean, axes, epsilon)
 
 
-@onnx_op("RMSNormalization", "SimplifiedLayerNormalization")
+@onnx_op("RMSNormalization", "SimplifiedLayerNormalization", typed_by=1, statistics=(1, 2))
 def rms_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, outputs: int = 1
 ) -> tuple[Value, ...]:
@@ -94,7 +91,7 @@ def rms_normalization(
     return (y,) if outputs == 1 else (y, _inverse_spread(wide, axes, epsilon))
 
 
-@onnx_op("SkipLayerNormalization", domain=MICROSOFT)
+@onnx_op("SkipLayerNormalization", domain=MICROSOFT, statistics=(1, 2))
 def skip_layer_normalization(
     x: Value,
     skip: Value,
@@ -108,7 +105,7 @@ def skip_layer_normalization(
     return *layer_normalization(total, scale, shift, epsilon=epsilon, outputs=3), total
 
 
-@onnx_op("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+@onnx_op("SkipSimplifiedLayerNormalization", domain=MICROSOFT, statistics=(1, 2))
 def skip_rms_normalization(
     x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
@@ -118,14 +115,12 @@ def skip_rms_normalization(
 
 
 @onnx_op("LpNormalization")
-@in_float32
 def lp_normalization(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     norm = reduce("sum", apply("abs", x), [axis]) if p == 1 else apply("sqrt", reduce("sum", x * x, [axis]))
     return x / where(apply("eq", norm, 0), 1, norm)
 
 
 @onnx_op("LRN")
-@in_float32
 def local_response_normalization(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:

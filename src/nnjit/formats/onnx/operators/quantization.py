@@ -22,8 +22,8 @@ from nnjit.ops.quantization import Dequantize, Quantize
 from nnjit.ops.reduction import reduce
 
 
-@onnx_op("QuantizeLinear")
-@onnx_op("QuantizeLinear", domain=MICROSOFT)
+@onnx_op("QuantizeLinear", typed_by=None)
+@onnx_op("QuantizeLinear", domain=MICROSOFT, typed_by=None)
 def quantize(
     x: Value,
     scale: Value,

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.formats.onnx.operators.arguments import integers, number, widened
+from nnjit.formats.onnx.operators.arguments import integers, number
 from nnjit.formats.onnx.operators.movement import flatten
 from nnjit.formats.onnx.registry import Ints, onnx_op
 from nnjit.graph import Value, is_float
@@ -22,12 +22,7 @@ from nnjit.ops.selection import arg_extreme
 
 
 def _real(x: Value) -> Value:
-    return widened(x) if is_float(x.dtype) else cast(x, np.float64)
-
-
-def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
-    x = widened(x)
-    return reduce("sum", x * x, axes)
+    return x if is_float(x.dtype) else cast(x, np.float64)
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
@@ -44,8 +39,8 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "Max": lambda x, axes: reduce("maximum", x, axes),
     "Min": lambda x, axes: reduce("minimum", x, axes),
     "L1": lambda x, axes: reduce("sum", apply("abs", x), axes),
-    "L2": lambda x, axes: apply("sqrt", _real(_sum_of_squares(x, axes))),
-    "SumSquare": _sum_of_squares,
+    "L2": lambda x, axes: apply("sqrt", _real(reduce("sum", x * x, axes))),
+    "SumSquare": lambda x, axes: reduce("sum", x * x, axes),
     "LogSum": lambda x, axes: apply("log", reduce("sum", _real(x), axes)),
     "LogSumExp": _log_sum_exp,
 }

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.formats.onnx.operators.arguments import in_float32, plus, sizes
+from nnjit.formats.onnx.operators.arguments import plus, sizes
 from nnjit.formats.onnx.operators.ratios import read_ratios
 from nnjit.formats.onnx.operators.windows import channels_first, channels_last, window_over
 from nnjit.formats.onnx.registry import Floats, Ints, onnx_op
@@ -109,7 +109,6 @@ def _fitted(old: Sequence[Dim], new: Sequence[Dim], policy: str) -> list[Extent]
 
 
 @onnx_op("GridSample")
-@in_float32
 def grid_sample(
     x: Value,
     grid: Value,
@@ -136,7 +135,6 @@ def grid_sample(
 
 
 @onnx_op("DeformConv")
-@in_float32
 def deformable_conv(
     x: Value,
     w: Value,

@@ -14,39 +14,39 @@ from nnjit.graph import Value, constant, normalize_axis, read_sizes
 from nnjit.ops.movement import concat, narrow, split, squeeze, stack
 
 
-@onnx_op("SequenceEmpty")
+@onnx_op("SequenceEmpty", typed_by=None)
 def empty(*, dtype: int = 1) -> list[Value]:
     return []
 
 
-@onnx_op("SequenceConstruct")
+@onnx_op("SequenceConstruct", typed_by=None)
 def construct(*items: Value) -> list[Value]:
     return list(items)
 
 
-@onnx_op("SequenceLength")
+@onnx_op("SequenceLength", typed_by=None)
 def length(sequence: list[Value]) -> Value:
     return constant(len(sequence), np.int64)
 
 
-@onnx_op("SequenceAt")
+@onnx_op("SequenceAt", typed_by=None)
 def item_at(sequence: list[Value], position: Value) -> Value:
     return sequence[_index(position, len(sequence), len(sequence) - 1)]
 
 
-@onnx_op("SequenceInsert")
+@onnx_op("SequenceInsert", typed_by=None)
 def insert(sequence: list[Value], item: Value, position: Value | None = None) -> list[Value]:
     index = _index(position, len(sequence), len(sequence))
     return [*sequence[:index], item, *sequence[index:]]
 
 
-@onnx_op("SequenceErase")
+@onnx_op("SequenceErase", typed_by=None)
 def erase(sequence: list[Value], position: Value | None = None) -> list[Value]:
     index = _index(position, len(sequence), len(sequence) - 1)
     return [*sequence[:index], *sequence[index + 1 :]]
 
 
-@onnx_op("SplitToSequence")
+@onnx_op("SplitToSequence", typed_by=None)
 def split_to_sequence(
     x: Value, lengths: Value | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Value]:
@@ -59,12 +59,12 @@ def split_to_sequence(
     return parts if lengths or keepdims else [squeeze(part, axis) for part in parts]
 
 
-@onnx_op("ConcatFromSequence")
+@onnx_op("ConcatFromSequence", typed_by=None)
 def concat_sequence(sequence: list[Value], *, axis: int, new_axis: int = 0) -> Value:
     return stack(sequence, axis) if new_axis else concat(sequence, axis)
 
 
-@onnx_op("SequenceMap")
+@onnx_op("SequenceMap", typed_by=None)
 def map_sequence(
     sequence: list[Value], *others: Value | list[Value], body: Subgraph
 ) -> tuple[list[Value], ...]:
@@ -74,17 +74,17 @@ def map_sequence(
     return tuple([row[index] for row in rows] for index in range(len(body.body.outputs)))
 
 
-@onnx_op("Optional")
+@onnx_op("Optional", typed_by=None)
 def optional(item: Item = None, *, type: TensorInfo | None = None) -> Item:
     return item
 
 
-@onnx_op("OptionalHasElement")
+@onnx_op("OptionalHasElement", typed_by=None)
 def has_element(item: Item = None) -> Value:
     return constant(item is not None)
 
 
-@onnx_op("OptionalGetElement")
+@onnx_op("OptionalGetElement", typed_by=None)
 def get_element(item: Value | list[Value]) -> Item:
     return item
 

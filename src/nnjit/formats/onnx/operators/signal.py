@@ -51,7 +51,7 @@ def stft(
     return Fourier.of(frames, axis=2, length=width, onesided=bool(onesided))
 
 
-@onnx_op("MelWeightMatrix")
+@onnx_op("MelWeightMatrix", typed_by=None)
 def mel_weight_matrix(
     bands: Value, length: Value, rate: Value, lowest: Value, highest: Value, *, output_datatype: int = 1
 ) -> Value:

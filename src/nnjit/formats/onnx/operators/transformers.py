@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from nnjit.errors import UnsupportedError, require
-from nnjit.formats.onnx.operators.arguments import along, in_float32, plus, scalar, size
+from nnjit.formats.onnx.operators.arguments import along, plus, scalar, size
 from nnjit.formats.onnx.operators.attention import (
     appended,
     attend,
@@ -34,7 +34,7 @@ from nnjit.ops.scatter import gather_nd, positions
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-@onnx_op("EmbedLayerNormalization", domain=MICROSOFT)
+@onnx_op("EmbedLayerNormalization", domain=MICROSOFT, typed_by=2)
 def embed_and_normalize(
     tokens: Value,
     segments: Value | None,
@@ -64,7 +64,6 @@ def embed_and_normalize(
 
 
 @onnx_op("Attention", domain=MICROSOFT)
-@in_float32
 def self_attention(
     x: Value,
     weights: Value,
@@ -112,7 +111,6 @@ def quantized_self_attention(
 
 
 @onnx_op("MultiHeadAttention", domain=MICROSOFT)
-@in_float32
 def multi_head_attention(
     query: Value,
     key: Value | None = None,
@@ -146,7 +144,6 @@ def multi_head_attention(
 
 
 @onnx_op("GroupQueryAttention", domain=MICROSOFT)
-@in_float32
 def group_query_attention(
     query: Value,
     key: Value | None,

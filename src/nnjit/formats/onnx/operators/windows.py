@@ -9,7 +9,7 @@ from typing import Literal
 
 from nnjit.errors import require
 from nnjit.formats.onnx.operators.activations import named_activation
-from nnjit.formats.onnx.operators.arguments import in_float32, plus, sizes
+from nnjit.formats.onnx.operators.arguments import plus, sizes
 from nnjit.formats.onnx.registry import MICROSOFT, Floats, Ints, onnx_op
 from nnjit.graph import Dim, Shape, Value, product, same_shape
 from nnjit.ops import windows
@@ -147,7 +147,6 @@ def max_pool(
 
 
 @onnx_op("AveragePool")
-@in_float32
 def average_pool(
     x: Value,
     *,
@@ -168,7 +167,6 @@ def average_pool(
 
 
 @onnx_op("LpPool")
-@in_float32
 def lp_pool(
     x: Value,
     *,
@@ -197,7 +195,6 @@ def global_max_pool(x: Value) -> Value:
 
 
 @onnx_op("GlobalLpPool")
-@in_float32
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     return apply("pow", reduce("sum", apply("pow", apply("abs", x), p), range(2, x.rank)), 1 / p)
 

@@ -1,0 +1,52 @@
+"""16-bit floats are computed in float32, which is both faster and more exact on a CPU.
+
+Every tensor keeps the file's type, but an operator reads its input from before that was rounded. So rounding
+happens only where a tensor is looked at: in outputs, casts and control flow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from nnjit.formats.model import Item
+from nnjit.formats.onnx.registry import Operator
+from nnjit.graph import Value
+from nnjit.ops.elementwise import cast
+
+_HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+
+
+class Widening:
+    """Remembers the float32 form of each 16-bit tensor of one graph."""
+
+    def __init__(self) -> None:
+        self._wide: dict[Value, Value] = {}
+
+    def apply(
+        self, operator: Operator, inputs: Sequence[Item], attributes: Mapping[str, Any], outputs: int
+    ) -> Sequence[Item]:
+        index = operator.typed_by
+        model = inputs[index] if index is not None and index < len(inputs) else None
+        if not isinstance(model, Value) or model.dtype not in _HALVES:
+            return operator(inputs, attributes, outputs)
+        results = list(operator([*map(self._widened, inputs)], attributes, outputs))
+        for position, result in enumerate(results):
+            if (
+                isinstance(result, Value)
+                and result.dtype == np.float32
+                and position not in operator.statistics
+            ):
+                results[position] = rounded = cast(result, model.dtype)
+                self._wide[rounded] = result
+        return results
+
+    def _widened(self, item: Item) -> Item:
+        if not isinstance(item, Value) or item.dtype not in _HALVES:
+            return item
+        if item not in self._wide:
+            self._wide[item] = cast(item, np.float32)
+        return self._wide[item]

@@ -51,12 +51,13 @@ def read_picture(
     """The picture resized and laid out for `info`, and repeated to fill a batch. Open sizes stay its own."""
     from PIL.Image import Resampling
 
+    image = _open_upright(path)
     declared = shape or info.shape or ()
     axes = _name_axes(declared)
     if axes is None:
         raise InputError(f"{path} is a picture, but input {info.name!r} has the shape {list(declared)}")
     sizes = dict(zip(axes, declared, strict=True))
-    image = _open_upright(path, _MODES[sizes.get("c", 1) or 3])
+    image = _in_mode(image, _MODES[sizes.get("c", 1) or 3])
     image = image.resize((sizes["w"] or image.width, sizes["h"] or image.height), Resampling.BILINEAR)
     pixels = np.asarray(image).reshape(1, image.height, image.width, -1)
     if options.bgr and pixels.shape[-1] >= 3:
@@ -78,17 +79,23 @@ def _name_axes(shape: tuple[int | None, ...]) -> str | None:
     return None
 
 
-def _open_upright(path: Path, mode: str) -> Image:
-    """As a viewer shows it: turned as its EXIF data says, with what is transparent on white."""
-    from PIL import Image, ImageOps
+def _open_upright(path: Path) -> Image:
+    """Turned as its EXIF data says."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except Image.UnidentifiedImageError:
+            return ImageOps.exif_transpose(file)
+    except UnidentifiedImageError:
         raise InputError(f"{path} is neither a picture nor a .npy or .npz file") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the picture {path}: {error}") from None
+
+
+def _in_mode(image: Image, mode: str) -> Image:
+    """What is transparent comes to lie on white, as in a viewer."""
+    from PIL import Image
+
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data and mode != "RGBA":

@@ -1,0 +1,60 @@
+"""The options that say which model to load, and how."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import PurePath
+from typing import Annotated, Any
+
+import typer
+
+import nnjit
+from nnjit.cli.output import progress
+from nnjit.runtime.host import usable_cores
+
+
+class Precision(StrEnum):
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+
+
+def _option(*names: str, help: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Loading", **more)
+
+
+@dataclass(frozen=True)
+class Loading:
+    model: Annotated[str, typer.Argument(help="A model file, a package folder, or hf://owner/repo/path.")]
+    backends: Annotated[
+        str | None,
+        _option(
+            "--backends", "-b", metavar="NAME,...", help="In order of preference. Default: cpu,reference."
+        ),
+    ] = None
+    threads: Annotated[
+        int | None, _option("--threads", "-t", min=1, help="For one run. Default: every usable core.")
+    ] = None
+    precision: Annotated[Precision | None, _option(help="Allow this type inside the network.")] = None
+    signature: Annotated[str | None, _option(help="Which of a TFLite model's signatures to use.")] = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords for `nnjit.load` that were given, apart from `threads`."""
+        given = {
+            "backends": self.backends and [name.strip() for name in self.backends.split(",")],
+            "precision": self.precision and self.precision.value,
+            "signature": self.signature,
+        }
+        return {name: value for name, value in given.items() if value}
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or usable_cores()
+
+    @contextmanager
+    def load(self, **overrides: Any) -> Iterator[nnjit.Network]:
+        with nnjit.Runtime() as runtime:
+            with progress(f"Loading {PurePath(self.model).name}"):
+                network = runtime.load(self.model, threads=self.threads, **self.options | overrides)
+            yield network

@@ -1,0 +1,40 @@
+"""What became of a model's quantisation."""
+
+from collections.abc import Mapping
+
+from nnjit import Network
+from nnjit.graph import Array
+from nnjit.runtime import building
+from nnjit.runtime.feeding import default_request
+
+_QUANTIZED_OPERATORS = ("quantize", "qlinear", "integer", "qgemm", "nbits")
+
+
+def is_quantized(network: Network) -> bool:
+    """Whether the model rounds its activations, as far as its ends and its operators show."""
+    if any(info.quantization for info in (*network.inputs, *network.outputs)):
+        return True
+    return any(word in node.op.lower() for node in network.graph.nodes for word in _QUANTIZED_OPERATORS)
+
+
+def float_leftovers(network: Network, inputs: Mapping[str, Array] | None) -> list[tuple[str, str]]:
+    """Each product of quantised tensors that computes in float, and why. Optimises the model anew."""
+    from nnjit.optimize import integer, optimize
+
+    variants = network._engine.variants
+    if inputs is None:
+        request, examples = (
+            default_request(variants.description),
+            building.guessed_examples(variants.description),
+        )
+    else:
+        feed = network._engine.feeder.read(inputs)
+        request, examples = (
+            feed.request,
+            building.real_examples(variants.description, feed.request, feed.arrays),
+        )
+    assert examples is not None, "a network that is built has example inputs"
+    traced = building.import_graph(variants.source.model(), request, examples)
+    with traced.assumptions.active():
+        optimize(traced.graph)
+        return integer.float_leftovers(traced.graph)

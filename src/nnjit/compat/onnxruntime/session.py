@@ -1,0 +1,172 @@
+"""`InferenceSession`, on a `Network`."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import nnjit
+from nnjit.compat.onnxruntime.binding import IOBinding
+from nnjit.compat.onnxruntime.options import RunOptions, SessionOptions
+from nnjit.compat.onnxruntime.providers import (
+    OptionList,
+    ProviderList,
+    Providers,
+    backends_for,
+    choose_providers,
+)
+from nnjit.compat.onnxruntime.values import NodeArg, OrtValue
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: ProviderList = None,
+        provider_options: OptionList = None,
+        **tuning: object,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise TypeError(f"a model is a path or bytes, got {type(path_or_bytes).__name__}")
+        self._model, self._options = path_or_bytes, sess_options or SessionOptions()
+        if self._options.optimized_model_filepath:
+            message = "optimized_model_filepath is not written: nnjit keeps compiled models in its own cache"
+            warnings.warn(message, nnjit.Warning, stacklevel=2)
+        self.set_providers(providers, provider_options)
+
+    def set_providers(self, providers: ProviderList = None, provider_options: OptionList = None) -> None:
+        chosen = choose_providers(providers, provider_options)
+        network = nnjit.load(
+            self._model, backends_for(chosen), max(self._options.intra_op_num_threads, 0) or None
+        )
+        network.profiler.enabled = self._options.enable_profiling
+        self._providers, self._network = chosen, network
+        self._output_names = [info.name for info in network.outputs]
+
+    def get_providers(self) -> list[str]:
+        return list(self._providers)
+
+    def get_provider_options(self) -> Providers:
+        return self._providers
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._describe(self._network.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self._describe(self._network.outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return self._describe(self._network._engine.variants.description.overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """From the file itself, since `Network.metadata` lets an entry hide a header field of its name."""
+        from onnx import ModelProto
+
+        model = ModelProto.FromString(bytes(self._network._engine.variants.source.files.main.read()))
+        header = model.producer_name, model.graph.name, model.graph.doc_string, model.domain, model.doc_string
+        return ModelMetadata(*header, model.model_version, {e.key: e.value for e in model.metadata_props})
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        names = self._check(output_names, run_options)
+        results = self._network.run(_unwrap(input_feed))
+        _check_not_terminated(run_options)
+        return [results[name] for name in names]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: object,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Calls `callback(outputs, user_data, error)` when the run ends. `error` is empty on success."""
+
+        def finish(future: Future[dict[str, Any]]) -> None:
+            try:
+                names, results = self._check(output_names, run_options), future.result()
+            except Exception as error:
+                callback([], user_data, str(error) or repr(error))
+            else:
+                callback([results[name] for name in names], user_data, "")
+
+        try:
+            self._network.submit(_unwrap(input_feed)).add_done_callback(finish)
+        except nnjit.InputError as error:
+            callback([], user_data, str(error))
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if not iobinding._targets:
+            raise RuntimeError("no output is bound")
+        iobinding._deliver(self.run_with_ort_values(list(iobinding._targets), iobinding._inputs, run_options))
+
+    def end_profiling(self) -> str:
+        """The path of the Chrome trace that this writes, or "" if profiling is off."""
+        profiler = self._network.profiler
+        if not profiler.enabled:
+            return ""
+        profiler.enabled = False
+        now = time.strftime("%Y-%m-%d_%H-%M-%S")
+        path = f"{self._options.profile_file_prefix}_{now}_{self._network.id}.json"
+        profiler.save(path)
+        return path
+
+    def disable_fallback(self) -> None:
+        """A session never changes its providers by itself."""
+
+    enable_fallback = disable_fallback
+
+    def _describe(self, infos: Sequence[nnjit.TensorInfo]) -> list[NodeArg]:
+        return [NodeArg._of(info, self._options._sizes) for info in infos]
+
+    def _check(self, output_names: Sequence[str] | None, run_options: RunOptions | None) -> Sequence[str]:
+        _check_not_terminated(run_options)
+        for name in output_names or ():
+            if name not in self._output_names:
+                raise nnjit.InputError(f"the model has no output {name!r}; it has {self._output_names}")
+        return output_names or self._output_names
+
+
+def _check_not_terminated(run_options: RunOptions | None) -> None:
+    if run_options and run_options.terminate:
+        raise nnjit.Error("the run was ended by RunOptions.terminate")
+
+
+def _unwrap(feed: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value._content if isinstance(value, OrtValue) else value for name, value in feed.items()}

@@ -4,7 +4,10 @@ VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: test lint format bench
+.PHONY: demo test lint format bench
+
+demo: $(VENV)/.with-nnjit
+	$(BIN)/nnjit run examples/digits/digits.onnx examples/digits/seven.png --labels examples/digits/labels.txt --top 3
 
 test: $(VENV)/.with-test
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)

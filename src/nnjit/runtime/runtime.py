@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Mapping, MutableMapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self, TypeAlias
+from typing import IO, Any, Self, TypeAlias
 
 from nnjit.errors import InputError, ModelError, StateError
 from nnjit.formats.model import CustomOp
@@ -25,7 +25,7 @@ from nnjit.runtime.registry import BackendInfo, Registry
 from nnjit.runtime.timeline import Timeline, message
 from nnjit.runtime.workers import Workers, is_worker
 
-ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | Graph"
+ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Graph"
 
 
 class Runtime:

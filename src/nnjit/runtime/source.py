@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -54,8 +55,10 @@ class Files:
             return model
         if isinstance(model, bytes | bytearray | memoryview):
             return Files("the model", Snapshot.of_bytes(bytes(model)))
+        if hasattr(model, "read"):
+            return Files._of_stream(model)
         if not isinstance(model, str | os.PathLike):
-            raise InputError(f"a model is a path, bytes or an nnjit.Graph, got {type(model).__name__}")
+            raise InputError(f"a model is a path, file, bytes or nnjit.Graph, got {type(model).__name__}")
         if isinstance(model, str) and model.startswith(hub.SCHEME):
             main, beside = hub.download(model)
             external = {Path(name).as_posix(): Snapshot.of_file(path, cache) for name, path in beside.items()}
@@ -64,6 +67,17 @@ class Files:
         if path.is_dir():
             return Files(str(path), Snapshot.of_bytes(detect.read_package_folder(path)))
         return Files(str(path), Snapshot.of_file(path, cache), path.parent)
+
+    @staticmethod
+    def _of_stream(stream: Any) -> Files:
+        """From its position on. Only a file of the system has a folder for external data."""
+        if isinstance(stream, io.TextIOBase):
+            raise InputError("a model's file must be opened in binary mode, 'rb'")
+        content = Snapshot.of_bytes(bytes(stream.read()))
+        if isinstance(raw := getattr(stream, "raw", stream), io.FileIO) and not isinstance(raw.name, int):
+            path = Path(os.fsdecode(raw.name))
+            return Files(str(path), content, path.parent)
+        return Files("the model", content)
 
 
 class Source:

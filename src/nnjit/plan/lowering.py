@@ -85,11 +85,15 @@ class Lowering(ABC):
             self.copy(compact, self._copies[compact])
         return self._copies[compact].broadcast(view.shape)
 
+    def temporary(self, value: Value) -> View:
+        """New working memory for `value`. A backend may store it in a narrower type."""
+        return View.temporary(value.type)
+
     def destination(self, value: Value, *, dense_rows: bool = False) -> View:
         """Where the producer of `value` must write."""
         home = self._homes.get(value)
         usable = home is not None and (home.has_dense_rows or not dense_rows)
-        self._views[value] = home if home and usable else View.temporary(value.type)
+        self._views[value] = home if home and usable else self.temporary(value)
         return self._views[value]
 
     def copy(self, source: View, target: View) -> None:
@@ -137,7 +141,7 @@ class Lowering(ABC):
         match node.op:
             case Concat() | Pad():
                 if home is None or not home.has_dense_rows:
-                    home = self._homes[node.output] = View.temporary(node.output.type)
+                    home = self._homes[node.output] = self.temporary(node.output)
                 wanted = _places(node, home)
             case Reshape() if home:
                 wanted = [home.reshape(node.inputs[0].shape)]
@@ -191,7 +195,7 @@ class Lowering(ABC):
             return reshaped
         home = self._homes.get(result)
         if home is None or not home.has_dense_rows or not home.reshape(source.shape):
-            home = View.temporary(result.type)
+            home = self.temporary(result)
         target = home.reshape(source.shape)
         assert target
         self.copy(source, target)

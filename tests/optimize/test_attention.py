@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nnjit.ops.elementwise import apply, where
-from nnjit.ops.movement import move_axis, reshape
+from nnjit.ops.movement import broadcast, move_axis, reshape, unsqueeze
 from nnjit.ops.products import Attention, MatMul
 from nnjit.ops.reduction import softmax
 from tests.optimize.support import optimized, weights
@@ -60,6 +60,28 @@ def test_heads_merged_into_the_batch(masked):
         return reshape(MatMul.of(softmax(s, -1), merged(v)), v.shape)
 
     assert optimized(network, HEADS, HEADS, HEADS, ("n", 1, "t", "t")).kinds == {"Attention": 1}
+
+
+def test_masks_for_heads_and_for_windows():
+    def network(q, k, v):
+        s = scores(merged(q), merged(k)) + weights(3, 5, 5)
+        s = merged(reshape(s, (-1, 2, 3, 5, 5)) + weights(2, 1, 5, 5))
+        return reshape(MatMul.of(softmax(s, -1), merged(v)), v.shape)
+
+    assert optimized(network, *[("n", 2, 3, 5, 4)] * 3).kinds == {"Attention": 1}
+
+
+@pytest.mark.parametrize("mask", [("n", 1, "t", "t"), (6, 1, "t"), ("t",)])
+def test_grouped_queries_read_their_keys_in_place(mask):
+    def repeated(x):
+        n, heads, *rest = x.shape
+        return reshape(broadcast(unsqueeze(x, 2), (n, heads, 2, *rest)), (n, 2 * heads, *rest))
+
+    def network(q, k, v, mask):
+        return MatMul.of(softmax(scores(q, repeated(k)) + mask, -1), repeated(v))
+
+    attention = optimized(network, ("n", 6, "t", 4), HEADS, HEADS, mask).only(Attention)
+    assert [x.op.name for x in attention.inputs[1:3]] == ["Broadcast", "Broadcast"]
 
 
 def test_keys_and_values_shared_by_the_heads():

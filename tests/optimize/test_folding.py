@@ -4,7 +4,7 @@ import pytest
 from nnjit.ops.elementwise import cast, relu
 from nnjit.ops.movement import broadcast, concat, pad
 from nnjit.ops.products import MatMul
-from nnjit.ops.windows import Window, conv_transpose
+from nnjit.ops.windows import Pool, Window, conv_transpose
 from tests.optimize.support import conv, dequantize, optimized, pool, weights
 
 IMAGE = ("n", 4, 4, 4)
@@ -81,3 +81,19 @@ def test_a_repeated_context_is_convolved_once_if_no_padding_meets_it(kernel, con
         return relu(conv(concat([x, broadcast(context, (*x.shape[:-1], 2)), -x], 3), 5, kernel))
 
     assert optimized(network, IMAGE, ("n", 1, 1, 2)).kinds["Conv"] == convolutions
+
+
+@pytest.mark.parametrize("function", ["maximum", "sum"])
+@pytest.mark.parametrize(
+    ("window", "pools"),
+    [
+        (Window.of([5, 7], pads=[(2, 1), (0, 3)]), 2),
+        (Window.of([5, 5], dilations=[2, 1], pads=[(4, 4), (6, 0)]), 2),
+        (Window.of([3, 3], pads=[(1, 1), (1, 1)]), 1),
+        (Window.of([5, 5], [2, 2]), 1),
+        (Window.of([8, 8]), 1),
+    ],
+)
+def test_large_overlapping_pools_separate(window, pools, function):
+    result = optimized(lambda x: Pool.of(x, window=window, function=function), ("n", 8, 8, 3))
+    assert result.kinds == {"Pool": pools}

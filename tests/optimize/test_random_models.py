@@ -16,9 +16,11 @@ kinds = pytest.mark.parametrize(
     [(False, False), (True, False), (False, True), (True, True)],
     ids=["static", "open", "static quantised", "open quantised"],
 )
-batches = pytest.mark.parametrize(
-    "batch", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 25))]
-)
+
+
+def seeds(usual, slow):
+    many = pytest.param(range(usual, slow), marks=pytest.mark.slow, id="many")
+    return pytest.mark.parametrize("seeds", [pytest.param(range(usual), id="some"), many])
 
 
 def imported(model, x):
@@ -36,9 +38,9 @@ def assert_same(model, results, expected):
 
 
 @kinds
-@batches
-def test_rewrites_keep_the_results(batch, is_open, is_quantized):
-    for seed in range(batch * 40, batch * 40 + 40):
+@seeds(60, 1000)
+def test_rewrites_keep_the_results(seeds, is_open, is_quantized):
+    for seed in seeds:
         model = RandomModel(seed, is_open=is_open, is_quantized=is_quantized)
         x = next(model.feeds())
         traced = imported(model, x)
@@ -56,9 +58,9 @@ def test_rewrites_keep_the_results(batch, is_open, is_quantized):
 
 
 @kinds
-@batches
-def test_generated_code_gives_the_reference_results(batch, is_open, is_quantized):
-    for seed in range(batch * 8, batch * 8 + 8):
+@seeds(12, 200)
+def test_generated_code_gives_the_reference_results(seeds, is_open, is_quantized):
+    for seed in seeds:
         model = RandomModel(seed, is_open=is_open, is_quantized=is_quantized)
         with nnjit.load(model.serialize(), backends=["cpu"]) as net:
             for x in model.feeds():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 
 from nnjit.graph import Graph, Node, Shape, Value, constant
 from nnjit.ops.elementwise import where
@@ -12,6 +12,7 @@ from nnjit.ops.products import Attention, MatMul
 from nnjit.ops.reduction import Softmax
 from nnjit.optimize.driver import Declined, Outcome, rule
 from nnjit.optimize.matching import (
+    aligned,
     either_way,
     is_private,
     operands,
@@ -20,7 +21,7 @@ from nnjit.optimize.matching import (
     unbroadcast,
     uniform,
 )
-from nnjit.optimize.views import permuted, reshaped
+from nnjit.optimize.views import before_reshape, permuted, reshaped
 
 _SWALLOWS_ANY_SCORE = -1e30
 _MOST_STEPS = 8
@@ -100,10 +101,6 @@ def _nan_guarded(graph: Graph, weights: Value) -> Value | None:
     return None
 
 
-def _is_batched(mask: Value) -> bool:
-    return any(size != 1 for size in mask.shape[:-2])
-
-
 @rule(MatMul)
 def recognize_attention(graph: Graph, node: Node, op: MatMul) -> Outcome:
     given, v = node.inputs
@@ -119,17 +116,42 @@ def recognize_attention(graph: Graph, node: Node, op: MatMul) -> Outcome:
 
     (q, q_scale), (k, k_scale) = (_unscaled(graph, x) for x in scores.product.inputs)
     k = permuted(k, (*range(k.rank - 2), k.rank - 1, k.rank - 2))
-    batches = {batch for mask, batch in scores.masks if _is_batched(mask)}
-    if len(batches) > 1:
-        return Declined("the masks group the heads in different ways")
-    first, last = scores.product.output.shape[:-2], given.shape[:-2]
-    is_complete = q.shape[:-2] == k.shape[:-2] and v.shape[:-2] == last
-    if is_complete:  # Heads merged into the batch would cost copies of q, k and v.
-        batch = batches.pop() if batches else max(first, (_regrouped(q) or q).shape[:-2], key=len)
-        q, k, v = (reshaped(x, (*batch, *x.shape[-2:])) for x in (q, k, v))
-    elif first != last or batches - {first}:
+    attention = Attention(scores.scale * q_scale * k_scale, zero_nan=bool(guarded))
+    batches = [scores.product.output.shape[:-2], given.shape[:-2], *(batch for _, batch in scores.masks)]
+    if len(set(batches)) == 1:
+        return _attend(attention, [q, k, v], [mask for mask, _ in scores.masks])
+    if q.shape[:-2] != k.shape[:-2] or v.shape[:-2] != given.shape[:-2]:
         return Declined("the heads are both broadcast and regrouped")
-    masks = [mask if _is_batched(mask) else reshaped(mask, mask.shape[-2:]) for mask, _ in scores.masks]
-    mask = [reduce(Value.__add__, masks)] if masks else []
-    result = Attention.of(q, k, v, *mask, scale=scores.scale * q_scale * k_scale, zero_nan=bool(guarded))
-    return reshaped(result, node.output.shape)
+    result = _attend_in_batch(attention, [q, k, v], scores.masks, max(batches, key=len))
+    return reshaped(result, node.output.shape) if result else Declined("the masks group the heads unalike")
+
+
+@rule(Attention)
+def separate_heads(graph: Graph, node: Node, op: Attention) -> Outcome:
+    """Heads that are merged into the batch, or repeated for a group of queries, would cost a copy."""
+    qkv, batch = node.inputs[:3], node.output.shape[:-2]
+    sources = filter(None, map(_regrouped, qkv))
+    finest = max(
+        [batch, *(source.shape[:-2] for source in sources)], key=lambda axes: len(axes) - axes.count(1)
+    )
+    if finest == batch or any(x.shape[:-2] != batch for x in qkv):
+        return None
+    result = _attend_in_batch(op, qkv, [(mask, batch) for mask in node.inputs[3:]], finest)
+    return reshaped(result, node.output.shape) if result else Declined("the mask needs the heads merged")
+
+
+def _attend(op: Attention, qkv: Sequence[Value], masks: Sequence[Value]) -> Value:
+    return op.apply(*qkv, *([sum(masks[1:], masks[0])] if masks else []))[0]
+
+
+def _attend_in_batch(
+    op: Attention, qkv: Sequence[Value], masks: Sequence[tuple[Value, Shape]], batch: Shape
+) -> Value | None:
+    """Attention with `batch` as the leading axes of everything, if each mask can be regrouped so."""
+    moved = []
+    for mask, own in masks:
+        matrix = aligned(mask.shape, 2)[-2:]
+        if not (regrouped := before_reshape(mask, (*batch, *matrix), (*own, *matrix))):
+            return None
+        moved.append(regrouped)
+    return _attend(op, [reshaped(x, (*batch, *x.shape[-2:])) for x in qkv], moved)

@@ -1,7 +1,8 @@
-"""Folding scales, biases, pads and transposes into the convolutions, products and pools beside them."""
+"""Less work for convolutions, products and pools: what lies beside them folds in, and repeats go."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -77,6 +78,22 @@ def fold_pad_into_window(graph: Graph, node: Node, op: Conv | Pool) -> Outcome:
     return replace(op, window=replace(op.window, pads=pads)).apply(pad.inputs[0], *node.inputs[1:])[0]
 
 
+@rule(Pool)
+def pool_one_axis_at_a_time(graph: Graph, node: Node, op: Pool) -> Outcome:
+    """Large windows that overlap share their rows: k + k taps do the work of k * k."""
+    window = op.window
+    if any(stride > 1 for stride in window.strides) or math.prod(window.kernel) <= 2 * sum(window.kernel):
+        return None
+    if not window.is_padded and window.spans == node.inputs[0].shape[1:-1]:
+        return None
+    (x,), axes = node.inputs, range(len(window.kernel))
+    for axis in axes:
+        kernel = tuple(window.kernel[axis] if i == axis else 1 for i in axes)
+        pads = tuple(window.pads[axis] if i == axis else (0, 0) for i in axes)
+        x = Pool.of(x, window=replace(window, kernel=kernel, pads=pads), function=op.function)
+    return x
+
+
 @rule(MatMul)
 def fold_transpose_into_weights(graph: Graph, node: Node, op: MatMul) -> Outcome:
     """A classifier on a flattened channels-first map reads it channels-last, with its rows reordered."""
@@ -89,7 +106,7 @@ def fold_transpose_into_weights(graph: Graph, node: Node, op: MatMul) -> Outcome
         return None
     first, order = groups[-1].before[0], turned.op.order
     if groups[-1].after != [x.rank - 1] or order[:first] != tuple(range(first)):
-        return Declined("the transpose moves more than the flattened axes")
+        return None
     if is_stored_narrow(w) or not turned.type.with_shape(turned.shape[first:]).is_static:
         return Declined("the weights are narrow, or the flattened sizes open")
     rows = reshape(w, (*turned.shape[first:], w.shape[1]))
@@ -125,6 +142,7 @@ RULES = (
     fold_scale_into_weights,
     merge_biases,
     fold_pad_into_window,
+    pool_one_axis_at_a_time,
     fold_transpose_into_weights,
     convolve_repeated_part_once,
 )

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from nnjit.graph import Dim, Graph, Node, Shape, Value, product
+from nnjit.graph import Dim, Graph, Node, Value
 from nnjit.graph.dims import example
 from nnjit.ops.elementwise import Map
-from nnjit.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose, broadcast, narrow
+from nnjit.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose, narrow
 from nnjit.ops.products import MatMul
 from nnjit.ops.windows import Conv, Pool
 from nnjit.optimize.driver import Declined, Outcome, rule
 from nnjit.optimize.matching import aligned, is_enclosed, is_plain_map, is_private, producer, stretches
-from nnjit.optimize.views import axis_groups, inverse, permuted, reshaped
+from nnjit.optimize.views import before_reshape, inverse, permuted, reshaped
 
-_LARGEST_SPREAD_CONSTANT = 1 << 14
 _MOST_VIEWS_PASSED = 4
 
 
@@ -74,22 +73,7 @@ def _before_view(operand: Value, view: Node) -> Value | None:
     if isinstance(view.op, Slice):
         cut = [a for a, step in enumerate(view.op.steps) if before[a] != after[a] or step != 1]
         return operand if all(sizes[axis] == 1 for axis in cut) else None
-    return _before_reshape(operand, before, after)
-
-
-def _before_reshape(operand: Value, before: Shape, after: Shape) -> Value | None:
-    if (groups := axis_groups(before, after)) is None:
-        return None
-    sizes = aligned(operand.shape, len(after))
-    varying = [group for group in groups if any(sizes[axis] != 1 for axis in group.after)]
-    spread = tuple(n if any(axis in group.after for group in varying) else 1 for axis, n in enumerate(after))
-    if spread != sizes:
-        count = product(spread)
-        if not operand.is_constant or not isinstance(count, int) or count > _LARGEST_SPREAD_CONSTANT:
-            return None
-        operand = broadcast(operand, spread)
-    shape = [n if any(axis in group.before for group in varying) else 1 for axis, n in enumerate(before)]
-    return reshaped(operand, shape)
+    return before_reshape(operand, before, after)
 
 
 @rule(Map)

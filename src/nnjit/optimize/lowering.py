@@ -5,10 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from nnjit.graph import Graph, Node, Op, Value, constant, integer_range
+from nnjit.ops.cumulative import Accumulate
 from nnjit.ops.elementwise import Map, apply, cast, clip, where
 from nnjit.ops.movement import reshape
 from nnjit.ops.quantization import Dequantize, Quantize
 from nnjit.ops.reduction import AlongAxes
+from nnjit.ops.regions import RoiAlign
 from nnjit.ops.terms import input_term
 from nnjit.optimize.driver import Outcome, rule
 from nnjit.optimize.matching import function_of, is_private, operands, producer, uniform, with_constant
@@ -20,6 +22,12 @@ _DEEPEST_CHAIN = 8
 def decompose(graph: Graph, node: Node, op: Op) -> Outcome:
     result = op.decompose(*node.inputs)
     return result and reshape(result, node.output.shape)
+
+
+@rule(Accumulate, RoiAlign)
+def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:
+    """No code generator knows these, but each knows their parts."""
+    return op.decompose(*node.inputs)
 
 
 @rule(Dequantize)

@@ -18,7 +18,7 @@ from nnjit.optimize import (
     quantized,
     views,
 )
-from nnjit.optimize.attention import recognize_attention
+from nnjit.optimize.attention import recognize_attention, separate_heads
 from nnjit.optimize.driver import Refusal, Rule, rewrite
 from nnjit.optimize.duplicates import duplicate_merger, fold_constants
 from nnjit.optimize.epilogues import attach_epilogue
@@ -33,10 +33,11 @@ def optimize(graph: Graph) -> list[Refusal]:
         return rewrite(graph, [fold_constants, duplicate_merger(), *views.RULES, *arithmetic.RULES, *rules])
 
     return [
+        *rewrite(graph, [lowering.spell_out]),
         *_in_bodies(graph, optimize),
         # Patterns need to know every reader of a value, so the duplicates go first.
         *simplify(*patterns.RULES),
-        *rewrite(graph, [recognize_attention]),
+        *rewrite(graph, [recognize_attention, separate_heads]),
         *simplify(arithmetic.compute_in_float32, arithmetic.multiply_by_reciprocal, *layout.RULES),
         *simplify(*quantized.RULES, *integer.RULES, look_up_in_table, *hoisting.RULES, *folding.RULES),
         *rewrite(graph, [merge_siblings]),

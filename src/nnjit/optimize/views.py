@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nnjit.graph import Dim, Graph, Node, Shape, Value
+from nnjit.graph import Dim, Graph, Node, Shape, Value, product
 from nnjit.ops.indexing import Gather
 from nnjit.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose, broadcast, reshape
 from nnjit.optimize.driver import Outcome, rule
 from nnjit.optimize.matching import aligned, is_private, producer, uniform
+
+_LARGEST_SPREAD_CONSTANT = 1 << 14
 
 
 class AxisGroup(NamedTuple):
@@ -73,6 +75,22 @@ def _repeated(x: Value, order: Sequence[int]) -> Value | None:
     return (
         node.inputs[0] if node and keeps_memory_order(aligned(node.inputs[0].shape, x.rank), order) else None
     )
+
+
+def before_reshape(operand: Value, before: Shape, after: Shape) -> Value | None:
+    """An operand that meets the same elements of a tensor before a reshape as `operand` does after it."""
+    if (groups := axis_groups(before, after)) is None:
+        return None
+    sizes = aligned(operand.shape, len(after))
+    varying = [group for group in groups if any(sizes[axis] != 1 for axis in group.after)]
+    spread = tuple(n if any(axis in group.after for group in varying) else 1 for axis, n in enumerate(after))
+    if spread != sizes:
+        count = product(spread)
+        if not operand.is_constant or not isinstance(count, int) or count > _LARGEST_SPREAD_CONSTANT:
+            return None
+        operand = broadcast(operand, spread)
+    shape = [n if any(axis in group.before for group in varying) else 1 for axis, n in enumerate(before)]
+    return reshaped(operand, shape)
 
 
 @rule(Reshape)

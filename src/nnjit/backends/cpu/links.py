@@ -109,7 +109,8 @@ class Linker:
         else:
             taps *= 2 * self.w.shape[-2]
             first, stage = (None, self._depthwise()) if layer.is_depthwise else self._dense()
-        last = Link(stage, layer.shape, self.term, tuple(self.operands), node.op.name, node.origins)
+        label = f"int8 {node.op.name}" if node.inputs[0].dtype.itemsize == 1 else node.op.name
+        last = Link(stage, layer.shape, self.term, tuple(self.operands), label, node.origins)
         last = replace(last, flops=node.output.size * taps)
         return [replace(first, origins=node.origins), last] if first else [last]
 

@@ -93,6 +93,7 @@ def mask_rcnn():
     model = detection.MaskRCNN(
         backbone, 4, min_size=160, max_size=224, rpn_post_nms_top_n_test=30, box_detections_per_img=5
     )
+    model.roi_heads.mask_predictor.mask_fcn_logits.weight.data /= 100  # Or else every mask saturates.
     picked = Picked(calibrated(model, backbone), lambda model, x: model([x[0]])[0].values())
     return picked, images((1, 160, 192), (1, 208, 160)), (2, 3)
 

@@ -119,7 +119,9 @@ def test_minilm_as_onnx_runtimes_tools_rewrite_it(rewrite, tmp_path):
         quantizer.process()
         onnx.save(quantizer.model.model, path)
     else:
-        onnx.save(optimize_model(onnx.load(source), "bert", 12, 384, opt_level=0).model, path)
+        fused = optimize_model(onnx.load(source), "bert", 12, 384, opt_level=0).model
+        fused.opset_import.add(domain="com.microsoft", version=1)
+        onnx.save(fused, path)
     if rewrite == "fused and quantised":
         quantize_dynamic(
             path, path, reduce_range=True, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT}

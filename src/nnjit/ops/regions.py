@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.graph import Array, Op, TensorType, equal, is_float
-from nnjit.ops.indexing import checked_indices
+from nnjit.graph import Array, Dim, Op, TensorType, Value, equal, is_float
+from nnjit.ops.elementwise import apply, cast, clip, where
+from nnjit.ops.indexing import checked_indices, gather
+from nnjit.ops.movement import Iota, reshape, split, unsqueeze
+from nnjit.ops.reduction import reduce
 
 _MOST_SAMPLES = 256
 """For one bin on one axis, so that a wild box cannot exhaust memory."""
@@ -45,6 +48,33 @@ class RoiAlign(Op):
             met = x[image][rows[:, :, None, None], columns] * weights
             out[...] = met.max((1, 3)) if self.takes_maximum else 4 * met.mean((1, 3))
         return result
+
+    def decompose(self, x: Value, boxes: Value, images: Value) -> Value | None:
+        if not 0 < self.samples <= _MOST_SAMPLES or self.takes_maximum:
+            return None
+        batch, height, width, channels = x.shape
+        corners = cast(boxes, x.dtype) * self.scale - self.is_aligned / 2
+        left, top, right, bottom = split(corners, 1, [1] * 4)
+        first_rows = unsqueeze(gather(Iota.of(length=batch) * height, images, 0), 1)
+        pixels = reshape(x, (batch * height * width, channels))
+        met = [
+            gather(pixels, unsqueeze((first_rows + row) * width, 2) + unsqueeze(column, 1), 0)
+            * unsqueeze(unsqueeze(row_weight, 2) * unsqueeze(column_weight, 1), 3)
+            for row, row_weight in self._neighbours(top, bottom, self.bins[0], height)
+            for column, column_weight in self._neighbours(left, right, self.bins[1], width)
+        ]
+        shape = (boxes.shape[0], self.bins[0], self.samples, self.bins[1], self.samples, channels)
+        return reduce("mean", reshape(sum(met[1:], met[0]), shape), [2, 4], keep=False)
+
+    def _neighbours(self, start: Value, end: Value, bins: int, size: Dim) -> list[tuple[Value, Value]]:
+        """The pixel before and the pixel after each sample, with their weights: [N, bins * samples]."""
+        count = bins * self.samples
+        extent = end - start if self.is_aligned else clip(end - start, 1, None)
+        places = start + extent * ((cast(Iota.of(length=count), start.dtype) + 0.5) / count)
+        is_near = (places >= -1) & (places <= size)
+        inside = where(is_near, clip(places, 0, size - 1), 0)
+        fraction, low = inside - apply("floor", inside), cast(inside, np.int64)
+        return [(low, where(is_near, 1 - fraction, 0)), (clip(low + 1, None, size - 1), fraction)]
 
     def _taps(self, start: float, end: float, bins: int, size: int) -> tuple[Array, Array]:
         """For each bin, the two pixels of each sample and their weights."""

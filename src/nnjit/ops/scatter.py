@@ -9,10 +9,21 @@ from typing import Literal
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.graph import Array, Op, Shape, TensorType, Value, is_float, normalize_axis, product, same_shape
+from nnjit.graph import (
+    Array,
+    Op,
+    Shape,
+    TensorType,
+    Value,
+    constant,
+    is_float,
+    normalize_axis,
+    product,
+    same_shape,
+)
 from nnjit.ops.functions import widen
 from nnjit.ops.indexing import Gather, checked_indices
-from nnjit.ops.movement import Iota, broadcast, full, narrow, reshape, squeeze
+from nnjit.ops.movement import Iota, broadcast, concat, full, narrow, reshape, squeeze
 
 Combination = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -70,8 +81,13 @@ def scatter(x: Value, indices: Value, updates: Value, combination: Combination =
     """`Scatter` for indices of any rank."""
     fits = same_shape(updates.shape, (*indices.shape, *x.shape[1:]))
     require(fits, f"cannot scatter {updates.type} into slices of {list(x.shape[1:])} at {indices.type}")
-    rows = reshape(updates, (indices.size, *x.shape[1:]))
-    return Scatter.of(x, reshape(indices, [indices.size]), rows, combination=combination)
+    rows, indices = reshape(updates, (indices.size, *x.shape[1:])), reshape(indices, [indices.size])
+    size = x.shape[0]
+    if combination == "none" and indices.is_constant and isinstance(size, int):
+        # Each row's source is known, as in `x[:, 1:] = y`, so a `Gather` will do, which has native code.
+        sources = Scatter.of(Iota.of(length=size), indices, Iota.of(length=indices.size) + size)
+        return Gather.of(concat([x, rows], 0), constant(sources.array), axis=0)
+    return Scatter.of(x, indices, rows, combination=combination)
 
 
 def positions(shape: Shape, axis: int) -> Value:

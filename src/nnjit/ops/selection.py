@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ from nnjit.ops.reduction import reduce
 from nnjit.ops.scatter import positions
 
 _INDEX = np.dtype(np.int64)
-_BLOCK = 64
+_BLOCK = 48
 
 
 @dataclass(frozen=True)
@@ -93,12 +94,9 @@ class NonMaxSuppression(Op):
 
 def suppress(boxes: Array, scores: Array, most: int, overlap: float, least: float) -> list[int]:
     """Greedily, the best boxes whose intersection over union with each better one is at most `overlap`."""
-    candidates = np.flatnonzero(scores > least)
-    candidates = candidates[np.argsort(-scores[candidates], kind="stable")]
     kept: list[int] = []
-    # One table of overlaps for each block of candidates, since the first block is usually enough.
-    for start in range(0, len(candidates), _BLOCK):
-        rivals = np.array([*kept, *candidates[start : start + _BLOCK].tolist()])
+    for block in _best_first(scores, least):
+        rivals = np.array([*kept, *block.tolist()])
         clashes = _overlaps(boxes[rivals]) > overlap
         dropped = clashes[: len(kept)].any(0)
         for i in range(len(kept), len(rivals)):
@@ -108,6 +106,16 @@ def suppress(boxes: Array, scores: Array, most: int, overlap: float, least: floa
                 kept.append(int(rivals[i]))
                 dropped |= clashes[i]
     return kept
+
+
+def _best_first(scores: Array, least: float) -> Iterator[Array]:
+    """The indices of the scores above `least`, in blocks. The first, often enough, is sorted apart."""
+    is_left = scores > least
+    bar = np.partition(scores, -_BLOCK)[-_BLOCK] if len(scores) > _BLOCK else least
+    for is_taken in (is_left & (scores >= bar), is_left & ~(scores >= bar)):
+        indices = np.flatnonzero(is_taken)
+        indices = indices[np.argsort(-scores[indices], kind="stable")]
+        yield from (indices[start : start + _BLOCK] for start in range(0, len(indices), _BLOCK))
 
 
 def _overlaps(boxes: Array) -> Array:

@@ -42,6 +42,9 @@ CASES = [
     case("BatchNormalization", f(2, 3, 4), *abs(f(4, 3, 4)), spatial=0, version=7),
     case("Hardmax", f(2, 3, 4), axis=1, version=11),
     case("RoiAlign", f(2, 3, 8, 9), BOXES, [1, 0, 1], output_height=2, output_width=3, version=10),
+    case("RoiAlign", f(2, 3, 8, 9), BOXES, [1, 0, 1], output_height=3, sampling_ratio=2, fed=[0, 1, 2]),
+    case("ScatterND", f(3, 4, 2), np.array([[2, -1], [0, 1]]), f(2, 2), fed=[0, 2]),
+    case("ScatterElements", f(3, 4), np.array([[2, -1], [0, 1]]), f(2, 2), axis=1, fed=[0, 2]),
     case("Tile", f(2, 1, 3), [2, 3, 1]),
     case(
         "MaxPool",

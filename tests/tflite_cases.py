@@ -397,6 +397,12 @@ def _indexing():
         o = custom_options(max_detections=most, max_classes_per_detection=classes, **scales, **more)
         operands = f(1, 200, 6), f(1, 200, 4, low=0, high=1), anchors
         yield case("TFLite_Detection_PostProcess", *operands, o=o, count=4, label=label)
+    stored = Held(np.rint(anchors * 255).astype(np.uint8), (1 / 255, 0))
+    operands = q(1, 200, 4, dtype="uint8"), q(1, 200, 3, dtype="uint8", scale=0.005, zero=9), stored
+    o = custom_options(
+        max_detections=6, max_classes_per_detection=1, **scales, **more | {"use_regular_nms": False}
+    )
+    yield case("TFLite_Detection_PostProcess", *operands, o=o, out="float32", count=4)
 
 
 def lstm_operands(x, batch, *, cifg=False, peephole=False, projection=False, norm=False):

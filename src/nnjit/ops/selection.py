@@ -15,7 +15,7 @@ from nnjit.ops.reduction import reduce
 from nnjit.ops.scatter import positions
 
 _INDEX = np.dtype(np.int64)
-_BLOCK = 48
+_BLOCK = 80
 
 
 @dataclass(frozen=True)

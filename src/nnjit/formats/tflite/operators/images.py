@@ -5,11 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from nnjit.errors import require
+from nnjit.formats.model import Quantization
+from nnjit.formats.tflite.emitter import Call
 from nnjit.formats.tflite.operators.arguments import sizes
+from nnjit.formats.tflite.quantization import dequantize
 from nnjit.formats.tflite.registry import Domain, builtin, custom
 from nnjit.graph import Dim, Value, same_shape
 from nnjit.ops.detection import SelectDetections, decode_boxes, select_detections
-from nnjit.ops.movement import narrow, squeeze, unsqueeze
+from nnjit.ops.movement import narrow, squeeze
 from nnjit.ops.resize import Sampling, resize
 
 
@@ -38,23 +41,30 @@ def _space(x: Value, size: Value) -> dict[int, Dim]:
     return dict(zip((1, 2), sizes(size, 2), strict=True))
 
 
-@custom("TFLite_Detection_PostProcess")
+@custom("TFLite_Detection_PostProcess", Domain.STORED)
 def detection_post_process(
     encodings: Value, scores: Value, anchors: Value,
     *, max_detections: int, max_classes_per_detection: int, num_classes: int,
     nms_score_threshold: float, nms_iou_threshold: float,
     y_scale: float, x_scale: float, h_scale: float, w_scale: float,
-    detections_per_class: int = 100, use_regular_nms: bool = False,
+    detections_per_class: int = 100, use_regular_nms: bool = False, node: Call,
 ) -> list[Value]:  # fmt: skip
     """The scores may begin with a background class, and keypoints may follow a box's four numbers."""
     fits = encodings.rank == scores.rank == 3 and same_shape(anchors.shape, (encodings.shape[1], 4))
     require(fits, f"boxes {encodings.type}, scores {scores.type} and anchors {anchors.type} do not fit")
     require(0 < num_classes <= scores.shape[2], f"scores {scores.type} do not hold {num_classes} classes")
+    encodings = dequantize(encodings, node.tensor(0).quantization)
     offsets = narrow(squeeze(encodings, 0), 1, 0, 4) / np.array([y_scale, x_scale, h_scale, w_scale])
-    scores = narrow(squeeze(scores, 0), 1, scores.shape[2] - num_classes, num_classes)
-    per_class = detections_per_class if use_regular_nms else None
+    boxes = decode_boxes(offsets, dequantize(anchors, node.tensor(2).quantization))
+    stored = (node.tensor(1).is_quantized and node.tensor(1).quantization) or Quantization(1.0)
     selection = SelectDetections(
-        max_detections, max_classes_per_detection, per_class, nms_iou_threshold, nms_score_threshold
+        max_detections,
+        max_classes_per_detection,
+        detections_per_class if use_regular_nms else None,
+        nms_iou_threshold,
+        nms_score_threshold,
+        int(scores.shape[2]) - num_classes,
+        float(stored.scale),
+        int(stored.zero_point),
     )
-    *rows, count = select_detections(decode_boxes(offsets, anchors), scores, selection)
-    return [*(unsqueeze(x, 0) for x in rows), count]
+    return list(select_detections(boxes, squeeze(scores, 0), selection))

@@ -25,9 +25,12 @@ def main():
     parser.add_argument(
         "--keep", type=Path, default=Path(tempfile.gettempdir(), "nnjit-fuzz"), help="a folder"
     )
+    parser.add_argument("--backends", nargs="+", help="'reference' alone is much faster for the importers")
     arguments = parser.parse_args()
     models, outcomes, kinds = originals(with_onnx_suite=True), Counter(), Counter()
-    for result in campaign(models, range(arguments.first, arguments.first + arguments.count)):
+    for result in campaign(
+        models, range(arguments.first, arguments.first + arguments.count), arguments.backends
+    ):
         outcomes[result.outcome] += 1
         if result.is_fault:
             kinds[kind := kind_of(result)] += 1

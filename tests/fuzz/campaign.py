@@ -30,14 +30,16 @@ class Result(NamedTuple):
         return self.outcome in ("failed", "crashed", "hung")
 
 
-def campaign(originals, numbers):
+def campaign(originals, numbers, backends=None):
     """Each trial's result, in order. A worker that dies is replaced."""
     context, pending = multiprocessing.get_context("spawn"), list(numbers)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "stack")
         while pending:
             results, sender = context.Pipe(duplex=False)
-            worker = context.Process(target=_work, args=(originals, pending, sender, log), daemon=True)
+            worker = context.Process(
+                target=_work, args=(originals, pending, backends, sender, log), daemon=True
+            )
             worker.start()
             sender.close()
             try:
@@ -57,7 +59,7 @@ def campaign(originals, numbers):
                 worker.join()
 
 
-def _work(originals, numbers, sender, log):
+def _work(originals, numbers, backends, sender, log):
     os.environ.update(NNJIT_CACHE_DIR=str(log.parent / "cache"), NNJIT_CACHE_MB="2")
     warnings.simplefilter("ignore")
     if sys.platform == "linux":
@@ -68,4 +70,4 @@ def _work(originals, numbers, sender, log):
         for number in numbers:
             subject = mutant(originals, number)
             signal.setitimer(signal.ITIMER_PROF, _PATIENCE)
-            sender.send(attempt(subject, number))
+            sender.send(attempt(subject, number, backends))

@@ -25,12 +25,12 @@ class FencedAllocator:
         pass
 
 
-def attempt(mutant, number):
+def attempt(mutant, number, backends):
     """An outcome ("ran", "loaded", "refused" or "failed"), and for a failure its traceback."""
     rng = np.random.default_rng(number)
     try:
         with nnjit.Runtime(allocators={"host": FencedAllocator()}) as runtime:
-            net = runtime.load(mutant.data, threads=1)
+            net = runtime.load(mutant.data, backends, threads=1)
             shapes = [[size or 1 for size in info.shape or ()] for info in (*net.inputs, *net.outputs)]
             if max(map(math.prod, shapes), default=0) * 8 > _LARGEST_RUN:
                 return "loaded", ""

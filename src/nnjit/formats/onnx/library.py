@@ -22,7 +22,14 @@ from nnjit.formats.onnx.tensors import Storage
 from nnjit.graph import Value
 
 # A file can describe nonsense in more ways than shape rules can name. NumPy or Python then objects.
-_MALFORMED = (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
+_MALFORMED = (
+    ArithmeticError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    onnx.shape_inference.InferenceError,
+)
 
 
 @contextmanager

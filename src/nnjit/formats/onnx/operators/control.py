@@ -171,6 +171,8 @@ def _unrolled(
         require(
             1 + count + len(items) == len(results), "its condition and its stacked outputs must be tensors"
         )
+        if trips and (following is condition or not proceed):  # Nothing will end it early.
+            limits.TRIPS.check(number(trips), "the loop")
         condition, states = following, results[1 : 1 + count]
         rows.append(items)
     return *states, *_stacked(body, rows, 1 + count)

@@ -91,7 +91,7 @@ class Execution:
 
     def wait(self, timeout: float | None = None) -> Outputs:
         """The outputs of the last run, or its error. After a `TimeoutError` the run goes on."""
-        self._check_open()
+        self._gate.check()
         if self._last is None:
             raise StateError("no run has begun: call start first")
         return dict(self._last.wait(timeout))

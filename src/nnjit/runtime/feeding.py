@@ -11,6 +11,7 @@ import numpy as np
 from nnjit.errors import InputError
 from nnjit.formats.model import TensorInfo
 from nnjit.graph import Array, DType
+from nnjit.plan.backend import blaming
 from nnjit.runtime.bounded import Bounded
 from nnjit.runtime.buffer import Buffer, Resident
 from nnjit.runtime.conversion import DENSE, as_array, convert
@@ -81,7 +82,8 @@ class Feeder:
         items: dict[str, Any] = {}
         for name, given in self._by_name(inputs).items():
             info = self.inputs.get(name) or self.overridable[name]
-            items[name] = map_item(given, info, tensor)
+            with blaming(f"reading input {name!r}"):
+                items[name] = map_item(given, info, tensor)
         return self.assemble(items, self.initial_state, buffers)
 
     def assemble(self, items: Mapping[str, Any], state: Sequence[Array], buffers: Sequence[Buffer]) -> Feed:

@@ -12,6 +12,7 @@ import numpy as np
 from nnjit.errors import InputError, StateError
 from nnjit.formats.model import TensorInfo
 from nnjit.graph import Array, DType
+from nnjit.plan.backend import blaming
 from nnjit.plan.memory import HOST
 from nnjit.runtime import reports
 from nnjit.runtime.bindings import ArrayLayout, Binding, Key, Transfer, overlap, transfer
@@ -127,7 +128,8 @@ class Ports:
             known = steady.feed
             arrays = [*known.arrays[: len(known.arrays) - len(state)], *state]
             return Feed(known.request, arrays, known.shapes, known.buffers), steady.copies
-        feed, copies = self._feed_carefully(state)
+        with blaming("reading the bound arrays"):
+            feed, copies = self._feed_carefully(state)
         bindings = [*self._input_bindings(), *self._outputs.values()]
         if not any(copies.inputs.values()) and all(
             isinstance(b.source, np.ndarray | Buffer) for b in bindings

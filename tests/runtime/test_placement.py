@@ -1,0 +1,211 @@
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import nnjit
+from nnjit.backends.cpu import CpuCompiler
+from nnjit.plan.backend import CompilingBackend
+from tests.runtime.support import (
+    WEIGHTS,
+    Device,
+    X,
+    affine,
+    affine_of,
+    layers,
+    layers_of,
+    mock_backend,
+    model,
+)
+
+FAN = model(
+    """fan (float[1, 4] x) => (float[1, 4] y) {
+    [source] shared = Mul(x, x)
+    [left] a = Neg(shared)
+    [middle] b = MatMul(a, w)
+    [right] c = Max(shared, b)
+    [join] y = MatMul(c, w)
+}""",
+    w=WEIGHTS,
+)
+FAN_OF_X = np.maximum(X * X, -(X * X) @ WEIGHTS) @ WEIGHTS
+
+
+def placed(net):
+    return {entry.node: (entry.backend, entry.reason) for entry in net.placement}
+
+
+def edges(net):
+    return {(e.tensor, e.consumer): (e.source, e.target, e.strategy) for e in net.edges}
+
+
+def test_the_default_list(rt):
+    net = rt.load(affine())
+    assert [(p.node, p.op, p.backend, p.reason) for p in net.placement] == [
+        ("scale", "Mul", "cpu", ""),
+        ("clip", "Relu", "cpu", ""),
+        ("shift", "Add", "cpu", ""),
+    ]
+    assert net.edges == ()
+
+
+def test_unknown_and_unavailable_backends(rt):
+    with pytest.raises(nnjit.InputError, match=r"'gpu'.*'cpu'"):
+        rt.load(affine(), ["gpu"])
+    with pytest.warns(nnjit.Warning, match="'cuda:99' is unavailable") as caught:
+        assert rt.load(affine(), ["cuda:99", "reference"]).placement[0].backend == "reference"
+    assert caught[0].filename == __file__
+    with pytest.raises(
+        nnjit.BackendError, match=r"(?s)'cuda:99' is unavailable: \w.*'opencl:99' is unavailable: \w"
+    ):
+        rt.load(affine(), ["cuda:99", "opencl:99"])
+
+
+def test_each_node_goes_to_the_first_backend_that_accepts_it(make_runtime):
+    rt = make_runtime(mock_backend("a", ["mul"]), mock_backend("b", ["mul", "add"]))
+    net = rt.load(affine(), ["a", "b", "cpu"])
+    assert placed(net) == {
+        "scale": ("a", ""),
+        "clip": ("cpu", "a: no max here; b: no max here"),
+        "shift": ("b", "a: no add here"),
+    }
+    assert_array_equal(net.run(X)["y"], affine_of(X))
+
+
+def test_an_explicit_list_has_no_fallback_and_one_error_lists_all(make_runtime):
+    rt = make_runtime(mock_backend("a", ["mul"]), mock_backend("b", ()))
+    with pytest.raises(
+        nnjit.UnsupportedError, match=r"(?s)'clip' \(a: no max here; b: no max here\).*'shift' \(a: no add"
+    ):
+        rt.load(affine("n, m"), ["a", "b"])
+
+
+def test_a_backend_sees_a_read_only_view(make_runtime):
+    seen = []
+    rt = make_runtime(mock_backend("a", supports=lambda self, node: seen.append(node)))
+    rt.load(
+        model("g (float[n, 4] x) => (float[n, 4] y) { [dense] h = MatMul(x, w) y = Softmax(h) }", w=WEIGHTS),
+        ["a", "reference"],
+    )
+    product, softmax = seen
+    assert (product.name, product.op, product.origins) == ("dense", "MatMul", (("dense", "MatMul"),))
+    assert [(x.shape, x.dtype, x.constant is None) for x in product.inputs] == [
+        ((None, 4), np.float32, True),
+        ((4, 4), np.float32, False),
+    ]
+    assert product.outputs == softmax.inputs and softmax.attributes == {"axes": (1,), "log": False}
+    assert not product.inputs[1].constant.flags.writeable
+
+
+def test_hints(make_runtime):
+    rt = make_runtime(mock_backend("a", ["mul"]))
+    hints = {"Mul": "reference", "scale": "a", "Relu": "reference", "shift": "a"}
+    net = rt.load(affine(), ["cpu", "a", "reference"], hints=hints)
+    assert placed(net) == {
+        "scale": ("a", "hint for 'scale'"),
+        "clip": ("reference", "hint for 'Relu'"),
+        "shift": ("cpu", "a: no add here"),
+    }
+    assert_array_equal(net.run(X)["y"], affine_of(X))
+    with pytest.warns(nnjit.Warning, match="'Conv'"):
+        rt.load(affine(), hints={"Conv": "cpu"})
+    with pytest.raises(nnjit.InputError, match="not among"):
+        rt.load(affine(), hints={"Mul": "a"})
+
+
+def test_partitions_are_few_and_never_form_a_cycle(make_runtime):
+    partitions = []
+
+    def compile(self, partition):
+        partitions.append([node.name for node in partition.nodes])
+        return self.plain_compile(partition)
+
+    net = make_runtime(mock_backend("a", ["mul", "neg", "max"], compile=compile)).load(FAN, ["a", "cpu"])
+    assert partitions == [["source", "left"], ["right"]]
+    assert_array_equal(net.run(X)["y"], FAN_OF_X)
+
+
+def test_nodes_that_a_backend_rejects_while_compiling_move_on(make_runtime):
+    def compile(self, partition):
+        for node in partition.nodes:
+            if node.op == "max":
+                return partition.reject(node, "out of registers")
+        return self.plain_compile(partition)
+
+    net = make_runtime(mock_backend("a", compile=compile)).load(affine(), ["a", "reference"])
+    assert placed(net) == {
+        "scale": ("a", ""),
+        "clip": ("reference", "a: out of registers"),
+        "shift": ("a", ""),
+    }
+    assert_array_equal(net.run(X)["y"], affine_of(X))
+
+
+def test_heavy_work_that_falls_back_to_the_reference_warns(make_runtime):
+    rt = make_runtime(mock_backend("a", ()))
+    with pytest.warns(nnjit.Warning, match=r"'reference'.*'scale' \(a: no mul here\)"):
+        rt.load(affine("1000, 1000"), ["a", "reference"])
+    with warnings.catch_warnings(action="error"):
+        rt.load(affine(), ["a", "reference"])
+        rt.load(affine("1000, 1000"), ["reference"])
+
+
+@pytest.mark.parametrize("method", ["supports", "compile", "kernel"])
+def test_a_backends_exception_is_chained(make_runtime, method):
+    def fail(*arguments):
+        raise KeyError("broken")
+
+    members = {"compile": lambda *_: fail} if method == "kernel" else {method: fail}
+    with pytest.raises(nnjit.BackendError, match="backend 'a'") as caught:
+        make_runtime(mock_backend("a", **members)).load(affine(), ["a"]).run(X)
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
+def test_a_tensor_is_copied_once_for_each_memory_and_constants_at_load(make_runtime):
+    device = Device("device")
+    rt = make_runtime(mock_backend("a", ["neg", "max"], [device]), mock_backend("b", ["MatMul"], [device]))
+    net = rt.load(FAN, ["a", "b", "cpu"])
+    assert device.uploads == 1, "both products share one copy of the weights"
+    assert edges(net)["shared", "left"] == edges(net)["shared", "right"] == ("host", "device", "copy")
+    assert edges(net)["a", "middle"] == ("device", "device", "direct")
+    for runs in (1, 2):
+        assert_array_equal(net.run(X)["y"], FAN_OF_X)
+        assert (device.uploads, device.downloads) == (1 + runs, runs)
+    assert net.memory["device"].weight_bytes == WEIGHTS.nbytes
+    net.close()
+    assert device.live == 0
+
+
+@pytest.mark.parametrize(("imports", "strategy"), [(["handle"], "export"), ([], "copy")])
+def test_an_edge_between_two_devices(make_runtime, imports, strategy):
+    first, second = Device("first", exports=["handle"]), Device("second", imports=imports)
+    rt = make_runtime(
+        mock_backend("a", ["mul", "neg"], [first]), mock_backend("b", ["MatMul", "max"], [second])
+    )
+    net = rt.load(FAN, ["a", "b"])
+    assert set(edges(net).values()) == {("first", "second", strategy)}
+    assert_array_equal(net.run(X)["y"], FAN_OF_X)
+    assert first.downloads == (0 if strategy == "export" else 2)
+
+
+def test_a_producer_picks_the_memory_that_saves_copies(make_runtime):
+    fast, shared = Device("fast"), Device("shared")
+    rt = make_runtime(mock_backend("a", ["mul"], [fast, shared]), mock_backend("b", ["max", "add"], [shared]))
+    net = rt.load(affine(), ["a", "b"])
+    assert edges(net) == {("doubled", "clip"): ("shared", "shared", "direct")}
+    assert_array_equal(net.run(X)["y"], affine_of(X))
+
+
+def test_a_compiler_with_a_memory_of_its_own_needs_no_special_case(make_runtime):
+    device = Device("device")
+
+    class Accelerated(CompilingBackend):
+        def __init__(self):
+            compiler = CpuCompiler()
+            compiler.memories = [device]
+            super().__init__("accelerated", compiler)
+
+    net = make_runtime(Accelerated).load(layers(), ["accelerated"])
+    assert_array_equal(net.run(X)["y"], layers_of(X))
+    assert (device.uploads, device.downloads, net.memory["host"].arena_bytes) == (1, 1, 0)

@@ -65,8 +65,8 @@ def test_whisper_transcribes_a_speech(corpus):
     )
     paths = [download(repository, f"onnx/{name}.onnx") for name in ("encoder_model", "decoder_model_merged")]
     with nnjit.load(paths[0]) as encoder:
-        (audio,) = encoder.run(dict(features)).values()
-    assert distance(audio, peer(paths[0]).run(None, dict(features))[0]) <= 1e-4
+        audio = encoder.run(dict(features))["last_hidden_state"]
+    assert distance(audio, peer(paths[0]).run(["last_hidden_state"], dict(features))[0]) <= 1e-4
 
     prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     tokens, judge = [*map(tokenizer.token_to_id, prompt)], peer(paths[1])

@@ -15,7 +15,6 @@ from nnjit.graph import (
     Shape,
     TensorType,
     Value,
-    constant,
     is_float,
     normalize_axis,
     product,
@@ -23,7 +22,7 @@ from nnjit.graph import (
 )
 from nnjit.ops.functions import widen
 from nnjit.ops.indexing import Gather, checked_indices
-from nnjit.ops.movement import Iota, broadcast, concat, full, narrow, reshape, squeeze
+from nnjit.ops.movement import Broadcast, Iota, broadcast, concat, full, move_axis, narrow, reshape, squeeze
 
 Combination = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -44,10 +43,11 @@ class Scatter(Op):
         return x
 
     def reference(self, x: Array, indices: Array, updates: Array) -> Array:
-        rows, result = checked_indices(indices, len(x)), widen(x).copy()
+        rows, result = checked_indices(indices, len(x)), x.copy()
         if self.combination == "none":
             result[rows] = updates
             return result
+        result = widen(result)
         _UFUNCS.get(self.combination, np.add).at(result, rows, widen(updates))
         if self.combination != "mean":
             return result
@@ -73,6 +73,11 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
 def scatter_elements(
     x: Value, indices: Value, updates: Value, axis: int, combination: Combination = "none"
 ) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    if rows := _whole_slices(x, indices, axis):
+        return move_axis(
+            scatter(move_axis(x, axis, 0), rows, move_axis(updates, axis, 0), combination), 0, axis
+        )
     flat = scatter(reshape(x, [x.size]), _elements_at(x, indices, axis), updates, combination)
     return reshape(flat, x.shape)
 
@@ -83,10 +88,10 @@ def scatter(x: Value, indices: Value, updates: Value, combination: Combination =
     require(fits, f"cannot scatter {updates.type} into slices of {list(x.shape[1:])} at {indices.type}")
     rows, indices = reshape(updates, (indices.size, *x.shape[1:])), reshape(indices, [indices.size])
     size = x.shape[0]
-    if combination == "none" and indices.is_constant and isinstance(size, int):
-        # Each row's source is known, as in `x[:, 1:] = y`, so a `Gather` will do, which has native code.
+    if combination == "none" and (indices.is_constant or x.rank > 1):
+        # Only the rows' numbers need scattering. A `Gather`, which has native code, then moves the data.
         sources = Scatter.of(Iota.of(length=size), indices, Iota.of(length=indices.size) + size)
-        return Gather.of(concat([x, rows], 0), constant(sources.array), axis=0)
+        return Gather.of(concat([x, rows], 0), sources, axis=0)
     return Scatter.of(x, indices, rows, combination=combination)
 
 
@@ -106,6 +111,16 @@ def _rows_at(x: Value, indices: Value, batch_axes: int) -> tuple[Value, Value]:
     given = [squeeze(narrow(indices, -1, i, 1), -1) for i in range(depth)]
     flat = _flat_indices(x.shape[:end], [*[None] * batch_axes, *given], shape)
     return reshape(x, (product(x.shape[:end]), *x.shape[end:])), flat
+
+
+def _whole_slices(x: Value, indices: Value, axis: int) -> Value | None:
+    """The vector behind `indices`, if they only repeat it over all of each other axis of `x`."""
+    if not (indices.producer and isinstance(indices.op, Broadcast) and indices.rank == x.rank):
+        return None
+    (source,), count = indices.producer.inputs, indices.shape[axis]
+    is_vector = source.rank == x.rank and source.shape[axis] == source.size == count
+    is_whole = is_vector and same_shape(indices.shape, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    return reshape(source, [count]) if is_whole else None
 
 
 def _elements_at(x: Value, indices: Value, axis: int) -> Value:

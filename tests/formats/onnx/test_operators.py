@@ -198,3 +198,23 @@ def test_half_floats_round_where_they_are_cast_or_returned_and_not_between():
     total, kept, lost = run(model, np.float16([0.5]))
     assert (total.dtype, kept.dtype) == (np.float16, np.float16)
     assert (total, kept, lost) == (2048, 0.5, 2048)
+
+
+def test_multinomial_draws_each_class_by_its_probability():
+    (drawn,) = run(*single("Multinomial", [np.log(np.float32([[1, 3, 6]]))], sample_size=20000, seed=1.0))
+    np.testing.assert_allclose(np.bincount(drawn[0]) / 20000, [0.1, 0.3, 0.6], atol=0.015)
+
+
+@BACKENDS
+@pytest.mark.parametrize("shape", [[3, 2, 5], [2, 2, 5]], ids=["whole slices", "part of each"])
+def test_scattering_at_repeated_indices(shape, backends):
+    model = parse(
+        """g (float[3, 4, 5] x, int64[1, 2, 1] at, float[a, 2, 5] updates) => (float[3, 4, 5] y) {
+            indices = Expand(at, shape)
+            y = ScatterElements<axis = 1>(x, indices, updates)
+        }""",
+        shape=shape,
+    )
+    assert_like_peer(
+        model, {"x": f(3, 4, 5), "at": np.array([[[-1], [1]]]), "updates": f(*shape)}, backends=backends
+    )

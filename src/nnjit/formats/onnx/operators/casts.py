@@ -35,6 +35,7 @@ def bit_cast(x: Value, *, to: int) -> Value:
     fits = dtype.itemsize == x.dtype.itemsize and "O" not in (dtype.kind, x.dtype.kind)
     require(fits, f"cannot read {x.type} as {dtype}")
     x = cast(x, np.uint8) if x.dtype == np.bool_ else x
+    x = cast(x, np.uint8) if x.dtype == np.bool_ else x
     return cast(_bits_as(x, np.uint8), dtype) if dtype == np.bool_ else _bits_as(x, dtype)
 
 

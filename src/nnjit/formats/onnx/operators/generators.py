@@ -13,10 +13,11 @@ from nnjit.formats.onnx.operators.ratios import read_ratios
 from nnjit.formats.onnx.registry import Floats, Ints, onnx_op
 from nnjit.formats.onnx.tensors import element_type
 from nnjit.graph import Array, Dim, DType, Shape, Value, ceil_div, constant, is_float
-from nnjit.ops.elementwise import apply, cast, where
-from nnjit.ops.movement import Iota, full
+from nnjit.ops.elementwise import apply, cast, clip, where
+from nnjit.ops.movement import Iota, full, unsqueeze
 from nnjit.ops.random import Random
 from nnjit.ops.scatter import positions
+from nnjit.ops.selection import arg_extreme
 
 
 @onnx_op("Constant")
@@ -113,6 +114,15 @@ def bernoulli(probability: Value, *, dtype: int = 0, seed: float | None = None) 
     return cast(
         _random("uniform", chance.shape, chance.dtype, seed) < chance, _type_or_like(dtype, probability)
     )
+
+
+@onnx_op("Multinomial")
+def multinomial(logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Value:
+    """With Gumbel noise added, each class is the largest as often as its probability says."""
+    require(logits.rank == 2, f"needs [batch, classes], got {logits.type}")
+    chances = _random("uniform", (logits.shape[0], sample_size, logits.shape[1]), logits.dtype, seed)
+    noisy = unsqueeze(logits, 1) - apply("log", -apply("log", clip(chances, None, 1 - 2**-24)))
+    return cast(arg_extreme("maximum", noisy, 2), element_type(dtype))
 
 
 @onnx_op("Dropout")

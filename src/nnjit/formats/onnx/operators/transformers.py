@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.errors import UnsupportedError, require
+from nnjit.errors import ModelError, UnsupportedError, require
 from nnjit.formats.onnx.operators.arguments import along, plus, scalar, size
 from nnjit.formats.onnx.operators.attention import (
     appended,
@@ -21,6 +21,7 @@ from nnjit.formats.onnx.operators.attention import (
     total_mask,
 )
 from nnjit.formats.onnx.operators.normalization import layer_normalization
+from nnjit.formats.onnx.operators.quantization import dequantize
 from nnjit.formats.onnx.operators.quantized import scaled_integer_matmul
 from nnjit.formats.onnx.registry import MICROSOFT, Ints, onnx_op
 from nnjit.graph import Dim, Value, equal
@@ -60,6 +61,23 @@ def embed_and_normalize(
         *layer_normalization(total, scale, bias, epsilon=epsilon),
         reduce("sum", marks, [1], keep=False),
         total,
+    )
+
+
+@onnx_op("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_and_normalize(
+    tokens: Value, segments: Value | None, *others: Value | None, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
+    """After the tokens come three tables, a scale and a bias; a mask; five scales; and five zero points."""
+    require(len(others) == 16, f"needs 18 inputs, got {2 + len(others)}")
+    triples = zip(others[:5], others[6:11], others[11:], strict=True)
+    words, places, kinds, scale, bias = (
+        x and step and dequantize(x, step, zero) for x, step, zero in triples
+    )
+    if not (words and places and scale and bias):
+        raise ModelError("a table or its scale is missing")
+    return embed_and_normalize(
+        tokens, segments, words, places, kinds, scale, bias, others[5], epsilon=epsilon
     )
 
 

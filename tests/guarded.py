@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from nnjit.formats.model import Emitted
 from nnjit.formats.tracing import Example, input_symbol, trace
 from nnjit.graph import dims, is_float
 from nnjit.plan.compiler import Options
+from nnjit.plan.memory import HOST, Memory
 
 FENCE, POISON = 256, 0xFF  # The bytes 0xFF are NaN in every float type.
 
@@ -22,10 +24,29 @@ def fenced(nbytes):
     return whole[size - nbytes - FENCE : size - nbytes], whole[size - nbytes : size]
 
 
+@contextmanager
+def placed(memory, arrays):
+    """The addresses of arrays of bytes. A device gets copies between fences, which come back at the end."""
+    if memory.name == HOST:
+        yield [array.ctypes.data for array in arrays]
+        return
+    wholes = [np.pad(array, FENCE, constant_values=POISON) for array in arrays]
+    buffers = [memory.allocate(whole.nbytes, FENCE) for whole in wholes]
+    tensors = [memory.tensor(buffer, 0, x.shape, x.dtype) for buffer, x in zip(buffers, wholes, strict=True)]
+    for whole, tensor in zip(wholes, tensors, strict=True):
+        memory.upload(whole, tensor)
+    yield [memory.address(tensor) + FENCE for tensor in tensors]
+    for array, whole, tensor, buffer in zip(arrays, wholes, tensors, buffers, strict=True):
+        memory.download(tensor, whole)
+        memory.free(buffer)
+        assert (np.r_[whole[:FENCE], whole[-FENCE:]] == POISON).all(), "a kernel wrote outside its buffer"
+        array[:] = whole[FENCE:-FENCE]
+
+
 class Guarded:
     """`function` maps values to a value or a list of them. With `open_axes`, it serves other sizes too."""
 
-    def __init__(self, compiler, function, *inputs, open_axes=(), threads=1):
+    def __init__(self, compiler, function, *inputs, open_axes=(), threads=1, precision=None):
         def emit(values):
             results = function(*values.values())
             return Emitted({"results": results if isinstance(results, list) else [results]})
@@ -36,9 +57,10 @@ class Guarded:
         with traced.assumptions.active():
             refusals = [reason for node in traced.graph.nodes if (reason := compiler.why_not(node))]
             assert not refusals
-            self.program = compiler.compile(traced.graph, Options(threads))
+            self.program = compiler.compile(traced.graph, Options(threads, precision))
+        self.memory = getattr(compiler, "memories", [Memory()])[0]
         self.guards = traced.assumptions.guards
-        self.executable = compiler.link(self.program, Options(threads))
+        self.executable = compiler.link(self.program, Options(threads, precision))
 
     def run(self, *inputs, control=None):
         sizes = self._sizes(inputs)
@@ -52,7 +74,8 @@ class Guarded:
         for tensor, x in zip(tensors, inputs, strict=False):
             tensor[:] = np.frombuffer(x.tobytes(), np.uint8)
 
-        schedule.launcher(arena.ctypes.data, scratch.ctypes.data)([t.ctypes.data for t in tensors], control)
+        with placed(self.memory, [arena, scratch, *tensors]) as addresses:
+            schedule.launcher(*addresses[:2])(addresses[2:], control)
 
         gaps = [arena[offset + n : offset + n + FENCE] for offset, n in zip(offsets, lengths, strict=True)]
         assert all((fence == POISON).all() for fence in (*fences, *gaps)), "a kernel wrote outside its buffer"

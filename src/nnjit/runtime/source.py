@@ -175,4 +175,4 @@ def _own_digest() -> str:
     """A change to any of nnjit's source may change a plan."""
     package = Path(__file__).parent.parent
     paths = sorted(os.path.join(root, name) for root, _, names in os.walk(package) for name in names)
-    return digest_of(b"".join(Path(path).read_bytes() for path in paths if path.endswith(".py")))
+    return digest_of(b"".join(Path(path).read_bytes() for path in paths if path.endswith((".py", ".h"))))

@@ -56,7 +56,7 @@ def test_integers_never_trap(check, dtype):
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int64, np.float64, np.float16, ml_dtypes.bfloat16])
 def test_casts_take_effect(check, compiler, normal, dtype):
-    if dtype == np.float16 and not compiler.target.converts_float16:
+    if dtype == np.float16 and hasattr(compiler, "target") and not compiler.target.converts_float16:
         pytest.skip("this target declines float16")
     x = np.abs(normal(67)) * 50
     check(
@@ -139,3 +139,14 @@ def test_scan_repeats_its_steps(check, normal):
     guarded = check(model, normal(5, 2, 9), normal(2, 9), normal(9), open_axes=[(0,), (), ()])
     for length in (1, 8):
         guarded.check(normal(length, 2, 9), normal(2, 9), normal(9))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int64"])
+def test_transposes_with_open_sizes(check, normal, dtype):
+    def data(*shape):
+        return np.abs(normal(*shape) * 40).astype(dtype)
+
+    check(lambda x: transpose(x, (0, 2, 1)), data(2, 35, 51), tolerance=0)
+    guarded = check(lambda x: transpose(x + x, (1, 0)), data(64, 64), open_axes=(0, 1), tolerance=0, threads=2)
+    for shape in [(1, 1), (3, 70), (49, 18)]:
+        guarded.check(data(*shape), tolerance=0)

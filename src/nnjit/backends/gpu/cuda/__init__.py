@@ -1,0 +1,1 @@
+"""Compiling with NVRTC, and running through the CUDA driver."""

@@ -1,0 +1,1 @@
+"""Compiling and running through an OpenCL driver."""

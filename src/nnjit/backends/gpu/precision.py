@@ -1,0 +1,54 @@
+"""Which float32 values may be stored in 16 bits, where the precision allows that."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nnjit.graph import DType, Node, Op, Value
+from nnjit.ops.fused import Fused
+from nnjit.ops.indexing import Gather
+from nnjit.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from nnjit.ops.products import Attention, MatMul
+from nnjit.ops.windows import Conv, Pool
+from nnjit.plan.compiler import Precision
+
+_PASSING_ON = (Reshape, Transpose, Slice, Broadcast, Concat, Pad, Gather, Pool)
+
+
+def narrow_type(precision: Precision | None) -> DType | None:
+    if precision == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return precision and np.dtype(np.float16)
+
+
+def is_activation(value: Value) -> bool:
+    """Whether `value` comes from a layer with weights, or goes into a product.
+
+    Only those are narrowed. Masks, coordinates and statistics often need the range or the digits.
+    """
+    if value.dtype != np.float32:
+        return False
+    node = value.producer
+    if node and isinstance(core_of(node), Conv | MatMul) and node.inputs[1].dtype == np.float32:
+        if node.inputs[1].is_constant:
+            return True
+    pending, seen = [value], {value}
+    while pending:
+        current = pending.pop()
+        for user in current.uses:
+            core = core_of(user)
+            if isinstance(core, Conv | MatMul | Attention):
+                if current in user.inputs[: 3 if isinstance(core, Attention) else 2]:
+                    return True
+            elif (
+                isinstance(core, _PASSING_ON) and user.output.dtype == np.float32 and user.output not in seen
+            ):
+                seen.add(user.output)
+                pending.append(user.output)
+    return False
+
+
+def core_of(node: Node) -> Op:
+    return node.op.core if isinstance(node.op, Fused) else node.op

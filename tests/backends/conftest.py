@@ -1,0 +1,46 @@
+"""The kernel tests here run on each target of the `cpu` backend, and on each GPU backend that works."""
+
+import numpy as np
+import pytest
+
+from nnjit.codegen.target import runnable_targets
+from nnjit.graph import constant
+from nnjit.ops.windows import Conv, Window
+from tests.compilers import GPU_BACKENDS, open_compiler
+from tests.guarded import Guarded
+
+
+@pytest.fixture(scope="module", params=[*(target.name for target in runnable_targets()), *GPU_BACKENDS])
+def compiler(request):
+    with open_compiler(request.param) as compiler:
+        yield compiler
+
+
+@pytest.fixture
+def check(compiler):
+    """Compiles a function of values, and compares it with the reference on the given inputs."""
+
+    def check(function, *inputs, tolerance=1e-5, **options):
+        guarded = Guarded(compiler, function, *inputs, **options)
+        guarded.check(*inputs, tolerance=tolerance)
+        return guarded
+
+    return check
+
+
+@pytest.fixture
+def normal(rng):
+    return lambda *shape: rng.standard_normal(shape, "f")
+
+
+@pytest.fixture
+def conv(normal):
+    """Makes a layer with fixed random weights."""
+
+    def conv(depth, columns, *window, groups=1):
+        window = Window.of(*window)
+        w, bias = normal(*window.kernel, depth // groups, columns), constant(normal(columns))
+        w = constant(w / np.sqrt(w.size / columns, dtype="f"))
+        return lambda x: Conv.of(x, w, window=window, groups=groups) + bias
+
+    return conv

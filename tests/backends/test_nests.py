@@ -147,6 +147,8 @@ def test_transposes_with_open_sizes(check, normal, dtype):
         return np.abs(normal(*shape) * 40).astype(dtype)
 
     check(lambda x: transpose(x, (0, 2, 1)), data(2, 35, 51), tolerance=0)
-    guarded = check(lambda x: transpose(x + x, (1, 0)), data(64, 64), open_axes=(0, 1), tolerance=0, threads=2)
+    guarded = check(
+        lambda x: transpose(x + x, (1, 0)), data(64, 64), open_axes=(0, 1), tolerance=0, threads=2
+    )
     for shape in [(1, 1), (3, 70), (49, 18)]:
         guarded.check(data(*shape), tolerance=0)

@@ -26,6 +26,8 @@ def is_fused(target: Target, left: Element) -> bool:
 def dot(sums: Vector, left: Vector, right: Vector, element: Element) -> Vector:
     """`left` and `right` are full vectors of words; `element` is the type of those in `left`."""
     target, bits = sums.function.target, sums.lanes * 32
+    if sums.dtype.kind == "f":
+        return _dot_of_bfloat16(sums, f"x86.avx512bf16.dpbf16ps.{bits}", left, right)
     if element == _U8:
         return sums.call(f"x86.avx512.vpdpbusd.{bits}", sums, left.bitcast(_U8), right.bitcast(_I8))
     if element == _I8:
@@ -38,6 +40,13 @@ def dot(sums: Vector, left: Vector, right: Vector, element: Element) -> Vector:
         return (sums + sums.call(f"x86.{name}", left, right)).settled()
     products = left.cast(I32) * right.cast(I32)
     return sums + (products.shuffle(range(0, left.lanes, 2)) + products.shuffle(range(1, left.lanes, 2)))
+
+
+def _dot_of_bfloat16(sums: Vector, intrinsic: str, *words: Vector) -> Vector:
+    function, pairs = sums.function, f"<{2 * sums.lanes} x bfloat>"
+    operands = [(pairs, function.emit(f"bitcast {vector.typed} to {pairs}").text) for vector in words]
+    call = function.intrinsic(intrinsic, sums.llvm_type, (sums.llvm_type, sums.register.text), *operands)
+    return sums.renamed(function.emit(call))
 
 
 def _has_vnni(target: Target) -> bool:

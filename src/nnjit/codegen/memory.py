@@ -8,7 +8,8 @@ import numpy as np
 
 from nnjit.codegen.function import Function, Register
 from nnjit.codegen.index import Index, Size, register_of
-from nnjit.codegen.vector import BOOL, Element, Vector, element_type, join
+from nnjit.codegen.shuffles import join
+from nnjit.codegen.vector import BOOL, Element, Vector, element_type
 
 _BYTE = np.dtype(np.uint8)
 _WIDEST_SHUFFLED_STRIDE = 4

@@ -208,16 +208,6 @@ class Vector:
         return Vector(self.function, self.function.emit(instruction), dtype or self.dtype, self.lanes)
 
 
-def join(parts: Sequence[Vector]) -> Vector:
-    """The lanes of all parts in turn."""
-    if len(parts) == 1:
-        return parts[0]
-    a, b = join(parts[: (len(parts) + 1) // 2]), join(parts[(len(parts) + 1) // 2 :])
-    width = max(a.lanes, b.lanes)
-    left, right = (x.shuffle([*range(x.lanes), *[None] * (width - x.lanes)]) for x in (a, b))
-    return left.shuffle([*range(a.lanes), *range(width, width + b.lanes)], right)
-
-
 def _literal(value: float, dtype: Element) -> str:
     if dtype.kind == "f":
         with np.errstate(over="ignore"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from nnjit.optimize.driver import Declined
 from nnjit.optimize.matching import function_of, uniform
 
 LARGEST_STEP = 255
+_SMALLEST_BLOCK = 16
 
 
 class IntegerWeights(NamedTuple):
@@ -78,6 +80,42 @@ def integer_weights(w: Value) -> IntegerWeights | Declined:
     if per_column is None:
         return Declined("the weights' scale varies within an output channel")
     return _narrowed(_replay(w, moves, steps, 0), per_column)
+
+
+class BlockWeights(NamedTuple):
+    """weight = code * scale + offset."""
+
+    codes: Array
+    """uint8 [depth, columns]."""
+    scales: Array
+    """[blocks, columns], for equal blocks of the depth."""
+    offsets: Array
+
+
+def block_weights(w: Value) -> BlockWeights | None:
+    """A matrix that is dequantised in blocks of a multiple of 4 along its depth, or in one such block."""
+    sources, moves = _trace_back(w)
+    nodes = [x.producer for x in sources if x.producer and isinstance(x.op, Dequantize)]
+    if len(nodes) < len(sources) or any(isinstance(move.op, Pad) for move in moves):
+        return None
+    if any(node.inputs[0].dtype.itemsize > 1 for node in nodes):
+        return None
+
+    def arranged(index: int, dtype: type) -> Array:
+        parts = {
+            n.output: np.broadcast_to(n.inputs[index].array.astype(dtype), n.inputs[0].array.shape)
+            for n in nodes
+        }
+        return _replay(w, moves, parts, 0).reshape(-1, int(w.shape[-1]))
+
+    codes, scales, zeros = arranged(0, np.int16), arranged(1, np.float32), arranged(2, np.int16)
+    changes = np.nonzero(((scales[1:] != scales[:-1]) | (zeros[1:] != zeros[:-1])).any(1))[0] + 1
+    block, least = math.gcd(len(codes), *changes.tolist()), codes.min()
+    if block % 4 or block < _SMALLEST_BLOCK or codes.max() - least > LARGEST_STEP:
+        return None
+    return BlockWeights(
+        (codes - least).astype(np.uint8), scales[::block], (least - zeros[::block]) * scales[::block]
+    )
 
 
 def _narrowed(steps: Array, scale: Array) -> IntegerWeights | Declined:

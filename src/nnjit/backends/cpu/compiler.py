@@ -37,7 +37,7 @@ class CpuCompiler:
         from nnjit.optimize import fuse
 
         fuse(graph)
-        lowering = CpuLowering(Machine(self.target, self.caches, options.threads))
+        lowering = CpuLowering(Machine(self.target, self.caches, options.threads, options.precision))
         lowering.lower(graph)
         code = llvm.compile_object(lowering.module.text(), self.target), walker_code(self.target)
         details = {"inputs": len(graph.inputs), "outputs": len(graph.outputs)}

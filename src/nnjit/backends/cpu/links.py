@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,77 +13,22 @@ from nnjit.backends.cpu.kernels.dense import Dense
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.backends.cpu.kernels.sliding import Sliding
 from nnjit.backends.cpu.kernels.stage import POINTWISE, Stage
+from nnjit.backends.cpu.kernels.weights import Blockwise, Narrow, Packed, Strided, Weights
+from nnjit.backends.cpu.layers import Layer, core_of
 from nnjit.codegen.vector import F32, I32
-from nnjit.graph import Array, DType, Node, Op, Shape, TensorType, Value, product
+from nnjit.graph import Array, Dim, DType, TensorType, Value, dims, product
 from nnjit.ops.functions import extremes
 from nnjit.ops.fused import Fused
 from nnjit.ops.products import MatMul
 from nnjit.ops.terms import Term, input_term
-from nnjit.ops.windows import Conv, Pool, Window
+from nnjit.ops.windows import Conv, Pool
+from nnjit.optimize.driver import Declined
+from nnjit.optimize.weights import block_weights, integer_weights
 from nnjit.plan.lowering import Lowering
 from nnjit.plan.views import View
 
 _EXACT_IN_FLOAT = 2**24
-
-
-def core_of(node: Node) -> Op:
-    return node.op.core if isinstance(node.op, Fused) else node.op
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A node seen as work on pictures: [*batch, rows, columns, channels]."""
-
-    node: Node
-    window: Window
-    unit_axis: int | None
-    """The axis of size 1 that makes its tensors pictures."""
-    groups: int = 1
-    fill: int = 0
-
-    @staticmethod
-    def of(node: Node) -> Layer:
-        core = core_of(node)
-        if not isinstance(core, Conv | Pool):
-            return Layer(node, POINTWISE, -2)
-        layer = Layer(node, core.window, None, *((core.groups, core.fill) if isinstance(core, Conv) else ()))
-        if len(core.window.kernel) == 2:
-            return layer
-        # A lone axis is a row for sliding windows, and a column for products, whose tiles span rows.
-        axis = 0 if layer.is_depthwise or isinstance(core, Pool) else 1
-
-        def widened(items: tuple[Any, ...], unit: Any) -> tuple[Any, ...]:
-            return (*items[:axis], unit, *items[axis:])
-
-        window = core.window
-        steps = [widened(items, 1) for items in (window.kernel, window.strides, window.dilations)]
-        return replace(
-            layer,
-            window=Window(steps[0], steps[1], steps[2], widened(window.pads, (0, 0))),
-            unit_axis=axis - 3,
-        )
-
-    @property
-    def is_depthwise(self) -> bool:
-        return self.groups > 1 and self.node.inputs[0].shape[-1] == self.groups == self.node.output.shape[-1]
-
-    @property
-    def shape(self) -> Shape:
-        return self._picture_shape(self.node.output.shape)
-
-    @property
-    def source_shape(self) -> Shape:
-        return (*self.shape[:-3], *self._picture_shape(self.node.inputs[0].shape)[-3:])
-
-    def picture(self, view: View) -> View:
-        result = view.reshape(self._picture_shape(view.shape))
-        assert result, "adding an axis of size 1 needs no copy"
-        return result
-
-    def _picture_shape(self, shape: Shape) -> Shape:
-        if self.unit_axis is None:
-            return shape
-        return (*shape[: self.unit_axis + 1], 1, *shape[self.unit_axis + 1 :])
+_FEW_ROWS = 12  # With so few, a product waits for its weights
 
 
 class Linker:
@@ -105,7 +49,7 @@ class Linker:
         layer, node = self.layer, self.layer.node
         taps = product(layer.window.kernel)
         if isinstance(self.core, Pool):
-            first, stage = self._pool(self.core)
+            first, stage = None, self._pool(self.core)
         else:
             taps *= 2 * self.w.shape[-2]
             first, stage = (None, self._depthwise()) if layer.is_depthwise else self._dense()
@@ -114,27 +58,9 @@ class Linker:
         last = replace(last, flops=node.output.size * taps)
         return [replace(first, origins=node.origins), last] if first else [last]
 
-    def _pool(self, pool: Pool) -> tuple[Link | None, Stage]:
-        """A large window is one pass along the rows and one along the columns."""
-        window, shape, dtype = self.layer.window, self.layer.shape, self.x.dtype
-        function, fill = ("add", 0) if pool.function == "sum" else ("max", extremes(dtype)[0])
-
-        def stage(axes: list[int]) -> Stage:
-            kernel, strides, gaps = (
-                [items[axis] if axis in axes else 1 for axis in range(2)]
-                for items in (window.kernel, window.strides, window.dilations)
-            )
-            pads = [window.pads[axis] if axis in axes else (0, 0) for axis in range(2)]
-            return Sliding(
-                self.machine, Window.of(kernel, strides, gaps, pads), dtype, shape[-1], function, fill
-            )
-
-        height, width = window.kernel
-        if height * width < 2 * (window.strides[0] * width + height):
-            return None, stage([0, 1])
-        return Link(stage([1]), (*self.layer.source_shape[:-2], *shape[-2:]), input_term(0, dtype)), stage(
-            [0]
-        )
+    def _pool(self, pool: Pool) -> Stage:
+        function, fill = ("add", 0) if pool.function == "sum" else ("max", extremes(self.x.dtype)[0])
+        return Sliding(self.machine, self.layer.window, self.x.dtype, self.layer.shape[-1], function, fill)
 
     def _depthwise(self) -> Stage:
         layer, dtype = self.layer, I32 if self.is_narrow else self.x.dtype
@@ -147,31 +73,58 @@ class Linker:
     def _dense(self) -> tuple[Link | None, Stage]:
         layer, w, target = self.layer, self.w, self.machine.target
         is_batched = isinstance(self.core, MatMul) and product(w.shape[:-2]) != 1
-        pixels = product(
+        rows = product(
             layer.shape[:-1] if layer.window == POINTWISE and not is_batched else layer.shape[-3:-1]
         )
-        arithmetic, fill = Arithmetic.plain(target, I32 if self.is_narrow else self.x.dtype), layer.fill
+        arithmetic = Arithmetic.plain(target, I32 if self.is_narrow else self.x.dtype)
         if is_batched or not w.is_constant or w.size == 0:
-            matrices = self._strided_weights(arithmetic.right)
-            return None, Dense(self.machine, arithmetic, layer.window, matrices, layer.groups, pixels, fill)
-        weights = w.array.reshape(*layer.window.kernel, *w.array.shape[-2:])
+            strided = Strided(arithmetic, self._strided_weights(arithmetic.right), layer.groups, rows)
+            return None, Dense(self.machine, layer.window, strided, layer.fill)
+        array = w.array.reshape(*layer.window.kernel, *w.array.shape[-2:])
         if self.is_narrow:
-            arithmetic = Arithmetic.of_integers(target, weights)
-        is_exact = not self.is_narrow or 4 * self._largest_sum() < 2**31
-        if (
-            layer.groups == 1
-            and is_exact
-            and (tile := winograd.choose_tile(arithmetic, layer.window, layer.shape, weights))
-        ):
+            arithmetic = Arithmetic.of_integers(target, array)
+        elif self.machine.precision == "bfloat16" and w.dtype == F32 and array.shape[2] % 2 == 0:
+            arithmetic = Arithmetic.of_bfloat16(target) or arithmetic
+        tile = (
+            winograd.choose_tile(arithmetic, layer.window, layer.shape, array) if layer.groups == 1 else None
+        )
+        if tile and (not self.is_narrow or 4 * self._largest_sum() < 2**31):
             inward = winograd.TransformTiles(
-                arithmetic, tile, layer.window, layer.shape, weights.shape[-2], fill
+                arithmetic, tile, layer.window, layer.shape, array.shape[2], layer.fill
             )
             first = Link(inward, inward.shape, input_term(0, arithmetic.left), label="Winograd")
-            return first, winograd.MultiplyTiles(arithmetic, tile, weights, layer.shape)
-        stage = Dense(self.machine, arithmetic, layer.window, weights, layer.groups, pixels, fill)
+            return first, winograd.MultiplyTiles(arithmetic, tile, array, layer.shape)
+        weights = self._narrow_weights(arithmetic, array, rows) if arithmetic.right == F32 else None
+        weights = weights or Packed(
+            arithmetic, array, layer.groups, rows, dilated=layer.window.dilations[1] > 1
+        )
+        stage = Dense(self.machine, layer.window, weights, layer.fill)
         if arithmetic.left.itemsize == 1 and arithmetic.left != self.x.dtype:
-            self._flip_sign(stage, weights)
+            self._flip_sign(stage, array)
         return None, stage
+
+    def _narrow_weights(self, arithmetic: Arithmetic, array: Array, rows: Dim) -> Weights | None:
+        """The weights as the model stores them, unless they are small and used too often for that to pay."""
+        has_few_rows = (not isinstance(rows, int) and isinstance(self.core, MatMul)) or dims.example(
+            rows
+        ) <= _FEW_ROWS
+        if self.layer.groups > 1 or array.nbytes < self.machine.caches.l1:
+            return None
+        if has_few_rows or array.nbytes > self.machine.caches.l2:
+            if not isinstance(whole := integer_weights(self.w), Declined) and whole.steps.dtype == np.int8:
+                scale = self._operand(whole.scale.astype(F32))
+                self.term = self.term.substitute({0: input_term(0, F32) * scale})
+                return Narrow(arithmetic, whole.steps.reshape(array.shape), rows)
+            if self.layer.window.kernel == (1, 1) and (blocks := block_weights(self.w)):
+                return Blockwise(arithmetic, *blocks, rows)
+        if (
+            has_few_rows
+            and arithmetic.target.converts_float16
+            and _is_float16(array[0, 0, 0])
+            and _is_float16(array)
+        ):
+            return Narrow(arithmetic, array.astype(np.float16), rows)
+        return None
 
     def _strided_weights(self, dtype: DType) -> View:
         w = self.w
@@ -226,3 +179,8 @@ class Linker:
             term = input_term(0, value.dtype).cast(dtype)
             self.lowering.emit_map(term, (), [self.lowering.view(value)], result)
         return result
+
+
+def _is_float16(array: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return bool(np.array_equal(array.astype(np.float16), array))

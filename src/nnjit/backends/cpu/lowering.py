@@ -11,7 +11,8 @@ from nnjit.backends.cpu.chain import Link
 from nnjit.backends.cpu.kernels.attention import emit_attention
 from nnjit.backends.cpu.kernels.frame import Frame, Machine
 from nnjit.backends.cpu.kernels.nest import Nest
-from nnjit.backends.cpu.links import Layer, Linker, core_of
+from nnjit.backends.cpu.layers import Layer, core_of
+from nnjit.backends.cpu.links import Linker
 from nnjit.backends.cpu.sequences import cut
 from nnjit.codegen.function import Module
 from nnjit.graph import Dim, Graph, Node, Value, dims, product

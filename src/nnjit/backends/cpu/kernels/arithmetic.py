@@ -37,6 +37,16 @@ class Arithmetic:
         left, right = dots.byte_operands(target) if fits_a_byte else dots.WORD_OPERANDS
         return Arithmetic(target, left, right, np.dtype(np.int32))
 
+    @staticmethod
+    def of_bfloat16(target: Target) -> Arithmetic | None:
+        if "avx512bf16" not in target.features:
+            return None
+        import ml_dtypes
+
+        return Arithmetic(
+            target, np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
+        )
+
     @property
     def group(self) -> int:
         """The elements in a word."""
@@ -76,18 +86,12 @@ class Arithmetic:
     def pack(self, matrices: Array, panel: int) -> Array:
         """[..., depth, columns] to [..., elements]: by panel, then by word, padded to whole vectors."""
         *batch, depth, columns = matrices.shape
-        words = matrices.reshape(*batch, depth // self.group, self.group, columns).swapaxes(-1, -2)
         padded, whole = -(-columns // self.lanes) * self.lanes, columns // panel * panel
-        packed = np.zeros((*batch, depth * padded), self.right)
-        body = packed[..., : depth * whole].reshape(
-            *batch, whole // panel, depth // self.group, panel, self.group
-        )
-        body[...] = (
-            words[..., :whole, :]
-            .reshape(*batch, depth // self.group, whole // panel, panel, self.group)
-            .swapaxes(-3, -4)
-        )
-        tail = packed[..., depth * whole :].reshape(*batch, depth // self.group, padded - whole, self.group)
+        words = matrices.reshape(*batch, depth // self.group, self.group, columns).swapaxes(-1, -2)
+        packed, rows = np.zeros((*batch, depth * padded), self.right), words.shape[:-2]
+        body = packed[..., : depth * whole].reshape(*batch, whole // panel, rows[-1], panel, self.group)
+        body[...] = words[..., :whole, :].reshape(*rows, whole // panel, panel, self.group).swapaxes(-3, -4)
+        tail = packed[..., depth * whole :].reshape(*rows, padded - whole, self.group)
         tail[..., : columns - whole, :] = words[..., whole:, :]
         return packed
 

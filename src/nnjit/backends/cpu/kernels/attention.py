@@ -14,7 +14,8 @@ from nnjit.backends.cpu.kernels.frame import Frame, Tensor
 from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows, Tile
 from nnjit.backends.cpu.kernels.nest import Nest
 from nnjit.codegen.index import Size, less
-from nnjit.codegen.vector import F32, Vector, join
+from nnjit.codegen.shuffles import join
+from nnjit.codegen.vector import F32, Vector
 from nnjit.graph import Dim, TensorType, dims, product
 from nnjit.ops.maths import exp_of_nonpositive, expand
 from nnjit.ops.products import Attention
@@ -30,13 +31,7 @@ def emit_attention(
     """All views have the same leading axes, and those of `values` dense rows. Returns the number of tasks."""
     *batch, length, _ = target.shape
     lanes = k.target.lanes
-    block = (
-        lanes
-        if isinstance(length, int) and length <= lanes
-        else 2 * lanes
-        if lanes < 16
-        else lanes * (1 + (dims.example(length) > 16))
-    )
+    block = lanes if isinstance(length, int) and length <= lanes else 2 * lanes
     blocks = dims.ceil_div(length, block)
     *head, part = map(k.dim, k.task_indices([*batch, blocks]))
     count = block if length % block == 0 else dims.minimum(block, length - part * block)

@@ -6,190 +6,135 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.epilogue import Writer
 from nnjit.backends.cpu.kernels.frame import LINE, Frame, Machine, Tensor
-from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows, Tile
+from nnjit.backends.cpu.kernels.matrix import Product, Rows, Tile, Walk
 from nnjit.backends.cpu.kernels.stage import Region, Stage
+from nnjit.backends.cpu.kernels.weights import Weights
 from nnjit.codegen.index import Size, divide
+from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import Vector
-from nnjit.graph import Array, Dim, dims
+from nnjit.graph import Dim, dims
 from nnjit.ops.windows import Window
 from nnjit.plan.views import View, coalesce, reshape_all
 
-_FEWEST_ROWS = 16
 _FEW_CHANNELS = 8
+_FEWEST_ROWS = 16  # for which a product with an open number of rows still prefetches all its weights
+_LONGEST_PREFETCH = 8 * LINE
 
 
 class Dense(Stage):
-    def __init__(
-        self,
-        machine: Machine,
-        arithmetic: Arithmetic,
-        window: Window,
-        weights: Array | View,
-        groups: int,
-        pixels: Dim,
-        fill: int,
-    ) -> None:
-        """`weights` are a constant [*kernel, depth, columns], or a view [*batch, whole depth, columns]."""
-        self.arithmetic, self.window, self.reads = arithmetic, window, arithmetic.left
-        self.fill = fill
-        self._joins_columns = False
-        self.is_packed = not isinstance(weights, View)
-        if not isinstance(weights, View):
-            weights, groups = _merge_groups(weights, groups, arithmetic)
-        self.groups, self.columns = groups, weights.shape[-1] // groups
-        columns = dims.example(self.columns)
-        self.panel = arithmetic.panel(columns, max(1, pixels) if isinstance(pixels, int) else 1 << 10)
-        if isinstance(weights, View):
-            self.weights, depth = weights, dims.example(weights.shape[-2])
-            self.needs_place = weights.rank > 2
-        else:
-            # Each run is padded to whole words. The longer the runs, the less that wastes.
-            self._joins_columns = (
-                bool(weights.shape[2] % arithmetic.group) and groups == window.dilations[1] == 1
-            )
-            runs = weights.reshape(
-                -1, weights.shape[2] * (weights.shape[1] if self._joins_columns else 1), columns * groups
-            )
-            spare = -runs.shape[1] % arithmetic.group
-            padded = np.pad(runs, [(0, 0), (0, spare), (0, 0)]) if spare else runs
-            depth = padded.shape[0] * padded.shape[1]
-            matrices = padded.reshape(depth, groups, columns).swapaxes(0, 1)
-            self.weights = View.of_array(arithmetic.pack(matrices, self.panel))
-        vectors = -(-columns // arithmetic.lanes) * groups
-        self.channel_granule = self.panel if groups == 1 else 0
-        self.weight_bytes = depth * vectors * arithmetic.lanes * arithmetic.right.itemsize
-        self.cycles_per_pixel = (depth / arithmetic.group + 2) * vectors / 2
-        self.tile_pixels = arithmetic.tile_rows(self.panel)
-        self._resident = machine.caches.l2 // 4
+    def __init__(self, machine: Machine, window: Window, weights: Weights, fill: int) -> None:
+        self.window, self.weights, self.fill = window, weights, fill
+        self.arithmetic, self.reads = weights.arithmetic, weights.arithmetic.left
+        self.needs_place = weights.varies_by_image
+        self.channel_granule = weights.panel if weights.groups == 1 else 0
+        self.weight_bytes = weights.nbytes
+        self.cycles_per_pixel = weights.vectors / 2 * (1 + 2 / max(1, dims.example(weights.words)))
+        self.tile_pixels = self.arithmetic.tile_rows(weights.panel)
+        self._width, self._resident = dims.example(weights.width), machine.caches.l2 // 4
 
     def reads_in_place(self, source: View) -> bool:
         is_near = source.has_dense_rows or self.keeps_planes(source)
-        fits = source.dtype == self.reads and source.shape[-1] // self.groups % self.arithmetic.group == 0
-        return source.is_memory and is_near and fits and not self.window.is_padded
+        has_whole_words = source.shape[-1] // self.weights.groups % self.arithmetic.group == 0
+        fits = source.is_memory and source.dtype == self.reads and has_whole_words
+        return fits and is_near and not self.window.is_padded
 
     def keeps_planes(self, source: View) -> bool:
         is_planar = source.strides[-2] == 1 and source.shape[-1] != 1
         return is_planar and self.arithmetic.group == 1 and dims.example(source.shape[-1]) <= _FEW_CHANNELS
 
     def working_set(self, pixels: int, source_bytes: float, share: float) -> float:
-        weights = self.weight_bytes * share
-        return (
-            weights
-            if weights <= self._resident
-            else source_bytes + 2 * self.weight_bytes * self.panel / dims.example(self.columns)
-        )
+        if self.weight_bytes * share <= self._resident:
+            return self.weight_bytes * share
+        return source_bytes + 2 * self.weight_bytes * self.weights.panel / self._width
 
     def emit(self, k: Frame, region: Region) -> None:
-        source, epilogue = region.source, region.epilogue
-        if self.groups == 1:
+        groups, width = self.weights.groups, self.weights.width
+        if groups == 1:
             self._multiply(k, region, 0)
             return
-        depth = source.shape[-1] // self.groups
-        with k.loop(0, self.groups) as counter:
+        depth = region.source.shape[-1] // groups
+        with k.loop(0, groups) as counter:
             group = k.dim(counter)
-            views = [view.narrow(-1, group * self.columns, self.columns) for view in epilogue.views]
-            part = replace(
-                region, source=source.narrow(-1, group * depth, depth), epilogue=epilogue.with_views(views)
+            source = region.source.narrow(-1, group * depth, depth)
+            views = [view.narrow(-1, group * width, width) for view in region.epilogue.views]
+            self._multiply(
+                k, replace(region, source=source, epilogue=region.epilogue.with_views(views)), group
             )
-            self._multiply(k, part, group)
 
     def _multiply(self, k: Frame, region: Region, group: Dim) -> None:
-        source, epilogue = region.source, region.epilogue
-        height, width, channels = epilogue.target.shape
-        steps = [a * b for a, b in zip(self.window.strides, source.strides, strict=False)]
-        corners = replace(source, shape=(height, width, channels), strides=(*steps, 0))
-        views, multiple_of = [corners, *epilogue.views], None
-        if flat := reshape_all(views, (1, height * width, channels)):
-            views = flat
-            if region.rows_multiple_of and isinstance(width, int):
-                multiple_of = (region.rows_multiple_of[0] * width, region.rows_multiple_of[1] * width)
-        lines, count = map(k.size, views[0].shape[:2])
-        # Tiles keep to one line, where addresses differ by constants, unless lines are too short for that.
-        wraps = not flat and isinstance(count, int) and count < 2 * self.tile_pixels + 2
-
-        def place(line: Size, row: Size) -> Sequence[Size]:
-            return divide(row, count) if wraps else (line, row)
-
-        corner, writer = Tensor(k, views[0]), Writer(k, epilogue.with_views(views[1:]))
+        pixels = _Pixels(k, region, self.window, self.tile_pixels)
         rows = Rows(
-            count * lines if wraps else count,
-            lambda line, row: corner.at(*place(line, row)),
-            self._walk(k, source),
-            1 if wraps else lines,
-            multiple_of,
+            pixels.count, pixels.corner, self._walk(k, region.source), pixels.lines, pixels.multiple_of
         )
-        columns = self._columns(k, region, group, channels)
-        share = min(1, (region.block or math.inf) / dims.example(self.columns))
-        is_resident = self.weight_bytes / self.groups * share <= self._resident
+        channels = region.epilogue.target.shape[-1]
+        columns = self.weights.columns(k, region.image, group, region.channel, channels)
+        width = min(region.block or self._width, self._width)
+        is_resident = self.weight_bytes / self.weights.groups * width / self._width <= self._resident
         # With the rows outermost, each panel fetches its share of the next tile's rows.
-        streams = is_resident and k.is_far(source) and self.window.kernel == (1, 1) and source.has_dense_rows
-        row_bytes = dims.example(source.shape[-1]) * source.dtype.itemsize
-        share_bytes = -(-row_bytes // math.ceil(dims.example(self.columns) * share / self.panel))
+        row_bytes = dims.example(region.source.shape[-1]) * self.reads.itemsize
+        streams = (
+            is_resident and self.window.kernel == (1, 1) and row_bytes >= LINE and k.is_far(region.source)
+        )
+        share = -(-row_bytes // math.ceil(width / columns.panel)) if streams else 0
 
         def begin(tile: Tile) -> None:
-            for i in range(tile.height):
-                writer.prefetch([*place(tile.line, tile.row + i), tile.column], tile.width)
+            for row in (tile.row + i for i in range(tile.height)):
+                pixels.writer.prefetch([*pixels.place(tile.line, row), tile.column], tile.width)
                 ahead = (
-                    rows.start(tile.line, tile.row + tile.height + i)
-                    + divide(tile.column, self.panel)[0] * share_bytes
+                    pixels.corner(tile.line, row + tile.height)
+                    + divide(tile.column, columns.panel)[0] * share
                 )
-                for offset in range(
-                    0, min(share_bytes, 8 * LINE) if streams and row_bytes >= LINE else 0, LINE
-                ):
+                for offset in range(0, min(share, _LONGEST_PREFETCH), LINE):
                     (ahead + offset).prefetch()
 
         def finish(tile: Tile, sums: list[Vector]) -> None:
-            writer.write_tile(lambda i: [*place(tile.line, tile.row + i), tile.column], sums)
+            pixels.writer.write_tile(lambda i: [*pixels.place(tile.line, tile.row + i), tile.column], sums)
 
-        fewest = None if is_resident else rows.count if isinstance(rows.count, int) else _FEWEST_ROWS
-        Product(self.arithmetic, rows, columns, finish, begin, is_resident, fewest).emit(k)
+        users = rows.count if isinstance(rows.count, int) else _FEWEST_ROWS
+        Product(
+            self.arithmetic, rows, columns, finish, begin, is_resident, None if is_resident else users
+        ).emit(k)
 
-    def _walk(self, k: Frame, source: View) -> list[tuple[Size, Size]]:
-        group = self.arithmetic.group
-        gaps = [a * b for a, b in zip(self.window.dilations, source.strides, strict=False)]
-        (height, width), depth = self.window.kernel, source.shape[-1]
-        width, depth = (1, width * depth) if self._joins_columns else (width, depth)
-        shape, step = (
-            (height, width, dims.ceil_div(depth, group)),
-            source.strides[-1] if group == 1 else group,
-        )
-        taps = replace(source, shape=shape, strides=(*gaps, step))
-        (taps,), _ = coalesce([taps], [None] * 3)
-        sizes = zip(taps.shape, taps.strides, strict=True)
-        return [(k.size(count), k.size(stride * source.dtype.itemsize)) for count, stride in sizes] or [
-            (1, 0)
-        ]
-
-    def _columns(self, k: Frame, region: Region, group: Dim, count: Dim) -> Columns:
-        leftover = self.columns % self.panel if isinstance(self.columns, int) else None
-        if self.is_packed:
-            packed = self.weights.item(group)
-            depth = packed.shape[0] // dims.round_up(self.columns, self.arithmetic.lanes)
-            start = k.pointer(packed.narrow(0, region.channel * depth, 1))
-            return Columns(k.size(count), start, self.panel, None, leftover)
-        matrix = self.weights
-        for index in region.image[len(region.image) + 2 - matrix.rank :]:
-            matrix = matrix.item(index)
-        start = k.pointer(matrix.narrow(1, group * self.columns + region.channel, count))
-        return Columns(
-            k.size(count), start, self.panel, k.size(matrix.strides[0] * matrix.dtype.itemsize), leftover
-        )
+    def _walk(self, k: Frame, source: View) -> Walk:
+        group, (height, width), depth = self.arithmetic.group, self.window.kernel, source.shape[-1]
+        step = source.strides[-1] if group == 1 else group
+        if block := self.weights.block:
+            walk = [(depth // block, block * step), (block, step)]
+        else:
+            width, depth = (1, width * depth) if self.weights.joins_columns else (width, depth)
+            gaps = [a * b for a, b in zip(self.window.dilations, source.strides, strict=False)]
+            taps = replace(source, shape=(height, width, dims.ceil_div(depth, group)), strides=(*gaps, step))
+            (taps,), _ = coalesce([taps], [None] * 3)
+            walk = list(zip(taps.shape, taps.strides, strict=True)) or [(1, 0)]
+        return [(k.size(count), k.size(stride * self.reads.itemsize)) for count, stride in walk]
 
 
-def _merge_groups(weights: Array, groups: int, arithmetic: Arithmetic) -> tuple[Array, int]:
-    """Join narrow groups into block-diagonal ones that fill a vector."""
-    depth, width = weights.shape[-2], weights.shape[-1] // groups
-    divisors = [n for n in range(1, groups + 1) if groups % n == 0]
-    joined = next((n for n in divisors if n * width >= arithmetic.lanes), groups)
-    if joined == 1:
-        return weights, groups
-    split = weights.reshape(*weights.shape[:-1], groups // joined, joined, width)
-    merged = np.zeros((*weights.shape[:-2], joined, *split.shape[-4:]), weights.dtype)
-    for member in range(joined):
-        merged[..., member, :, :, member, :] = split[..., member, :]
-    return merged.reshape(*weights.shape[:-2], joined * depth, groups * width), groups // joined
+class _Pixels:
+    """A region's pixels as `lines` runs of `count` rows of the product.
+
+    Tiles keep to one line, where addresses differ by constants. So lines are joined where all views allow
+    it, and tiles wrap from line to line only where those are too short.
+    """
+
+    def __init__(self, k: Frame, region: Region, window: Window, tile_rows: int) -> None:
+        height, width, channels = shape = region.epilogue.target.shape
+        steps = [a * b for a, b in zip(window.strides, region.source.strides, strict=False)]
+        views = [replace(region.source, shape=shape, strides=(*steps, 0)), *region.epilogue.views]
+        joined = reshape_all(views, (1, height * width, channels))
+        views = joined or views
+        self._corners, self.writer = Tensor(k, views[0]), Writer(k, region.epilogue.with_views(views[1:]))
+        self.lines, self.count = map(k.size, views[0].shape[:2])
+        self._wrap = width if not joined and isinstance(width, int) and width < 2 * tile_rows + 2 else None
+        if self._wrap:
+            self.lines, self.count = 1, self.lines * self.count
+        self.multiple_of = None
+        if region.rows_multiple_of and isinstance(width, int) and (joined or self._wrap):
+            self.multiple_of = (region.rows_multiple_of[0] * width, region.rows_multiple_of[1] * width)
+
+    def place(self, line: Size, row: Size) -> Sequence[Size]:
+        return divide(row, self._wrap) if self._wrap else (line, row)
+
+    def corner(self, line: Size, row: Size) -> Pointer:
+        return self._corners.at(*self.place(line, row))

@@ -11,9 +11,11 @@ import numpy as np
 from nnjit.codegen.index import Size, divide, larger
 from nnjit.codegen.kernel import Kernel
 from nnjit.codegen.memory import Pointer
+from nnjit.codegen.shuffles import join
 from nnjit.codegen.target import Caches, Target
-from nnjit.codegen.vector import I64, Vector, join
+from nnjit.codegen.vector import I64, Vector
 from nnjit.graph import Dim, DType, Expr, dims
+from nnjit.plan.compiler import Precision
 from nnjit.plan.views import Storage, View
 
 BAD_INDEX = 1
@@ -29,6 +31,7 @@ class Machine:
     target: Target
     caches: Caches
     threads: int
+    precision: Precision | None = None
 
 
 class Frame(Kernel):

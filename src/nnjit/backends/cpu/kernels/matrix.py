@@ -15,10 +15,14 @@ from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import LINE, Frame
 from nnjit.codegen.index import Size, divide
 from nnjit.codegen.memory import Pointer
-from nnjit.codegen.vector import Vector, join
+from nnjit.codegen.shuffles import join
+from nnjit.codegen.vector import Vector
 
 Walk = Sequence[tuple[Size, Size]]
 """How to step through a row: nested (count, stride in bytes), outermost first, in words."""
+
+Decode = Callable[[Pointer, tuple[Sequence[Size], int], Size], Vector]
+"""Takes a vector's address, the outer counters of the walk with the unrolled step, and the column."""
 
 _UNROLL = 4
 _LONGEST_UNROLLED = 9
@@ -46,6 +50,9 @@ class Columns:
     stride: Size | None = None
     leftover: int | None = None
     """The width of the last panel, where a run-time `count` may include it."""
+    bits: int = 32
+    """What a packed word of 32 bits takes in memory. If less, `decode` widens it."""
+    decode: Decode | None = None
 
 
 class Tile(NamedTuple):
@@ -101,10 +108,14 @@ class Product:
         word, stride = arithmetic.sums.itemsize, columns.stride
         if stride is None:
             widths, stride = [lanes] * len(widths), len(widths) * lanes * word
-        panel = columns.start + tile.column * word * (depth if columns.stride is None else 1)
+        panel = columns.start + tile.column * (
+            _narrowed(word * depth, columns.bits) if columns.stride is None else word
+        )
         lefts = [self.rows.start(tile.line, tile.row + i) for i in range(tile.height)]
         sums = [k.full(0, arithmetic.sums, width) for _ in lefts for width in widths]
-        prefetch = self._prefetcher(panel, stride, depth, tile.line * self.rows.count + tile.row, tile.height)
+        prefetch = self._prefetcher(
+            panel, _narrowed(stride, columns.bits), depth, tile.line * self.rows.count + tile.row, tile.height
+        )
         self.begin(tile)
 
         *outer, (count, step) = self.rows.walk
@@ -116,9 +127,10 @@ class Product:
                 prefetch(position, length)
                 words = [arithmetic.words(left + (offset + at * step), length, step) for left in lefts]
                 for u in range(length):
-                    right = panel + (position + u) * stride
+                    right = panel + position * _narrowed(stride, columns.bits)
                     vectors = [
-                        (right + j * lanes * word).load(arithmetic.sums, n) for j, n in enumerate(widths)
+                        self._load(right, stride, counters, u, tile.column, j, n)
+                        for j, n in enumerate(widths)
                     ]
                     for i, row_words in enumerate(words):
                         scalar = row_words(u)
@@ -126,6 +138,24 @@ class Product:
                             sums[j] = arithmetic.accumulate(sums[j], scalar.first(vector.lanes), vector)
         rows = [sums[start : start + len(widths)] for start in range(0, len(sums), len(widths))]
         self.finish(tile, [join(row).first(tile.width) for row in rows])
+
+    def _load(
+        self,
+        start: Pointer,
+        stride: Size,
+        counters: Sequence[Size],
+        step: int,
+        column: Size,
+        index: int,
+        lanes: int,
+    ) -> Vector:
+        """Vector `index` of the right operand, `step` words after `start`."""
+        columns, offset = self.columns, index * self.arithmetic.target.vector_bytes
+        if columns.decode is None:
+            return (start + (step * stride + offset)).load(self.arithmetic.sums, lanes)
+        shared = max(1, 8 // columns.bits)  # steps in one byte
+        pointer = start + _narrowed((step // shared * stride + offset) * shared, columns.bits)
+        return columns.decode(pointer, (counters, step), column + index * lanes)
 
     def _prefetcher(
         self, panel: Pointer, stride: Size, depth: Size, row: Size, height: int
@@ -143,6 +173,10 @@ class Product:
                 (ahead + position * rate + line * LINE).prefetch(2)
 
         return prefetch
+
+
+def _narrowed(nbytes: Size, bits: int) -> Size:
+    return nbytes if bits == 32 else nbytes * bits // 32
 
 
 def _linear(counters: Sequence[Size], walk: Walk) -> Size:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from nnjit.backends.cpu.kernels import scalars
 from nnjit.backends.cpu.kernels.frame import Frame, Machine, Tensor
 from nnjit.codegen.index import Size
-from nnjit.codegen.vector import Vector, join
+from nnjit.codegen.shuffles import fold, interleave, join, transposed
+from nnjit.codegen.vector import Vector
 from nnjit.graph import Dim, Shape, dims, product
 from nnjit.ops.functions import REDUCTIONS, extremes
 from nnjit.ops.terms import Term
@@ -16,6 +17,7 @@ from nnjit.plan.views import View, coalesce
 
 _COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "minimum": "min"}
 _LONGEST_INTERLEAVED = 4
+_WIDEST_TILE = 16
 _CYCLES_PER_TASK = 6000
 _SHORT = 8  # A longer term takes several vectors at a time, to hide its latency.
 
@@ -81,25 +83,19 @@ class _Emitter:
         self.reductions = [term for term in self.term.walk() if term.function in REDUCTIONS]
         widest = max(scalars.computed_as(term.dtype).itemsize for term in self.term.walk())
         self.lanes = k.target.vector_bytes // widest
-        last = nest.shape[-1]
-        self.interleaves = (
-            not nest.reduced
-            and nest.along == len(nest.shape) - 2
-            and isinstance(last, int)
-            and last <= _LONGEST_INTERLEAVED
-            and nest.target.strides[-2:] == (last, 1)
-        )
+        self.across = None if nest.reduced else _second_axis(nest, self.lanes)
 
     def emit(self) -> None:
         nest = self.nest
-        kept = [axis for axis in range(len(nest.shape) - self.interleaves) if axis not in nest.reduced]
+        if self.across is not None:
+            self._emit_tiles(self.across)
+            return
+        kept = [axis for axis in range(len(nest.shape)) if axis not in nest.reduced]
         for lanes in self._visit(kept, wide=bool(nest.reduced) or scalars.cost(nest.term) > _SHORT):
             known: dict[Term, Vector] = {}
             for reduction in self.reductions:
                 known[reduction] = self._reduce(reduction, lanes, known)
-            if self.interleaves:
-                self._store_interleaved(lanes)
-            elif self.reductions and self.term.is_reduced:
+            if self.reductions and self.term.is_reduced:
                 self._store(self._evaluate(self.term, lanes, known))
             else:
                 for width in self._visit(nest.reduced, lanes, wide=scalars.cost(nest.term) > _SHORT):
@@ -156,27 +152,35 @@ class _Emitter:
     def _store(self, value: Vector) -> None:
         self.target.store(self.indices, scalars.to_stored(value, self.term.dtype), self.nest.along)
 
-    def _store_interleaved(self, lanes: int) -> None:
-        """A short last axis, such as a picture's channels, is unrolled and woven into one vector."""
-        count, parts = int(self.nest.shape[-1]), []
-        for index in range(count):
-            self.indices[-1] = index
-            parts.append(scalars.to_stored(self._evaluate(self.term, lanes, {}), self.term.dtype))
-        self.indices[-1] = 0
-        woven = join(parts).shuffle([part * lanes + lane for lane in range(lanes) for part in range(count)])
-        self.target.at(*self.indices).store(woven)
+    def _emit_tiles(self, across: int) -> None:
+        """Evaluate a vector for each of a few indices on a second axis, and store them transposed."""
+        nest, size = self.nest, self.k.size(self.nest.shape[across])
+        is_short = isinstance(size, int) and size <= _LONGEST_INTERLEAVED
+        others = [axis for axis in range(len(nest.shape)) if axis not in (across, nest.along)]
+        for lanes in self._visit([*others, nest.along]):
+            for start, count in self.k.pieces(
+                size, [self.lanes if lanes == self.lanes or is_short else 1, 1]
+            ):
+                rows = []
+                for index in range(count):
+                    self.indices[across] = start + index
+                    rows.append(scalars.to_stored(self._evaluate(self.term, lanes, {}), self.term.dtype))
+                self.indices[across] = start
+                if is_short and nest.target.strides[nest.along] == size:
+                    self.target.at(*self.indices).store(interleave(rows))
+                    continue
+                for lane, column in enumerate(transposed(rows)):
+                    (self.target.at(*self.indices) + lane * self.target.strides[nest.along]).store(column)
 
 
-def fold(vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    """Combine all lanes into one."""
-    if vector.lanes == 1:
-        return vector
-    half = 1 << (vector.lanes - 1).bit_length() - 1
-    low, high = vector.first(half), vector.shuffle(range(half, vector.lanes))
+def _second_axis(nest: Nest, lanes: int) -> int | None:
+    """The target's contiguous axis, if vectors run along another and tiles of both are worth their code."""
+    across = next((axis for axis, stride in enumerate(nest.target.strides) if stride == 1), None)
     return (
-        fold(combine(low, high), combine)
-        if high.lanes == half
-        else combine(fold(low, combine), fold(high, combine))
+        across
+        if across != nest.along
+        and (lanes <= _WIDEST_TILE or _typical(nest.shape[across or 0]) <= _LONGEST_INTERLEAVED)
+        else None
     )
 
 
@@ -197,6 +201,7 @@ def _cost_per_element(views: Sequence[View], axis: int, lanes: int, term: Term) 
             1.0 if stride in (0, 1) else 3.0 if isinstance(stride, int) and abs(stride) <= 4 else 1.5 * width
         )
 
-    target = 1.0 if views[0].strides[axis] in (0, 1) else 1.5 * width
+    is_transposable = any(stride == 1 for stride in views[0].strides)
+    target = 1.0 if views[0].strides[axis] in (0, 1) else 4.0 if is_transposable else 1.5 * width
     per_vector = target + sum(map(access, views[1:])) + scalars.cost(term) / 2 + 1
     return -(-size // lanes) * per_vector / size

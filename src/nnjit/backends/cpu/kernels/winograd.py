@@ -26,7 +26,7 @@ from nnjit.plan.views import View
 # Each tile size interpolates at 0, at plus and minus these, and at infinity. For 4, the pair on either
 # side of 1 rounds less than the usual 1 and 2.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
-_BYTES_PER_CYCLE = 5  # at which weights arrive from memory
+_BYTES_PER_CYCLE = 6  # at which weights arrive from memory
 
 
 def choose_tile(arithmetic: Arithmetic, window: Window, shape: Shape, weights: Array) -> int | None:
@@ -48,7 +48,7 @@ def choose_tile(arithmetic: Arithmetic, window: Window, shape: Shape, weights: A
     def cycles(count: int, positions: int, transforms: float) -> float:
         multiplying = max(count, 4) * positions * (words + 3) * vectors / 2
         fetching = positions * words * columns * 4 / _BYTES_PER_CYCLE
-        return max(multiplying, fetching) + min(multiplying, fetching) / 4 + count * positions * transforms
+        return max(multiplying, fetching) + min(multiplying, fetching) / 6 + count * positions * transforms
 
     transformed = vectors + -(-words // arithmetic.lanes)
     options = {

@@ -1,0 +1,72 @@
+"""Products, convolutions and pools of any rank, as work on pictures."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nnjit.backends.cpu.kernels.stage import POINTWISE
+from nnjit.graph import Node, Op, Shape
+from nnjit.ops.fused import Fused
+from nnjit.ops.windows import Conv, Pool, Window
+from nnjit.plan.views import View
+
+
+def core_of(node: Node) -> Op:
+    return node.op.core if isinstance(node.op, Fused) else node.op
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node seen as work on pictures: [*batch, rows, columns, channels]."""
+
+    node: Node
+    window: Window
+    unit_axis: int | None
+    """The axis of size 1 that makes its tensors pictures."""
+    groups: int = 1
+    fill: int = 0
+
+    @staticmethod
+    def of(node: Node) -> Layer:
+        core = core_of(node)
+        if not isinstance(core, Conv | Pool):
+            return Layer(node, POINTWISE, -2)
+        layer = Layer(node, core.window, None, *((core.groups, core.fill) if isinstance(core, Conv) else ()))
+        if len(core.window.kernel) == 2:
+            return layer
+        # A lone axis is a row for sliding windows, and a column for products, whose tiles span rows.
+        axis = 0 if layer.is_depthwise or isinstance(core, Pool) else 1
+
+        def widened(items: tuple[Any, ...], unit: Any) -> tuple[Any, ...]:
+            return (*items[:axis], unit, *items[axis:])
+
+        window = core.window
+        steps = [widened(items, 1) for items in (window.kernel, window.strides, window.dilations)]
+        return replace(
+            layer,
+            window=Window(steps[0], steps[1], steps[2], widened(window.pads, (0, 0))),
+            unit_axis=axis - 3,
+        )
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.node.inputs[0].shape[-1] == self.groups == self.node.output.shape[-1]
+
+    @property
+    def shape(self) -> Shape:
+        return self._picture_shape(self.node.output.shape)
+
+    @property
+    def source_shape(self) -> Shape:
+        return (*self.shape[:-3], *self._picture_shape(self.node.inputs[0].shape)[-3:])
+
+    def picture(self, view: View) -> View:
+        result = view.reshape(self._picture_shape(view.shape))
+        assert result, "adding an axis of size 1 needs no copy"
+        return result
+
+    def _picture_shape(self, shape: Shape) -> Shape:
+        if self.unit_axis is None:
+            return shape
+        return (*shape[: self.unit_axis + 1], 1, *shape[self.unit_axis + 1 :])

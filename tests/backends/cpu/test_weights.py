@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from nnjit.graph import constant
+from nnjit.ops.elementwise import cast
+from nnjit.ops.movement import reshape, transpose
+from nnjit.ops.products import MatMul
+from nnjit.ops.quantization import Dequantize
+
+DEPTH, WIDTH = 192, 203
+
+
+def weight_bytes(guarded):
+    return sum(blob.nbytes for blob in guarded.program.blobs[:-2])
+
+
+def dequantized(rng, dtype, low, high, blocks):
+    codes = rng.integers(low, high + 1, (WIDTH, blocks, DEPTH // blocks)).astype(dtype)
+    scales = rng.uniform(0.5, 2, (WIDTH, blocks, 1)).astype("f")
+    zeros = rng.integers(0, high * (low == 0) + 1, scales.shape).astype(dtype)
+    return transpose(reshape(Dequantize.of(*map(constant, (codes, scales, zeros))), (WIDTH, DEPTH)), (1, 0))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "blocks", "bytes_each"),
+    [
+        ("int8", -127, 127, 1, 1.1),
+        ("uint8", 0, 255, 1, 1.1),
+        ("uint8", 0, 255, 3, 1.2),
+        ("uint8", 0, 15, 6, 0.8),
+    ],
+    ids=["symmetric", "with zero points", "8-bit blocks", "4-bit blocks"],
+)
+def test_quantised_weights_stay_narrow(check, rng, normal, dtype, low, high, blocks, bytes_each):
+    w = dequantized(rng, dtype, low, high, blocks)
+    guarded = check(lambda x: MatMul.of(x, w) + 1, normal(1, DEPTH), open_axes=(0,), threads=2)
+    guarded.check(normal(29, DEPTH))
+    assert weight_bytes(guarded) < bytes_each * DEPTH * WIDTH
+    check(lambda x: MatMul.of(x, w), normal(1, DEPTH))
+
+
+def test_float16_weights_stay_narrow_where_memory_is_the_limit(check, compiler, normal):
+    w = cast(constant(normal(DEPTH, WIDTH).astype(np.float16)), "f")
+    few, many = (check(lambda x: MatMul.of(x, w), normal(rows, DEPTH)) for rows in (2, 100))
+    assert (weight_bytes(few) < 0.6 * weight_bytes(many)) == compiler.target.converts_float16

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import nnjit
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^(?P<indent> *)```python(?P<info>.*)\n(?P<code>(?s:.*?))^ *```", re.MULTILINE)
@@ -42,3 +44,11 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"))
     targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_names_the_whole_api():
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
+    classes = (nnjit.Network, nnjit.Execution, nnjit.Runtime, nnjit.Buffer, nnjit.Graph)
+    members = {name for cls in classes for name in dir(cls) if not name.startswith("_")}
+    assert {*nnjit.__all__, *members} - words == set()

@@ -13,7 +13,7 @@ DEFAULT_MODELS = ["float"]
 
 
 def measure(job: Job) -> dict:
-    table = Table("model", "threads", *(f"{name} ms" for name in ENGINES), "ratio", "error")
+    table = Table("model", "threads", *(f"{name} ms" for name in ENGINES), "ratio", "error", "allowed")
     rows, notes = [], {}
     for case in job.cases:
         try:
@@ -36,7 +36,7 @@ def measure(job: Job) -> dict:
     print()
     means = _summarise(rows)
     for subject, note in notes.items():
-        print(f"{subject}: {note[:300]}")
+        print(f"{subject}: {note[:200]}")
     failed = any("failure" in row or (row["error"] is not None and not row["agrees"]) for row in rows)
     return {"batch": job.store.batch, "rows": rows, "geometric_means": means, "failed": failed}
 
@@ -47,10 +47,10 @@ def _time(row: dict, engine: str) -> float | str | None:
     return "fails" if engine in row["failures"] else None
 
 
-def _verdict(outcome: Outcome) -> tuple[str | None, str | None]:
+def _verdict(outcome: Outcome) -> list[str]:
     if outcome.error is None:
-        return None, None
-    return times(outcome.ratio) or "WRONG", f"{outcome.error:.0e}"
+        return []
+    return [times(outcome.ratio) or "WRONG", f"{outcome.error:.0e}", f"{outcome.tolerance:.0e}"]
 
 
 def _summarise(rows: list[dict]) -> dict[str, float | None]:

@@ -5,6 +5,7 @@ This file imports nothing of nnjit at its top, so that a peer's start-up can be 
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 Arrays: TypeAlias = "dict[str, Array]"
 Call: TypeAlias = "Callable[[Arrays], Any]"
+
+_FEWEST_WEIGHTS = 64
+"""A smaller tensor may be an exponent or a resize's scale, which must stay exact."""
 
 
 class Settings(NamedTuple):
@@ -85,7 +89,8 @@ class OnnxRuntime(Engine):
         options.intra_op_num_threads, options.log_severity_level = settings.threads, 3
         if settings.plain:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        model = _with_other_rounding(path) if settings.plain else path
+        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         self._names = [output.name for output in self._session.get_outputs()]
 
     def caller(self, example: Arrays) -> Call:
@@ -93,6 +98,22 @@ class OnnxRuntime(Engine):
 
     def named(self, result: Any) -> Arrays:
         return dict(zip(self._names, result, strict=True))
+
+
+def _with_other_rounding(path: str) -> bytes:
+    """The model with the last bit of its float weights changed.
+
+    ONNX Runtime's plain float kernels round as its optimised ones do, so alone they would not show what
+    one rounding does to a model that goes on to quantise the result.
+    """
+    import onnx
+
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT and math.prod(tensor.dims) >= _FEWEST_WEIGHTS:
+            changed = onnx.numpy_helper.to_array(tensor) * (1 + 2**-23)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(changed, tensor.name))
+    return bytes(model.SerializeToString())
 
 
 class LiteRt(Engine):

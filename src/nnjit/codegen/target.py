@@ -56,11 +56,13 @@ class Caches:
 
 _AVX2 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_AMX = frozenset({"amx-tile", "amx-int8", "amx-bf16"})
 _ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
 
 TARGETS = {
     target.name: target
     for target in [  # best first
+        Target("amx", "x86_64", _AVX512 | _AMX | {"avx512vnni", "avx512bf16"}, "x86-64-v4", 64, 32),
         Target("avx512-bf16", "x86_64", _AVX512 | {"avx512vnni", "avx512bf16"}, "x86-64-v4", 64, 32),
         Target("avx512-vnni", "x86_64", _AVX512 | {"avx512vnni"}, "x86-64-v4", 64, 32),
         Target("avx512", "x86_64", _AVX512, "x86-64-v4", 64, 32),
@@ -110,9 +112,15 @@ def _reported_features() -> set[str]:
     from llvmlite import binding
 
     try:
-        return {name for name, present in binding.get_host_cpu_features().items() if present}
+        features = {name for name, present in binding.get_host_cpu_features().items() if present}
     except RuntimeError:
         return set()
+    return features if not features & _AMX or _may_use_tiles() else features - _AMX
+
+
+def _may_use_tiles() -> bool:
+    """Linux saves the tile registers only for a process that asks: arch_prctl(ARCH_REQ_XCOMP_PERM, 18)."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) == 0
 
 
 def _arm_features() -> set[str]:

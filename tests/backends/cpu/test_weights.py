@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -6,6 +7,7 @@ from nnjit.ops.elementwise import cast
 from nnjit.ops.movement import reshape, transpose
 from nnjit.ops.products import MatMul
 from nnjit.ops.quantization import Dequantize
+from tests.guarded import Guarded
 
 DEPTH, WIDTH = 192, 203
 
@@ -43,3 +45,14 @@ def test_float16_weights_stay_narrow_where_memory_is_the_limit(check, compiler, 
     w = cast(constant(normal(DEPTH, WIDTH).astype(np.float16)), "f")
     few, many = (check(lambda x: MatMul.of(x, w), normal(rows, DEPTH)) for rows in (2, 100))
     assert (weight_bytes(few) < 0.6 * weight_bytes(many)) == compiler.target.converts_float16
+
+
+@pytest.mark.parametrize("depth", [64, 34, 33])
+def test_bfloat16_is_used_only_where_the_target_has_it(compiler, normal, depth):
+    x, w = normal(45, depth), normal(depth, 50)
+    guarded = Guarded(compiler, lambda x: MatMul.of(x, constant(w)), x, precision="bfloat16")
+    if "avx512bf16" in compiler.target.features and depth % 2 == 0:
+        wanted = x.astype(ml_dtypes.bfloat16).astype("d") @ w.astype(ml_dtypes.bfloat16).astype("d")
+    else:
+        wanted = x.astype("d") @ w
+    np.testing.assert_allclose(guarded.run(x)[0], wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())

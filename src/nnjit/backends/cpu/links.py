@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnjit.backends.cpu.chain import Link
-from nnjit.backends.cpu.kernels import winograd
+from nnjit.backends.cpu.kernels import amx, winograd
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.dense import Dense
 from nnjit.backends.cpu.kernels.frame import Machine
@@ -85,6 +85,7 @@ class Linker:
             arithmetic = Arithmetic.of_integers(target, array)
         elif self.machine.precision == "bfloat16" and w.dtype == F32 and array.shape[2] % 2 == 0:
             arithmetic = Arithmetic.of_bfloat16(target) or arithmetic
+        arithmetic = amx.with_tiles(arithmetic, array) if layer.groups == 1 else arithmetic
         tile = (
             winograd.choose_tile(arithmetic, layer.window, layer.shape, array) if layer.groups == 1 else None
         )

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nnjit.backends.cpu.kernels import amx
 from nnjit.backends.cpu.kernels.epilogue import Writer
 from nnjit.backends.cpu.kernels.frame import LINE, Frame, Machine, Tensor
 from nnjit.backends.cpu.kernels.matrix import Product, Rows, Tile, Walk
@@ -20,6 +21,7 @@ from nnjit.plan.views import View, coalesce, reshape_all
 
 _FEW_CHANNELS = 8
 _FEWEST_ROWS = 16  # for which a product with an open number of rows still prefetches all its weights
+_TILE_GAIN = 3  # what tile registers gain in practice, bound by the cache
 _LONGEST_PREFETCH = 8 * LINE
 
 
@@ -32,6 +34,12 @@ class Dense(Stage):
         self.weight_bytes = weights.nbytes
         self.cycles_per_pixel = weights.vectors / 2 * (1 + 2 / max(1, dims.example(weights.words)))
         self.tile_pixels = self.arithmetic.tile_rows(weights.panel)
+        self._has_tiles = isinstance(self.arithmetic, amx.TileArithmetic)
+        if self._has_tiles:
+            self.cycles_per_pixel, self.tile_pixels = (
+                self.cycles_per_pixel / _TILE_GAIN,
+                2 * self.arithmetic.lanes,
+            )
         self._width, self._resident = dims.example(weights.width), machine.caches.l2 // 4
 
     def reads_in_place(self, source: View) -> bool:
@@ -64,7 +72,7 @@ class Dense(Stage):
             )
 
     def _multiply(self, k: Frame, region: Region, group: Dim) -> None:
-        pixels = _Pixels(k, region, self.window, self.tile_pixels)
+        pixels = _Pixels(k, region, self.window, 0 if self._has_tiles else self.tile_pixels)
         rows = Rows(
             pixels.count, pixels.corner, self._walk(k, region.source), pixels.lines, pixels.multiple_of
         )
@@ -93,9 +101,13 @@ class Dense(Stage):
             pixels.writer.write_tile(lambda i: [*pixels.place(tile.line, tile.row + i), tile.column], sums)
 
         users = rows.count if isinstance(rows.count, int) else _FEWEST_ROWS
-        Product(
+        product = Product(
             self.arithmetic, rows, columns, finish, begin, is_resident, None if is_resident else users
-        ).emit(k)
+        )
+        if self._has_tiles and pixels.even:
+            amx.emit_on_tiles(k, product, pixels.even)
+        else:
+            product.emit(k)
 
     def _walk(self, k: Frame, source: View) -> Walk:
         group, (height, width), depth = self.arithmetic.group, self.window.kernel, source.shape[-1]
@@ -126,9 +138,17 @@ class _Pixels:
         views = joined or views
         self._corners, self.writer = Tensor(k, views[0]), Writer(k, region.epilogue.with_views(views[1:]))
         self.lines, self.count = map(k.size, views[0].shape[:2])
-        self._wrap = width if not joined and isinstance(width, int) and width < 2 * tile_rows + 2 else None
+        self._wrap = width if not joined and isinstance(width, int) and width < 2 * tile_rows + 1 else None
         if self._wrap:
             self.lines, self.count = 1, self.lines * self.count
+        self.even = None
+        down, across = views[0].strides[:2]
+        is_forward = all(isinstance(n, int) and n > 0 for n in (down, across, width))
+        if joined or (is_forward and not self._wrap and down % across == 0 and down >= width * across):
+            pitch = k.size(0 if joined else down // across)
+            self.even = amx.EvenRows(
+                self._corners.at(), self._corners.strides[1], self.lines, self.count, pitch
+            )
         self.multiple_of = None
         if region.rows_multiple_of and isinstance(width, int) and (joined or self._wrap):
             self.multiple_of = (region.rows_multiple_of[0] * width, region.rows_multiple_of[1] * width)

@@ -123,7 +123,7 @@ class Product:
         with k.loops([n for n, _ in outer], sums) as counters:
             offset = sum(counter * gap for counter, (_, gap) in zip(counters, outer, strict=True))
             for at, length in k.pieces(count, [unroll, 1], carried=sums):
-                position = _linear(counters, outer) * count + at
+                position = walked(counters, outer) * count + at
                 prefetch(position, length)
                 words = [arithmetic.words(left + (offset + at * step), length, step) for left in lefts]
                 for u in range(length):
@@ -179,7 +179,8 @@ def _narrowed(nbytes: Size, bits: int) -> Size:
     return nbytes if bits == 32 else nbytes * bits // 32
 
 
-def _linear(counters: Sequence[Size], walk: Walk) -> Size:
+def walked(counters: Sequence[Size], walk: Walk) -> Size:
+    """The number of steps that come before these counters."""
     total: Size = 0
     for counter, (count, _) in zip(counters, walk, strict=True):
         total = total * count + counter

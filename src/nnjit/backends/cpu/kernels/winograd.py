@@ -48,7 +48,8 @@ def choose_tile(arithmetic: Arithmetic, window: Window, shape: Shape, weights: A
     def cycles(count: int, positions: int, transforms: float) -> float:
         multiplying = max(count, 4) * positions * (words + 3) * vectors / 2
         fetching = positions * words * columns * 4 / _BYTES_PER_CYCLE
-        return max(multiplying, fetching) + min(multiplying, fetching) / 6 + count * positions * transforms
+        overlapped: float = max(multiplying, fetching) + min(multiplying, fetching) / 6
+        return overlapped + count * positions * transforms
 
     transformed = vectors + -(-words // arithmetic.lanes)
     options = {

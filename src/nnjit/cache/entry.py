@@ -8,6 +8,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
@@ -18,6 +19,8 @@ _MAGIC = b"nnjit\0\0\1"
 _PREFIX = struct.Struct("<8sQQI")
 """The magic, the lengths of the table and of the document, and the checksum of those two."""
 _ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+"""Linux can map what is written in such pieces with huge pages, through which weights stream faster."""
 _SMALLEST_MAPPED = 1 << 20
 """A mapping holds a file descriptor, so a small entry is read instead."""
 
@@ -60,17 +63,25 @@ class Entry:
 
 def write_entry(file: BinaryIO, key: str, document: bytes, blobs: Sequence[Bytes]) -> None:
     table = json.dumps([key, [(blob.nbytes, zlib.crc32(blob.data)) for blob in blobs]]).encode()
-    file.write(_PREFIX.pack(_MAGIC, len(table), len(document), zlib.crc32(table + document)))
-    file.write(table + document)
+    prefix = _PREFIX.pack(_MAGIC, len(table), len(document), zlib.crc32(table + document))
+    pending = bytearray(prefix + table + document)
     for blob in blobs:
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-        file.write(blob.data)
+        pending += bytes(-len(pending) % _ALIGNMENT)
+        for start in range(0, blob.nbytes, _HUGE_PAGE):
+            pending += blob[start : start + _HUGE_PAGE].data
+            if whole := len(pending) // _HUGE_PAGE * _HUGE_PAGE:
+                file.write(pending[:whole])
+                del pending[:whole]
+    file.write(pending)
 
 
 def _read_only_content(file: BinaryIO) -> Bytes:
     size = os.fstat(file.fileno()).st_size
     if size >= _SMALLEST_MAPPED:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, np.uint8)
     storage = np.empty(size + _ALIGNMENT, np.uint8)
     start = -storage.ctypes.data % _ALIGNMENT
     content = storage[start : start + size]

@@ -12,6 +12,7 @@ import numpy as np
 from nnjit.graph import Array, DType
 
 HOST = "host"
+_HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
 """What every backend may assume of an arena, a blob, or an array from `empty`."""
 
@@ -54,7 +55,10 @@ class Memory:
     imports: Set[str] = frozenset({"host pointer"})
 
     def allocate(self, nbytes: int, alignment: int) -> Any:
-        storage = np.empty(nbytes + alignment, np.uint8)
+        # NumPy asks for huge pages from 4 MiB on. They spread an arena evenly over the cache's sets.
+        is_large = nbytes >= _HUGE_PAGE // 4
+        alignment = max(alignment, _HUGE_PAGE * is_large)
+        storage = np.empty(nbytes + -nbytes % alignment + alignment, np.uint8)
         start = -address_of(storage) % alignment
         return storage[start : start + nbytes]
 

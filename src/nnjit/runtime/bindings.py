@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -14,10 +14,10 @@ from nnjit.formats.model import Quantization, TensorInfo
 from nnjit.graph import Array, DType, is_float, is_integer
 from nnjit.plan.backend import blaming
 from nnjit.plan.edges import Strategy
-from nnjit.plan.memory import HOST
+from nnjit.plan.memory import HOST, Memory
 from nnjit.plan.plan import Move
 from nnjit.runtime import conversion
-from nnjit.runtime.buffer import Buffer, Resident
+from nnjit.runtime.buffer import Buffer, Resident, content_of
 from nnjit.runtime.gate import Gate
 from nnjit.runtime.request import Pattern
 from nnjit.runtime.variant import Variant
@@ -47,6 +47,7 @@ class Binding:
     order: tuple[int, ...] | None
     """The caller's axes in the model's order, if the layouts differ."""
     quantization: Quantization | None
+    memories: Collection[Memory]
 
     @staticmethod
     def of(
@@ -57,6 +58,7 @@ class Binding:
         owner: Gate,
         layouts: tuple[str | None, str],
         quantization: Any,
+        memories: Collection[Memory],
     ) -> Binding:
         """`layouts` are the caller's and the model's."""
         given, own = layouts
@@ -65,7 +67,7 @@ class Binding:
         if given and info.shape is not None and len(info.shape) != 4:
             raise InputError(f"a layout needs 4 axes, and {what} has the shape {list(info.shape)}")
         order = None if given in (None, own) else tuple(map(str(given).index, own))
-        return Binding(source, key, info, what, owner, order, as_quantization(quantization))
+        return Binding(source, key, info, what, owner, order, as_quantization(quantization), memories)
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -75,7 +77,7 @@ class Binding:
         """The caller's memory as it is now, in the caller's layout. `pattern` gives plain bytes a shape."""
         if isinstance(self.source, Buffer):
             return self.source._content(self.owner, self.info.dtype, pattern and self._outward(pattern))
-        return conversion.as_array(self.source, self.info.dtype, self.what)
+        return content_of(self.source, self.info.dtype, self.what, self.memories)
 
     def check_type(self, dtype: DType) -> None:
         info = self.info

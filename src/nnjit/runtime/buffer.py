@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,10 +14,12 @@ from nnjit.errors import InputError, StateError
 from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import Memory
+from nnjit.runtime.conversion import as_array
 from nnjit.runtime.gate import Gate
 from nnjit.runtime.request import Pattern
 
 _DLPACK_HOST = 1
+_DLPACK_REACHED_BY_HOST = (_DLPACK_HOST, 3)  # The second is pinned for CUDA.
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +88,15 @@ class Buffer:
             raise InputError(
                 f"a buffer of {self.nbytes} bytes cannot be read as {dtype.name}{shape}"
             ) from None
+
+
+def content_of(given: Any, dtype: DType, what: str, memories: Iterable[Memory]) -> Array | Resident:
+    """A device's tensor is imported anew for each run, which orders the run after its producer's stream."""
+    if not isinstance(given, np.ndarray) and hasattr(given, "__dlpack_device__"):
+        with suppress(TypeError, BufferError, RuntimeError):  # Then it may still serve as an array.
+            if given.__dlpack_device__()[0] not in _DLPACK_REACHED_BY_HOST:
+                return _wrap(given, memories)
+    return as_array(given, dtype, what)
 
 
 def _wrap(source: Any, memories: Iterable[Memory]) -> Array | Resident:

@@ -8,9 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,13 +28,15 @@ from nnjit.runtime.variants import Variants
 from nnjit.runtime.workers import Job, Priority, Workers
 from nnjit.runtime.workspace import Workspace
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 Outputs: TypeAlias = dict[str, Any]
 Outcome: TypeAlias = tuple[Outputs, list[Any], Variant | None]
 """The outputs by name, all results in flat order with the variables last, and the variant that ran."""
 
 
-@dataclass(frozen=True)
-class Services:
+class Services(NamedTuple):
     """What a runtime lends to its networks."""
 
     allocators: Mapping[str, Allocator]
@@ -51,7 +51,7 @@ class Engine:
         self.guid = os.urandom(16).hex()
         self.gate = Gate(f"network {number}")
         self.unloading = threading.RLock()
-        self.feeder = Feeder(variants.description, self.gate)
+        self.feeder = Feeder(variants.description, self.gate, variants.targets.memories.values())
         self.profiler = Profiler()
         self.debug_callback: debugging.Callback | None = None
         self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
@@ -110,6 +110,8 @@ class Engine:
         self, work: Callable[[], Outputs], gates: Iterable[Gate], priority: Priority
     ) -> Future[Outputs]:
         """From now until its future is done, the run keeps the network and `gates` from closing."""
+        from concurrent.futures import Future
+
         future: Future[Outputs] = Future()
         admission = Admission([self.gate, *gates], object())
         try:

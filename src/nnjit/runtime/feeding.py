@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ from nnjit.errors import InputError
 from nnjit.formats.model import TensorInfo
 from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
+from nnjit.plan.memory import Memory
 from nnjit.runtime.bounded import Bounded
-from nnjit.runtime.buffer import Buffer, Resident
-from nnjit.runtime.conversion import DENSE, as_array, convert
+from nnjit.runtime.buffer import Buffer, Resident, content_of
+from nnjit.runtime.conversion import DENSE, convert
 from nnjit.runtime.gate import Gate
 from nnjit.runtime.request import Pattern, Request, fits
 from nnjit.runtime.source import Description
@@ -30,13 +31,13 @@ class Feed:
 
 
 class Feeder:
-    def __init__(self, description: Description, owner: Gate) -> None:
+    def __init__(self, description: Description, owner: Gate, memories: Collection[Memory]) -> None:
         self.inputs = {info.name: info for info in description.inputs}
         self.overridable = {info.name: info for info in description.overridable}
         self.initial_state = list(description.variables.values())
         self._variables = tuple(description.variables)
         self._outputs = tuple(info.name for info in description.outputs)
-        self._owner = owner
+        self._owner, self._memories = owner, memories
         self._dtypes = [info.dtype for info in description.inputs]
         self._plain = default_request(description)
         self._has_plain_inputs = all(i.kind == "tensor" and not i.dtype.hasobject for i in description.inputs)
@@ -72,12 +73,13 @@ class Feeder:
                 buffers.append(given)
                 content = given._content(self._owner, info.dtype, info.shape)
             else:
-                content = as_array(given, info.dtype, what)
+                content = content_of(given, info.dtype, what, self._memories)
             check_shape(info, info.shape, content.shape, content.dtype)
-            if isinstance(content, Resident) and content.dtype == info.dtype:
+            is_copied = copy and not isinstance(given, Buffer)
+            if isinstance(content, Resident) and content.dtype == info.dtype and not is_copied:
                 return content
             array = convert(np.asarray(content), info.dtype, what)
-            return array.copy() if copy and not isinstance(given, Buffer) else array
+            return array.copy() if is_copied else array
 
         items: dict[str, Any] = {}
         for name, given in self._by_name(inputs).items():

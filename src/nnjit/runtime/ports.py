@@ -232,9 +232,12 @@ class Ports:
         layout: ArrayLayout | None,
         quantization: Any,
     ) -> Binding:
-        layouts = layout, self._description.layout
+        layouts, memories = (
+            (layout, self._description.layout),
+            self._engine.variants.targets.memories.values(),
+        )
         return Binding.of(
-            source, key, info, f"{side} {info.name!r}", self._engine.gate, layouts, quantization
+            source, key, info, f"{side} {info.name!r}", self._engine.gate, layouts, quantization, memories
         )
 
     def _input_bindings(self) -> list[Binding]:

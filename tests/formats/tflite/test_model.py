@@ -15,7 +15,7 @@ from tests.tflite_writer import SAME, TANH, Writer, options
 def test_tensors_report_what_the_file_declares():
     writer = Writer()
     x = writer.input("x", (None, 3), "int8", (0.5, -1))
-    writer.output(writer.op("DEQUANTIZE", x, name="y", shape=(None, 3)))
+    writer.output(writer.op("DEQUANTIZE", x, name="y", shape=(None, 3), quantization=(0.5, -1)))
     net = nnjit.load(writer.to_bytes())
     (x,), (y,) = net.inputs, net.outputs
     assert (x.name, x.shape, x.dtype, x.index) == ("x", (None, 3), np.int8, 0)

@@ -71,8 +71,11 @@ class Tensor:
     @property
     def info(self) -> TensorInfo:
         shape = tuple(None if size < 0 else size for size in self.signature)
+        quantization = (
+            self.quantization if is_integer(self.dtype) else None
+        )  # Training leaves some on floats.
         return TensorInfo(
-            self.name, shape, self.dtype, self.quantization, (None,) * len(shape), self.index, self.shape
+            self.name, shape, self.dtype, quantization, (None,) * len(shape), self.index, self.shape
         )
 
     @cached_property

@@ -45,7 +45,8 @@ def while_loop(*states: Value, cond_subgraph: int, body_subgraph: int, node: Cal
     if unrolled is None:
         return pure.interpreted(states)
     trips, last = unrolled
-    return pure.scanned(states, trips) or last
+    scanned = pure.scanned(states, trips) or last
+    return [known if known.is_constant else state for known, state in zip(last, scanned, strict=True)]
 
 
 @dataclass(frozen=True)

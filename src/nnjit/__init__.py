@@ -1,5 +1,8 @@
 """A neural-network inference runtime that compiles each model into machine code at load."""
 
+import importlib
+import typing
+
 from nnjit.errors import (
     BackendError,
     Error,
@@ -14,10 +17,12 @@ from nnjit.formats.model import Quantization, TensorInfo
 from nnjit.plan.backend import BACKEND_API, Backend
 from nnjit.plan.memory import Memory, empty
 from nnjit.runtime.buffer import Buffer
-from nnjit.runtime.builder import Graph
-from nnjit.runtime.execution import Execution
 from nnjit.runtime.network import Network
 from nnjit.runtime.runtime import Runtime, load
+
+if typing.TYPE_CHECKING:
+    from nnjit.runtime.builder import Graph
+    from nnjit.runtime.execution import Execution
 
 __version__ = "0.1.0"
 
@@ -26,3 +31,12 @@ __all__ = [
     "ModelError", "Network", "OutputSizeError", "Quantization", "Runtime", "StateError", "TensorInfo",
     "UnsupportedError", "Warning", "empty", "load",
 ]  # fmt: skip
+
+_ON_DEMAND = {"Execution": "nnjit.runtime.execution", "Graph": "nnjit.runtime.builder"}
+"""Imported when they are first named, which keeps a plain start quick."""
+
+
+def __getattr__(name: str) -> typing.Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'nnjit' has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_DEMAND[name]), name)

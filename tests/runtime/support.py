@@ -104,7 +104,7 @@ def run_script(source, *arguments):
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[2]
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), f"exit {result.returncode}: {result.stderr}"
     return result.stdout.strip()
 
 

@@ -235,9 +235,9 @@ def test_unloading_frees_code_and_weights(rt):
     net = rt.load(layers())
     net.run(X)
     code = weakref.ref(net._engine.variants.linked[0]._executables[0][0])
-    plan = weakref.ref(net._engine.variants.linked[0].plan)
+    blob = weakref.ref(net._engine.variants.linked[0].plan.stages[0].tasks[0].program.blobs[0])
     net.close()
-    assert (code(), plan()) == (None, None)
+    assert code() is None and blob() is None
 
 
 def test_a_dropped_network_of_the_default_runtime_is_freed():

@@ -5,8 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from nnjit.errors import BackendError, Error
 from nnjit.graph import Node
@@ -114,6 +113,15 @@ class CompilingBackend(Backend):
         return self.compiler.link(program, options)
 
 
+class Targets(NamedTuple):
+    """Where and how a network may run."""
+
+    backends: tuple[Backend, ...]
+    memories: Mapping[str, Memory]
+    hints: Mapping[str, str]
+    options: Options
+
+
 @contextmanager
 def blaming(activity: str) -> Iterator[None]:
     """Turn a foreign exception into a `BackendError` that says what failed."""
@@ -135,8 +143,7 @@ def check_deadline(control: Control) -> None:
         raise TimeoutError("the run did not finish in time")
 
 
-@dataclass(frozen=True)
-class _PluginCode:
+class _PluginCode(NamedTuple):
     """A plug-in's function as an executable of one step that needs no working memory."""
 
     backend: str

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from nnjit.graph import Array, Guard, Op, Origin, TensorType
 from nnjit.plan.edges import Edge
@@ -11,15 +11,13 @@ from nnjit.plan.placement import Placement
 from nnjit.plan.program import Program
 
 
-@dataclass(frozen=True)
-class Tensor:
+class Tensor(NamedTuple):
     name: str
     type: TensorType
     memory: str
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """Run one partition."""
 
     backend: str
@@ -28,8 +26,7 @@ class Call:
     outputs: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(NamedTuple):
     """Make a tensor available in another memory: by `mechanism` with no bytes moved, or else by a copy."""
 
     source: int
@@ -37,8 +34,7 @@ class Move:
     mechanism: str | None
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     """A node that learns symbols from data, and the guards that can be judged once it has run."""
 
     op: Op
@@ -49,8 +45,7 @@ class Check:
     guards: tuple[Guard, ...]
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     """Tasks whose sizes are all known when the first begins. Nothing stays in the arenas after the last."""
 
     tasks: tuple[Call | Move, ...]
@@ -59,8 +54,7 @@ class Stage:
     check: Check | None
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     tensors: tuple[Tensor, ...]
     """The inputs come first."""
     constants: Mapping[int, Array]

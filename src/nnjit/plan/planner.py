@@ -4,30 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from nnjit.graph import Assumptions, Graph, Guard, Node, Value, dims
 from nnjit.plan import placement, progress
 from nnjit.plan.assembly import Assembler, Part
-from nnjit.plan.backend import Backend, blaming
-from nnjit.plan.compiler import Options
-from nnjit.plan.memory import HOST, Memory
+from nnjit.plan.backend import Backend, Targets, blaming
+from nnjit.plan.memory import HOST
 from nnjit.plan.partition import Partition
 from nnjit.plan.placement import Choice
 from nnjit.plan.plan import Plan
 
 _HEAVY = 250_000
 """A node that reads and writes this many elements takes about a millisecond in NumPy."""
-
-
-@dataclass(frozen=True)
-class Targets:
-    """Where and how a network may run."""
-
-    backends: tuple[Backend, ...]
-    memories: Mapping[str, Memory]
-    hints: Mapping[str, str]
-    options: Options
 
 
 def make_plan(graph: Graph, targets: Targets, residents: Mapping[Value, str]) -> Plan:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -131,7 +131,7 @@ class Graph:
                 )
             graph.output.append(_declaration(name, value))
         hints = self._hints | dict(options.hints)
-        return _serialized(graph), replace(options, hints=hints, quantizations=dict(self._quantizations))
+        return _serialized(graph), options._replace(hints=hints, quantizations=dict(self._quantizations))
 
     def _node(
         self, op: str, name: str, inputs: Sequence[Value | None], attributes: dict[str, Any]
@@ -149,7 +149,7 @@ class Graph:
             node = onnx.helper.make_node(op, [value.name if value else "" for value in inputs], outputs, name)
             for key, given in attributes.items():
                 require(key in schema.attributes, f"{op} node {name!r} has no attribute {key!r}")
-                node.attribute.append(_attribute(key, given, int(schema.attributes[key].type)))
+                node.attribute.append(_attribute(key, given, schema.attributes[key].type))
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = _IR_VERSION, {"": OPSET}
             onnx.checker.check_node(node, context)
@@ -248,6 +248,7 @@ def _attribute(name: str, given: Any, kind: Any) -> onnx.AttributeProto:
     """Takes NumPy's types and arrays where ONNX has its own, and integers for floats."""
     import onnx
 
+    kind = int(kind)
     if kind == onnx.AttributeProto.TENSOR:
         given = onnx.numpy_helper.from_array(np.asarray(given))
     elif kind in (onnx.AttributeProto.FLOAT, onnx.AttributeProto.FLOATS):

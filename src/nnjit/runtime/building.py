@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +13,15 @@ from nnjit.formats.tracing import Example, Trace, trace
 from nnjit.graph import Array, Assumptions, Guard, NeedsInputs
 from nnjit.graph.op import example_contents
 from nnjit.plan import progress
+from nnjit.plan.backend import Targets
 from nnjit.plan.plan import Plan
-from nnjit.plan.planner import Targets, make_plan
 from nnjit.runtime.request import Family, Pattern, Request, Structure, fits, flat_names, nest
 from nnjit.runtime.source import Description
 
 _GUESSED_SIZE = 96
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     family: Family
     plan: Plan
     structure: Structure
@@ -31,6 +29,8 @@ class Build:
 
 
 def build(model: Model, request: Request, examples: Sequence[Example], targets: Targets) -> Build:
+    from nnjit.plan.planner import make_plan
+
     traced = import_graph(model, request, examples)
     graph = traced.graph
     with traced.assumptions.active():

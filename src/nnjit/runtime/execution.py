@@ -133,7 +133,7 @@ class Execution:
     def _execute(self, run: _Run, feed: Feed, copies: Copies) -> Outputs:
         placed: dict[str, Any] = {}
         destinations = partial(self._ports.destination, copies, placed) if copies.outputs else None
-        supervisor = destinations and Supervisor(destinations=destinations)
+        supervisor = Supervisor(destinations=destinations) if destinations else None
         with self._workspace.in_use:
             finish = partial(self._ports.deliver, placed)
             outputs, flat, variant = self._engine.run(feed, self._workspace, supervisor, finish)

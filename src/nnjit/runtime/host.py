@@ -1,7 +1,9 @@
-"""What the runtime needs from the process that it lives in: cores, forks and warnings."""
+"""What the runtime needs from the process that it lives in: cores, memory, forks and warnings."""
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import math
 import os
 import sys
@@ -25,6 +27,13 @@ def usable_cores() -> int:
             if quota > 0:
                 return min(cores, math.ceil(quota / period))
     return cores
+
+
+def give_back_memory() -> None:
+    """Dead graphs are cyclic and hold weights, and glibc keeps freed blocks that lie among live ones."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def warn(message: str) -> None:

@@ -9,11 +9,10 @@ from collections.abc import Mapping, Sequence
 
 from nnjit.graph import DType, dims
 from nnjit.plan.arena import Block, arrange, validate
-from nnjit.plan.backend import blaming
+from nnjit.plan.backend import Targets, blaming
 from nnjit.plan.compiler import Executable, Schedule
 from nnjit.plan.memory import ALIGNMENT
 from nnjit.plan.plan import Call, Move, Plan
-from nnjit.plan.planner import Targets
 
 
 class Layout:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from dataclasses import replace
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from nnjit.cache import Cache
 from nnjit.errors import InputError, UnsupportedError
 from nnjit.formats.model import CustomOp, Quantization
-from nnjit.plan.backend import Backend
+from nnjit.plan.backend import Backend, Targets
 from nnjit.plan.compiler import Options, Precision
 from nnjit.plan.memory import HOST, Memory
-from nnjit.plan.planner import Targets
 from nnjit.runtime import host
 from nnjit.runtime.feeding import checked_shape
 from nnjit.runtime.registry import Registry, canonical_name
@@ -25,16 +24,15 @@ from nnjit.runtime.variants import Variants
 DEFAULT_BACKENDS = ("cpu", "reference")
 
 
-@dataclass(frozen=True)
-class LoadOptions:
+class LoadOptions(NamedTuple):
     backends: tuple[str, ...] | None = None
     threads: int | None = None
     precision: Precision | None = None
-    hints: Mapping[str, str] = field(default_factory=dict)
-    custom_ops: Mapping[str, CustomOp] = field(default_factory=dict)
+    hints: Mapping[str, str] = {}
+    custom_ops: Mapping[str, CustomOp] = {}
     signature: str | None = None
-    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    quantizations: Mapping[str, Quantization] = field(default_factory=dict)
+    shapes: Mapping[str, tuple[int, ...]] = {}
+    quantizations: Mapping[str, Quantization] = {}
     """Of the inputs of an `nnjit.Graph`, which its ONNX form cannot hold."""
 
     @staticmethod
@@ -112,7 +110,7 @@ def _adjusted(description: Description, options: LoadOptions) -> Description:
         )
         for info in description.inputs
     ]
-    return replace(description, inputs=tuple(inputs))
+    return description._replace(inputs=tuple(inputs))
 
 
 def _usable_hints(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from threading import get_ident
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
@@ -14,12 +13,14 @@ from nnjit.plan.placement import Placement
 from nnjit.runtime import debugging, reports
 from nnjit.runtime.buffer import Buffer
 from nnjit.runtime.engine import Engine, Outputs
-from nnjit.runtime.execution import Execution
 from nnjit.runtime.gate import Admission
 from nnjit.runtime.loading import LoadOptions
 from nnjit.runtime.workers import Priority, check_priority
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from nnjit.runtime.execution import Execution
     from nnjit.runtime.runtime import Runtime
 
 
@@ -70,6 +71,8 @@ class Network:
         return await asyncio.wrap_future(self.submit(inputs, priority))
 
     def execution(self) -> Execution:
+        from nnjit.runtime.execution import Execution
+
         self._engine.gate.check()
         return Execution(self)
 

@@ -62,7 +62,7 @@ def declared_outputs(variants: Variants) -> tuple[TensorInfo, ...]:
 
 def output_shapes(variants: Variants, inputs: Sequence[TensorInfo]) -> dict[str, Pattern | None]:
     """What follows from the shapes of `inputs` alone. Imports the model, and compiles nothing."""
-    description = replace(variants.description, inputs=tuple(inputs))
+    description = variants.description._replace(inputs=tuple(inputs))
     request = default_request(description)
     shapes = {info.name: info.shape and (None,) * len(info.shape) for info in description.outputs}
     if (examples := building.guessed_examples(description, blind=True)) is None:
@@ -75,6 +75,8 @@ def output_shapes(variants: Variants, inputs: Sequence[TensorInfo]) -> dict[str,
         raise InputError(
             f"the model cannot take the shapes {[list(e.shape) for e in examples]}: {error}"
         ) from error
+    finally:
+        variants.source.forget_model()
     for name, item in zip(request.outputs, nest(traced.structure, traced.graph.outputs), strict=True):
         shapes[name] = None if item is None or isinstance(item, list) else _pattern(item.shape)
     return shapes

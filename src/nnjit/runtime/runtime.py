@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Mapping, MutableMapping, Sequence
 from types import MappingProxyType
-from typing import IO, Any, Self, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
 
 from nnjit.errors import InputError, ModelError, StateError
 from nnjit.formats.model import CustomOp
@@ -16,7 +16,6 @@ from nnjit.plan.backend import Backend, blaming, failure
 from nnjit.plan.compiler import Precision
 from nnjit.plan.memory import Allocator
 from nnjit.runtime import host, plugins, reports
-from nnjit.runtime.builder import Graph
 from nnjit.runtime.engine import Engine, Services, tell
 from nnjit.runtime.gate import Admission, Gate
 from nnjit.runtime.loading import LoadOptions, is_count, open_variants
@@ -24,6 +23,9 @@ from nnjit.runtime.network import Network
 from nnjit.runtime.registry import BackendInfo, Registry
 from nnjit.runtime.timeline import Timeline, message
 from nnjit.runtime.workers import Workers, is_worker
+
+if TYPE_CHECKING:
+    from nnjit.runtime.builder import Graph
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Graph"
 
@@ -121,8 +123,8 @@ class Runtime:
         self._registry.find_plugins()
 
     def _load(self, model: object, options: LoadOptions) -> Network:
-        if isinstance(model, Graph):
-            model, options = model._snapshot(options)
+        if snapshot := getattr(model, "_snapshot", None):  # A `Graph`, whose module most loads never need.
+            model, options = snapshot(options)
         with Admission([self._gate], threading.get_ident()):
             try:
                 variants = open_variants(model, options, self._registry)

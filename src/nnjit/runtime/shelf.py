@@ -11,8 +11,8 @@ from typing import NamedTuple
 from nnjit.cache import Cache, Entry, digest_of, key_of
 from nnjit.graph import Array
 from nnjit.plan import codec
+from nnjit.plan.backend import Targets
 from nnjit.plan.plan import Call, Plan
-from nnjit.plan.planner import Targets
 from nnjit.runtime.building import Build
 from nnjit.runtime.request import Family
 from nnjit.runtime.source import Source
@@ -53,7 +53,7 @@ class Shelf:
             shelved, unseen = self._open(entry)
             self._pool.update({digest: entry.blobs[index] for digest, index in unseen.items()})
             return shelved, entry.checksum
-        return Shelved(dataclasses.replace(build, plan=self._share(build.plan)), []), None
+        return Shelved(build._replace(plan=self._share(build.plan)), []), None
 
     def is_deferred(self, family: Family) -> bool:
         """Whether an earlier load found that this family's plans need real inputs."""
@@ -95,15 +95,13 @@ class Shelf:
 
         def with_shared_blobs(call: Call) -> Call:
             program = dataclasses.replace(call.program, blobs=tuple(map(shared, call.program.blobs)))
-            return dataclasses.replace(call, program=program)
+            return call._replace(program=program)
 
         stages = [
-            dataclasses.replace(
-                s, tasks=tuple(with_shared_blobs(t) if isinstance(t, Call) else t for t in s.tasks)
-            )
+            s._replace(tasks=tuple(with_shared_blobs(t) if isinstance(t, Call) else t for t in s.tasks))
             for s in plan.stages
         ]
         constants = {
             i: array if array.dtype.hasobject else shared(array) for i, array in plan.constants.items()
         }
-        return dataclasses.replace(plan, stages=tuple(stages), constants=constants)
+        return plan._replace(stages=tuple(stages), constants=constants)

@@ -7,9 +7,8 @@ import io
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,8 +24,7 @@ from nnjit.runtime.snapshot import Snapshot
 _LARGEST_KEPT_PARSED = 4 << 20
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     """All that a network needs of its model unless it builds a variant."""
 
     layout: Literal["NCHW", "NHWC"]
@@ -40,8 +38,7 @@ class Description:
     external_files: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Files:
+class Files(NamedTuple):
     """A model's content. `external` is `None` until the files that it refers to in `folder` are read."""
 
     label: str

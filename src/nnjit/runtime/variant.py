@@ -11,11 +11,10 @@ import numpy as np
 from nnjit.backends.reference import run_node
 from nnjit.formats.tracing import input_symbol
 from nnjit.graph import Array
-from nnjit.plan.backend import blaming
+from nnjit.plan.backend import Targets, blaming
 from nnjit.plan.memory import HOST
 from nnjit.plan.partition import read_only
 from nnjit.plan.plan import Call, Check, Plan
-from nnjit.plan.planner import Targets
 from nnjit.runtime.bounded import Bounded
 from nnjit.runtime.buffer import Resident
 from nnjit.runtime.building import Build

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from nnjit.errors import InputError, ModelError
 from nnjit.formats.tracing import Example, input_symbol
 from nnjit.graph import NeedsInputs
 from nnjit.plan import progress
-from nnjit.plan.planner import Targets
+from nnjit.plan.backend import Targets
 from nnjit.runtime import building, host
 from nnjit.runtime.bounded import Bounded
 from nnjit.runtime.building import Build
@@ -81,6 +80,8 @@ class Variants:
         known = self._by_shapes.get(key, ())
         for variant, layout in known:
             if (outputs := variant.run(layout, feed.arrays, workspace, supervisor)) is not None:
+                if variant is not known[0][0]:  # A failed guard costs a stage, and runs resemble the last.
+                    self._by_shapes.put(key, tuple(sorted(known, key=lambda pair: pair[0] is not variant)))
                 return outputs, variant.build.structure, variant
         examples = building.real_examples(self.description, feed.request, feed.arrays)
         tried = [variant for variant, _ in known]
@@ -144,7 +145,7 @@ class Variants:
         kept = self._shelf.keep(building.build(self.source.model(), request, examples, self.targets))
         if self.source.is_large:
             self.source.forget_model()
-            gc.collect()  # Graphs are cyclic, and hold the unpacked weights.
+            host.give_back_memory()
         return kept
 
     def _after_fork(self) -> None:

@@ -8,11 +8,13 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from nnjit.errors import InputError
 from nnjit.runtime import host
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 Priority = Literal["high", "medium", "low"]
 

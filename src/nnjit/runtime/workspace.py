@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nnjit.graph import DType
-from nnjit.plan.backend import Backend, blaming
+from nnjit.plan.backend import Backend, Targets, blaming
 from nnjit.plan.compiler import Control, Launch
 from nnjit.plan.memory import HOST, Allocator, Memory, address_of
 from nnjit.plan.plan import Call, Move
-from nnjit.plan.planner import Targets
 from nnjit.runtime.bounded import Bounded
 from nnjit.runtime.layout import Layout
 from nnjit.runtime.storage import Allocation, Recycler

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.graph import Array, DType, Graph, Op, TensorType, Value, equal, same_shape
+from nnjit.graph import Array, DType, Graph, Op, TensorType, Value, constant, equal, same_shape
 from nnjit.ops.movement import narrow, squeeze, stack
 
 _LONGEST_UNROLLED = 2
@@ -51,6 +51,11 @@ class Scan(Op):
             for result, item in zip(results, outputs[self.states :], strict=True):
                 result[step] = item
         return [*states, *results]
+
+
+def settled(state: Value) -> Value:
+    """A state of an unrolled loop. A counter is computed now, or each trip would compute all before it."""
+    return constant(state.array) if state.is_constant and state.producer and state.size == 1 else state
 
 
 Step = Callable[[list[Value], list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]

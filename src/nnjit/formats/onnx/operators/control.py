@@ -23,7 +23,7 @@ from nnjit.graph import Array, Assumptions, NeedsInputs, Sizes, Value, constant,
 from nnjit.graph.op import example_contents, known_sizes
 from nnjit.ops.custom import Custom
 from nnjit.ops.movement import Iota, flip, full, move_axis, narrow, squeeze, stack
-from nnjit.ops.scan import scan
+from nnjit.ops.scan import scan, settled
 
 _Step = Callable[[Subgraph, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
@@ -173,7 +173,8 @@ def _unrolled(
         )
         if trips and (following is condition or not proceed):  # Nothing will end it early.
             limits.TRIPS.check(number(trips), "the loop")
-        condition, states = following, results[1 : 1 + count]
+        condition = following
+        states = [settled(x) if isinstance(x, Value) else x for x in results[1 : 1 + count]]
         rows.append(items)
     return *states, *_stacked(body, rows, 1 + count)
 

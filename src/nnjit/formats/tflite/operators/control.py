@@ -15,11 +15,21 @@ from nnjit import limits
 from nnjit.errors import Error, UnsupportedError, require
 from nnjit.formats.tflite.emitter import Call, Emitter, Tally
 from nnjit.formats.tflite.registry import Domain, builtin
-from nnjit.graph import Array, Assumptions, NeedsInputs, Sizes, Value, constant, read_constant, same_shape
+from nnjit.graph import (
+    Array,
+    Assumptions,
+    Graph,
+    NeedsInputs,
+    Sizes,
+    Value,
+    constant,
+    read_constant,
+    same_shape,
+)
 from nnjit.graph.op import example_contents
 from nnjit.ops.custom import Custom
 from nnjit.ops.movement import Iota
-from nnjit.ops.scan import scan
+from nnjit.ops.scan import scan, settled
 
 _MOST_UNROLLED_NODES = 10_000
 
@@ -59,12 +69,12 @@ class _Loop:
         """The number of trips and the last states, if the condition follows from constants and sizes."""
         trips, allowance = 0, self.emitter.tally.nodes + _MOST_UNROLLED_NODES
         while max(self.emitter.tally.nodes, trips) <= allowance:
-            proceed = _flag(self.emitter.call(self.condition, states))
+            proceed = self._proceeds(states)
             if not proceed.is_constant and not isinstance(proceed.op, Sizes):
                 break
             if not read_constant(proceed):
                 return trips, states
-            trips, states = trips + 1, self._step(states)
+            trips, states = trips + 1, [*map(settled, self._step(states))]
         return None
 
     def scanned(self, states: Sequence[Value], trips: int) -> list[Value] | None:
@@ -95,27 +105,43 @@ class _Loop:
         return merged(last, shared)
 
     def interpreted(self, states: Sequence[Value]) -> Sequence[Value]:
+        graphs = self._steady_graphs(states)
+
+        def evaluate(part: int, arrays: list[Array]) -> list[Array]:
+            """The condition (0) or the body (1). Without graphs it is built anew, from constants."""
+            if graphs:
+                return graphs[part].evaluate(arrays, {})
+            loop, values = (
+                replace(self, emitter=replace(self.emitter, tally=Tally())),
+                [*map(constant, arrays)],
+            )
+            with Assumptions().active():
+                return example_contents(loop._step(values) if part else [loop._proceeds(values)])
+
         def run(arrays: list[Array], attributes: object) -> list[Array]:
             trips = 0
-            while True:
+            while evaluate(0, arrays)[0]:
                 limits.TRIPS.check(trips := trips + 1, "the loop")
-                loop = replace(self, emitter=replace(self.emitter, tally=Tally()))
-                with Assumptions().active():
-                    values = [constant(array) for array in arrays]
-                    if not example_contents([_flag(loop.emitter.call(self.condition, values))])[0]:
-                        return arrays
-                    arrays = example_contents(loop._step(values))
+                arrays = evaluate(1, arrays)
+            return arrays
 
-        types = tuple(state.type for state in states)
-        is_steady = all(type.is_static for type in types) and self._keeps_shapes(states)
-        return Custom("WHILE", run, count=len(states), types=types if is_steady else None).apply(*states)
+        types = tuple(state.type for state in states) if graphs else None
+        return Custom("WHILE", run, count=len(states), types=types).apply(*states)
 
-    def _keeps_shapes(self, states: Sequence[Value]) -> bool:
+    def _steady_graphs(self, states: Sequence[Value]) -> tuple[Graph, Graph] | None:
+        """The condition and the body, if all shapes are fixed and stay the same."""
+        if not all(state.type.is_static for state in states):
+            return None
+        tested, carried = ([Value(state.type) for state in states] for _ in range(2))
         try:
-            following = self._step([Value(state.type) for state in states])
+            proceed, following = self._proceeds(tested), self._step(carried)
         except NeedsInputs:
-            return False
-        return all(same_shape(old.shape, new.shape) for old, new in zip(states, following, strict=True))
+            return None
+        is_steady = [x.type for x in following] == [x.type for x in states]
+        return (Graph(tested, [proceed]), Graph(carried, following)) if is_steady else None
+
+    def _proceeds(self, states: Sequence[Value]) -> Value:
+        return _flag(self.emitter.call(self.condition, states))
 
     def _step(self, states: Sequence[Value]) -> list[Value]:
         following = self.emitter.call(self.body, states)

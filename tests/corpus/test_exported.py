@@ -81,7 +81,8 @@ def test_whisper_transcribes_a_speech(corpus):
             outputs = decoder.run(feed)
             assert distance(outputs["logits"], judge.run(["logits"], feed)[0]) <= 1e-4
             tokens.append(int(outputs.pop("logits")[0, -1].argmax()))
-            feed |= {name.replace("present", "past_key_values"): y for name, y in outputs.items() if y.size}
+            cache = {name.replace("present", "past_key_values"): y for name, y in outputs.items()}
+            feed |= {name: y for name, y in cache.items() if name in feed and y.size}
             feed |= {"input_ids": np.array([tokens[-1:]]), "use_cache_branch": np.array([True])}
     words = tokenizer.decode(tokens).lower().replace(",", "").strip(" .")
     assert words == (

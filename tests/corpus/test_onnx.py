@@ -88,6 +88,7 @@ def peer_answers(corpus, name):
 def test_model_agrees_with_onnx_runtime(corpus, name, backends):
     with nnjit.load(corpus / "onnx" / f"{name}.onnx", backends) as net:
         ours = answers(lambda inputs: list(net.run(inputs).values()), name, corpus / "inputs")
+        assert backends or {entry.backend for entry in net.placement} == {"cpu"}
     peers, classes = peer_answers(corpus, name), MODELS[name][1]
     for actual, *expected in zip(ours, *peers, strict=True):
         spread = max(itertools.starmap(distance, itertools.combinations(expected, 2)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -249,7 +250,7 @@ def flip(x: Value, axis: int) -> Value:
 def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     total = x.shape[normalize_axis(axis, x.rank)]
     require(equal(sum(sizes), total), f"cannot split axis {axis} of {x.type} into {list(sizes)}")
-    return [narrow(x, axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+    return [narrow(x, axis, *part) for part in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
 
 PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]

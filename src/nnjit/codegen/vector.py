@@ -187,8 +187,8 @@ class Vector:
         return self.function.emit(f"icmp ne i{self.lanes} {bits.text}, 0")
 
     def settled(self) -> Vector:
-        """The same full x86 register, but opaque: LLVM would regroup a chain of sums, and spill."""
-        return self._result(f'call {self.llvm_type} asm "", "=v,0"({self.typed})')
+        """The same full x86 register, opaque and in its place: LLVM would regroup sums, and spill."""
+        return self._result(f'call {self.llvm_type} asm sideeffect "", "=v,0"({self.typed})')
 
     def call(self, intrinsic: str, *operands: Vector) -> Vector:
         """An intrinsic whose result has this vector's type."""

@@ -14,7 +14,7 @@ from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.graph import Shape, dims
 
 # All in cycles, or cycles per byte.
-_BEYOND_L2, _BEYOND_L1 = 1 / 20, 1 / 128
+_BEYOND_L2, _BEYOND_L1 = 1 / 8, 1 / 128
 _PER_BAND, _PER_TASK, _PER_SHARED_STEP = 60, 150, 1500
 _LONGEST_TASK = 50e6  # so that a run can pause often enough
 

@@ -76,8 +76,8 @@ def _machine(target: Target, triple: str | None) -> Any:
     )
 
 
-@functools.cache
 def _linker() -> Any:
+    """One for each library, which keeps it alive. A shared one retains 9 KB of each that is dropped."""
     _initialize_native()
     return binding.create_lljit_compiler(use_jit_link=True)
 

@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from nnjit import limits
 from tests.fuzz.mutations import mutant
 from tests.fuzz.trial import attempt
 
@@ -62,6 +63,7 @@ def campaign(originals, numbers, backends=None):
 def _work(originals, numbers, backends, sender, log):
     os.environ.update(NNJIT_CACHE_DIR=str(log.parent / "cache"), NNJIT_CACHE_MB="2")
     warnings.simplefilter("ignore")
+    limits.TRIPS = limits.Limit(2000, limits.TRIPS.unit)  # Reaching the real one takes as long as a hang.
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY, _MEMORY))
     with log.open("w") as stack:

@@ -98,7 +98,7 @@ def suppress(boxes: Array, scores: Array, most: int, overlap: float, least: floa
     for block in _best_first(scores, least):
         rivals = np.array([*kept, *block.tolist()])
         clashes = _overlaps(boxes[rivals]) > overlap
-        dropped = clashes[: len(kept)].any(0)
+        dropped = np.asarray(clashes[: len(kept)].any(0))
         for i in range(len(kept), len(rivals)):
             if len(kept) >= most:
                 return kept

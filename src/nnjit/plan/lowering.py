@@ -145,6 +145,9 @@ class Lowering(ABC):
                 wanted = _places(node, home)
             case Reshape() if home:
                 wanted = [home.reshape(node.inputs[0].shape)]
+            case Reshape() if _is_transposed_in_rows(node.inputs[0], graph):
+                home = self._homes[node.output] = self.temporary(node.output)
+                wanted = [home.reshape(node.inputs[0].shape)]
             case Transpose(order) if home:
                 wanted = [home.transpose([order.index(axis) for axis in range(len(order))])]
         for value, place in zip(node.inputs, wanted, strict=False):
@@ -226,6 +229,12 @@ class Lowering(ABC):
         self._views.update(
             {value: x.item(length % 2) for value, x in zip(node.outputs, states, strict=False)}
         )
+
+
+def _is_transposed_in_rows(value: Value, graph: Graph) -> bool:
+    """As attention's heads are before they merge. Its producer can then spare the reshape a copy."""
+    op = value.op
+    return isinstance(op, Transpose) and op.order[-1] == value.rank - 1 and bool(graph.only_user(value))
 
 
 def _places(node: Node, whole: View) -> list[View]:

@@ -11,11 +11,18 @@ import numpy as np
 import pytest
 
 import nnjit
+from tests.compilers import GPU_BACKENDS, gpu_compiler
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/case.json"))
 
 
-@pytest.mark.parametrize("backends", [["reference"], None], ids=["reference", "default"])
+@pytest.fixture(scope="module", params=["reference", "default", *GPU_BACKENDS])
+def backends(request):
+    if request.param in GPU_BACKENDS:
+        gpu_compiler(request.param)
+    return None if request.param == "default" else list(dict.fromkeys([request.param, "reference"]))
+
+
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_case(folder, backends):
     case = json.loads((folder / "case.json").read_text())

@@ -1,4 +1,4 @@
-"""A program at concrete sizes: the kernels to launch, with their arguments. It is the same on every driver."""
+"""A program at concrete sizes: the kernels that a driver must launch, with their arguments."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class KernelInfo(NamedTuple):
     threads: int
     shared_bytes: int
     checks: bool
-    """Whether its last arguments are the word in which it reports a bad index, and the number to put there."""
+    """Whether it also takes a word in which to report a bad index, and the number to put there."""
 
 
 class Place(NamedTuple):
@@ -60,7 +60,7 @@ class Contents:
     def agenda(self, sizes: Mapping[str, int], offsets: Sequence[int]) -> Agenda:
         if (largest := max((dims.evaluate(n, sizes) for n in self._extents), default=0)) > MOST_ELEMENTS:
             raise BackendError(
-                f"a tensor of {largest:,} elements is too large for a GPU kernel, which takes {MOST_ELEMENTS:,}. "
+                f"a tensor has {largest:,} elements, and a GPU kernel can index {MOST_ELEMENTS:,}. "
                 "Use a smaller batch, or the 'cpu' backend."
             )
         program, batches, flops = self.program, list[list[Call]](), 0

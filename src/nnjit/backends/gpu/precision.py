@@ -17,10 +17,8 @@ _PASSING_ON = (Reshape, Transpose, Slice, Broadcast, Concat, Pad, Gather, Pool)
 
 def narrow_type(precision: Precision | None) -> DType | None:
     if precision == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return precision and np.dtype(np.float16)
+        import ml_dtypes  # noqa: F401 - it teaches NumPy the name
+    return np.dtype(precision) if precision else None
 
 
 def is_activation(value: Value) -> bool:
@@ -31,9 +29,9 @@ def is_activation(value: Value) -> bool:
     if value.dtype != np.float32:
         return False
     node = value.producer
-    if node and isinstance(core_of(node), Conv | MatMul) and node.inputs[1].dtype == np.float32:
-        if node.inputs[1].is_constant:
-            return True
+    weights = node.inputs[1] if node and isinstance(core_of(node), Conv | MatMul) else None
+    if weights and weights.is_constant and weights.dtype == np.float32:
+        return True
     pending, seen = [value], {value}
     while pending:
         current = pending.pop()

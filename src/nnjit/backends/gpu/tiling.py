@@ -60,7 +60,7 @@ class Tiling:
     down: int
     across: int
     slices: int
-    """With `down` and `across`: how the warps, or else the threads, share a tile's depth, rows and columns."""
+    """With `down` and `across`: how warps, or else threads, share a tile's depth, rows and columns."""
     depth: int
     stages: int
     splits: int = 1
@@ -124,7 +124,7 @@ def candidates(device: Device, problem: Problem) -> Iterator[Tiling]:
         whole = Tiling(dtype, *shape, depth, stage)
         if depth < least * whole.slices or not _can_load(whole, problem) or whole.threads > device.threads:
             continue
-        if whole.registers > 100 and not device.has_warps:  # Other devices have fewer to spare.
+        if whole.threads < WARP if device.has_warps else whole.registers > 100:  # Others have fewer to spare.
             continue
         groups = _groups(whole, problem)
         for splits in (1, 2, 3, 4, 6, 8, 16):
@@ -150,7 +150,8 @@ def cycles(device: Device, problem: Problem, tiling: Tiling) -> float:
     )
     step = max(loading, arithmetic, reading) + 0.3 * (loading + arithmetic + reading)
     work = steps * step + t.rows * t.columns * (t.slices + 2) / 30
-    waits = 1500 + steps * (80 + (700 / (t.stages - 1) if steps >= t.stages else 0))
+    serial = t.rows * t.columns * t.depth / t.threads * (1 / 4 if t.on_tensor_cores else 2)
+    waits = 1500 + steps * (80 + serial + (700 / (t.stages - 1) if steps >= t.stages else 0))
     adding = 3000 + problem.batches * problem.rows * problem.columns * t.splits / 500 if t.splits > 1 else 0
     return each * work + -(-each // resident) * waits + adding
 

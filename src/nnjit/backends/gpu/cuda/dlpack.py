@@ -61,7 +61,5 @@ def _dtype(tensor: _Tensor) -> DType:
     if tensor.lanes != 1 or tensor.bits < 8 or (tensor.kind not in _KINDS and tensor.kind != _BOOL):
         raise InputError(f"DLPack's element type {tensor.kind} of {tensor.bits} bits is not supported")
     if _KINDS.get(tensor.kind) == "bfloat":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
+        import ml_dtypes  # noqa: F401 - it teaches NumPy the name
     return np.dtype("bool" if tensor.kind == _BOOL else f"{_KINDS[tensor.kind]}{tensor.bits}")

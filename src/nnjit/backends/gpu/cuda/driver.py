@@ -11,7 +11,7 @@ from nnjit.backends.gpu.device import Device
 from nnjit.errors import BackendError
 
 _ADVICE = {
-    "CUDA_ERROR_OUT_OF_MEMORY": "The device is full: use a smaller batch, or free memory with release_memory().",
+    "CUDA_ERROR_OUT_OF_MEMORY": "The device is full: use a smaller batch, or call release_memory().",
     "CUDA_ERROR_NO_DEVICE": "There is no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides it.",
     "CUDA_ERROR_NOT_INITIALIZED": "CUDA does not survive a fork: start worker processes with 'spawn'.",
     "CUDA_ERROR_INVALID_IMAGE": "The driver is older than NVRTC: update the driver.",

@@ -145,8 +145,8 @@ class _Staging:
         self._address = int(
             context.create(self, api.cuMemFreeHost, api.cuMemHostAlloc, self.COUNT * _CHUNK, 0)
         )
-        self._bytes = np.frombuffer(
-            (ctypes.c_char * (self.COUNT * _CHUNK)).from_address(self._address), np.uint8
+        self._bytes = np.ctypeslib.as_array(
+            (ctypes.c_uint8 * (self.COUNT * _CHUNK)).from_address(self._address)
         )
 
     def chunks(self, nbytes: int) -> Iterator[tuple[int, Array, int]]:

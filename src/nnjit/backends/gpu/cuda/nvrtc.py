@@ -33,7 +33,7 @@ class Nvrtc:
                 "Upgrade it with: pip install --upgrade nvidia-cuda-nvrtc"
             )
         self.description = f"NVRTC {major}.{minor} sm_{capability}"
-        # Contraction would make a result depend on what it is fused with. The generators write fma themselves.
+        # Contraction would make a result depend on what it is fused with. The generators spell out fma.
         self._options = [b"--gpu-architecture=sm_%d" % capability, b"--fmad=false", b"--std=c++17"]
 
     def translate(self, sources: Sequence[Source]) -> list[bytes]:
@@ -70,4 +70,4 @@ class Nvrtc:
         status, *results = function(*arguments)
         if status:
             raise BackendError(f"{function.__name__} failed with {status.name}")
-        return results
+        return list(results)

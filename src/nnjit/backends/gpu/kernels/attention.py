@@ -138,9 +138,8 @@ class _Attention:
             registers = ", ".join(f"pair_{self.type}({part}[{n}], {part}[{n + 1}])" for part, n in pairs)
             with k.loop(-(-self.width // 16)) as j:
                 k.line(f"u32 a[4] = {{{registers}}}, b[4];")
-                k.line(
-                    f"load_transposed(b, {self.value_tile.at(slot, LANE % 16, j * 2 + LANE // 16, 16 * step)});"
-                )
+                place = self.value_tile.at(slot, LANE % 16, j * 2 + LANE // 16, 16 * step)
+                k.line(f"load_transposed(b, {place});")
                 k.line(*(f"mma_{self.type}(results[{j * 2 + n}], a, b + {2 * n});" for n in range(2)))
 
     def _store(self) -> None:

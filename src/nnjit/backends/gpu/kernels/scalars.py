@@ -15,10 +15,8 @@ from nnjit.ops.terms import Term
 
 F32, I32 = np.dtype(np.float32), np.dtype(np.int32)
 
-_OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<="},
-}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _LIBRARY_NAMES = {"abs": "fabs", "round": "rint", "rem": "fmod"}
 
 

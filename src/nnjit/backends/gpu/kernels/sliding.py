@@ -37,7 +37,7 @@ def emit_sliding(
 
     def meet(axis: int, output: Index, tap: Index, is_ragged: bool = False) -> tuple[Index, str]:
         """The input's index, and the condition that it is inside."""
-        start = output * window.strides[axis] - k.size(window.pads[axis][0])
+        start = output * window.strides[axis] + k.size(-window.pads[axis][0])
         index = k.index(start + tap * window.dilations[axis])
         may_leave = window.pads[axis] != (0, 0) or is_ragged
         return index, f"(u32){index} < (u32){k.size(x.shape[axis + 1])}" * may_leave

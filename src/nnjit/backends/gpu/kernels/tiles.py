@@ -101,10 +101,11 @@ class Loader:
         *taps, channel = k.digits(position, [*(window.kernel if window else ()), matrix.view.shape[-1]])
         moves = [tap * gap for tap, gap in zip(taps, window.dilations, strict=True)] if window else []
         shift = k.index(self._tensor.offset([0, 0, *moves, channel]))
+        space = matrix.view.shape[matrix.batch_rank + 1 : -1]
         with k.when(f"{self._row} < {tile.rows}" * (self._rows_at_once > tile.rows)):
             for number, (offset, corner) in enumerate(self._origins):
                 inside = [
-                    f"(u32){corner[axis] + move} < (u32){k.size(matrix.view.shape[matrix.batch_rank + 1 + axis])}"
+                    f"(u32){corner[axis] + move} < (u32){k.size(space[axis])}"
                     for axis, move in enumerate(moves)
                     if window and window.pads[axis] != (0, 0)
                 ]

@@ -57,7 +57,7 @@ class Context:
             yield
         except self.api.MemoryError as error:
             raise BackendError(
-                f"{activity} failed, since the device is full: use a smaller batch, or free memory with release_memory()."
+                f"{activity} failed, as the device is full: use a smaller batch, or call release_memory()."
             ) from error
         except self.api.Error as error:
             raise BackendError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,8 @@ class OpenClExecutable:
         self.contents, self.context, self.memory = Contents(program), context, memory
         with context.checked("loading the weights"):
             self.weights = [uploads.get(blob) for blob in self.contents.weights]
-        with context.checked("compiling the kernels"):
+        quietly = warnings.catch_warnings(action="ignore", category=context.api.CompilerWarning)
+        with context.checked("compiling the kernels"), quietly:
             for module in self.contents.modules:
                 source = context.api.Program(context.handle, module.tobytes().decode())
                 self.built = source.build(context.options, cache_dir=False)

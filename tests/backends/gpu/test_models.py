@@ -1,0 +1,46 @@
+"""Whole models on each GPU backend, with no fallback, against the reference backend."""
+
+import numpy as np
+import pytest
+
+import nnjit
+from tests.compilers import GPU_BACKENDS, gpu_compiler
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def backend(request):
+    gpu_compiler(request.param)
+    return request.param
+
+
+def error_on(backend, path, inputs):
+    """The largest difference, relative to the largest result."""
+    with nnjit.load(path, backends=[backend]) as net, nnjit.load(path, backends=["reference"]) as reference:
+        pairs = zip(net.run(inputs).values(), reference.run(inputs).values(), strict=True)
+        return max(
+            np.abs(result.astype("d") - wanted).max() / np.abs(wanted.astype("d")).max()
+            for result, wanted in pairs
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "scale", "tolerance"),
+    [
+        ("onnx/yolox_nano.onnx", (1, 3, 416, 416), "float32", 255, 1e-4),
+        ("tflite/deeplabv3_257_f32.tflite", (1, 257, 257, 3), "float32", 1, 1e-4),
+        ("tflite/mlperf_vww_int8.tflite", (1, 96, 96, 3), "int8", 127, 0.02),
+    ],
+)
+def test_corpus(backend, corpus, rng, name, shape, dtype, scale, tolerance):
+    assert error_on(backend, corpus / name, (rng.random(shape) * scale).astype(dtype)) <= tolerance
+
+
+@pytest.mark.parametrize("name", ["resnet50", "mobilenetv2", "minilm", "vit_tiny_patch16_224"])
+def test_exported(backend, tmp_path, name):
+    pytest.importorskip("transformers" if name == "minilm" else "timm")
+    from benchmarks.gpu import make_inputs, save
+
+    save(name, path := tmp_path / "model.onnx")
+    assert error_on(backend, path, [x.numpy() for x in make_inputs(name, 2).values()]) <= 1e-4

@@ -1,5 +1,6 @@
 """A new process's time to its first answer and its peak memory, with an empty cache and a warm one."""
 
+import compileall
 import json
 import os
 import pickle
@@ -10,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import nnjit
 from benchmarks.job import Job
 from benchmarks.report import Table, geometric_mean, times
 from benchmarks.store import Unavailable
@@ -25,6 +27,7 @@ def measure(job: Job) -> dict:
     headings = ["peer s", "cold s", "warm s", "cold load s", "warm load s", "peer MB", "cold MB", "warm MB"]
     table = Table("model", *headings, "cold", "warm", "memory")
     rows = []
+    compileall.compile_dir(nnjit.__path__[0], quiet=2)  # As pip has, for an installed package like the peers.
     for case in job.cases:
         path = str(case.find(job.store))
         with EngineProcess("nnjit", path, Settings(options=job.options)) as process:

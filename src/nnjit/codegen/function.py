@@ -153,10 +153,11 @@ class Module:
         self._declarations |= function.declarations
         return self._names.setdefault(function.definition(), f"{stem}{len(self._names)}")
 
-    def text(self) -> str:
+    def text(self, first: int = 0) -> str:
+        """The IR of the functions from number `first` on."""
         widths = (
             f'"{kind}-vector-width"="{self.target.vector_bytes * 8}"' for kind in ("prefer", "min-legal")
         )
-        definitions = (f"define i64 @{name}{definition}" for definition, name in self._names.items())
+        definitions = (f"define i64 @{name}{body}" for body, name in list(self._names.items())[first:])
         attributes = f"attributes #0 = {{ nounwind {' '.join(widths)} }}"
         return "\n".join([*sorted(self._declarations), *definitions, attributes])

@@ -38,9 +38,11 @@ def compile_assembly(text: str, target: Target, triple: str | None = None) -> st
 class Library:
     """Linked object code. Dropping it frees the code."""
 
-    def __init__(self, code: bytes, names: Iterable[str]) -> None:
+    def __init__(self, objects: Iterable[bytes], names: Iterable[str]) -> None:
         # The process's symbols serve processors that round or copy through the C library.
-        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = binding.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
         names = list(names)
         for name in names:
             builder.export_symbol(name)

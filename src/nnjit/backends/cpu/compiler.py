@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 import numpy as np
 
 from nnjit.backends.cpu.executable import CpuExecutable
@@ -30,17 +32,23 @@ class CpuCompiler:
         return why_not(node, self.target)
 
     def compile(self, graph: Graph, options: Options) -> Program:
-        """The last two blobs are the kernels and the walker."""
+        """The last two blobs are the kernels' objects, end to end, and the walker."""
         from nnjit.backends.cpu.kernels.frame import Machine
         from nnjit.backends.cpu.lowering import CpuLowering
         from nnjit.backends.cpu.threads.walker import walker_code
+        from nnjit.codegen.batches import BatchedModule
         from nnjit.optimize import fuse
 
         fuse(graph)
-        lowering = CpuLowering(Machine(self.target, self.caches, options.threads, options.precision))
-        lowering.lower(graph)
-        code = llvm.compile_object(lowering.module.text(), self.target), walker_code(self.target)
-        details = {"inputs": len(graph.inputs), "outputs": len(graph.outputs)}
+        with BatchedModule(self.target) as module:
+            lowering = CpuLowering(
+                Machine(self.target, self.caches, options.threads, options.precision), module
+            )
+            lowering.lower(graph)
+            objects = module.objects()
+        code = b"".join(objects), walker_code(self.target)
+        bounds = [0, *accumulate(map(len, objects))]
+        details = {"inputs": len(graph.inputs), "outputs": len(graph.outputs), "objects": bounds}
         return lowering.program(details, *(np.frombuffer(blob, np.uint8) for blob in code))
 
     def link(self, program: Program, options: Options) -> CpuExecutable:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,8 @@ class CpuExecutable:
         self.program, self.pool, self.threads = program, pool, threads
         *weights, kernels, walker = program.blobs
         self.walk = walker_library(walker).walk
-        self.library = (
-            Library(kernels.tobytes(), {step.kernel for step in program.steps}) if program.steps else None
-        )
+        objects = (kernels[start:end].tobytes() for start, end in pairwise(program.details["objects"]))
+        self.library = Library(objects, {step.kernel for step in program.steps}) if program.steps else None
         self.blob_addresses = [blob.ctypes.data for blob in weights]
 
     def schedule(self, sizes: Mapping[str, int], offsets: Sequence[int]) -> CpuSchedule:

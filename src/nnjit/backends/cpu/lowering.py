@@ -26,9 +26,9 @@ from nnjit.plan.views import View
 
 
 class CpuLowering(Lowering):
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, module: Module | None = None) -> None:
         super().__init__()
-        self.machine, self.module = machine, Module(machine.target)
+        self.machine, self.module = machine, module or Module(machine.target)
         self._waiting: dict[Value, tuple[View, list[Link]]] = {}
         """Sequences that the value's only reader continues, each with its source."""
 

@@ -21,7 +21,7 @@ _Binary = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 class Walker:
     def __init__(self, code: bytes) -> None:
-        self._library = Library(code, ["walk0", "work1", "stop2"])
+        self._library = Library([code], ["walk0", "work1", "stop2"])
         self.walk, self.work, self.stop = (_Binary(address) for address in self._library.addresses.values())
         _make_immortal(self)  # Workers may still be in its code while the interpreter exits.
 

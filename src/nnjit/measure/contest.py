@@ -97,6 +97,9 @@ def _judge(
         tolerance = NARROW_TOLERANCE
     peers = [name for name in answers if name != "nnjit"]
     error = min((largest_error(ours, answers[name]) for name in peers), default=None)
+    if error is not None and error > tolerance and "onnxruntime" in peers:
+        with suppress(Error), EngineProcess("onnxruntime", path, Settings(exact=True)) as process:
+            error = min(error, largest_error(ours, process.call(Engine.prepare, inputs)))
     if error is not None and error > tolerance:
         with suppress(Error), EngineProcess(peers[0], path, Settings(plain=True)) as process:
             plain = process.call(Engine.prepare, inputs)

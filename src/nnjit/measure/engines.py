@@ -31,6 +31,8 @@ class Settings(NamedTuple):
     callers: int = 1
     plain: bool = False
     """Use a peer's unoptimised kernels, which show how far right answers can lie apart."""
+    exact: bool = False
+    """Use ONNX Runtime's slower 8-bit kernels, whose sums do not saturate on AVX2."""
     options: Mapping[str, Any] = {}
     """More keywords for `nnjit.load`."""
 
@@ -89,6 +91,8 @@ class OnnxRuntime(Engine):
         options.intra_op_num_threads, options.log_severity_level = settings.threads, 3
         if settings.plain:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if settings.exact:
+            options.add_session_config_entry("session.x64quantprecision", "1")
         model = _with_other_rounding(path) if settings.plain else path
         self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         self._names = [output.name for output in self._session.get_outputs()]

@@ -20,7 +20,7 @@ def byte_operands(target: Target) -> tuple[Element, Element]:
 
 def is_fused(target: Target, left: Element) -> bool:
     """Whether `dot` is one instruction, and so needs no spare register."""
-    return _has_vnni(target) or left != _I16
+    return _has_vnni(target) or target.is_arm or left != _I16
 
 
 def dot(sums: Vector, left: Vector, right: Vector, element: Element) -> Vector:
@@ -40,6 +40,17 @@ def dot(sums: Vector, left: Vector, right: Vector, element: Element) -> Vector:
         return (sums + sums.call(f"x86.{name}", left, right)).settled()
     products = left.cast(I32) * right.cast(I32)
     return sums + (products.shuffle(range(0, left.lanes, 2)) + products.shuffle(range(1, left.lanes, 2)))
+
+
+def add_long_product(sums: Vector, left: Vector, right: Vector, half: int) -> Vector:
+    """`smlal` or `smlal2`: four int16 times the lower or upper half of eight."""
+    lanes = range(half * sums.lanes, (half + 1) * sums.lanes)
+    return sums + sums.call("aarch64.neon.smull.v4i32", right.shuffle(lanes), left)
+
+
+def add_square_product(sums: Vector, rows: Vector, columns: Vector) -> Vector:
+    """`smmla`: two rows times two columns of eight int8 each. The sums are in row-major order."""
+    return sums.call("aarch64.neon.smmla.v4i32.v16i8", sums, rows.bitcast(_I8), columns.bitcast(_I8))
 
 
 def _dot_of_bfloat16(sums: Vector, intrinsic: str, *words: Vector) -> Vector:

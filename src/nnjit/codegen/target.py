@@ -57,6 +57,7 @@ class Caches:
 _AVX2 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _AMX = frozenset({"amx-tile", "amx-int8", "amx-bf16"})
+_ARMV82 = frozenset({"neon", "lse", "dotprod", "fullfp16"})
 _ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
 
 TARGETS = {
@@ -68,8 +69,8 @@ TARGETS = {
         Target("avx512", "x86_64", _AVX512, "x86-64-v4", 64, 32),
         Target("avx2-vnni", "x86_64", _AVX2 | {"avxvnni"}, "x86-64-v3", 32),
         Target("avx2", "x86_64", _AVX2, "x86-64-v3", 32),
-        Target("neon-i8mm", "aarch64", frozenset({"neon", "dotprod", "fullfp16", "i8mm"}), "", 16, 32),
-        Target("neon-dot", "aarch64", frozenset({"neon", "dotprod", "fullfp16"}), "", 16, 32),
+        Target("neon-i8mm", "aarch64", _ARMV82 | {"i8mm"}, "", 16, 32),
+        Target("neon-dot", "aarch64", _ARMV82, "", 16, 32),
         Target("neon", "aarch64", frozenset({"neon"}), "", 16, 32),
         # NumPy needs x86-64-v2 as well. Below it, rounding would be a library call.
         Target("baseline", _ARCHITECTURE, cpu="x86-64-v2" if _ARCHITECTURE == "x86_64" else ""),
@@ -127,13 +128,13 @@ def _arm_features() -> set[str]:
     """Asked of the system, because LLVM reads /proc/cpuinfo, which is the host's under emulation."""
     present: dict[str, int] = {}
     if sys.platform == "darwin":
-        names = {"dotprod": "DotProd", "fullfp16": "FP16", "i8mm": "I8MM"}
+        names = {"lse": "LSE", "dotprod": "DotProd", "fullfp16": "FP16", "i8mm": "I8MM"}
         present = {feature: _sysctl(f"hw.optional.arm.FEAT_{name}") for feature, name in names.items()}
-    elif sys.platform == "linux":
+    elif sys.platform in ("linux", "android"):
         getauxval = ctypes.CDLL(None).getauxval
         getauxval.restype, getauxval.argtypes = ctypes.c_ulong, [ctypes.c_ulong]
-        hwcap, hwcap2 = getauxval(16), getauxval(26)
-        present = {"fullfp16": hwcap >> 10 & 1, "dotprod": hwcap >> 20 & 1, "i8mm": hwcap2 >> 13 & 1}
+        bits = {"lse": (16, 8), "fullfp16": (16, 10), "dotprod": (16, 20), "i8mm": (26, 13)}  # AT_HWCAP and 2
+        present = {feature: getauxval(word) >> bit & 1 for feature, (word, bit) in bits.items()}
     return {"neon", *(feature for feature, bit in present.items() if bit)}
 
 

@@ -33,7 +33,7 @@ class Limits(NamedTuple):
 @functools.cache
 def measure_limits() -> Limits:
     target = choose_target()
-    kinds = Arithmetic.plain(target, F32), Arithmetic.of_integers(target, np.zeros(1, np.int8))
+    kinds = Arithmetic.plain(target, F32), Arithmetic.of_integers(target, np.zeros((8, 1), np.int8))
     rates = [
         2
         * _SUMS
@@ -71,7 +71,7 @@ def _seconds(target: Target, generate: Callable[[Kernel, Pointer], None], nbytes
     k, module = Kernel(target, 1), Module(target)
     generate(k, Pointer.to(k.parameter(0)))
     name = module.add(k, "probe")
-    library = llvm.Library(llvm.compile_object(module.text(), target), [name])
+    library = llvm.Library([llvm.compile_object(module.text(), target)], [name])
     function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library.addresses[name])
     data = np.ones(nbytes // 4 + 16, np.float32)
     address, times = -(-data.ctypes.data // 64) * 64, []

@@ -96,6 +96,9 @@ class Linker:
             first = Link(inward, inward.shape, input_term(0, arithmetic.left), label="Winograd")
             return first, winograd.MultiplyTiles(arithmetic, tile, array, layer.shape)
         weights = self._narrow_weights(arithmetic, array, rows) if arithmetic.right == F32 else None
+        if not weights and self.machine.precision == "float16" and arithmetic.right == F32:
+            arithmetic = Arithmetic.of_float16(target, array) or arithmetic
+            self.term = self.term.substitute({0: input_term(0, arithmetic.sums).cast(F32)})
         weights = weights or Packed(
             arithmetic, array, layer.groups, rows, dilated=layer.window.dilations[1] > 1
         )

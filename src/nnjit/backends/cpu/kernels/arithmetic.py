@@ -4,19 +4,26 @@ instruction multiplies and sums. So floats and integers share the kernel, the ti
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnjit.codegen import dots
 from nnjit.codegen.index import Size
+from nnjit.codegen.kernel import Kernel
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.target import Target
-from nnjit.codegen.vector import Vector
+from nnjit.codegen.vector import I32, I64, Vector
 from nnjit.graph import Array, DType
 
+Right = Callable[[int, int], Vector]
+"""Loads the right operand: takes a step along the depth, and which of the tile's vectors."""
+
 _TALLEST = 12
+_SLACK = 2  # Arm registers left free. LLVM loads ahead for in-order cores, and would spill without them.
 
 
 @dataclass(frozen=True)
@@ -32,10 +39,20 @@ class Arithmetic:
 
     @staticmethod
     def of_integers(target: Target, weights: Array) -> Arithmetic:
-        """The quickest exact way to multiply 8-bit activations by `weights`."""
+        """The quickest exact way to multiply 8-bit activations by `weights` [..., depth, columns]."""
         fits_a_byte = not weights.size or (weights.min() >= -128 and weights.max() <= 127)
         left, right = dots.byte_operands(target) if fits_a_byte else dots.WORD_OPERANDS
-        return Arithmetic(target, left, right, np.dtype(np.int32))
+        if target.is_arm and left.itemsize == 2:
+            return Widening(target, left, right, I32)
+        fills_pairs = "i8mm" in target.features and weights.shape[-2] % I64.itemsize == 0
+        return (Paired if fills_pairs else Arithmetic)(target, left, right, I32)
+
+    @staticmethod
+    def of_float16(target: Target, weights: Array) -> Arithmetic | None:
+        """Twice the lanes. The sums are float16 as well."""
+        if "fullfp16" not in target.features or not np.abs(weights).max() <= np.finfo(np.float16).max:
+            return None
+        return Arithmetic.plain(target, np.dtype(np.float16))
 
     @staticmethod
     def of_bfloat16(target: Target) -> Arithmetic | None:
@@ -48,9 +65,14 @@ class Arithmetic:
         )
 
     @property
+    def word(self) -> DType:
+        """The type in which words are loaded."""
+        return self.sums
+
+    @property
     def group(self) -> int:
         """The elements in a word."""
-        return self.sums.itemsize // self.left.itemsize
+        return self.word.itemsize // self.left.itemsize
 
     @property
     def lanes(self) -> int:
@@ -61,7 +83,7 @@ class Arithmetic:
         vectors = -(-columns // self.lanes)
         is_fused = self.target.has_fma if self.group == 1 else dots.is_fused(self.target, self.left)
         free = self.target.registers - vectors - (not is_fused)
-        rows = free // (vectors + 1) if self.target.is_arm else (free - 1) // vectors
+        rows = (free - _SLACK) // (vectors + 1) if self.target.is_arm else (free - 1) // vectors
         return max(1, min(rows, _TALLEST if self.target.registers > 16 else 8))
 
     def panel(self, columns: int, rows: int) -> int:
@@ -95,12 +117,111 @@ class Arithmetic:
         tail[..., : columns - whole, :] = words[..., whole:, :]
         return packed
 
-    def words(self, start: Pointer, count: int, stride: Size) -> Callable[[int], Vector]:
-        """A function that gives each of `count` words of the left operand in all lanes."""
-        if self.target.is_arm and count == self.lanes and stride == self.sums.itemsize:
-            loaded = start.load(self.sums, count)  # One load serves several multiplications by element.
-            return lambda index: loaded.splat(self.lanes, index)
-        return lambda index: (start + index * stride).load(self.sums, self.lanes, 0)
+    def zeros(self, k: Kernel, height: int, widths: Sequence[int]) -> list[Vector]:
+        """The sums of a tile, whose rows are vectors of these widths."""
+        return [k.full(0, self.sums, width) for _ in range(height) for width in widths]
+
+    def multiply(
+        self, sums: list[Vector], rows: Sequence[Pointer], count: int, stride: Size, right: Right
+    ) -> None:
+        """Add to a tile's `sums` the products of each row's next `count` words, `stride` bytes apart."""
+        vectors, lefts = len(sums) // len(rows), [self._words(row, count, stride) for row in rows]
+        for step in range(count):
+            rights = [right(step, index) for index in range(vectors)]
+            for i, left in enumerate(lefts):
+                word = left(step)
+                for j, vector in enumerate(rights, i * vectors):
+                    sums[j] = self.accumulate(sums[j], word.first(vector.lanes), vector)
+
+    def totals(self, sums: list[Vector], vectors: int) -> list[list[Vector]]:
+        """The vectors of each row of a finished tile."""
+        return [sums[start : start + vectors] for start in range(0, len(sums), vectors)]
 
     def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
         return left.fma(right, sums) if self.group == 1 else dots.dot(sums, left, right, self.left)
+
+    def _words(self, row: Pointer, count: int, stride: Size) -> Callable[[int], Vector]:
+        """A function that gives each of a row's words in all lanes."""
+        if self.target.is_arm:
+            return _by_element(row, self.sums, count, stride, self.lanes)
+        return lambda step: (row + step * stride).load(self.sums, self.lanes, 0)
+
+
+@dataclass(frozen=True)
+class Widening(Arithmetic):
+    """Plain NEON has no dot product, but multiplies half a vector of int16 by one element into int32.
+
+    So a packed vector holds the first elements of its words, and then the second ones.
+    """
+
+    def pack(self, matrices: Array, panel: int) -> Array:
+        packed = super().pack(matrices, panel)
+        return packed.reshape(-1, self.lanes, 2).swapaxes(1, 2).reshape(packed.shape)
+
+    def multiply(
+        self, sums: list[Vector], rows: Sequence[Pointer], count: int, stride: Size, right: Right
+    ) -> None:
+        vectors = len(sums) // len(rows)
+        lefts = [_by_element(row, self.left, count, stride, self.lanes, 2) for row in rows]
+        for step in range(count):
+            rights = [right(step, index).bitcast(self.right) for index in range(vectors)]
+            for half, (i, left) in itertools.product((0, 1), enumerate(lefts)):
+                element = left(2 * step + half)
+                for j, vector in enumerate(rights, i * vectors):
+                    sums[j] = dots.add_long_product(sums[j], element, vector, half)
+
+
+@dataclass(frozen=True)
+class Paired(Arithmetic):
+    """`smmla` multiplies two rows by two columns, eight bytes deep. So each sum is a square of 2 × 2."""
+
+    @property
+    def word(self) -> DType:
+        return I64
+
+    def tile_rows(self, columns: int) -> int:
+        # A pair of rows takes two registers of words and two for each vector of sums.
+        pairs = (self.target.registers - 2 - _SLACK) // (2 * -(-columns // self.lanes) + 2)
+        return max(2, min(2 * pairs, _TALLEST))
+
+    def zeros(self, k: Kernel, height: int, widths: Sequence[int]) -> list[Vector]:
+        return super().zeros(k, height + height % 2, widths)
+
+    def multiply(
+        self, sums: list[Vector], rows: Sequence[Pointer], count: int, stride: Size, right: Right
+    ) -> None:
+        pairs = list(zip(rows[::2], [*rows[1::2], rows[-1]], strict=False))  # A lone row is its own partner.
+        squares = len(sums) // len(pairs)
+        for first in range(0, count, 2):
+            steps = min(2, count - first)
+            loaded = [[(row + first * stride).load(I64, steps, stride) for row in pair] for pair in pairs]
+            lefts = [[upper.shuffle([n, steps + n], lower) for upper, lower in loaded] for n in range(steps)]
+            for n, index in itertools.product(range(steps), range(squares // 2)):
+                vector = right(first + n, index)
+                for half, (i, left) in itertools.product((0, 1), enumerate(lefts[n])):
+                    j = i * squares + 2 * index + half
+                    sums[j] = self.accumulate(sums[j], left, vector.shuffle([2 * half, 2 * half + 1]))
+
+    def totals(self, sums: list[Vector], vectors: int) -> list[list[Vector]]:
+        return [
+            [a.shuffle(lanes, b) for a, b in zip(pair[::2], pair[1::2], strict=True)]
+            for pair in super().totals(sums, 2 * vectors)
+            for lanes in ([0, 1, 4, 5], [2, 3, 6, 7])
+        ]
+
+    def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
+        return dots.add_square_product(sums, left, right)
+
+
+def _by_element(
+    row: Pointer, dtype: DType, count: int, stride: Size, lanes: int, group: int = 1
+) -> Callable[[int], Vector]:
+    """Gives each element of `count` words in all lanes. NEON multiplies by a lane, so they share loads."""
+    word = group * dtype.itemsize
+    together = row.function.target.vector_bytes // word if stride == word else 1
+
+    @functools.cache
+    def load(first: int) -> Vector:
+        return (row + first * stride).load(dtype, min(together, count - first) * group)
+
+    return lambda index: load(index // group // together * together).splat(lanes, index % (together * group))

@@ -6,6 +6,7 @@ right operand is read in vectors, from packed panels if it is constant.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,6 @@ Walk = Sequence[tuple[Size, Size]]
 Decode = Callable[[Pointer, tuple[Sequence[Size], int], Size], Vector]
 """Takes a vector's address, the outer counters of the walk with the unrolled step, and the column."""
 
-_UNROLL = 4
 _LONGEST_UNROLLED = 9
 
 
@@ -105,38 +105,33 @@ class Product:
         arithmetic, columns, lanes = self.arithmetic, self.columns, self.arithmetic.lanes
         widths = [min(lanes, tile.width - start) for start in range(0, tile.width, lanes)]
         depth: Size = math.prod(count for count, _ in self.rows.walk)
-        word, stride = arithmetic.sums.itemsize, columns.stride
+        word, stride = arithmetic.word.itemsize, columns.stride
         if stride is None:
             widths, stride = [lanes] * len(widths), len(widths) * lanes * word
         panel = columns.start + tile.column * (
             _narrowed(word * depth, columns.bits) if columns.stride is None else word
         )
         lefts = [self.rows.start(tile.line, tile.row + i) for i in range(tile.height)]
-        sums = [k.full(0, arithmetic.sums, width) for _ in lefts for width in widths]
+        sums = arithmetic.zeros(k, tile.height, widths)
         prefetch = self._prefetcher(
             panel, _narrowed(stride, columns.bits), depth, tile.line * self.rows.count + tile.row, tile.height
         )
         self.begin(tile)
 
         *outer, (count, step) = self.rows.walk
-        unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else _UNROLL
+        unroll = 4 if k.target.is_arm else 2  # Arm loads four words of a row at once.
+        unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else unroll
         with k.loops([n for n, _ in outer], sums) as counters:
             offset = sum(counter * gap for counter, (_, gap) in zip(counters, outer, strict=True))
             for at, length in k.pieces(count, [unroll, 1], carried=sums):
                 position = walked(counters, outer) * count + at
                 prefetch(position, length)
-                words = [arithmetic.words(left + (offset + at * step), length, step) for left in lefts]
-                for u in range(length):
-                    right = panel + position * _narrowed(stride, columns.bits)
-                    vectors = [
-                        self._load(right, stride, counters, u, tile.column, j, n)
-                        for j, n in enumerate(widths)
-                    ]
-                    for i, row_words in enumerate(words):
-                        scalar = row_words(u)
-                        for j, vector in enumerate(vectors, i * len(vectors)):
-                            sums[j] = arithmetic.accumulate(sums[j], scalar.first(vector.lanes), vector)
-        rows = [sums[start : start + len(widths)] for start in range(0, len(sums), len(widths))]
+                start = panel + position * _narrowed(stride, columns.bits)
+                right = functools.partial(self._load, start, stride, counters, tile.column, widths)
+                arithmetic.multiply(
+                    sums, [left + (offset + at * step) for left in lefts], length, step, right
+                )
+        rows = arithmetic.totals(sums, len(widths))[: tile.height]
         self.finish(tile, [join(row).first(tile.width) for row in rows])
 
     def _load(
@@ -144,15 +139,16 @@ class Product:
         start: Pointer,
         stride: Size,
         counters: Sequence[Size],
-        step: int,
         column: Size,
+        widths: Sequence[int],
+        step: int,
         index: int,
-        lanes: int,
     ) -> Vector:
         """Vector `index` of the right operand, `step` words after `start`."""
-        columns, offset = self.columns, index * self.arithmetic.target.vector_bytes
+        columns, word, lanes = self.columns, self.arithmetic.word, widths[index]
+        offset = index * self.arithmetic.lanes * word.itemsize
         if columns.decode is None:
-            return (start + (step * stride + offset)).load(self.arithmetic.sums, lanes)
+            return (start + (step * stride + offset)).load(word, lanes)
         shared = max(1, 8 // columns.bits)  # steps in one byte
         pointer = start + _narrowed((step // shared * stride + offset) * shared, columns.bits)
         return columns.decode(pointer, (counters, step), column + index * lanes)

@@ -44,7 +44,7 @@ class Weights(ABC):
 
     @property
     def nbytes(self) -> int:
-        return self.vectors * self.arithmetic.target.vector_bytes * self.bits // 32
+        return self.vectors * self.arithmetic.lanes * self.arithmetic.word.itemsize * self.bits // 32
 
     @abstractmethod
     def columns(self, k: Frame, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns: ...
@@ -88,7 +88,7 @@ class Packed(Weights):
         self.view = View.of_array(self._pack(matrices))
 
     def columns(self, k: Frame, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns:
-        skipped = k.size(first * (self.words * self.arithmetic.sums.itemsize * self.bits // 32))
+        skipped = k.size(first * (self.words * self.arithmetic.word.itemsize * self.bits // 32))
         return self._columns(k, k.pointer(self.view.item(group)) + skipped, count)
 
     def _pack(self, matrices: Array) -> Array:

@@ -121,7 +121,7 @@ def _reported_features() -> set[str]:
 
 def _may_use_tiles() -> bool:
     """Linux saves the tile registers only for a process that asks: arch_prctl(ARCH_REQ_XCOMP_PERM, 18)."""
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18)))
 
 
 def _arm_features() -> set[str]:

@@ -102,7 +102,7 @@ def block_weights(w: Value) -> BlockWeights | None:
         return None
 
     def arranged(index: int, dtype: type) -> Array:
-        parts = {
+        parts: dict[Value, Array] = {
             n.output: np.broadcast_to(n.inputs[index].array.astype(dtype), n.inputs[0].array.shape)
             for n in nodes
         }

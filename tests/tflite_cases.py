@@ -420,15 +420,31 @@ def lstm_operands(x, batch, *, cifg=False, peephole=False, projection=False, nor
     return x, *matrices, *peepholes, *per_gate(cells), *projecting, *states, *norms
 
 
-def _integer_lstm():
-    x, hidden, scale = q(2, 6, 3), (1 / 128, -3), 0.004
-    matrices = [weights(5, width) for width in (3, 5) for _ in range(4)]
-    biases = [Held(integers(5, low=-9000, high=9000), (x.quantization[0] * scale, 0)) for _ in range(4)]
-    states = State(np.zeros((2, 5), "int8"), hidden), State(np.zeros((2, 5), "int16"), (2**-12, 0))
-    o = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH)
-    operands = x, *matrices, None, None, None, *biases, None, None, *states, *[None] * 4
-    inner = [("float32", None)] * 4 + [("int8", hidden)]
-    return case("UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, o=o, q=hidden, intermediates=inner)
+def _integer_lstm(*, cifg=False, peephole=False, projection=False, norm=False, memory_bits=12, clip=0.0):
+    x, hidden, cells = q(2, 6, 3), (1 / 128, -3), 16
+
+    def per_gate(make, present=True):
+        return [make() if present and (gate or not cifg) else None for gate in range(4)]
+
+    def words(scale):
+        return Held(integers(cells, dtype="int16"), (scale, 0))
+
+    def bias():
+        return Held(integers(cells, low=-9000, high=9000), (x.quantization[0] * 0.004, 0))
+
+    matrices = [*per_gate(lambda: weights(cells, 3)), *per_gate(lambda: weights(cells, cells))]
+    projecting = [weights(cells, cells), bias()] if projection else [None, None]
+    zeros = np.zeros((2, cells), "int8")
+    states = State(zeros, hidden), State(zeros.astype("int16"), (2.0**-memory_bits, 0))
+    peepholes, norms = per_gate(lambda: words(3e-5), peephole)[:3], per_gate(lambda: words(4e-5), norm)
+    operands = x, *matrices, *peepholes, *per_gate(bias), *projecting, *states, *norms
+    o = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH, cellClip=clip, projClip=clip)
+    inner = [("int16", (3e-4, 0)) if norm else ("float32", None)] * 4
+    inner.append(("int8", (0.007, 0) if projection else hidden))
+    kinds = {"cifg": cifg, "peephole": peephole, "projection": projection, "norm": norm, "clip": clip}
+    label = "-".join([*filter(kinds.get, kinds), f"Q{memory_bits}"])
+    op = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+    return case(op, *operands, o=o, q=hidden, intermediates=inner, label=label, steps=int(norm))
 
 
 def _recurrent():
@@ -452,7 +468,10 @@ def _recurrent():
     )
     o = options(kind, timeMajor=True, **clipped)
     yield case(op, *lstm_operands(f(6, 2, 3), 2, **everything), o=o, label="everything")
-    yield _integer_lstm()
+    yield from (_integer_lstm(memory_bits=bits) for bits in (9, 12, 15))
+    yield _integer_lstm(cifg=True, peephole=True)
+    yield _integer_lstm(projection=True, clip=0.6)
+    yield _integer_lstm(norm=True)
 
 
 CASES = [*_elementwise(), *_products(), *_reductions(), *_movement(), *_indexing(), *_recurrent()]

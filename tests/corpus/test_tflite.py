@@ -170,12 +170,7 @@ def test_every_model_is_tested(corpus):
 
 @both_backends
 @pytest.mark.parametrize("name", MODELS)
-def test_model_agrees_with_litert(corpus, name, backends, request):
-    if name == "tflm_dtln_int8":
-        reason = (
-            "LiteRT's kernel sets share one integer LSTM, so their spread leaves no room for its rounding"
-        )
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_model_agrees_with_litert(corpus, name, backends):
     data, (make, classes) = (corpus / "tflite" / f"{name}.tflite").read_bytes(), MODELS[name]
     runs = runs_of(open_model(data), make, corpus)
     ours, peers = assert_agrees(
@@ -194,16 +189,18 @@ def test_model_agrees_with_litert(corpus, name, backends, request):
 
 
 @both_backends
-def test_the_integer_denoiser_s_logits_are_within_one_step(corpus, backends):
-    def drop_sigmoid(model):
-        model.subgraphs[0].outputs = model.subgraphs[0].operators.pop().inputs
-        model.signatureDefs = []
+def test_the_denoiser_s_integer_lstms_are_exact_from_frame_to_frame(corpus, backends):
+    def keep_lstms(model):
+        graph, model.signatureDefs = model.subgraphs[0], []
+        graph.operators = graph.operators[:2]
+        graph.outputs = graph.operators[-1].outputs
 
-    data = rewritten((corpus / "tflite" / "tflm_dtln_int8.tflite").read_bytes(), drop_sigmoid)
-    with nnjit.load(data, backends) as net:
+    data = rewritten((corpus / "tflite" / "tflm_dtln_int8.tflite").read_bytes(), keep_lstms)
+    judge = litert(data)
+    with nnjit.load(data, backends) as net, net.execution() as execution:
         for inputs in runs_of(net, spectra, corpus):
-            (actual,), (expected,) = net.run(inputs).values(), litert(data)(inputs)
-            assert abs(actual.astype(int) - expected).max() <= 1
+            execution.set_input(0, inputs[0])
+            np.testing.assert_array_equal(*execution.run().values(), *judge(inputs))
 
 
 @both_backends

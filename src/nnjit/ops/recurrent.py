@@ -61,10 +61,6 @@ class LstmCell:
     """[cells, state features]"""
     projection_bias: Value | None = None
     projection_clip: float = 0.0
-    input_clip: float = 0.0
-    """Limits the input's share of each gate, which a fixed-point kernel holds in 16 bits."""
-    round_hidden: Activation | None = None
-    """Limits each step's output to what a quantised state can hold."""
 
 
 def rnn(x: Value, layer: Layer, state: Value, activation: Activation = tanh) -> tuple[Value, Value]:
@@ -73,7 +69,7 @@ def rnn(x: Value, layer: Layer, state: Value, activation: Activation = tanh) -> 
     def cell(projected: Value, states: list[Value], inner: Callable[[Value], Value]) -> list[Value]:
         return [activation(matmul(states[0], inner(layer.recurrent)) + projected)]
 
-    outputs, (last,) = _recur(cell, _affine(x, layer.input, layer.bias), layer, [state], [layer.recurrent])
+    outputs, (last,) = recur(cell, _affine(x, layer.input, layer.bias), layer, [state], [layer.recurrent])
     return outputs, last
 
 
@@ -109,7 +105,7 @@ def gru(
         candidate = activation(narrow(item, -1, 2 * cells, cells) + remembered)
         return [(1 - update) * candidate + update * hidden]
 
-    outputs, (last,) = _recur(cell, projected, layer, [state], [*weights, recurrent_bias])
+    outputs, (last,) = recur(cell, projected, layer, [state], [*weights, recurrent_bias])
     return outputs, last
 
 
@@ -142,16 +138,16 @@ def lstm(x: Value, layer: Layer, hidden: Value, memory: Value, kind: LstmCell) -
         if kind.projection:
             bias = kind.projection_bias and inner(kind.projection_bias)
             hidden = _limited(_affine(hidden, inner(kind.projection), bias), kind.projection_clip)
-        return [kind.round_hidden(hidden) if kind.round_hidden else hidden, memory]
+        return [hidden, memory]
 
     weights = [layer.recurrent, kind.projection, kind.projection_bias]
     weights += [*kind.peepholes.values(), *kind.norm_scales.values(), *late_biases.values()]
-    projected = _limited(_affine(x, layer.input, None if late_bias else layer.bias), kind.input_clip)
-    outputs, (hidden, memory) = _recur(cell, projected, layer, [hidden, memory], weights)
+    projected = _affine(x, layer.input, None if late_bias else layer.bias)
+    outputs, (hidden, memory) = recur(cell, projected, layer, [hidden, memory], weights)
     return outputs, hidden, memory
 
 
-def _recur(
+def recur(
     cell: _Cell, projected: Value, layer: Layer, states: Sequence[Value], weights: Sequence[Value | None]
 ) -> tuple[Value, list[Value]]:
     """Run `cell` over time. It reaches each of `weights` through its last argument."""

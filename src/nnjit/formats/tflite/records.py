@@ -29,6 +29,8 @@ class Operator:
     options: Mapping[str, Any]
     custom_options: memoryview | None
     """`None` for a builtin."""
+    intermediates: tuple[Tensor, ...] = ()
+    """They hold only the quantisation of a fused operator's inner results."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +125,7 @@ class File:
             tuple(pick(tensors, i, "tensor") for i in table.items(2)),
             _options(table, schema.OPTIONS[op]) if op in schema.OPTIONS and not is_custom else {},
             self._bytes(table, inline=5, outside=9) if is_custom else None,
+            tuple(pick(tensors, i, "tensor") for i in table.items(8)),
         )
 
     def _signature(self, table: Table) -> Signature:

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from nnjit.errors import require
 from nnjit.formats.tflite.emitter import Call, activate
+from nnjit.formats.tflite.operators import lstm_slots as slots
+from nnjit.formats.tflite.operators.integer_lstm import integer_lstm
 from nnjit.formats.tflite.operators.products import weights_for
-from nnjit.formats.tflite.quantization import dequantize, stored_as
+from nnjit.formats.tflite.quantization import dequantize
 from nnjit.formats.tflite.registry import builtin
-from nnjit.graph import Value, integer_range
+from nnjit.graph import Value
 from nnjit.ops.movement import concat, move_axis, reshape, squeeze, unsqueeze
-from nnjit.ops.recurrent import GATES, Gate, Layer, LstmCell, lstm, rnn
-
-# The slots of an LSTM's inputs. Each group has one for each gate, but the cell gate has no peephole.
-_INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES, _NORM_SCALES = 1, 5, 12, 20
-_PEEPHOLES: dict[Gate, int] = {"input": 9, "forget": 10, "output": 11}
-_PROJECTION, _PROJECTION_BIAS, _HIDDEN, _MEMORY = 16, 17, 18, 19
-
-_GATE_RANGE = 8.0
-"""An integer LSTM holds its gates' sums with 3 whole bits and 12 fractional ones."""
+from nnjit.ops.recurrent import GATES, Layer, LstmCell, lstm, rnn
 
 
 @builtin("UNIDIRECTIONAL_SEQUENCE_RNN")
@@ -64,11 +58,11 @@ def lstm_step(
     kernel_type: int,
     node: Call,
 ) -> Value:
-    x = _required(inputs, 0)
+    is_step = _required(inputs, 0).rank == 2
     outputs = _lstm(
-        unsqueeze(x, 0) if x.rank == 2 else x, inputs, cell_activation, cell_clip, proj_clip, node
+        lambda x: unsqueeze(x, 0) if is_step else x, inputs, cell_activation, cell_clip, proj_clip, node
     )
-    return squeeze(outputs, 0) if x.rank == 2 else outputs
+    return squeeze(outputs, 0) if is_step else outputs
 
 
 @builtin("UNIDIRECTIONAL_SEQUENCE_LSTM", diagonal=(False,))
@@ -76,17 +70,21 @@ def sequence_lstm(
     *inputs: Value | None,
     cell_activation: str, cell_clip: float, proj_clip: float, time_major: bool, diagonal: bool, node: Call,
 ) -> Value:  # fmt: skip
-    x = _required(inputs, 0)
-    outputs = _lstm(
-        x if time_major else move_axis(x, 1, 0), inputs, cell_activation, cell_clip, proj_clip, node
-    )
-    return outputs if time_major else move_axis(outputs, 0, 1)
+    def swapped(x: Value) -> Value:
+        return x if time_major else move_axis(x, 1, 0)
+
+    return swapped(_lstm(swapped, inputs, cell_activation, cell_clip, proj_clip, node))
 
 
 def _lstm(
-    x: Value, inputs: Sequence[Value | None], activation: str, cell_clip: float, proj_clip: float, node: Call
-) -> Value:
+    time_first: Callable[[Value], Value], inputs: Sequence[Value | None],
+    activation: str, cell_clip: float, proj_clip: float, node: Call,
+) -> Value:  # fmt: skip
+    x = time_first(_required(inputs, 0))
     require(x.rank == 3 and len(inputs) in (20, 24), f"needs a sequence and 20 or 24 inputs, got {x}")
+    hidden, memory = _required(inputs, slots.HIDDEN), _required(inputs, slots.MEMORY)
+    if node.tensor(slots.MEMORY).is_quantized:
+        return integer_lstm(node, time_first, cell_clip, proj_clip)
 
     def present(slot: int) -> bool:
         return slot < len(inputs) and inputs[slot] is not None
@@ -97,39 +95,32 @@ def _lstm(
     def vector(slot: int) -> Value:
         return dequantize(matrix(slot), node.tensor(slot).quantization)
 
-    def as_stored(slot: int, state: Value) -> Value:
-        return dequantize(stored_as(node.tensor(slot), state), node.tensor(slot).quantization)
-
-    gates = range(0 if present(_INPUT_WEIGHTS) else 1, len(GATES))
+    gates = range(0 if present(slots.INPUT_WEIGHTS) else 1, len(GATES))
     layer = Layer(
-        concat([matrix(_INPUT_WEIGHTS + gate) for gate in gates], -1),
-        concat([matrix(_RECURRENT_WEIGHTS + gate) for gate in gates], -1),
-        concat([vector(_BIASES + gate) for gate in gates], -1),
+        concat([matrix(slots.INPUT_WEIGHTS + gate) for gate in gates], -1),
+        concat([matrix(slots.RECURRENT_WEIGHTS + gate) for gate in gates], -1),
+        concat([vector(slots.BIASES + gate) for gate in gates], -1),
     )
-    hidden, memory = _required(inputs, _HIDDEN), _required(inputs, _MEMORY)
-    if (stored := node.tensor(_MEMORY)).quantization and stored.is_quantized:
-        widest = integer_range(stored.dtype)[1] * float(stored.quantization.scale)
-        cell_clip = min(cell_clip, widest) if cell_clip > 0 else widest
     kind = LstmCell(
         cell_activation=partial(activate, activation=activation),
         output_activation=partial(activate, activation=activation),
-        coupled=None if present(_INPUT_WEIGHTS) else "input",
-        peepholes={gate: vector(slot) for gate, slot in _PEEPHOLES.items() if present(slot)},
+        coupled=None if present(slots.INPUT_WEIGHTS) else "input",
+        peepholes={gate: vector(slot) for gate, slot in slots.PEEPHOLES.items() if present(slot)},
         norm_scales={
-            GATES[gate]: vector(_NORM_SCALES + gate) for gate in gates if present(_NORM_SCALES + gate)
+            GATES[gate]: vector(slots.NORM_SCALES + gate)
+            for gate in gates
+            if present(slots.NORM_SCALES + gate)
         },
         cell_clip=cell_clip,
-        projection=matrix(_PROJECTION) if present(_PROJECTION) else None,
-        projection_bias=vector(_PROJECTION_BIAS) if present(_PROJECTION_BIAS) else None,
+        projection=matrix(slots.PROJECTION) if present(slots.PROJECTION) else None,
+        projection_bias=vector(slots.PROJECTION_BIAS) if present(slots.PROJECTION_BIAS) else None,
         projection_clip=proj_clip,
-        input_clip=_GATE_RANGE if stored.is_quantized and not present(_NORM_SCALES + 1) else 0,
-        round_hidden=partial(as_stored, _HIDDEN),
     )
     batch, cells = x.shape[1], layer.input.shape[-1] // len(gates)
     first = reshape(hidden, (batch, layer.recurrent.shape[0])), reshape(memory, (batch, cells))
     outputs, last_hidden, last_memory = lstm(x, layer, *first, kind)
-    node.update(_HIDDEN, reshape(last_hidden, hidden.shape))
-    node.update(_MEMORY, reshape(last_memory, memory.shape))
+    node.update(slots.HIDDEN, reshape(last_hidden, hidden.shape))
+    node.update(slots.MEMORY, reshape(last_memory, memory.shape))
     return outputs
 
 

@@ -43,6 +43,8 @@ def why_not_term(term: Term, target: Target) -> str | None:
             t.dtype == np.float16 and not target.converts_float16
         ):
             return f"the {target.name} target has no {t.dtype.name} arithmetic"
+        if t.function == "bitcast" and BOOL in (t.dtype, t.args[0].dtype):
+            return "there is no kernel for the bits of a bool"
         has_expansion = is_float(t.dtype) and t.dtype.itemsize <= 4 and t.function in EXPANSIONS
         known = _ON_FLOATS if is_float(t.dtype) else _ON_INTEGERS
         if not (has_expansion or t.function in _ON_ANY_TYPE or t.function in known):

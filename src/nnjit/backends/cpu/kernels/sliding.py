@@ -13,7 +13,6 @@ from nnjit.ops.windows import Window
 from nnjit.plan.views import View
 
 _WIDEST_UNROLLED = 9
-_TILE = 8
 
 
 class Sliding(Stage):
@@ -49,7 +48,7 @@ class Sliding(Stage):
             writer.write_tile(lambda i: [y, x + i, c], results)
 
         with k.loop(0, rows) as y:
-            for x, count in k.even_pieces(width, [_TILE, 2, 1]):
+            for x, count in k.even_pieces(width, [k.target.registers // 2, 2, 1]):
                 for c, lanes in k.pieces(channels, [self.lanes, 1]):
                     finish(y, x, c, self._tile(k, source, weights, (y, x, c), count, lanes))
 

@@ -71,49 +71,54 @@ class Linker:
         return Sliding(self.machine, layer.window, dtype, layer.groups, "fma", layer.fill, weights)
 
     def _dense(self) -> tuple[Link | None, Stage]:
-        layer, w, target = self.layer, self.w, self.machine.target
+        layer, w = self.layer, self.w
         is_batched = isinstance(self.core, MatMul) and product(w.shape[:-2]) != 1
-        rows = product(
-            layer.shape[:-1] if layer.window == POINTWISE and not is_batched else layer.shape[-3:-1]
-        )
-        arithmetic = Arithmetic.plain(target, I32 if self.is_narrow else self.x.dtype)
+        spans_images = layer.window == POINTWISE and not is_batched
+        rows = product(layer.shape[:-1] if spans_images else layer.shape[-3:-1])
+        arithmetic = Arithmetic.plain(self.machine.target, I32 if self.is_narrow else self.x.dtype)
         if is_batched or not w.is_constant or w.size == 0:
             strided = Strided(arithmetic, self._strided_weights(arithmetic.right), layer.groups, rows)
             return None, Dense(self.machine, layer.window, strided, layer.fill)
         array = w.array.reshape(*layer.window.kernel, *w.array.shape[-2:])
-        if self.is_narrow:
-            arithmetic = Arithmetic.of_integers(target, array)
-        elif self.machine.precision == "bfloat16" and w.dtype == F32 and array.shape[2] % 2 == 0:
-            arithmetic = Arithmetic.of_bfloat16(target) or arithmetic
-        arithmetic = amx.with_tiles(arithmetic, array) if layer.groups == 1 else arithmetic
-        tile = (
-            winograd.choose_tile(arithmetic, layer.window, layer.shape, array) if layer.groups == 1 else None
-        )
-        if tile and (not self.is_narrow or 4 * self._largest_sum() < 2**31):
-            inward = winograd.TransformTiles(
-                arithmetic, tile, layer.window, layer.shape, array.shape[2], layer.fill
-            )
-            first = Link(inward, inward.shape, input_term(0, arithmetic.left), label="Winograd")
-            return first, winograd.MultiplyTiles(arithmetic, tile, array, layer.shape)
-        weights = self._narrow_weights(arithmetic, array, rows) if arithmetic.right == F32 else None
-        if not weights and self.machine.precision == "float16" and arithmetic.right == F32:
-            arithmetic = Arithmetic.of_float16(target, array) or arithmetic
-            self.term = self.term.substitute({0: input_term(0, arithmetic.sums).cast(F32)})
-        weights = weights or Packed(
-            arithmetic, array, layer.groups, rows, dilated=layer.window.dilations[1] > 1
-        )
-        stage = Dense(self.machine, layer.window, weights, layer.fill)
+        arithmetic = self._quickest(arithmetic, array)
+        if links := self._winograd(arithmetic, array):
+            return links
+        stage = Dense(self.machine, layer.window, self._packed_weights(arithmetic, array, rows), layer.fill)
         if arithmetic.left.itemsize == 1 and arithmetic.left != self.x.dtype:
             self._flip_sign(stage, array)
         return None, stage
 
+    def _quickest(self, plain: Arithmetic, array: Array) -> Arithmetic:
+        arithmetic, target = plain, self.machine.target
+        if self.is_narrow:
+            arithmetic = Arithmetic.of_integers(target, array)
+        elif self.machine.precision == "bfloat16" and array.dtype == F32 and array.shape[2] % 2 == 0:
+            arithmetic = Arithmetic.of_bfloat16(target) or plain
+        return amx.with_tiles(arithmetic, array) if self.layer.groups == 1 else arithmetic
+
+    def _winograd(self, arithmetic: Arithmetic, array: Array) -> tuple[Link, Stage] | None:
+        window, shape, fill = self.layer.window, self.layer.shape, self.layer.fill
+        tile = winograd.choose_tile(arithmetic, window, shape, array) if self.layer.groups == 1 else None
+        if not tile or (self.is_narrow and 4 * self._largest_sum() >= 2**31):
+            return None
+        inward = winograd.TransformTiles(arithmetic, tile, window, shape, array.shape[2], fill)
+        first = Link(inward, inward.shape, input_term(0, arithmetic.left), label="Winograd")
+        return first, winograd.MultiplyTiles(arithmetic, tile, array, shape)
+
+    def _packed_weights(self, arithmetic: Arithmetic, array: Array, rows: Dim) -> Weights:
+        if arithmetic.right == F32 and (narrow := self._narrow_weights(arithmetic, array, rows)):
+            return narrow
+        if arithmetic.right == F32 and self.machine.precision == "float16":
+            arithmetic = Arithmetic.of_float16(arithmetic.target, array) or arithmetic
+            self.term = self.term.substitute({0: input_term(0, arithmetic.sums).cast(F32)})
+        return Packed(arithmetic, array, self.layer.groups, rows, dilated=self.layer.window.dilations[1] > 1)
+
     def _narrow_weights(self, arithmetic: Arithmetic, array: Array, rows: Dim) -> Weights | None:
         """The weights as the model stores them, unless they are small and used too often for that to pay."""
-        has_few_rows = (not isinstance(rows, int) and isinstance(self.core, MatMul)) or dims.example(
-            rows
-        ) <= _FEW_ROWS
         if self.layer.groups > 1 or array.nbytes < self.machine.caches.l1:
             return None
+        may_decode_tokens = isinstance(self.core, MatMul) and not isinstance(rows, int)
+        has_few_rows = may_decode_tokens or dims.example(rows) <= _FEW_ROWS
         if has_few_rows or array.nbytes > self.machine.caches.l2:
             if not isinstance(whole := integer_weights(self.w), Declined) and whole.steps.dtype == np.int8:
                 scale = self._operand(whole.scale.astype(F32))
@@ -121,29 +126,17 @@ class Linker:
                 return Narrow(arithmetic, whole.steps.reshape(array.shape), rows)
             if self.layer.window.kernel == (1, 1) and (blocks := block_weights(self.w)):
                 return Blockwise(arithmetic, *blocks, rows)
-        if (
-            has_few_rows
-            and arithmetic.target.converts_float16
-            and _is_float16(array[0, 0, 0])
-            and _is_float16(array)
-        ):
+        if has_few_rows and arithmetic.target.converts_float16 and _is_float16(array):
             return Narrow(arithmetic, array.astype(np.float16), rows)
         return None
 
     def _strided_weights(self, dtype: DType) -> View:
         w = self.w
         if isinstance(self.core, Conv):
-            return replace(
-                self._dense_view(w, dtype),
-                shape=(product(w.shape[:-1]), w.shape[-1]),
-                strides=(w.shape[-1], 1),
-            )
-        view = (
-            self.lowering.with_dense_rows(self.lowering.view(w))
-            if w.dtype == dtype
-            else self._dense_view(w, dtype)
-        )
-        return view.broadcast((*self.layer.shape[:-3], *w.shape[-2:]))
+            matrix = (product(w.shape[:-1]), w.shape[-1])
+            return replace(self._dense_view(w, dtype), shape=matrix, strides=(w.shape[-1], 1))
+        view = self.lowering.view(w) if w.dtype == dtype else self._dense_view(w, dtype)
+        return self.lowering.with_dense_rows(view).broadcast((*self.layer.shape[:-3], *w.shape[-2:]))
 
     def _flip_sign(self, stage: Stage, weights: Array) -> None:
         """The instruction wants the other signedness: shift the activations by 128, and correct the sums."""
@@ -157,19 +150,15 @@ class Linker:
         integers, floats = input_term(0, I32), input_term(0, F32)
         shortcuts = {integers: floats.cast(I32), floats.cast(I32).cast(F32): floats}
         for index, bias in enumerate(self.extras, 1):
-            if (
-                bias.is_constant
-                and bias.dtype == I32
-                and np.abs(bias.array, dtype="d").max() < _EXACT_IN_FLOAT / 2
-            ):
+            is_bias = bias.is_constant and bias.dtype == I32
+            if is_bias and np.abs(bias.array, dtype="d").max() < _EXACT_IN_FLOAT / 2:
                 biased = (floats.cast(I32) + input_term(index, I32)).cast(F32)
                 shortcuts[biased] = floats + self._operand(bias.array.astype(F32))
         self.term = self.term.rewrite(lambda term: shortcuts.get(term, term))
 
     def _operand(self, content: Array) -> Term:
-        self.operands.append(
-            self.layer.picture(View.of_array(content).broadcast(self.layer.node.output.shape))
-        )
+        view = View.of_array(content).broadcast(self.layer.node.output.shape)
+        self.operands.append(self.layer.picture(view))
         return input_term(len(self.operands), content.dtype)
 
     def _largest_sum(self) -> int:
@@ -186,5 +175,6 @@ class Linker:
 
 
 def _is_float16(array: Array) -> bool:
+    """One row is enough to rule out most weights."""
     with np.errstate(over="ignore"):
-        return bool(np.array_equal(array.astype(np.float16), array))
+        return all(np.array_equal(part.astype(np.float16), part) for part in (array[0, 0, 0], array))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnjit.backends.cpu.chain import Link
+from nnjit.backends.cpu.chain import Chain, Link, Tiling
 from nnjit.backends.cpu.kernels.attention import emit_attention
 from nnjit.backends.cpu.kernels.frame import Frame, Machine
 from nnjit.backends.cpu.kernels.nest import Nest
@@ -34,15 +34,10 @@ class CpuLowering(Lowering):
 
     def emit_map(self, term: Term, axes: tuple[int, ...], sources: Sequence[View], target: View) -> None:
         label = Map(term).name
-        if (
-            term.function == "input" and sources[term.value].storage.space != "counting"
-        ):  # Any bits can be copied.
-            bits = np.dtype(f"u{term.dtype.itemsize}")
-            term, sources, target = (
-                input_term(0, bits),
-                [replace(sources[term.value], dtype=bits)],
-                replace(target, dtype=bits),
-            )
+        if term.function == "input" and sources[term.value].storage.space != "counting":
+            bits = np.dtype(f"u{term.dtype.itemsize}")  # A copy serves any type, as its bits.
+            sources, target = [replace(sources[term.value], dtype=bits)], replace(target, dtype=bits)
+            term = input_term(0, bits)
         k = Frame(self.machine)
         task, tasks = Nest.plan(term, axes, sources, target, k.target.lanes).split(k)
         task.emit(k)
@@ -64,26 +59,23 @@ class CpuLowering(Lowering):
             return
         target = layer.picture(self.destination(node.output, dense_rows=True))
         for chain, tiling in cut(self.machine, source, links, target):
-            k = Frame(self.machine)
-            tasks = chain.emit(k, tiling)
-            self.origins = tuple(dict.fromkeys(origin for link in chain.links for origin in link.origins))
-            views = [chain.source, chain.target, *(view for link in chain.links for view in link.operands)]
-            traffic = sum(view.nbytes for view in views) + sum(
-                link.stage.weight_bytes for link in chain.links
-            )
-            label = " > ".join(link.label for link in chain.links if link.label)
-            self._add(k, "chain", tasks, label, sum(link.flops for link in chain.links), traffic)
+            self._emit_chain(chain, tiling)
+
+    def _emit_chain(self, chain: Chain, tiling: Tiling) -> None:
+        k, links = Frame(self.machine), chain.links
+        tasks = chain.emit(k, tiling)
+        self.origins = tuple(dict.fromkeys(origin for link in links for origin in link.origins))
+        views = [chain.source, chain.target, *(view for link in links for view in link.operands)]
+        traffic = sum(view.nbytes for view in views) + sum(link.stage.weight_bytes for link in links)
+        label = " > ".join(link.label for link in links if link.label)
+        self._add(k, "chain", tasks, label, sum(link.flops for link in links), traffic)
 
     def _is_continued(self, value: Value, layer: Layer, graph: Graph) -> bool:
         reader = graph.only_user(value)
-        if (
-            reader is None
-            or reader.inputs[0] is not value
-            or len(value.uses) > 1
-            or 0 in reader.outputs[0].shape
-        ):
+        if reader is None or len(value.uses) > 1 or not isinstance(core_of(reader), Conv | Pool):
             return False
-        return isinstance(core_of(reader), Conv | Pool) and Layer.of(reader).source_shape == layer.shape
+        reads_pixels = reader.inputs[0] is value and 0 not in reader.output.shape
+        return reads_pixels and Layer.of(reader).source_shape == layer.shape
 
     def _emit_attention(self, op: Attention, node: Node) -> None:
         batch, (length, width) = node.output.shape[:-2], node.output.shape[-2:]
@@ -95,9 +87,8 @@ class CpuLowering(Lowering):
         k = Frame(self.machine)
         tasks = emit_attention(k, op, q, keys, values, mask, target)
         flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
-        self._add(
-            k, "attention", tasks, op.name, flops, sum(view.nbytes for view in (q, keys, values, target))
-        )
+        traffic = sum(view.nbytes for view in (q, keys, values, target))
+        self._add(k, "attention", tasks, op.name, flops, traffic)
 
     def _add(self, k: Frame, stem: str, tasks: Dim, label: str, flops: Dim, traffic: Dim) -> None:
         addresses = tuple(self.address(storage, offset) for storage, offset in k.addresses)

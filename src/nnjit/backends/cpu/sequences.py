@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 from nnjit.backends.cpu.chain import Chain, Link, Tiling
 from nnjit.backends.cpu.kernels.frame import Machine
@@ -17,27 +18,32 @@ from nnjit.plan.views import View, reshape_all
 _LONGEST = 3
 
 
+class _Cut(NamedTuple):
+    """The best way to run the first few links: its last chain, and the link at which that starts."""
+
+    cycles: float
+    start: int
+    last: tuple[Chain, Estimate] | None
+
+
 def cut(
     machine: Machine, source: View, links: Sequence[Link], target: View
 ) -> Iterator[tuple[Chain, Tiling]]:
-    views = [
-        source,
-        *(View.temporary(TensorType(link.term.dtype, link.shape)) for link in links[:-1]),
-        target,
-    ]
-    best: list[tuple[float, list[tuple[Chain, Estimate]]]] = [(0.0, [])]
+    between = [View.temporary(TensorType(link.term.dtype, link.shape)) for link in links[:-1]]
+    views, best = [source, *between, target], [_Cut(0.0, 0, None)]
     for end in range(1, len(links) + 1):
         options = []
         for start in range(max(0, end - _LONGEST), end):
             if _may_chain(links[start:end]):
-                for chains in _ways(machine, Chain(views[start], tuple(links[start:end]), views[end])):
-                    rated = [
-                        (c, Estimate(machine, c.source.shape, c.source.dtype.itemsize, c.links))
-                        for c in chains
-                    ]
-                    options.append((best[start][0] + sum(e.cycles for _, e in rated), best[start][1] + rated))
-        best.append(min(options, key=lambda option: option[0]))
-    return ((chain, estimate.tiling) for chain, estimate in best[-1][1])
+                chain = _flattened(_staged(machine, Chain(views[start], tuple(links[start:end]), views[end])))
+                estimate = Estimate(machine, chain)
+                options.append(_Cut(best[start].cycles + estimate.cycles, start, (chain, estimate)))
+        best.append(min(options, key=lambda option: option.cycles))
+    chosen, latest = [], best[-1]
+    while latest.last:
+        chosen.append(latest.last)
+        latest = best[latest.start]
+    return ((chain, estimate.tiling) for chain, estimate in reversed(chosen))
 
 
 def _may_chain(links: Sequence[Link]) -> bool:
@@ -48,13 +54,13 @@ def _may_chain(links: Sequence[Link]) -> bool:
     )
 
 
-def _ways(machine: Machine, chain: Chain) -> Iterator[list[Chain]]:
+def _staged(machine: Machine, chain: Chain) -> Chain:
     """With a copy in front where the first stage cannot read the source as it is."""
     first, source = chain.links[0].stage, chain.source
     if not first.reads_in_place(source):
         copy = Link(Copy(source, machine.target.lanes), source.shape, input_term(0, source.dtype))
         chain = replace(chain, links=(copy, *chain.links))
-    yield [_flattened(chain)]
+    return chain
 
 
 def _flattened(chain: Chain) -> Chain:

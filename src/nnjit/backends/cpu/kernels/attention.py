@@ -40,47 +40,44 @@ def emit_attention(
         mask = mask and mask.item(index)
     q, target = (view.narrow(0, part * block, count) for view in (q, target))
 
-    queries = _transposed(k, q, block, op.scale)
-    bias = None
-    if mask:
-        mask = mask.narrow(0, part * block, count)
-        bias = (
-            _transposed(k, mask, block, 1)
-            if mask.varies_along(0)
-            else Tensor(k, mask.narrow(0, 0, 1).transpose((1, 0)))
-        )
-    scores = Tensor(k, _scratch(k, keys.shape[0], block))
-    arithmetic, key, total = Arithmetic.plain(k.target, F32), Tensor(k, keys), k.size(keys.shape[0])
+    scores = _scores(k, op, q, keys, mask and mask.narrow(0, part * block, count), block)
+    factors = _softmax(k, scores, k.size(keys.shape[0]), block, op.zero_nan)
+    _weigh(k, scores, factors, values, target)
+    return product([*batch, blocks])
 
-    def keep_score(tile: Tile, sums: list[Vector]) -> None:
+
+def _scores(k: Frame, op: Attention, q: View, keys: View, mask: View | None, block: int) -> Tensor:
+    """[keys, block]: each key's product with each query, and the mask."""
+    queries, bias = _transposed(k, q, block, op.scale), None
+    if mask and mask.varies_along(0):
+        bias = _transposed(k, mask, block, 1)
+    elif mask:
+        bias = Tensor(k, mask.narrow(0, 0, 1).transpose((1, 0)))
+    scores, key = Tensor(k, _scratch(k, keys.shape[0], block)), Tensor(k, keys)
+
+    def keep(tile: Tile, sums: list[Vector]) -> None:
         for i, score in enumerate(sums):
             place = [tile.row + i, tile.column]
             scores.store(place, score + bias.load(place, score.lanes) if bias else score)
 
-    walk = [(k.size(keys.shape[1]), key.strides[1])]
-    Product(
-        arithmetic,
-        Rows(total, lambda _, row: key.at(row), walk),
-        Columns(block, queries.at(), block),
-        keep_score,
-    ).emit(k)
-    factors = _softmax(k, scores, total, block, op.zero_nan)
+    rows = Rows(k.size(keys.shape[0]), lambda _, row: key.at(row), [(k.size(keys.shape[1]), key.strides[1])])
+    Product(Arithmetic.plain(k.target, F32), rows, Columns(block, queries.at(), block), keep).emit(k)
+    return scores
 
-    value, result, width = Tensor(k, values), Tensor(k, target), values.shape[1]
 
-    def keep_result(tile: Tile, sums: list[Vector]) -> None:
-        for i, row in enumerate(sums):
-            result.store(
-                [tile.row + i, tile.column], row * factors.load([0, tile.row + i], 1).splat(row.lanes)
-            )
+def _weigh(k: Frame, weights: Tensor, factors: Tensor, values: View, target: View) -> None:
+    arithmetic, value, result = Arithmetic.plain(k.target, F32), Tensor(k, values), Tensor(k, target)
+    (length, width), block = values.shape, int(weights.view.shape[1])
 
-    Product(
-        arithmetic,
-        Rows(k.size(count), lambda _, row: scores.at(0, row), [(total, block * 4)]),
-        Columns(k.size(width), value.at(), arithmetic.panel(dims.example(width), block), value.strides[0]),
-        keep_result,
-    ).emit(k)
-    return product([*batch, blocks])
+    def keep(tile: Tile, sums: list[Vector]) -> None:
+        for query, row in ((tile.row + i, row) for i, row in enumerate(sums)):
+            result.store([query, tile.column], row * factors.load([0, query], 1).splat(row.lanes))
+
+    rows = Rows(k.size(target.shape[0]), lambda _, row: weights.at(0, row), [(k.size(length), block * 4)])
+    columns = Columns(
+        k.size(width), value.at(), arithmetic.panel(dims.example(width), block), value.strides[0]
+    )
+    Product(arithmetic, rows, columns, keep).emit(k)
 
 
 def _scratch(k: Frame, rows: Dim, block: int) -> View:
@@ -112,7 +109,7 @@ def _softmax(k: Frame, scores: Tensor, count: Size, block: int, zero_nan: bool) 
         scores.store([row, 0], weights)
         for i in range(unrolled):
             total[0] += weights.shuffle(range(i * block, (i + 1) * block))
-    factor = total[0].like(1) / total[0]
+    factor = total[0].like(1) / total[0].extreme("max", 1)  # Only a sum over no keys is below 1.
     if zero_nan:
         is_number = total[0].binary("eq", total[0])
         factor = is_number.where(factor, 0)

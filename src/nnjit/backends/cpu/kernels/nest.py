@@ -83,7 +83,7 @@ class _Emitter:
         self.reductions = [term for term in self.term.walk() if term.function in REDUCTIONS]
         widest = max(scalars.computed_as(term.dtype).itemsize for term in self.term.walk())
         self.lanes = k.target.vector_bytes // widest
-        self.across = None if nest.reduced else _second_axis(nest, self.lanes)
+        self.across = None if nest.reduced or self.reductions else _second_axis(nest, self.lanes)
 
     def emit(self) -> None:
         nest = self.nest
@@ -155,12 +155,11 @@ class _Emitter:
     def _emit_tiles(self, across: int) -> None:
         """Evaluate a vector for each of a few indices on a second axis, and store them transposed."""
         nest, size = self.nest, self.k.size(self.nest.shape[across])
-        is_short = isinstance(size, int) and size <= _LONGEST_INTERLEAVED
+        is_short = isinstance(size, int) and size <= min(_LONGEST_INTERLEAVED, self.lanes)
         others = [axis for axis in range(len(nest.shape)) if axis not in (across, nest.along)]
         for lanes in self._visit([*others, nest.along]):
-            for start, count in self.k.pieces(
-                size, [self.lanes if lanes == self.lanes or is_short else 1, 1]
-            ):
+            side = self.lanes if lanes == self.lanes or is_short else 1
+            for start, count in self.k.pieces(size, [side, 1]):
                 rows = []
                 for index in range(count):
                     self.indices[across] = start + index
@@ -176,12 +175,9 @@ class _Emitter:
 def _second_axis(nest: Nest, lanes: int) -> int | None:
     """The target's contiguous axis, if vectors run along another and tiles of both are worth their code."""
     across = next((axis for axis, stride in enumerate(nest.target.strides) if stride == 1), None)
-    return (
-        across
-        if across != nest.along
-        and (lanes <= _WIDEST_TILE or _typical(nest.shape[across or 0]) <= _LONGEST_INTERLEAVED)
-        else None
-    )
+    if across is None or across == nest.along:
+        return None
+    return across if lanes <= _WIDEST_TILE or _typical(nest.shape[across]) <= _LONGEST_INTERLEAVED else None
 
 
 def _typical(dim: Dim) -> int:
@@ -197,9 +193,9 @@ def _cost_per_element(views: Sequence[View], axis: int, lanes: int, term: Term) 
         if any(lookup.indices.varies_along(axis) for lookup in view.lookups):
             return 3.0 * width
         stride = view.strides[axis]
-        return (
-            1.0 if stride in (0, 1) else 3.0 if isinstance(stride, int) and abs(stride) <= 4 else 1.5 * width
-        )
+        if stride in (0, 1):
+            return 1.0
+        return 3.0 if isinstance(stride, int) and abs(stride) <= 4 else 1.5 * width
 
     is_transposable = any(stride == 1 for stride in views[0].strides)
     target = 1.0 if views[0].strides[axis] in (0, 1) else 4.0 if is_transposable else 1.5 * width

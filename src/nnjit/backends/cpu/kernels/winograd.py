@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from nnjit.backends.cpu.kernels.epilogue import Writer
 from nnjit.backends.cpu.kernels.frame import Frame, Tensor
 from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows, Tile
 from nnjit.backends.cpu.kernels.stage import Region, Stage
+from nnjit.backends.cpu.kernels.toom_cook import transforms
 from nnjit.codegen.index import Size, divide, less, smaller
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import F32, Vector
@@ -23,9 +23,7 @@ from nnjit.graph import Array, Dim, Shape, TensorType, dims
 from nnjit.ops.windows import Window
 from nnjit.plan.views import View
 
-# Each tile size interpolates at 0, at plus and minus these, and at infinity. For 4, the pair on either
-# side of 1 rounds less than the usual 1 and 2.
-_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+_TILES = {F32: (2, 4), np.dtype(np.int16): (2,)}
 _BYTES_PER_CYCLE = 6  # at which weights arrive from memory
 
 
@@ -35,21 +33,17 @@ def choose_tile(arithmetic: Arithmetic, window: Window, shape: Shape, weights: A
     In 16-bit integers the smaller tile is exact. Four 8-bit products at a time are quicker without.
     """
     depth = weights.shape[-2]
-    tiles = {F32: (2, 4), np.dtype(np.int16): (2,)}.get(arithmetic.left)
-    if (
-        not tiles
-        or depth % arithmetic.group
-        or replace(window, pads=()) != Window((3, 3), (1, 1), (1, 1), ())
-    ):
+    tiles, is_plain = _TILES.get(arithmetic.left), window == Window.of((3, 3), pads=window.pads)
+    if not tiles or not is_plain or depth % arithmetic.group:
         return None
     height, width, columns = map(dims.example, shape[-3:])
     words, vectors = depth // arithmetic.group, -(-columns // arithmetic.lanes)
 
-    def cycles(count: int, positions: int, transforms: float) -> float:
+    def cycles(count: int, positions: int, transforming: float) -> float:
         multiplying = max(count, 4) * positions * (words + 3) * vectors / 2
         fetching = positions * words * columns * 4 / _BYTES_PER_CYCLE
         overlapped: float = max(multiplying, fetching) + min(multiplying, fetching) / 6
-        return overlapped + count * positions * transforms
+        return overlapped + count * positions * transforming
 
     transformed = vectors + -(-words // arithmetic.lanes)
     options = {
@@ -75,28 +69,25 @@ class TransformTiles(Stage):
         )
         self.tile, self.window = tile, Window((tile + 2,) * 2, (tile,) * 2, (1, 1), pads)
         self.shape = (*batch, dims.ceil_div(height, tile), dims.ceil_div(width, tile) * _run(tile), depth)
-        self.reads, self.fill, self.channel_granule = (
-            arithmetic.left,
-            fill,
-            arithmetic.lanes * arithmetic.group,
-        )
+        self.reads, self.fill = arithmetic.left, fill
+        self.channel_granule = arithmetic.lanes * arithmetic.group
         self.cycles_per_pixel = 3.0 * depth / self.channel_granule
 
     def emit(self, k: Frame, region: Region) -> None:
         rows, width, channels = region.epilogue.target.shape
         source, writer, span = Tensor(k, region.source), Writer(k, region.epilogue), self.tile + 2
-        inward = _matrices(self.tile)[0]
+        inward = transforms(self.tile).of_inputs
         with k.loops([k.size(rows), k.size(width // _run(self.tile))]) as (y, x):
             for c, lanes in k.pieces(k.size(channels), [self.channel_granule]):
                 with k.loop(0, span) as j:
                     column = [
                         source.load([y * self.tile + i, x * self.tile + j, c], lanes) for i in range(span)
                     ]
-                    for i, value in enumerate(_transform(inward, column)):
+                    for i, value in enumerate(inward(column)):
                         _slot(k, i, j, span).store(value)
                 with k.loop(0, span) as at:
                     row = [_slot(k, at, n, span).load(self.reads, lanes) for n in range(span)]
-                    for n, value in enumerate(_transform(inward, row)):
+                    for n, value in enumerate(inward(row)):
                         writer.write(([y, x * _run(self.tile) + at * span + n, c], value))
 
 
@@ -112,9 +103,9 @@ class MultiplyTiles(Stage):
         self.positions, (self.depth, self.columns) = (tile + 2) ** 2, weights.shape[-2:]
         self.tiles = dims.example(dims.ceil_div(shape[-3], tile) * dims.ceil_div(shape[-2], tile))
         self.panel = self.channel_granule = self.arithmetic.panel(self.columns, self.tiles)
-        filters = _matrices(tile)[1].astype(F32) * (2 if self.is_integer else 1)  # Doubled, they are whole.
-        transformed = (np.kron(filters, filters) @ weights.reshape(9, -1)).reshape(-1, self.columns)
-        self.weights = View.of_array(self.arithmetic.pack(transformed, self.panel))
+        # Doubled along each axis, integer filters stay whole; the results are shifted back.
+        transformed = transforms(tile).of_filters(weights, 2 if self.is_integer else 1)
+        self.weights = View.of_array(arithmetic.pack(transformed.reshape(-1, self.columns), self.panel))
         vectors = -(-self.columns // self.arithmetic.lanes)
         self.weight_bytes = int(self.weights.nbytes)
         self.cycles_per_pixel = self.positions / tile**2 * (self.depth / arithmetic.group + 8) * vectors / 2
@@ -130,15 +121,10 @@ class MultiplyTiles(Stage):
         source, (_, _, channels) = region.source, region.epilogue.target.shape
         across = source.shape[1] // _run(self.tile)
         tiles = source.shape[0] * across
-        left = Tensor(
-            k,
-            View.dense(
-                source.storage, TensorType(self.reads, (tiles, _run(self.tile), self.depth)), source.offset
-            ),
-        )
-        room = TensorType(
-            self.arithmetic.sums, (region.source_capacity * across, _run(self.tile), self.panel)
-        )
+        positions = TensorType(self.reads, (tiles, _run(self.tile), self.depth))
+        left = Tensor(k, View.dense(source.storage, positions, source.offset))
+        capacity = region.source_capacity * across
+        room = TensorType(self.arithmetic.sums, (capacity, _run(self.tile), self.panel))
         products = Tensor(k, View.dense(k.scratch(room.nbytes), room))
         words = self.depth // self.arithmetic.group
         weights = k.pointer(self.weights) + k.size(region.channel) * (self.positions * words * 4)
@@ -155,38 +141,26 @@ class MultiplyTiles(Stage):
                     prefetch_for=count if isinstance(count, int) else min(self.tiles, 12),
                 ).emit(k)
             with k.loop(0, count) as tile:
+                y, x = (index * self.tile for index in divide(tile, k.size(across)))
                 for c, used in k.pieces(width, [lanes]):
-                    self._untransform(
-                        k, region, products, tile, divide(tile, k.size(across)), c, column + c, used
-                    )
+                    self._untransform(k, region, products.at(tile, 0, c), (y, x, column + c), used)
 
     def _untransform(
-        self,
-        k: Frame,
-        region: Region,
-        products: Tensor,
-        tile: Size,
-        place: Sequence[Size],
-        c: Size,
-        channel: Size,
-        lanes: int,
+        self, k: Frame, region: Region, products: Pointer, at: Sequence[Size], lanes: int
     ) -> None:
-        span, outward = self.tile + 2, _matrices(self.tile)[2]
+        span, outward = self.tile + 2, transforms(self.tile).of_products
         height, width, _ = region.epilogue.target.shape
-        y, x, writer = place[0] * self.tile, place[1] * self.tile, Writer(k, region.epilogue)
+        (y, x, channel), writer, sums = at, Writer(k, region.epilogue), self.arithmetic.sums
         with k.loop(0, span) as j:
-            column = [products.load([tile, i * span + j, c], lanes) for i in range(span)]
-            for i, value in enumerate(_transform(outward, column)):
+            column = [(products + (i * span + j) * (self.panel * 4)).load(sums, lanes) for i in range(span)]
+            for i, value in enumerate(outward(column)):
                 _slot(k, i, j, span).store(value)
-        with k.loop(
-            0, self.tile if height % self.tile == 0 else smaller(self.tile, k.size(height) - y)
-        ) as at:
-            row = [_slot(k, at, n, span).load(self.arithmetic.sums, lanes) for n in range(span)]
-            always = width % self.tile or self.tile if isinstance(width, int) else 1
-            values = [
-                value.binary("shr", 2) if self.is_integer else value for value in _transform(outward, row)
-            ]
-            results = [([y + at, x + n, channel], value) for n, value in enumerate(values)]
+        rows = self.tile if height % self.tile == 0 else smaller(self.tile, k.size(height) - y)
+        always = (width % self.tile or self.tile) if isinstance(width, int) else 1
+        with k.loop(0, rows) as row:
+            values = outward([_slot(k, row, n, span).load(sums, lanes) for n in range(span)])
+            values = [value.binary("shr", 2) for value in values] if self.is_integer else values
+            results = [([y + row, x + n, channel], value) for n, value in enumerate(values)]
             writer.write(*results[:always])
             for n in range(always, self.tile):
                 with k.when(less(x + n, k.size(width))):
@@ -209,48 +183,3 @@ def _run(tile: int) -> int:
 
 def _slot(k: Frame, row: Size, column: Size, span: int) -> Pointer:
     return k.spill + (row * span + column) * k.target.vector_bytes
-
-
-@functools.cache
-def _matrices(tile: int) -> tuple[Array, Array, Array]:
-    """The Toom-Cook transforms of the input, the filter and the result."""
-    points = np.array([0.0, *(sign * point for point in _POINTS[tile] for sign in (1, -1))])
-
-    def powers(count: int) -> Array:
-        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
-
-    inward = np.linalg.inv(powers(tile + 2)).T
-    inward[np.abs(inward) < 1e-12] = 0
-    # Scaled so that each row ends in a factor of 1, which saves a multiplication.
-    scale = np.array([row[np.nonzero(row)[0][-1]] for row in inward])[:, None]
-    return np.round(inward / scale, 12), powers(3) * scale, powers(tile).T
-
-
-def _transform(matrix: Array, values: Sequence[Vector]) -> list[Vector]:
-    """matrix @ values. Opposite points make pairs of rows or columns that differ only in some signs."""
-    pairs = range(1, len(values) - 1, 2)
-    if len(matrix) < len(values):
-        sums, differences = list(values), list(values)
-        for n in pairs:
-            sums[n], differences[n] = values[n] + values[n + 1], values[n] - values[n + 1]
-        halved = np.where(np.isin(np.arange(len(values)), [n + 1 for n in pairs]), 0, matrix)
-        return [_combine(row, differences if i % 2 else sums) for i, row in enumerate(halved)]
-    results = [_combine(matrix[0], values)]
-    for n in pairs:
-        common, opposite = _combine((matrix[n] + matrix[n + 1]) / 2, values), (matrix[n] - matrix[n + 1]) / 2
-        factor = opposite[np.nonzero(opposite)[0][-1]]
-        rest = _combine(opposite / factor, values)
-        results += [_add_multiple(common, rest, factor), _add_multiple(common, rest, -factor)]
-    return [*results, _combine(matrix[-1], values)]
-
-
-def _combine(factors: Array, values: Sequence[Vector]) -> Vector:
-    terms = sorted(((f, v) for f, v in zip(factors, values, strict=True) if f), key=lambda term: term[0] != 1)
-    total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
-    for factor, value in terms[1:]:
-        total = _add_multiple(total, value, factor)
-    return total
-
-
-def _add_multiple(total: Vector, value: Vector, factor: float) -> Vector:
-    return total + value if factor == 1 else total - value if factor == -1 else value.fma(factor, total)

@@ -155,6 +155,7 @@ def distance(first, second, output):
 def assert_agrees(data, backends, runs, *, is_float, peer_data=None, kernel_sets=KERNEL_SETS):
     """Returns our outputs by run, and LiteRT's by kernel set and run. Each run starts from fresh state."""
     with nnjit.load(data, backends) as net:
+        assert backends or {entry.backend for entry in net.placement} == {"cpu"}
         ours = [list(net.run(inputs).values()) for inputs in runs]
     peers = [[litert(peer_data or data, kernels)(inputs) for inputs in runs] for kernels in kernel_sets]
     for output in range(len(ours[0])):
@@ -208,6 +209,7 @@ def test_the_detector_finds_what_litert_finds(corpus, backends):
     """Of two anchors with nearly one score, either may win. So numbers are compared ahead of the decoder."""
     data = (corpus / "tflite" / f"{DETECTOR}.tflite").read_bytes()
     with nnjit.load(data, backends) as net:
+        assert backends or {entry.backend for entry in net.placement} == {"cpu"}
         runs = runs_of(net, photos("cats_and_dogs.jpg", "astronaut.png", "coffee.png"), corpus)
         for inputs in runs:
             boxes, classes, scores, count = net.run(inputs).values()

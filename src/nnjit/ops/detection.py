@@ -1,26 +1,29 @@
-"""The decoder of an SSD detector. Core operators do all that is done for every anchor."""
+"""The decoder of an SSD detector, from core operators: its results have fixed sizes."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from nnjit import limits
 from nnjit.errors import require
-from nnjit.graph import Array, Op, TensorType, Value, same_shape
-from nnjit.ops.elementwise import apply
-from nnjit.ops.movement import concat, slice_axis, split
+from nnjit.graph import Value
+from nnjit.ops.elementwise import apply, cast, where
+from nnjit.ops.indexing import gather
+from nnjit.ops.movement import Iota, broadcast, concat, full, move_axis, reshape, split, unsqueeze
 from nnjit.ops.reduction import reduce
-from nnjit.ops.selection import suppress
+from nnjit.ops.scan import scan
+from nnjit.ops.scatter import positions
+from nnjit.ops.selection import arg_extreme
+
+_OUT = -math.inf
+"""The score of a box that is taken, suppressed or too weak."""
 
 
 @dataclass(frozen=True)
-class SelectDetections(Op):
-    """From boxes [N, 4], their class scores [N, C] and each box's best score [N], the `most` best boxes.
-
-    It gives boxes [1, rows, 4], classes [1, rows], scores [1, rows] and their count [1]. Unused rows are 0.
-    """
-
+class Selection:
     most: int
     classes_per_box: int
     """Each box has this many rows, for its best classes."""
@@ -28,53 +31,6 @@ class SelectDetections(Op):
     """If set, boxes compete only within a class, which keeps this many. Each then has one row."""
     overlap: float
     least_score: float
-    first_class: int = 0
-    """The columns before it, such as a background class, are ignored."""
-    scale: float = 1.0
-    zero_point: int = 0
-    """The scores stay quantised, since few of them are read."""
-
-    def infer(self, boxes: TensorType, scores: TensorType, best: TensorType) -> tuple[TensorType, ...]:
-        fits = scores.rank == 2 and same_shape(boxes.shape, (scores.shape[0], 4))
-        require(fits and same_shape(best.shape, scores.shape[:1]), f"{boxes} do not fit scores {scores}")
-        require(self.most >= 0 and self.classes_per_box > 0, "the numbers of detections must be positive")
-        rows = self.most * self.classes_per_box
-        return tuple(boxes.with_shape(shape) for shape in ((1, rows, 4), (1, rows), (1, rows), (1,)))
-
-    def reference(self, boxes: Array, scores: Array, best: Array) -> tuple[Array, ...]:
-        scores = scores[:, self.first_class :]
-        if self.per_class is None:
-            rows, anchors, classes, count = self._across_classes(boxes, scores, best)
-        else:
-            rows, anchors, classes, count = self._within_classes(
-                boxes, scores, min(self.per_class, self.most)
-            )
-        size, chosen = self.most * self.classes_per_box, self._real(scores[anchors, classes])
-        results = [np.zeros(shape, boxes.dtype) for shape in ((1, size, 4), (1, size), (1, size))]
-        for result, found in zip(results, (boxes[anchors], classes, chosen), strict=True):
-            result[0, rows] = found
-        return (*results, np.array([count], boxes.dtype))
-
-    def _across_classes(self, boxes: Array, scores: Array, best: Array) -> tuple[Array, Array, Array, int]:
-        anchors = self._suppress(boxes, best, self.most)
-        if self.classes_per_box == 1:
-            return np.arange(len(anchors)), anchors, scores[anchors].argmax(1), len(anchors)
-        classes = np.argsort(-self._real(scores[anchors]), kind="stable")[:, : self.classes_per_box]
-        rows = np.arange(len(anchors))[:, None] * self.classes_per_box + np.arange(classes.shape[1])
-        return rows, anchors[:, None], classes, len(anchors)
-
-    def _within_classes(self, boxes: Array, scores: Array, most: int) -> tuple[Array, Array, Array, int]:
-        kept = [self._suppress(boxes, column, most) for column in scores.T]
-        anchors, classes = np.concatenate(kept), np.repeat(np.arange(len(kept)), [*map(len, kept)])
-        order = np.argsort(-self._real(scores[anchors, classes]), kind="stable")[: self.most]
-        return np.arange(len(order)), anchors[order], classes[order], len(order)
-
-    def _suppress(self, boxes: Array, scores: Array, most: int) -> Array:
-        exceeded = np.nextafter(np.float32(self.least_score), np.float32(-np.inf))
-        return np.array(suppress(boxes, self._real(scores), most, self.overlap, float(exceeded)), np.int64)
-
-    def _real(self, scores: Array) -> Array:
-        return np.asarray((scores.astype(np.float32) - self.zero_point) * np.float32(self.scale))
 
 
 def decode_boxes(offsets: Value, anchors: Value) -> Value:
@@ -84,6 +40,76 @@ def decode_boxes(offsets: Value, anchors: Value) -> Value:
     return concat([center - half, center + half], -1)
 
 
-def select_detections(boxes: Value, scores: Value, selection: SelectDetections) -> tuple[Value, ...]:
-    classes = slice_axis(scores, -1, selection.first_class, None)
-    return selection.apply(boxes, scores, reduce("maximum", classes, [-1], keep=False))
+def select_detections(boxes: Value, scores: Value, selection: Selection) -> list[Value]:
+    """From boxes [N, 4] and their class scores [N, C], the best boxes.
+
+    It gives boxes [1, rows, 4], classes [1, rows], scores [1, rows] and their count [1]. Unused rows are 0.
+    """
+    counts = selection.most, selection.classes_per_box, selection.per_class
+    require(all(n is None or n > 0 for n in counts), "the numbers of detections must be positive")
+    rows = selection.most * selection.classes_per_box
+    limits.TRIPS.check(rows, "the selection of boxes")
+    select = _across_classes if selection.per_class is None else _within_classes
+    anchors, classes, chosen, count = select(boxes, scores, selection)
+
+    def padded(x: Value) -> Value:
+        x = where(reshape(chosen > _OUT, (-1, *[1] * (x.rank - 1))), cast(x, boxes.dtype), 0)
+        return unsqueeze(concat([x, full((rows - x.shape[0], *x.shape[1:]), 0, x.dtype)], 0), 0)
+
+    return [*map(padded, (gather(boxes, anchors, 0), classes, chosen)), cast(count, boxes.dtype)]
+
+
+def _across_classes(boxes: Value, scores: Value, selection: Selection) -> list[Value]:
+    """The anchor, the class and the score of each row, and the number of boxes."""
+    best = move_axis(reduce("maximum", scores, [-1]), 0, 1)
+    anchors, best = _suppress(boxes, best, selection.most, selection)
+    candidates = where(best > _OUT, gather(scores, reshape(anchors, [-1]), 0), _OUT)
+    classes, chosen = _take_best(candidates, selection.classes_per_box)
+    columns = broadcast(anchors, classes.shape[::-1]), move_axis(classes, 0, 1), move_axis(chosen, 0, 1)
+    return [*(reshape(column, [-1]) for column in columns), _count(best)]
+
+
+def _within_classes(boxes: Value, scores: Value, selection: Selection) -> list[Value]:
+    each = min(selection.per_class or 1, selection.most)
+    kept = _suppress(boxes, move_axis(scores, 0, 1), each, selection)
+    anchors, candidates = (reshape(move_axis(x, 0, 1), [-1]) for x in kept)
+    places, chosen = (reshape(x, [-1]) for x in _take_best(unsqueeze(candidates, 0), selection.most))
+    return [gather(anchors, places, 0), apply("div", places, each), chosen, _count(chosen)]
+
+
+def _suppress(boxes: Value, scores: Value, count: int, selection: Selection) -> list[Value]:
+    corners = move_axis(boxes, 0, 1)
+    first, second = split(corners, 0, [2, 2])
+    ordered = concat([apply("min", first, second), apply("max", first, second)], 0)
+    return _take_best(where(scores >= selection.least_score, scores, _OUT), count, ordered, selection.overlap)
+
+
+def _take_best(scores: Value, count: int, corners: Value | None = None, overlap: float = 0) -> list[Value]:
+    """The indices and the scores [count, rows] of each row's best. Ties go to the lower index.
+
+    With `corners` [4, columns], a box that is taken also puts out all that it overlaps too much.
+    """
+
+    def step(states: list[Value], _: list[Value], shared: list[Value]) -> tuple[list[Value], list[Value]]:
+        (left,) = states
+        index = arg_extreme("maximum", left, -1)
+        is_out = apply("eq", cast(positions(left.shape, 1), np.int32), cast(unsqueeze(index, 1), np.int32))
+        if shared:
+            is_out = is_out | (_overlaps(unsqueeze(gather(shared[0], index, 1), 2), shared[0]) > overlap)
+        return [where(is_out, _OUT, left)], [index, reduce("maximum", left, [-1], keep=False)]
+
+    return scan(step, [scores], [Iota.of(length=count)], [corners] if corners else [])[1]
+
+
+def _overlaps(first: Value, second: Value) -> Value:
+    """The intersection over union of boxes whose first axis is top, left, bottom and right."""
+    a, b = ([reshape(side, x.shape[1:]) for side in split(x, 0, [1] * 4)] for x in (first, second))
+    height, width = (
+        apply("max", apply("min", a[i + 2], b[i + 2]) - apply("max", a[i], b[i]), 0) for i in (0, 1)
+    )
+    areas = [(x[2] - x[0]) * (x[3] - x[1]) for x in (a, b)]
+    return height * width / (areas[0] + areas[1] - height * width)
+
+
+def _count(scores: Value) -> Value:
+    return reduce("sum", cast(reshape(scores, [-1]) > _OUT, np.int32), [0])

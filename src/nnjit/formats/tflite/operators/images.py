@@ -5,13 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.formats.model import Quantization
 from nnjit.formats.tflite.emitter import Call
 from nnjit.formats.tflite.operators.arguments import sizes
 from nnjit.formats.tflite.quantization import dequantize
 from nnjit.formats.tflite.registry import Domain, builtin, custom
 from nnjit.graph import Dim, Value, same_shape
-from nnjit.ops.detection import SelectDetections, decode_boxes, select_detections
+from nnjit.ops.detection import Selection, decode_boxes, select_detections
 from nnjit.ops.movement import narrow, squeeze
 from nnjit.ops.resize import Sampling, resize
 
@@ -56,15 +55,12 @@ def detection_post_process(
     encodings = dequantize(encodings, node.tensor(0).quantization)
     offsets = narrow(squeeze(encodings, 0), 1, 0, 4) / np.array([y_scale, x_scale, h_scale, w_scale])
     boxes = decode_boxes(offsets, dequantize(anchors, node.tensor(2).quantization))
-    stored = (node.tensor(1).is_quantized and node.tensor(1).quantization) or Quantization(1.0)
-    selection = SelectDetections(
+    scores = narrow(squeeze(scores, 0), 1, scores.shape[2] - num_classes, num_classes)
+    selection = Selection(
         max_detections,
         max_classes_per_detection,
         detections_per_class if use_regular_nms else None,
         nms_iou_threshold,
         nms_score_threshold,
-        int(scores.shape[2]) - num_classes,
-        float(stored.scale),
-        int(stored.zero_point),
     )
-    return list(select_detections(boxes, squeeze(scores, 0), selection))
+    return select_detections(boxes, dequantize(scores, node.tensor(1).quantization), selection)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nnjit.errors import ModelError
-from nnjit.graph import Graph, Origin, TensorType, Value, constant, originating_from
+from nnjit.graph import Graph, TensorType, Value, constant
 from nnjit.ops.elementwise import apply
 
 
@@ -35,23 +35,20 @@ def test_a_result_of_constants_is_a_leaf_that_keeps_its_producer(x):
     assert c.op.name == "mul" and c.array.tolist() == [3, 6]
 
 
-def test_replacing_drops_dead_nodes_and_keeps_their_origins_and_name(x):
-    with originating_from(Origin("first", "Neg")):
-        y = -x
-    with originating_from(Origin("second", "Abs")):
-        z = apply("abs", y)
+def test_rewiring_drops_dead_nodes_and_keeps_the_name(x):
+    z = apply("abs", -x)
     z.name = "z"
     graph = Graph([x], [z, z + z])
-    (added,) = graph.replace(z, apply("abs", x))
+    added, removed = graph.rewire(z, apply("abs", x))
     assert names(graph) == ["abs", "add"]
-    assert [origin.name for origin in added.origins] == ["first", "second"]
+    assert (len(added), len(removed)) == (1, 2)
     assert graph.outputs[0].name == "z"
 
 
 def test_a_replacement_may_read_what_it_replaces(x):
     y = -x
     graph = Graph([x], [y + 1])
-    graph.replace(y, y * 2)
+    graph.rewire(y, y * 2)
     assert names(graph) == ["neg", "mul", "add"]
     assert graph.evaluate([np.float32([1, 2])], {})[0].tolist() == [-1, -3]
 
@@ -69,7 +66,7 @@ def test_depth_is_no_problem(x):
         y = -y
     graph = Graph([x], [y])
     assert graph.evaluate([np.float32([1, 2])], {})[0].tolist() == [1, 2]
-    graph.replace(y, x)
+    graph.rewire(y, x)
     assert names(graph) == []
 
 

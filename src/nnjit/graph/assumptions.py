@@ -77,10 +77,6 @@ class Assumptions:
         following._aliases, following.pinned = dict(self._aliases), dict(self.pinned)
         return following
 
-    @property
-    def has_guesses(self) -> bool:
-        return bool(self._guessed)
-
     def fresh_name(self, stem: str) -> str:
         """A symbol name that is the same in the next import."""
         self._counts[stem] += 1
@@ -134,6 +130,12 @@ class Assumptions:
         value = self.example(dim)
         dims.equal(dim, value)
         return value
+
+    def make_plain(self, dim: Expr) -> None:
+        """Pin the symbols of `dim`, unless the next import has aliases that may do without."""
+        if self.is_settled:
+            for name in sorted(dim.symbols):
+                dims.equal(dims.symbol(name), self.examples[name])
 
     def _guard(self, difference: Dim, relation: Relation) -> None:
         if isinstance(difference, Expr):

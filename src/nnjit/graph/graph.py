@@ -44,19 +44,8 @@ class Graph:
         users = set(value.uses)
         return users.pop() if len(users) == 1 and not self.is_output(value) else None
 
-    def replace(self, old: Value, new: Value) -> list[Node]:
-        """Make all that reads `old` read `new`, and return the nodes that this adds.
-
-        The origins of the nodes that fall away pass to the added ones, or else to `new`'s producer.
-        """
-        added, removed = self.rewire(old, new)
-        inherited = [origin for node in [*reversed(removed), old.producer] if node for origin in node.origins]
-        for heir in added or filter(None, [new.producer]):
-            heir.origins = tuple(dict.fromkeys([*heir.origins, *inherited]))
-        return added
-
     def rewire(self, old: Value, new: Value) -> tuple[list[Node], list[Node]]:
-        """`replace`, but leaving origins to the caller. Returns the added and the removed nodes."""
+        """Make all that reads `old` read `new`. Returns the added and the removed nodes."""
         assert old.dtype == new.dtype and old.rank == new.rank, f"cannot replace {old} by {new}"
         if new is old:
             return [], []

@@ -76,9 +76,9 @@ def test_ctrl_c_ends_a_long_run(long_model):
         net.run(x[:8])
         steps = len(net.profiler.events)
         net.profiler.clear()
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        signal.signal(signal.SIGPROF, signal.default_int_handler)
         try:
+            signal.setitimer(signal.ITIMER_PROF, 0.05)  # CPU time, which a busy machine does not stretch.
             net.run(x)
         except KeyboardInterrupt:
             print(len(net.profiler.events) < steps, np.array_equal(net.run(x[:8])["t16"], expected))

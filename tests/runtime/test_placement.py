@@ -8,6 +8,7 @@ import nnjit
 from nnjit.backends.cpu import CpuCompiler
 from nnjit.plan.backend import CompilingBackend
 from tests.runtime.support import (
+    NONZERO,
     WEIGHTS,
     Device,
     X,
@@ -209,3 +210,8 @@ def test_a_compiler_with_a_memory_of_its_own_needs_no_special_case(make_runtime)
     net = make_runtime(Accelerated).load(layers(), ["accelerated"])
     assert_array_equal(net.run(X)["y"], layers_of(X))
     assert (device.uploads, device.downloads, net.memory["host"].arena_bytes) == (1, 1, 0)
+
+
+def test_a_build_that_waits_for_inputs_still_fails_at_load(rt):
+    with pytest.raises(nnjit.UnsupportedError, match="NonZero 'find'"):
+        rt.load(NONZERO, ["cpu"])

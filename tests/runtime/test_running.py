@@ -205,13 +205,14 @@ def test_a_new_shape_builds_nothing_and_the_maps_stay_bounded(rt, monkeypatch):
 
 def test_sizes_that_depend_on_data(rt, backends):
     net = rt.load(NONZERO, backends)
-    assert {entry.backend for entry in net.placement} == {None}
+    foreseen = net.placement
     for x in 2 * [[1, -1, 3], [0, 0, 0], [5, 6, 7], [-1, 4], [0]]:
         where, doubled = net.run([x]).values()
         assert where.tolist() == [[i for i, n in enumerate(x) if n > 0]]
         assert doubled.tolist() == [[2 * n for n in x if n > 0]]
     assert len(net._engine.variants.linked) == 2, "one for empty results, and one for all others"
     assert {entry.node: entry.backend for entry in net.placement}["find"] == "reference"
+    assert net.placement == foreseen
 
 
 def test_a_small_input_that_picks_a_branch(rt, backends):

@@ -24,6 +24,7 @@ class Custom(Op):
     attributes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     count: int = 1
     types: tuple[TensorType, ...] | None = None
+    is_loop: bool = False
 
     is_deterministic = False
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
+from nnjit import deadline
 from nnjit.errors import BackendError, Error
 from nnjit.graph import Node
 from nnjit.plan.compiler import Compiler, Control, Executable, Launch, Options, Timing
@@ -139,8 +140,8 @@ def failure(activity: str, error: Exception) -> BackendError:
 
 
 def check_deadline(control: Control) -> None:
-    if control.deadline is not None and time.monotonic() >= control.deadline:
-        raise TimeoutError("the run did not finish in time")
+    if control.deadline is not None:
+        deadline.check(control.deadline)
 
 
 class _PluginCode(NamedTuple):

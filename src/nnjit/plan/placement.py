@@ -15,7 +15,7 @@ from nnjit.plan.backend import Backend, blaming
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a node of the model runs. `backend` is `None` while the build waits for the first run."""
+    """Where a node of the model runs. `backend` is `None` if only real inputs can tell."""
 
     node: str
     op: str

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from nnjit.graph import Assumptions, Graph, Guard, Node, Value, dims
+from nnjit.ops.custom import Custom
 from nnjit.plan import placement, progress
 from nnjit.plan.assembly import Assembler, Part
 from nnjit.plan.backend import Backend, Targets, blaming
@@ -125,13 +126,19 @@ def _guards_by_stage(guards: Iterable[Guard], checks: Sequence[Node]) -> list[li
 
 def _slow_fallbacks(choices: Mapping[Node, Choice]) -> tuple[str, ...]:
     slow = {
-        node.name: choice.reason
+        node.name: reason
         for node, choice in choices.items()
-        if choice.backend.name == "reference" and choice.refusals and not node.learns
-        if sum(dims.example(value.size) for value in (*node.inputs, *node.outputs)) >= _HEAVY
+        if choice.backend.name == "reference" and choice.refusals and (reason := _why_slow(node, choice))
     }
     if not slow:
         return ()
-    name, reason = next(iter(slow.items()))
     others = f" and {len(slow) - 1} more" if len(slow) > 1 else ""
-    return (f"the slow 'reference' backend runs the large node {name!r} ({reason}){others}",)
+    return (f"the slow 'reference' backend runs {next(iter(slow.values()))}{others}",)
+
+
+def _why_slow(node: Node, choice: Choice) -> str | None:
+    if isinstance(node.op, Custom) and node.op.is_loop:
+        return f"the loop {node.name!r} (its length or its shapes depend on data)"
+    if not node.learns and sum(dims.example(v.size) for v in (*node.inputs, *node.outputs)) >= _HEAVY:
+        return f"the large node {node.name!r} ({choice.reason})"
+    return None

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnjit.errors import InputError, ModelError
+from nnjit import deadline
+from nnjit.errors import Error, InputError, ModelError
 from nnjit.formats.model import Emitted, Item, Model, TensorInfo
 from nnjit.formats.tracing import Example, Trace, trace
-from nnjit.graph import Array, Assumptions, Guard, NeedsInputs
+from nnjit.graph import Array, Assumptions, Graph, Guard, NeedsInputs
 from nnjit.graph.op import example_contents
 from nnjit.plan import progress
 from nnjit.plan.backend import Targets
+from nnjit.plan.placement import Placement, place, summarize
 from nnjit.plan.plan import Plan
 from nnjit.runtime.request import Family, Pattern, Request, Structure, fits, flat_names, nest
 from nnjit.runtime.source import Description
 
 _GUESSED_SIZE = 96
+_TRIAL_SECONDS = 5.0
+"""Made-up inputs may keep a loop from ending."""
 
 
 class Build(NamedTuple):
@@ -34,11 +39,8 @@ def build(model: Model, request: Request, examples: Sequence[Example], targets: 
     traced = import_graph(model, request, examples)
     graph = traced.graph
     with traced.assumptions.active():
-        if request.debugged is None and any(backend.name != "reference" for backend in targets.backends):
-            from nnjit.optimize import optimize
-
-            progress.report("optimising")
-            optimize(graph)
+        if request.debugged is None:
+            _optimize(graph, targets)
         residents = {graph.inputs[index]: memory for index, memory in request.resident_inputs}
         wanted = dict(request.resident_outputs)
         for name, value in zip(flat_names(request.outputs, traced.structure), graph.outputs, strict=False):
@@ -46,6 +48,25 @@ def build(model: Model, request: Request, examples: Sequence[Example], targets: 
                 residents[value] = wanted[name]
         plan = make_plan(graph, targets, residents)
     return Build(family_of(request, examples), plan, traced.structure)
+
+
+def foresee_placement(
+    model: Model, description: Description, request: Request, targets: Targets
+) -> tuple[Placement, ...] | None:
+    """For a build that waits for real inputs: where inputs of ones would take the nodes. Compiles nothing."""
+    examples = guessed_examples(description)
+    if examples is None:
+        return None
+    filled = [Example(e.dtype, e.shape, e.open_axes, content=np.ones(e.shape, e.dtype)) for e in examples]
+    try:
+        with deadline.imposed(time.monotonic() + _TRIAL_SECONDS):
+            traced = import_graph(model, request, filled)
+        with traced.assumptions.active():
+            _optimize(traced.graph, targets)
+    except (Error, NeedsInputs, TimeoutError):
+        return None  # Ones need not be valid inputs.
+    with traced.assumptions.active():
+        return summarize(place(traced.graph.nodes, targets.backends, targets.hints, {}))
 
 
 def import_graph(model: Model, request: Request, examples: Sequence[Example]) -> Trace:
@@ -104,6 +125,14 @@ def guessed_examples(description: Description, *, blind: bool = False) -> list[E
     labelled: dict[str, int] = {}
     examples = [_guess(info, labelled, blind) for info in description.inputs]
     return examples + [Example(content.dtype, content.shape) for content in description.variables.values()]
+
+
+def _optimize(graph: Graph, targets: Targets) -> None:
+    if any(backend.name != "reference" for backend in targets.backends):
+        from nnjit.optimize import optimize
+
+        progress.report("optimising")
+        optimize(graph)
 
 
 def _is_certain(guard: Guard) -> bool:

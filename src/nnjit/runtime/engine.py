@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nnjit import deadline
 from nnjit.errors import InputError
 from nnjit.plan.backend import Backend, failure
 from nnjit.plan.memory import Allocator
@@ -101,9 +102,10 @@ class Engine:
                 feed.request = feed.request._replace(outputs=tuple(names))
         if timeout is not None and not (isinstance(timeout, int | float | np.number) and timeout >= 0):
             raise InputError(f"timeout must be a number of seconds, 0 or more, got {timeout!r}")
-        supervisor = None if timeout is None else Supervisor(time.monotonic() + timeout)
-        with Admission([buffer._gate for buffer in feed.buffers], threading.get_ident()):
-            outputs = self.run(feed, None, supervisor)[0]
+        end = None if timeout is None else time.monotonic() + float(timeout)
+        gates = [buffer._gate for buffer in feed.buffers]
+        with Admission(gates, threading.get_ident()), deadline.imposed(end):
+            outputs = self.run(feed, None, None if end is None else Supervisor(end))[0]
         return outputs if names is None else {name: outputs[name] for name in names}
 
     def enqueue(

@@ -93,8 +93,8 @@ class Network:
 
     @property
     def placement(self) -> tuple[Placement, ...]:
-        self._engine.gate.check()
-        return reports.placement(self._engine.variants)
+        with Admission([self._engine.gate], get_ident()):
+            return reports.placement(self._engine.variants)
 
     @property
     def edges(self) -> tuple[Edge, ...]:

@@ -85,9 +85,10 @@ def output_shapes(variants: Variants, inputs: Sequence[TensorInfo]) -> dict[str,
 def placement(variants: Variants) -> tuple[Placement, ...]:
     """A node that was folded away counts as part of a node that reads its result."""
     nodes, plan = variants.description.nodes, main_plan(variants)
-    if plan is None:
+    entries = plan.placement if plan else variants.foresee_placement()
+    if entries is None:
         return tuple(Placement(n.name, n.op, None, "the build waits for the first run") for n in nodes)
-    placed = {entry.node: entry for entry in plan.placement}
+    placed = {entry.node: entry for entry in entries}
     read_on: dict[str, str | None] = {}
     for node in reversed(in_dependency_order(nodes)):
         if node.name not in placed:

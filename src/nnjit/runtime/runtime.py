@@ -153,6 +153,8 @@ class Runtime:
                 ) from error
             if prepared:
                 variants.link(*prepared)
+            elif all(backend.name != "reference" for backend in variants.targets.backends):
+                variants.foresee_placement()  # A node that fits nowhere must fail the load, not a run.
             for backend in told:
                 with blaming(f"after_load of backend {backend.name!r}"):
                     backend.after_load(engine.number)

@@ -14,6 +14,7 @@ from nnjit.formats.tracing import Example, input_symbol
 from nnjit.graph import NeedsInputs
 from nnjit.plan import progress
 from nnjit.plan.backend import Targets
+from nnjit.plan.placement import Placement
 from nnjit.runtime import building, host
 from nnjit.runtime.bounded import Bounded
 from nnjit.runtime.building import Build
@@ -38,6 +39,7 @@ class Variants:
         self._shelf = shelf
         self._by_shapes: Bounded[tuple[Request, object], tuple[tuple[Variant, Layout], ...]] = Bounded(64)
         self._warned: set[str] = set()
+        self._foreseen: tuple[Placement, ...] | None = None
         self._after_fork()
         host.reset_after_fork(self)
 
@@ -59,6 +61,17 @@ class Variants:
             return None
         except InputError as error:  # No caller has given an input yet, so a constant is at fault.
             raise ModelError(str(error)) from error
+
+    def foresee_placement(self) -> tuple[Placement, ...] | None:
+        """While the build waits for real inputs. A user's own operators are spared made-up ones."""
+        if self._foreseen is None and not self.source.custom_ops:
+            request = default_request(self.description)
+            try:
+                model = self.source.model()
+                self._foreseen = building.foresee_placement(model, self.description, request, self.targets)
+            finally:
+                self.source.forget_model()
+        return self._foreseen
 
     def link(self, shelved: Shelved, identity: int | None) -> Variant:
         progress.report("linking")

@@ -99,6 +99,17 @@ def test_a_loop_that_never_ends_is_stopped(monkeypatch):
         run(LOOPS["until a condition"][0], {"x": -abs(f(2, 3)), "count": np.array(0)})
 
 
+def test_an_interpreted_loop_warns_and_heeds_the_timeout():
+    net = nnjit.load(LOOPS["until a condition"][0])
+    ending, endless = ({"x": np.full((2, 3), fill, np.float32), "count": 0} for fill in (1, -1))
+    with pytest.raises(TimeoutError):
+        net.run(endless, timeout=0.05)
+    with pytest.warns(nnjit.Warning, match="'reference' backend runs the loop"):
+        net.run(ending)
+    with pytest.raises(TimeoutError):
+        net.run(endless, timeout=0.05)
+
+
 @BACKENDS
 def test_a_loop_fills_a_sequence(backends):
     model = parse(

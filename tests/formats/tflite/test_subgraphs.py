@@ -55,6 +55,17 @@ def test_an_endless_loop_stops_at_the_limit(monkeypatch):
         net.run([reals(2, 3), one(2**30)])
 
 
+@pytest.mark.parametrize("grows", [False, True], ids=["steady", "growing"])
+def test_an_interpreted_loop_warns_and_heeds_the_timeout(grows, monkeypatch):
+    with pytest.warns(nnjit.Warning, match="'reference' backend runs the loop 'WHILE"):
+        net = nnjit.load(loop(None, grows=grows).to_bytes())
+        net.run([reals(2, 3), one(2)])
+    monkeypatch.setattr(limits, "TRIPS", limits.Limit(2**31, "trips"))
+    with pytest.raises(TimeoutError):
+        net.run([reals(2, 3), one(2**30)], timeout=0.05)
+    net.run([reals(2, 3), one(2)])
+
+
 def test_resource_variables_last_from_run_to_run(load):
     writer = accumulator()
     assert_agrees(load(writer), writer, [[reals(3)] for _ in range(3)])

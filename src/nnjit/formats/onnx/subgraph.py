@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from nnjit import deadline
 from nnjit.errors import require
 from nnjit.formats.model import Item
 from nnjit.formats.onnx.syntax import Body
@@ -26,6 +27,8 @@ class Subgraph:
         names, rest = self.body.inputs[: len(inputs)], self.body.inputs[len(inputs) :]
         fits = len(names) == len(inputs) and all(name in self.body.constants for name in rest)
         require(fits, f"its graph takes {len(self.body.inputs)} inputs, got {len(inputs)}")
+        if self.is_run:
+            deadline.check()
         items = self.emit(self.body, {**self.captured, **dict(zip(names, inputs, strict=True))}, self.is_run)
         return [items[name] for name in self.body.outputs]
 

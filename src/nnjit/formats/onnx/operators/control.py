@@ -203,7 +203,7 @@ def _interpreted(
         with Assumptions().active():
             return example_contents(build(bound, values[: len(inputs)]))
 
-    return Custom(name, run, count=outputs).apply(*inputs, *outer)
+    return Custom(name, run, count=outputs, is_loop=name != "If").apply(*inputs, *outer)
 
 
 def _mentions(graph: Subgraph, words: Sequence[str]) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnjit import limits
+from nnjit import deadline, limits
 from nnjit.errors import Error, UnsupportedError, require
 from nnjit.formats.tflite.emitter import Call, Emitter, Tally
 from nnjit.formats.tflite.registry import Domain, builtin
@@ -122,11 +122,12 @@ class _Loop:
             trips = 0
             while evaluate(0, arrays)[0]:
                 limits.TRIPS.check(trips := trips + 1, "the loop")
+                deadline.check()
                 arrays = evaluate(1, arrays)
             return arrays
 
         types = tuple(state.type for state in states) if graphs else None
-        return Custom("WHILE", run, count=len(states), types=types).apply(*states)
+        return Custom("WHILE", run, count=len(states), types=types, is_loop=True).apply(*states)
 
     def _steady_graphs(self, states: Sequence[Value]) -> tuple[Graph, Graph] | None:
         """The condition and the body, if all shapes are fixed and stay the same."""

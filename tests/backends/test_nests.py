@@ -7,8 +7,8 @@ from nnjit.graph import constant, size_tensor
 from nnjit.ops.elementwise import apply, cast, where
 from nnjit.ops.indexing import gather
 from nnjit.ops.maths import EXPANSIONS
-from nnjit.ops.movement import Iota, concat, flip, pad, reshape, slice_axis, transpose
-from nnjit.ops.products import MatMul
+from nnjit.ops.movement import Iota, concat, flip, narrow, pad, reshape, slice_axis, transpose
+from nnjit.ops.products import Attention, MatMul
 from nnjit.ops.reduction import normalize, reduce, softmax
 from nnjit.ops.scan import scan
 
@@ -29,8 +29,8 @@ def test_functions_are_accurate(check, function):
 
 
 def test_power(check):
-    x = np.array([0, 1, -1, 2.5, -2.5, 1e-3, np.inf, np.nan], "f")[:, None]
-    y = np.array([0, 1, 2, 3, -1, -2, 0.5, -1.5, 7], "f")
+    x = np.array([0, 1, -1, 2.5, -2.5, 1e-3, np.inf, np.nan, -np.inf, -0.0, -1.01], "f")[:, None]
+    y = np.array([0, 1, 2, 3, -1, -2, 0.5, -1.5, 7, 63, 64, -65, np.inf, -np.inf, np.nan], "f")
     guarded = check(lambda x, y: apply("pow", x, y), x, y)
     np.testing.assert_allclose(
         guarded.run(x, y)[0], guarded.reference.graph.evaluate([x, y], {})[0], rtol=1e-5
@@ -152,3 +152,50 @@ def test_transposes_with_open_sizes(check, normal, dtype):
     )
     for shape in [(1, 1), (3, 70), (49, 18)]:
         guarded.check(data(*shape), tolerance=0)
+
+
+def test_whole_powers_are_exact(check):
+    x, y = np.arange(-10, 11, dtype="f")[:, None], np.arange(8, dtype="f")
+    check(lambda x, y: [cast(apply("pow", x, y), "int32"), apply("pow", 2, y * 8)], x, y, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32"])
+def test_the_mean_of_integers_does_not_wrap(check, dtype):
+    check(lambda x: reduce("mean", x, [1]), np.full((2, 300), np.iinfo(dtype).max - 1, dtype))
+
+
+def test_reductions_over_one_element_of_a_transposed_tensor(check, normal):
+    def model(x):
+        x = transpose(x, (1, 0, 2))
+        return [softmax(x, 2), normalize(x, [2], 1e-3, centered=False)]
+
+    check(model, normal(40, 50, 1))
+
+
+@pytest.mark.parametrize("rows", [2, 3, 4])
+def test_a_few_rows_of_wide_elements_interleave(check, normal, rows):
+    check(lambda x: transpose(x, (1, 0)), normal(rows, 50).astype("float64"), tolerance=0)
+
+
+def test_an_axis_stretches_whose_size_is_one_by_arithmetic(check, normal):
+    inputs = normal(2, 4), normal(5, 4)
+    check(lambda x, y: slice_axis(x, 0, None, None, 2) + y, *inputs, open_axes=[(0,), ()])
+
+
+def test_products_over_nothing(check, normal):
+    def product(x):
+        return MatMul.of(x, cast(Iota.of(length=x.shape[0] - 1), "f") + np.ones((3, 1), "f"))
+
+    check(lambda q, k, v: Attention.of(q, k, v, scale=1.0), normal(2, 3, 4), normal(2, 0, 4), normal(2, 0, 5))
+    check(product, normal(1, 3), open_axes=(0,), threads=2).check(normal(40, 3))
+
+
+def test_nested_scans_that_span_the_same_steps(check, normal):
+    def row(states, items, shared):
+        return [], [items[0] * 0.5 + shared[0]]
+
+    def step(states, items, shared):
+        return scan(row, [], states, [reshape(narrow(states[0], 0, 2, 1), [4])])[1], []
+
+    guarded = check(lambda h, x: scan(step, [h], [x])[0], normal(3, 4), normal(5), open_axes=[(), (0,)])
+    guarded.check(normal(3, 4), normal(20))

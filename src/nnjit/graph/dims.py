@@ -23,6 +23,7 @@ class Oracle(Protocol):
 
     def decide(self, difference: Expr, relation: Relation) -> bool: ...
     def pin(self, dim: Expr) -> int: ...
+    def make_plain(self, dim: Expr) -> None: ...
     def example(self, dim: Dim) -> int: ...
 
 
@@ -140,6 +141,14 @@ def equal(a: Dim, b: Dim) -> bool:
     """Whether two sizes are equal in this build; adds a guard unless that is plain from their form."""
     difference = a - b
     return oracle.get().decide(difference, "==") if isinstance(difference, Expr) else difference == 0
+
+
+def stretches(dim: Dim) -> bool:
+    """Whether a size is 1. If so, it will be a plain 1 in the settled graph, where passes go by form."""
+    is_one = equal(dim, 1)
+    if is_one and isinstance(dim, Expr):
+        oracle.get().make_plain(dim)
+    return is_one
 
 
 def example(dim: Dim) -> int:

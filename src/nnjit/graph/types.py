@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.graph.dims import Dim, Shape, equal, evaluate, product, symbol, symbols_in
+from nnjit.graph.dims import Dim, Shape, equal, evaluate, product, stretches, symbol, symbols_in
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
@@ -82,10 +82,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
                 result[axis] = size
             elif equal(size, known):
                 result[axis] = min(known, size, key=lambda dim: (not isinstance(dim, int), len(str(dim))))
-            elif equal(known, 1):
+            elif stretches(known):
                 result[axis] = size
             else:
-                require(equal(size, 1), f"cannot broadcast {' with '.join(str(list(s)) for s in shapes)}")
+                require(stretches(size), f"cannot broadcast {' with '.join(str(list(s)) for s in shapes)}")
     return tuple(result)
 
 

@@ -106,11 +106,23 @@ def softplus(x: Term) -> Term:
 
 
 def power(x: Term, y: Term) -> Term:
-    """The relative error grows with the result's exponent, to about 1e-5 at the ends of the range."""
-    size = exp(y * log(call("abs", x)))
-    is_whole, half = call("eq", call("floor", y), y), y * 0.5
-    negative = _where(is_whole, _where(call("eq", call("floor", half), half), size, -size), math.nan)
-    return _where(call("eq", y, 0) | call("eq", x, 1), 1.0, _where(x < 0, negative, size))
+    """The relative error grows with the result's exponent, to about 1e-5 at the ends of the range.
+
+    Small whole exponents multiply, so that 2^10 is exact and survives a conversion to an integer.
+    """
+    base = call("abs", x)
+    size = _where(call("eq", x, 1) | (call("eq", x, -1) & call("eq", y, y)), 1.0, exp(y * log(base)))
+    fractional = _where((x < 0) & (x > -math.inf), math.nan, size)
+    if y.function == "literal" and not y.value.is_integer() and math.isfinite(y.value):
+        return fractional
+    product, rest = literal(1, x.dtype), call("abs", y)
+    for bit in (32, 16, 8, 4, 2, 1):
+        product = product * product * _where(rest >= bit, base, 1.0)
+        rest = _where(rest >= bit, rest - bit, rest)
+    size = _where(call("eq", rest, 0), _where(y < 0, 1 / product, product), size)
+    is_negative, half = x.bitcast(np.int32) < 0, y * 0.5
+    whole = _where(is_negative & call("ne", call("floor", half), half), -size, size)
+    return _where(call("eq", call("floor", y), y), whole, fractional)
 
 
 def sin(x: Term, quarter_turns: int = 0) -> Term:

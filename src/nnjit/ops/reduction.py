@@ -40,6 +40,8 @@ class Reduce(AlongAxes):
     function: str
 
     def term(self, x: Term) -> Term:
+        if self.function == "mean" and x.dtype.kind in "iu" and x.dtype.itemsize < 8:
+            return call("mean", x.cast(np.int64)).cast(x.dtype)  # Neither the sum nor the count may wrap.
         return call(self.function, x)
 
     def reference(self, x: Array) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -222,7 +223,8 @@ class Lowering(ABC):
         self._lower_graph(scan.body, [*inputs, *given[end:]], outputs)
         last, self._copies = len(self._steps) - 1, copies
         if last >= first:
-            self._repeats.append(Repeat(first, last, counter, length))
+            # Before the inner ones, which may span the very same steps.
+            self._repeats.insert(0, Repeat(first, last, counter, length))
         for storage in older | {x.storage for x in results}:
             if (life := self._temporaries.get(storage)) and life.last >= first:
                 self._temporaries[storage] = replace(life, first=min(life.first, first), last=last)
@@ -241,7 +243,8 @@ def _places(node: Node, whole: View) -> list[View]:
     """The part of `whole` that each input of a Concat fills; for a Pad, the inside and then the borders."""
     if isinstance(node.op, Concat):
         sizes = [value.shape[node.op.axis] for value in node.inputs]
-        return [whole.narrow(node.op.axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+        starts = accumulate(sizes, initial=0)
+        return [whole.narrow(node.op.axis, *part) for part in zip(starts, sizes, strict=False)]
     assert isinstance(node.op, Pad)
     borders = []
     for axis, (size, (before, after)) in enumerate(zip(node.inputs[0].shape, node.op.pads, strict=True)):

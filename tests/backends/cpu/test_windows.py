@@ -66,3 +66,10 @@ def test_tiling_and_threads_change_no_bit(check, block, normal, monkeypatch, ban
 
     monkeypatch.setattr(Estimate, "tiling", property(forced))
     np.testing.assert_array_equal(check(block, x, threads=3).run(x)[0], wanted)
+
+
+@pytest.mark.parametrize("window", [[(1, 1), (2, 2)], [(1, 3), None, None, [(0, 2), (1, 1)]]])
+def test_ragged_bands_before_a_window_one_row_high(check, conv, normal, monkeypatch, window):
+    monkeypatch.setattr(Estimate, "tiling", Tiling(12, None, None))
+    first, second = conv(32, 64, (1, 1)), conv(64, 64, *window, groups=64)
+    assert ">" in check(lambda x: second(first(x)), normal(1, 51, 49, 32)).program.steps[0].label

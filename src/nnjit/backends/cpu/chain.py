@@ -167,7 +167,10 @@ class _Task:
 
     def _rows_form(self, level: int) -> tuple[int, int] | None:
         """(m, r) if every band of this level has a multiple of m rows, or r more than one."""
-        keeps_rows = all(link.stage.source_rows(0, 1) == (0, 1) for link in self.chain.links[level:])
+        keeps_rows = all(
+            link.stage.source_rows(0, 2) == (0, 2) and link.stage.window.pads[0] == (0, 0)
+            for link in self.chain.links[level:]
+        )
         if not (keeps_rows and isinstance(self.height, int) and isinstance(self.task_rows, int)):
             return None
         unit = math.gcd(self.tiling.band or 0, 0 if self.tiling.task_rows is None else self.task_rows)

@@ -40,7 +40,7 @@ class Dense(Stage):
                 self.cycles_per_pixel / _TILE_GAIN,
                 2 * self.arithmetic.lanes,
             )
-        self._width, self._resident = dims.example(weights.width), machine.caches.l2 // 4
+        self._width, self._resident = max(1, dims.example(weights.width)), machine.caches.l2 // 4
 
     def reads_in_place(self, source: View) -> bool:
         is_near = source.has_dense_rows or self.keeps_planes(source)

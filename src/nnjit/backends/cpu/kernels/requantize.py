@@ -17,11 +17,9 @@ def shorten(term: Term) -> Term:
 def _skip_narrowing(term: Term) -> Term:
     """A value that is widened again at once need not be narrowed, if it fits."""
     if term.function == "cast" and _parts(term.args[0]):
-        return (
-            term.args[0].args[0].cast(term.dtype)
-            if term.dtype.itemsize > term.args[0].dtype.itemsize
-            else term
-        )
+        narrow = term.args[0]
+        if term.dtype.itemsize > narrow.dtype.itemsize and (term.dtype.kind, narrow.dtype.kind) != ("u", "i"):
+            return narrow.args[0].cast(term.dtype)
     return term
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import time
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends.cpu.threads import layout
-from nnjit.backends.cpu.threads.layout import Run
+from nnjit.backends.cpu.threads.layout import Entry, Run
 from nnjit.backends.cpu.threads.pool import Pool, aligned_words, walker_library
 from nnjit.codegen.llvm import Library
 from nnjit.errors import InputError
@@ -40,18 +41,13 @@ class CpuExecutable:
 class CpuSchedule:
     def __init__(self, executable: CpuExecutable, sizes: Mapping[str, int], offsets: Sequence[int]) -> None:
         self._executable, self._offsets = executable, offsets
-        self._arguments: list[int] = []
-        self._entries: list[tuple[int, int, int, int]] = []
-        self._steps: list[int] = []  # of each entry
+        self._arguments: list[Array] = []  # which the table points into
         self._scratch_each = 0
         program = executable.program
-        self._add_steps(
-            0, len(program.steps), sorted(program.repeats, key=lambda r: (r.first, -r.last)), sizes
-        )
-        self._argument_table = np.array(self._arguments, np.int64)
-        self._table = np.array(self._entries, np.int64).reshape(-1, 4)
-        self._table[:, 1] = self._argument_table.ctypes.data + 8 * self._table[:, 1]
-        widest = max((end - first for _, _, first, end in self._entries), default=1)
+        repeats = sorted(program.repeats, key=lambda r: (r.first, -r.last))
+        entries = self._entries(range(len(program.steps)), repeats, sizes, ())
+        self._table, self._steps = entries[:, : Entry.SIZE].copy(), entries[:, Entry.SIZE].tolist()
+        widest = int((self._table[:, Entry.END] - self._table[:, Entry.FIRST]).max(initial=1))
         self._threads = min(executable.threads, widest, layout.MOST_WORKERS + 1)
         # A page and a line apart, threads share no line, and no prefetcher strays into another's memory.
         self._scratch_each += 4160 * bool(self._scratch_each)
@@ -111,17 +107,34 @@ class CpuSchedule:
 
     def _timings(self, stamps: Array) -> list[Timing]:
         timings: list[Timing] = []
-        for step, (_, _, first_task, _), (start, end) in zip(
-            self._steps, self._entries, stamps.tolist(), strict=True
-        ):
+        first_tasks = self._table[:, Entry.FIRST].tolist()
+        for step, first_task, (start, end) in zip(self._steps, first_tasks, stamps.tolist(), strict=True):
             if end:
                 start = timings.pop().start if first_task else start
                 timings.append(Timing(step, start, end - start))
         return timings
 
-    def _add_steps(self, first: int, end: int, repeats: Sequence[Repeat], sizes: Mapping[str, int]) -> None:
-        """`repeats` are those within the range, outer ones first."""
-        known: dict[Dim, int] = {}
+    def _entries(
+        self, steps: range, repeats: Sequence[Repeat], sizes: Mapping[str, Any], rounds: tuple[int, ...]
+    ) -> Array:
+        """[*rounds, entries, an entry's words and its step]. `repeats` are those within, outer ones first.
+
+        `rounds` are the counts of the repeats around. Their counters are arrays, so all rounds come at once.
+        """
+        parts, index = [], steps.start
+        for position, repeat in enumerate(repeats):
+            if repeat.first >= index:
+                parts.append(self._plain_entries(range(index, repeat.first), sizes, rounds))
+                count, index = dims.evaluate(repeat.count, sizes), repeat.last + 1
+                inner = [r for r in repeats[position + 1 :] if r.last < index]
+                counted = {name: n[..., None] if np.ndim(n) else n for name, n in sizes.items()}
+                counted[repeat.counter] = np.arange(count)
+                body = self._entries(range(repeat.first, index), inner, counted, (*rounds, count))
+                parts.append(body.reshape(*rounds, count * body.shape[-2], body.shape[-1]))
+        return np.concatenate([*parts, self._plain_entries(range(index, steps.stop), sizes, rounds)], -2)
+
+    def _plain_entries(self, steps: range, sizes: Mapping[str, Any], rounds: tuple[int, ...]) -> Array:
+        known: dict[Dim, Any] = {}
 
         def value(dim: Dim) -> Any:
             if isinstance(dim, int):
@@ -130,28 +143,29 @@ class CpuSchedule:
                 known[dim] = dims.evaluate(dim, sizes)
             return known[dim]
 
-        index = first
-        while index < end:
-            if repeat := next((r for r in repeats if r.first == index), None):
-                inner = [r for r in repeats if r is not repeat and r.first >= index and r.last <= repeat.last]
-                for count in range(value(repeat.count)):
-                    self._add_steps(index, repeat.last + 1, inner, {**sizes, repeat.counter: count})
-                index = repeat.last + 1
-                continue
+        words: list[Any] = []
+        rows = []
+        for index in steps:
             step = self._executable.program.steps[index]
-            self._arguments += map(value, reversed(step.sizes))
-            start, tasks = len(self._arguments), value(step.tasks)
+            words += map(value, reversed(step.sizes))
+            start, tasks = 8 * len(words), value(step.tasks)
             for address in step.addresses:
                 base, offset = self._locate(address)
-                self._arguments += base, offset + value(address.offset)
+                words += base, offset + value(address.offset)
             assert self._executable.library
             function = self._executable.library.addresses[step.kernel]
             at_once = max(self._executable.threads, -(-tasks // (value(step.flops) // _FLOPS_PER_ENTRY + 1)))
-            for task in range(0, tasks, at_once):
-                self._entries.append((function, start, task, min(task + at_once, tasks)))
-                self._steps.append(index)
+            rows += [(function, start, n, min(n + at_once, tasks), index) for n in range(0, tasks, at_once)]
             self._scratch_each = max(self._scratch_each, value(step.scratch))
-            index += 1
+
+        arguments = np.empty((*rounds, len(words)), np.int64)
+        for column, word in enumerate(words) if rounds else [(slice(None), words)]:
+            arguments[..., column] = word
+        self._arguments.append(arguments)
+        entries = np.tile(np.array(rows, np.int64).reshape(-1, Entry.SIZE + 1), (*rounds, 1, 1))
+        each_round = np.arange(math.prod(rounds)).reshape(*rounds, 1) * (8 * len(words))
+        entries[..., Entry.ARGUMENTS] += arguments.ctypes.data + each_round
+        return entries
 
     def _locate(self, address: Address) -> tuple[int, int]:
         if address.space == "temporary":

@@ -24,6 +24,7 @@ RANK = Limit(32, "axes")
 TENSOR_BYTES = Limit(2**35, "bytes in one tensor")
 FOLDED_BYTES = Limit(2**31, "bytes in one computed constant")
 """For a constant that is far larger than the data that it comes from, such as a fill or sparse weights."""
+PADDING_BYTES = Limit(2**30, "bytes of padding around one picture")
 UNPACKED_BYTES = Limit(2**32, "bytes of unpacked package entries")
 MANIFEST_BYTES = Limit(2**20, "bytes in a package's manifest or configuration")
 TRIPS = Limit(100_000, "trips of a loop that its data controls")

@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 
+from nnjit.errors import UnsupportedError
+from nnjit.graph import Graph, TensorType, Value
 from nnjit.ops.elementwise import cast, relu
 from nnjit.ops.movement import broadcast, concat, pad
 from nnjit.ops.products import MatMul
-from nnjit.ops.windows import Pool, Window, conv_transpose
+from nnjit.ops.windows import Conv, Pool, Window, conv_transpose
+from nnjit.optimize import optimize
 from tests.optimize.support import conv, dequantize, optimized, pool, weights
 
 IMAGE = ("n", 4, 4, 4)
@@ -97,3 +100,29 @@ def test_a_repeated_context_is_convolved_once_if_no_padding_meets_it(kernel, con
 def test_large_overlapping_pools_separate(window, pools, function):
     result = optimized(lambda x: Pool.of(x, window=window, function=function), ("n", 8, 8, 3))
     assert result.kinds == {"Pool": pools}
+
+
+@pytest.mark.parametrize(
+    ("window", "left"),
+    [
+        (Window.of([3, 3], None, [4, 3], [(4, 4), (3, 3)]), (1, 3)),
+        (Window.of([11, 9], [1, 3], None, [(5, 5), (6, 2)]), (7, 6)),
+        (Window.of([2, 3], None, [10, 1], [(5, 5), (9, 0)]), (2, 3)),
+    ],
+)
+def test_taps_that_meet_only_padding_go(window, left):
+    convolved = optimized(lambda x: Conv.of(x, weights(*window.kernel, 4, 5), window=window), IMAGE)
+    pooled = optimized(lambda x: Pool.of(x, window=window, function="maximum"), IMAGE)
+    assert convolved.only(Conv).op.window.kernel == left
+    assert np.prod([n.op.window.kernel for n in pooled.nodes], 0).tolist() == list(left)
+
+
+def test_absurd_padding_is_refused_unless_it_can_be_dropped():
+    def graph(taps):
+        x, window = Value(TensorType(np.dtype("f"), (1, 8, 8, 4))), Window.of([1, taps], None, [1, 2**24])
+        return Graph([x], [Conv.of(x, weights(1, taps, 1, 4), window=window.same((8, 8)), groups=4)])
+
+    optimize(odd := graph(3))
+    assert not odd.nodes[0].op.window.is_padded
+    with pytest.raises(UnsupportedError, match="bytes of padding"):
+        optimize(graph(4))

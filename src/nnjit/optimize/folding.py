@@ -7,10 +7,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnjit.graph import Graph, Node, Value, is_float
+from nnjit import limits
+from nnjit.graph import Graph, Node, Value, dims, is_float
 from nnjit.ops.elementwise import Map
 from nnjit.ops.functions import extremes
-from nnjit.ops.movement import Concat, Pad, Reshape, Transpose, broadcast, concat, reshape, split, transpose
+from nnjit.ops.movement import (
+    Concat,
+    Pad,
+    Reshape,
+    Transpose,
+    broadcast,
+    concat,
+    narrow,
+    reshape,
+    split,
+    transpose,
+)
 from nnjit.ops.products import MatMul
 from nnjit.ops.windows import Conv, Pool, Window
 from nnjit.optimize.driver import Declined, Outcome, rule
@@ -76,6 +88,37 @@ def fold_pad_into_window(graph: Graph, node: Node, op: Conv | Pool) -> Outcome:
         return Declined("it pads the batch or the channels")
     pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(op.window.pads, space, strict=True))
     return replace(op, window=replace(op.window, pads=pads)).apply(pad.inputs[0], *node.inputs[1:])[0]
+
+
+@rule(Conv, Pool)
+def drop_taps_in_padding(graph: Graph, node: Node, op: Conv | Pool) -> Outcome:
+    """The outer taps of a window that is larger than its input never meet it, and add nothing."""
+    (x, *weights), window = node.inputs, op.window
+    kernel, pads = list(window.kernel), list(window.pads)
+    for axis, (size, (before, after)) in enumerate(zip(x.shape[1:-1], window.pads, strict=True)):
+        gap, stride, count = window.dilations[axis], window.strides[axis], node.output.shape[axis + 1]
+        if dims.symbols_in([size, before, after]) or (isinstance(op, Conv) and op.fill):
+            continue
+        first = max(0, min(dims.ceil_div(before - (count - 1) * stride, gap), before // gap))
+        end = min(kernel[axis], max((before + size - 1) // gap + 1, kernel[axis] - after // gap))
+        if first < end:
+            pads[axis] = before - first * gap, after - (kernel[axis] - end) * gap
+            kernel[axis] = int(end - first)
+            weights = [narrow(w, axis, first, end - first) for w in weights]
+    if tuple(kernel) == window.kernel:
+        return None
+    gaps = [1 if taps == 1 else gap for taps, gap in zip(kernel, window.dilations, strict=True)]
+    return replace(op, window=Window.of(kernel, window.strides, gaps, pads)).apply(x, *weights)[0]
+
+
+def check_padding(graph: Graph) -> None:
+    """Kernels write the padding out, so a tiny model could otherwise ask for all memory."""
+    for node in graph.nodes:
+        if isinstance(node.op, Conv | Pool):
+            x = node.inputs[0]
+            padded = (n + sum(pair) for n, pair in zip(x.shape[1:-1], node.op.window.pads, strict=True))
+            cells = (dims.product(padded) - dims.product(x.shape[1:-1])) * x.shape[-1]
+            limits.PADDING_BYTES.check(dims.example(cells) * x.dtype.itemsize, f"node {node.name!r}")
 
 
 @rule(Pool)

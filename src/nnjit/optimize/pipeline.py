@@ -32,8 +32,8 @@ def optimize(graph: Graph) -> list[Refusal]:
     def simplify(*rules: Rule) -> list[Refusal]:
         return rewrite(graph, [fold_constants, duplicate_merger(), *views.RULES, *arithmetic.RULES, *rules])
 
-    return [
-        *rewrite(graph, [lowering.spell_out]),
+    refusals = [
+        *rewrite(graph, [lowering.spell_out, folding.drop_taps_in_padding]),
         *_in_bodies(graph, optimize),
         # Patterns need to know every reader of a value, so the duplicates go first.
         *simplify(*patterns.RULES),
@@ -42,6 +42,8 @@ def optimize(graph: Graph) -> list[Refusal]:
         *simplify(*quantized.RULES, *integer.RULES, look_up_in_table, *hoisting.RULES, *folding.RULES),
         *rewrite(graph, [merge_siblings]),
     ]
+    folding.check_padding(graph)
+    return refusals
 
 
 def fuse(graph: Graph) -> list[Refusal]:

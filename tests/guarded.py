@@ -9,6 +9,7 @@ import numpy as np
 from nnjit.formats.model import Emitted
 from nnjit.formats.tracing import Example, input_symbol, trace
 from nnjit.graph import dims, is_float
+from nnjit.optimize import optimize
 from nnjit.plan.compiler import Options
 from nnjit.plan.memory import HOST, Memory
 
@@ -43,10 +44,30 @@ def placed(memory, arrays):
         array[:] = whole[FENCE:-FENCE]
 
 
+def run_fenced(executable, program, memory, sizes, inputs, types, control=None):
+    """The outputs, whose (dtype, shape) are in `types`."""
+    lengths = [dims.evaluate(temporary.nbytes, sizes) for temporary in program.temporaries]
+    *offsets, total = np.cumsum([0, *(-(-n // 64) * 64 + FENCE for n in lengths)]).tolist()
+    schedule = executable.schedule(sizes, offsets)
+    needs = [x.nbytes for x in inputs] + [int(np.prod(shape)) * dtype.itemsize for dtype, shape in types]
+    fences, (arena, scratch, *tensors) = zip(*map(fenced, [total, schedule.scratch, *needs]), strict=True)
+    for tensor, x in zip(tensors, inputs, strict=False):
+        tensor[:] = np.frombuffer(x.tobytes(), np.uint8)
+
+    with placed(memory, [arena, scratch, *tensors]) as addresses:
+        schedule.launcher(*addresses[:2])(addresses[2:], control)
+
+    gaps = [arena[offset + n : offset + n + FENCE] for offset, n in zip(offsets, lengths, strict=True)]
+    assert all((fence == POISON).all() for fence in (*fences, *gaps)), "a kernel wrote outside its buffer"
+    assert all(t.tobytes() == x.tobytes() for t, x in zip(tensors, inputs, strict=False))
+    results = zip(tensors[len(inputs) :], types, strict=True)
+    return [tensor.view(dtype).reshape(shape).copy() for tensor, (dtype, shape) in results]
+
+
 class Guarded:
     """`function` maps values to a value or a list of them. With `open_axes`, it serves other sizes too."""
 
-    def __init__(self, compiler, function, *inputs, open_axes=(), threads=1, precision=None):
+    def __init__(self, compiler, function, *inputs, open_axes=(), threads=1, precision=None, optimized=False):
         def emit(values):
             results = function(*values.values())
             return Emitted({"results": results if isinstance(results, list) else [results]})
@@ -55,33 +76,24 @@ class Guarded:
         examples = {str(i): Example(x.dtype, x.shape, frozenset(axes[i])) for i, x in enumerate(inputs)}
         self.reference, traced = (trace(emit, examples, ["results"]) for _ in range(2))
         with traced.assumptions.active():
+            if optimized:
+                optimize(traced.graph)
             refusals = [reason for node in traced.graph.nodes if (reason := compiler.why_not(node))]
             assert not refusals
             self.program = compiler.compile(traced.graph, Options(threads, precision))
         self.memory = getattr(compiler, "memories", [Memory()])[0]
+        self._run = getattr(compiler, "run_fenced", run_fenced)
         self.guards = traced.assumptions.guards
         self.executable = compiler.link(self.program, Options(threads, precision))
 
+    def serves(self, *inputs):
+        return all(guard.holds(self._sizes(inputs)) for guard in self.guards)
+
     def run(self, *inputs, control=None):
+        assert self.serves(*inputs)
         sizes = self._sizes(inputs)
-        assert all(guard.holds(sizes) for guard in self.guards)
-        lengths = [dims.evaluate(temporary.nbytes, sizes) for temporary in self.program.temporaries]
-        *offsets, total = np.cumsum([0, *(-(-n // 64) * 64 + FENCE for n in lengths)]).tolist()
-        schedule = self.executable.schedule(sizes, offsets)
         types = [(value.dtype, value.type.resolve(sizes)) for value in self.reference.graph.outputs]
-        needs = [x.nbytes for x in inputs] + [int(np.prod(shape)) * dtype.itemsize for dtype, shape in types]
-        fences, (arena, scratch, *tensors) = zip(*map(fenced, [total, schedule.scratch, *needs]), strict=True)
-        for tensor, x in zip(tensors, inputs, strict=False):
-            tensor[:] = np.frombuffer(x.tobytes(), np.uint8)
-
-        with placed(self.memory, [arena, scratch, *tensors]) as addresses:
-            schedule.launcher(*addresses[:2])(addresses[2:], control)
-
-        gaps = [arena[offset + n : offset + n + FENCE] for offset, n in zip(offsets, lengths, strict=True)]
-        assert all((fence == POISON).all() for fence in (*fences, *gaps)), "a kernel wrote outside its buffer"
-        assert all(t.tobytes() == x.tobytes() for t, x in zip(tensors, inputs, strict=False))
-        results = zip(tensors[len(inputs) :], types, strict=True)
-        return [tensor.view(dtype).reshape(shape).copy() for tensor, (dtype, shape) in results]
+        return self._run(self.executable, self.program, self.memory, sizes, inputs, types, control)
 
     def check(self, *inputs, tolerance=1e-5):
         """Floats may be off by `tolerance` of the largest result; all else must be exact."""

@@ -16,7 +16,7 @@ from nnjit.errors import (
 from nnjit.formats.model import Quantization, TensorInfo
 from nnjit.plan.backend import BACKEND_API, Backend
 from nnjit.plan.memory import Memory, empty
-from nnjit.runtime.buffer import Buffer
+from nnjit.runtime.boundary.buffer import Buffer
 from nnjit.runtime.network import Network
 from nnjit.runtime.runtime import Runtime, load
 

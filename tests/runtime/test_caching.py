@@ -31,7 +31,7 @@ def entries(cache_dir):
 
 def forbid_building(monkeypatch):
     monkeypatch.delattr("nnjit.formats.detect.open_model")
-    monkeypatch.delattr("nnjit.runtime.building.build")
+    monkeypatch.delattr("nnjit.runtime.variants.building.build")
 
 
 def test_a_warm_load_parses_and_builds_nothing(rt, monkeypatch):
@@ -86,13 +86,13 @@ def test_the_target_and_the_source_are_part_of_the_key(make_runtime, monkeypatch
     make_runtime().load(affine())
     monkeypatch.setattr("nnjit.backends.cpu.CpuCompiler.fingerprint", "another processor")
     assert [make_runtime().load(affine()).cached for _ in range(2)] == [False, True]
-    monkeypatch.setattr("nnjit.runtime.source._own_digest", lambda: "another version")
+    monkeypatch.setattr("nnjit.runtime.loading.source._own_digest", lambda: "another version")
     assert not make_runtime().load(affine()).cached
 
 
 @pytest.mark.parametrize("is_external", [False, True], ids=["one file", "external data"])
 def test_a_file_that_changes_in_place_is_a_miss(rt, tmp_path, monkeypatch, is_external):
-    monkeypatch.setattr("nnjit.runtime.snapshot._SETTLED_AFTER_NS", 20_000_000)
+    monkeypatch.setattr("nnjit.runtime.loading.snapshot._SETTLED_AFTER_NS", 20_000_000)
     path = tmp_path / "model.onnx"
     onnx.save(
         onnx.load_from_string(layers()),
@@ -105,7 +105,7 @@ def test_a_file_that_changes_in_place_is_a_miss(rt, tmp_path, monkeypatch, is_ex
     time.sleep(0.03)
     rt.load(path)
     with monkeypatch.context() as patch:
-        patch.delattr("nnjit.runtime.snapshot.digest_of")
+        patch.delattr("nnjit.runtime.loading.snapshot.digest_of")
         assert rt.load(path).cached, "a known file is not hashed again"
     status = changed.stat()
     changed.write_bytes(changed.read_bytes().replace(WEIGHTS.tobytes(), (2 * WEIGHTS).tobytes()))
@@ -148,7 +148,7 @@ def test_a_large_model_leaves_no_copy_on_the_heap(rt):
     "damage", [lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b[: len(b) // 2]], ids=["flipped", "cut"]
 )
 def test_damage_to_any_entry_is_a_miss(rt, cache_dir, tmp_path, monkeypatch, damage):
-    monkeypatch.setattr("nnjit.runtime.snapshot._SETTLED_AFTER_NS", 0)
+    monkeypatch.setattr("nnjit.runtime.loading.snapshot._SETTLED_AFTER_NS", 0)
     (path := tmp_path / "model.onnx").write_bytes(affine())
     rt.load(path)
     for entry in entries(cache_dir):

@@ -78,7 +78,7 @@ def test_threads_and_precision_reach_the_backend(make_runtime):
 
 def test_fixed_shapes_compile_all_at_load(rt, monkeypatch):
     net = rt.load(affine("n, m"), shapes={"x": (2, 3)})
-    monkeypatch.delattr("nnjit.runtime.building.build")
+    monkeypatch.delattr("nnjit.runtime.variants.building.build")
     assert (net.inputs[0].shape, net.outputs[0].shape) == ((2, 3), (2, 3))
     assert_array_equal(net.run(np.ones((2, 3)))["y"], np.full((2, 3), 3))
     with pytest.raises(nnjit.InputError, match=r"must be float32\[2, 3\]"):

@@ -195,7 +195,7 @@ def test_sizes_that_disagree_are_the_callers_fault(rt, backends):
 
 def test_a_new_shape_builds_nothing_and_the_maps_stay_bounded(rt, monkeypatch):
     net = rt.load(layers())
-    monkeypatch.delattr("nnjit.runtime.building.build")
+    monkeypatch.delattr("nnjit.runtime.variants.building.build")
     for rows in [*range(1, 100), 1]:
         x = np.repeat(X, rows, 0)
         assert_array_equal(net.run(x)["y"], layers_of(x))
@@ -279,7 +279,7 @@ def test_any_tensor_can_be_an_output(rt, backends):
 
 def test_some_of_the_outputs_need_no_build(rt, monkeypatch):
     net = rt.load(PAIR, ["reference"])
-    monkeypatch.delattr("nnjit.runtime.building.build")
+    monkeypatch.delattr("nnjit.runtime.variants.building.build")
     assert list(net.run([[1], [2]], outputs=["difference"])) == ["difference"]
 
 

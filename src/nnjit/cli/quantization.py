@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from nnjit import Network
 from nnjit.graph import Array
-from nnjit.runtime import building
-from nnjit.runtime.feeding import default_request
+from nnjit.runtime.boundary.feeding import default_request
+from nnjit.runtime.variants import building
 
 _QUANTIZED_OPERATORS = ("quantize", "qlinear", "integer", "qgemm", "nbits")
 

@@ -13,7 +13,7 @@ from nnjit.measure.engines import Arrays
 
 if TYPE_CHECKING:
     from nnjit.backends.cpu.limits import Limits
-    from nnjit.runtime.timeline import Event
+    from nnjit.runtime.watching.timeline import Event
 
 _MOST_RUNS = 100
 

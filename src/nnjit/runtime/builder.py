@@ -13,9 +13,9 @@ from nnjit.formats import detect
 from nnjit.formats.model import Quantization
 from nnjit.formats.tracing import Example, trace
 from nnjit.graph import Array, DType, NeedsInputs
-from nnjit.runtime.bindings import as_quantization
-from nnjit.runtime.loading import LoadOptions
-from nnjit.runtime.request import Pattern
+from nnjit.runtime.boundary.bindings import as_quantization
+from nnjit.runtime.loading.options import LoadOptions
+from nnjit.runtime.variants.request import Pattern
 
 if TYPE_CHECKING:
     import onnx

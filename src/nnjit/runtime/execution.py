@@ -8,15 +8,15 @@ from threading import TIMEOUT_MAX, Lock, RLock, get_ident
 from typing import TYPE_CHECKING, Any, Self
 
 from nnjit.errors import StateError
-from nnjit.runtime import host
-from nnjit.runtime.bindings import ArrayLayout, Key, Transfer
-from nnjit.runtime.engine import Outputs
-from nnjit.runtime.feeding import Feed
-from nnjit.runtime.gate import Admission, Gate
-from nnjit.runtime.ports import Copies, Ports
-from nnjit.runtime.request import Pattern, Request
-from nnjit.runtime.supervision import Supervisor
-from nnjit.runtime.variant import Variant
+from nnjit.runtime.boundary.bindings import ArrayLayout, Key, Transfer
+from nnjit.runtime.boundary.feeding import Feed
+from nnjit.runtime.boundary.ports import Copies, Ports
+from nnjit.runtime.process import host
+from nnjit.runtime.process.gate import Admission, Gate
+from nnjit.runtime.running.engine import Outputs
+from nnjit.runtime.running.supervision import Supervisor
+from nnjit.runtime.variants.request import Pattern, Request
+from nnjit.runtime.variants.variant import Variant
 
 if TYPE_CHECKING:
     from nnjit.runtime.network import Network

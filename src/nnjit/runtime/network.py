@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 from nnjit.errors import InputError
 from nnjit.plan.edges import Edge
 from nnjit.plan.placement import Placement
-from nnjit.runtime import debugging, reports
-from nnjit.runtime.buffer import Buffer
-from nnjit.runtime.engine import Engine, Outputs
-from nnjit.runtime.gate import Admission
-from nnjit.runtime.loading import LoadOptions
-from nnjit.runtime.workers import Priority, check_priority
+from nnjit.runtime.boundary.buffer import Buffer
+from nnjit.runtime.loading.options import LoadOptions
+from nnjit.runtime.process.gate import Admission
+from nnjit.runtime.process.workers import Priority, check_priority
+from nnjit.runtime.running.engine import Engine, Outputs
+from nnjit.runtime.watching import debugging, reports
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

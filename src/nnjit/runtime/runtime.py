@@ -15,14 +15,17 @@ from nnjit.formats.model import CustomOp
 from nnjit.plan.backend import Backend, blaming, failure
 from nnjit.plan.compiler import Precision
 from nnjit.plan.memory import Allocator
-from nnjit.runtime import host, plugins, reports
-from nnjit.runtime.engine import Engine, Services, tell
-from nnjit.runtime.gate import Admission, Gate
-from nnjit.runtime.loading import LoadOptions, is_count, open_variants
+from nnjit.runtime.loading import plugins
+from nnjit.runtime.loading.opening import open_variants
+from nnjit.runtime.loading.options import LoadOptions, is_count
+from nnjit.runtime.loading.registry import BackendInfo, Registry
 from nnjit.runtime.network import Network
-from nnjit.runtime.registry import BackendInfo, Registry
-from nnjit.runtime.timeline import Timeline, message
-from nnjit.runtime.workers import Workers, is_worker
+from nnjit.runtime.process import host
+from nnjit.runtime.process.gate import Admission, Gate
+from nnjit.runtime.process.workers import Workers, is_worker
+from nnjit.runtime.running.engine import Engine, Services, tell
+from nnjit.runtime.watching import reports
+from nnjit.runtime.watching.timeline import Timeline, message
 
 if TYPE_CHECKING:
     from nnjit.runtime.builder import Graph

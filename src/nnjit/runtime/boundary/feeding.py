@@ -13,12 +13,12 @@ from nnjit.formats.model import TensorInfo
 from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import Memory
+from nnjit.runtime.boundary.buffer import Buffer, Resident, content_of
+from nnjit.runtime.boundary.conversion import DENSE, convert
 from nnjit.runtime.bounded import Bounded
-from nnjit.runtime.buffer import Buffer, Resident, content_of
-from nnjit.runtime.conversion import DENSE, convert
-from nnjit.runtime.gate import Gate
-from nnjit.runtime.request import Pattern, Request, fits
-from nnjit.runtime.source import Description
+from nnjit.runtime.loading.source import Description
+from nnjit.runtime.process.gate import Gate
+from nnjit.runtime.variants.request import Pattern, Request, fits
 
 
 @dataclass(slots=True)

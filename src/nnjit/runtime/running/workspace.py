@@ -15,8 +15,8 @@ from nnjit.plan.compiler import Control, Launch
 from nnjit.plan.memory import HOST, Allocator, Memory, address_of
 from nnjit.plan.plan import Call, Move
 from nnjit.runtime.bounded import Bounded
-from nnjit.runtime.layout import Layout
-from nnjit.runtime.storage import Allocation, Recycler
+from nnjit.runtime.running.layout import Layout
+from nnjit.runtime.running.storage import Allocation, Recycler
 
 Action: TypeAlias = Callable[[list[Any], Control | None], None]
 """Performs a task, given the run's tensors by their position in the plan."""

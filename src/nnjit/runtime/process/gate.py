@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterable
 
 from nnjit.errors import StateError
-from nnjit.runtime import host
-from nnjit.runtime.workers import is_worker
+from nnjit.runtime.process import host
+from nnjit.runtime.process.workers import is_worker
 
 
 class Gate:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from nnjit.plan.backend import BACKEND_API, Backend
-from nnjit.runtime import host
+from nnjit.runtime.process import host
 
 Folders: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None"
 

@@ -12,9 +12,9 @@ from nnjit.graph import DType, Origin
 from nnjit.plan.backend import check_deadline
 from nnjit.plan.compiler import Control
 from nnjit.plan.plan import Call, Move
-from nnjit.runtime.layout import Layout
-from nnjit.runtime.timeline import Event
-from nnjit.runtime.workspace import Action, Frame
+from nnjit.runtime.running.layout import Layout
+from nnjit.runtime.running.workspace import Action, Frame
+from nnjit.runtime.watching.timeline import Event
 
 Destinations: TypeAlias = Callable[[str, tuple[int, ...], DType, str], Any]
 """Given an output's name, shape, type and memory: the caller's tensor to write it into, or `None`."""

@@ -2,77 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, get_args
-
-import numpy as np
 
 from nnjit.cache import Cache
 from nnjit.errors import InputError, UnsupportedError
-from nnjit.formats.model import CustomOp, Quantization
 from nnjit.plan.backend import Backend, Targets
-from nnjit.plan.compiler import Options, Precision
+from nnjit.plan.compiler import Options
 from nnjit.plan.memory import HOST, Memory
-from nnjit.runtime import host
-from nnjit.runtime.feeding import checked_shape
-from nnjit.runtime.registry import Registry, canonical_name
-from nnjit.runtime.shelf import Shelf
-from nnjit.runtime.source import Description, Files, Source
-from nnjit.runtime.variants import Variants
+from nnjit.runtime.loading.options import LoadOptions
+from nnjit.runtime.loading.registry import Registry, canonical_name
+from nnjit.runtime.loading.source import Description, Files, Source
+from nnjit.runtime.process import host
+from nnjit.runtime.variants.shelf import Shelf
+from nnjit.runtime.variants.variants import Variants
 
 DEFAULT_BACKENDS = ("cpu", "reference")
-
-
-class LoadOptions(NamedTuple):
-    backends: tuple[str, ...] | None = None
-    threads: int | None = None
-    precision: Precision | None = None
-    hints: Mapping[str, str] = {}
-    custom_ops: Mapping[str, CustomOp] = {}
-    signature: str | None = None
-    shapes: Mapping[str, tuple[int, ...]] = {}
-    quantizations: Mapping[str, Quantization] = {}
-    """Of the inputs of an `nnjit.Graph`, which its ONNX form cannot hold."""
-
-    @staticmethod
-    def of(
-        backends: Any = None,
-        threads: Any = None,
-        precision: Any = None,
-        hints: Any = None,
-        custom_ops: Any = None,
-        signature: Any = None,
-        shapes: Any = None,
-    ) -> LoadOptions:
-        """Check and copy what a caller gave."""
-        if backends is not None:
-            backends = (backends,) if isinstance(backends, str) else backends
-            is_list = isinstance(backends, Sequence) and all(isinstance(name, str) for name in backends)
-            _expect(is_list and backends, "backends", "a list of at least one name", backends)
-        _expect(threads is None or is_count(threads), "threads", "at least 1, or None", threads)
-        _expect(
-            precision in (None, *get_args(Precision)), "precision", f"one of {get_args(Precision)}", precision
-        )
-        _expect(signature is None or isinstance(signature, str), "signature", "a name", signature)
-        for name, given in [("hints", hints), ("custom_ops", custom_ops), ("shapes", shapes)]:
-            is_named = given is None or (
-                isinstance(given, Mapping) and all(isinstance(k, str) for k in given)
-            )
-            _expect(is_named, name, "a mapping by name", given)
-        hints, custom_ops = dict(hints or {}), dict(custom_ops or {})
-        _expect(all(isinstance(name, str) for name in hints.values()), "hints", "names of backends", hints)
-        _expect(all(map(callable, custom_ops.values())), "custom_ops", "functions", custom_ops)
-        shapes = {name: checked_shape(shape, name) for name, shape in (shapes or {}).items()}
-        return LoadOptions(
-            backends and tuple(backends),
-            threads and int(threads),
-            precision,
-            hints,
-            custom_ops,
-            signature,
-            shapes,
-        )
 
 
 def open_variants(model: object, options: LoadOptions, registry: Registry) -> Variants:
@@ -92,10 +37,6 @@ def open_variants(model: object, options: LoadOptions, registry: Registry) -> Va
     hints = _usable_hints(description, options, backends)
     targets = Targets(backends, memories, hints, Options(threads, options.precision or settings.precision))
     return Variants(source, description, targets, Shelf(cache, source, targets))
-
-
-def is_count(number: object) -> bool:
-    return isinstance(number, int | np.integer) and not isinstance(number, bool) and bool(number >= 1)
 
 
 def _adjusted(description: Description, options: LoadOptions) -> Description:
@@ -135,8 +76,3 @@ def _check_custom_ops(description: Description, options: LoadOptions, backends: 
     custom = [node.name for node in description.nodes if node.op in supplied]
     if custom and not any(backend.name == "reference" for backend in backends):
         raise UnsupportedError(f"the custom nodes {custom} run only on 'reference', which is not listed")
-
-
-def _expect(condition: object, name: str, wanted: str, given: object) -> None:
-    if not condition:
-        raise InputError(f"{name} must be {wanted}, got {given!r}")

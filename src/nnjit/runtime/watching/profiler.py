@@ -7,7 +7,7 @@ import os
 from collections import defaultdict, deque
 from typing import Self
 
-from nnjit.runtime.timeline import Event
+from nnjit.runtime.watching.timeline import Event
 
 _MOST_EVENTS = 200_000
 

@@ -14,13 +14,13 @@ from nnjit.formats.model import TensorInfo
 from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import HOST
-from nnjit.runtime import reports
-from nnjit.runtime.bindings import ArrayLayout, Binding, Key, Transfer, overlap, transfer
-from nnjit.runtime.buffer import Buffer, Resident
-from nnjit.runtime.engine import Engine, Outputs
-from nnjit.runtime.feeding import Feed, check_shape, checked_shape, map_item
-from nnjit.runtime.request import Pattern, Request, flat_names
-from nnjit.runtime.variant import Variant
+from nnjit.runtime.boundary.bindings import ArrayLayout, Binding, Key, Transfer, overlap, transfer
+from nnjit.runtime.boundary.buffer import Buffer, Resident
+from nnjit.runtime.boundary.feeding import Feed, check_shape, checked_shape, map_item
+from nnjit.runtime.running.engine import Engine, Outputs
+from nnjit.runtime.variants.request import Pattern, Request, flat_names
+from nnjit.runtime.variants.variant import Variant
+from nnjit.runtime.watching import reports
 
 
 class Copies(NamedTuple):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from nnjit.errors import InputError
-from nnjit.runtime import host
+from nnjit.runtime.process import host
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -13,9 +13,9 @@ from nnjit.graph import Array
 from nnjit.plan import codec
 from nnjit.plan.backend import Targets
 from nnjit.plan.plan import Call, Plan
-from nnjit.runtime.building import Build
-from nnjit.runtime.request import Family
-from nnjit.runtime.source import Source
+from nnjit.runtime.loading.source import Source
+from nnjit.runtime.variants.building import Build
+from nnjit.runtime.variants.request import Family
 
 _SLOTS = 8
 """The variants of one family that the cache holds. Numbered keys need no index for writers to race on."""

@@ -18,8 +18,8 @@ from nnjit.plan import progress
 from nnjit.plan.backend import Targets
 from nnjit.plan.placement import Placement, place, summarize
 from nnjit.plan.plan import Plan
-from nnjit.runtime.request import Family, Pattern, Request, Structure, fits, flat_names, nest
-from nnjit.runtime.source import Description
+from nnjit.runtime.loading.source import Description
+from nnjit.runtime.variants.request import Family, Pattern, Request, Structure, fits, flat_names, nest
 
 _GUESSED_SIZE = 96
 _TRIAL_SECONDS = 5.0

@@ -15,16 +15,16 @@ from nnjit.plan.backend import Targets, blaming
 from nnjit.plan.memory import HOST
 from nnjit.plan.partition import read_only
 from nnjit.plan.plan import Call, Check, Plan
+from nnjit.runtime.boundary.buffer import Resident
+from nnjit.runtime.boundary.conversion import DENSE
 from nnjit.runtime.bounded import Bounded
-from nnjit.runtime.buffer import Resident
-from nnjit.runtime.building import Build
-from nnjit.runtime.conversion import DENSE
-from nnjit.runtime.layout import Layout
-from nnjit.runtime.request import flat_names
-from nnjit.runtime.shelf import Shelved
-from nnjit.runtime.storage import Allocation
-from nnjit.runtime.supervision import Supervisor
-from nnjit.runtime.workspace import Workspace
+from nnjit.runtime.running.layout import Layout
+from nnjit.runtime.running.storage import Allocation
+from nnjit.runtime.running.supervision import Supervisor
+from nnjit.runtime.running.workspace import Workspace
+from nnjit.runtime.variants.building import Build
+from nnjit.runtime.variants.request import flat_names
+from nnjit.runtime.variants.shelf import Shelved
 
 
 def admitted_sizes(build: Build, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:

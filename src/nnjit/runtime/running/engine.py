@@ -16,18 +16,19 @@ from nnjit import deadline
 from nnjit.errors import InputError
 from nnjit.plan.backend import Backend, failure
 from nnjit.plan.memory import Allocator
-from nnjit.runtime import debugging, host
-from nnjit.runtime.buffer import Buffer
-from nnjit.runtime.feeding import Feed, Feeder
-from nnjit.runtime.gate import Admission, Gate
-from nnjit.runtime.profiler import Profiler
-from nnjit.runtime.request import nest
-from nnjit.runtime.supervision import Recorder, Supervisor
-from nnjit.runtime.timeline import Counters, Event, Timeline, message, span_messages
-from nnjit.runtime.variant import Variant
-from nnjit.runtime.variants import Variants
-from nnjit.runtime.workers import Job, Priority, Workers
-from nnjit.runtime.workspace import Workspace
+from nnjit.runtime.boundary.buffer import Buffer
+from nnjit.runtime.boundary.feeding import Feed, Feeder
+from nnjit.runtime.process import host
+from nnjit.runtime.process.gate import Admission, Gate
+from nnjit.runtime.process.workers import Job, Priority, Workers
+from nnjit.runtime.running.supervision import Recorder, Supervisor
+from nnjit.runtime.running.workspace import Workspace
+from nnjit.runtime.variants.request import nest
+from nnjit.runtime.variants.variant import Variant
+from nnjit.runtime.variants.variants import Variants
+from nnjit.runtime.watching import debugging
+from nnjit.runtime.watching.profiler import Profiler
+from nnjit.runtime.watching.timeline import Counters, Event, Timeline, message, span_messages
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

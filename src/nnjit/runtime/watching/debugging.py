@@ -9,7 +9,7 @@ import numpy as np
 
 from nnjit.formats.model import ModelNode
 from nnjit.plan.partition import read_only
-from nnjit.runtime.feeding import Feed
+from nnjit.runtime.boundary.feeding import Feed
 
 Callback: TypeAlias = Callable[[ModelNode, int, Any], object]
 

@@ -16,11 +16,11 @@ from nnjit.plan.backend import blaming
 from nnjit.plan.edges import Strategy
 from nnjit.plan.memory import HOST, Memory
 from nnjit.plan.plan import Move
-from nnjit.runtime import conversion
-from nnjit.runtime.buffer import Buffer, Resident, content_of
-from nnjit.runtime.gate import Gate
-from nnjit.runtime.request import Pattern
-from nnjit.runtime.variant import Variant
+from nnjit.runtime.boundary import conversion
+from nnjit.runtime.boundary.buffer import Buffer, Resident, content_of
+from nnjit.runtime.process.gate import Gate
+from nnjit.runtime.variants.request import Pattern
+from nnjit.runtime.variants.variant import Variant
 
 Key: TypeAlias = str | int
 ArrayLayout: TypeAlias = Literal["NHWC", "NCHW"]

@@ -11,8 +11,9 @@ from pathlib import Path
 from nnjit.backends.reference import ReferenceBackend
 from nnjit.errors import BackendError, InputError
 from nnjit.plan.backend import Backend, CompilingBackend
-from nnjit.runtime import host, plugins
-from nnjit.runtime.timeline import Counters
+from nnjit.runtime.loading import plugins
+from nnjit.runtime.process import host
+from nnjit.runtime.watching.timeline import Counters
 
 _COMPILERS = {
     "cpu": ("nnjit.backends.cpu", "CpuCompiler"),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
-from nnjit.runtime import host
+from nnjit.runtime.process import host
 
 Message: TypeAlias = dict[str, Any]
 

@@ -14,9 +14,9 @@ from nnjit.errors import InputError, StateError
 from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import Memory
-from nnjit.runtime.conversion import as_array
-from nnjit.runtime.gate import Gate
-from nnjit.runtime.request import Pattern
+from nnjit.runtime.boundary.conversion import as_array
+from nnjit.runtime.process.gate import Gate
+from nnjit.runtime.variants.request import Pattern
 
 _DLPACK_HOST = 1
 _DLPACK_REACHED_BY_HOST = (_DLPACK_HOST, 3)  # The second is pinned for CUDA.

@@ -18,8 +18,8 @@ from nnjit.formats import detect
 from nnjit.formats.model import CustomOp, Model, ModelNode, Settings, TensorInfo
 from nnjit.graph import Array
 from nnjit.plan import codec, progress
-from nnjit.runtime import hub
-from nnjit.runtime.snapshot import Snapshot
+from nnjit.runtime.loading import hub
+from nnjit.runtime.loading.snapshot import Snapshot
 
 _LARGEST_KEPT_PARSED = 4 << 20
 
@@ -170,6 +170,6 @@ class Source:
 @functools.cache
 def _own_digest() -> str:
     """A change to any of nnjit's source may change a plan."""
-    package = Path(__file__).parent.parent
+    package = Path(__file__).parents[2]
     paths = sorted(os.path.join(root, name) for root, _, names in os.walk(package) for name in names)
     return digest_of(b"".join(Path(path).read_bytes() for path in paths if path.endswith((".py", ".h"))))

@@ -15,17 +15,18 @@ from nnjit.graph import NeedsInputs
 from nnjit.plan import progress
 from nnjit.plan.backend import Targets
 from nnjit.plan.placement import Placement
-from nnjit.runtime import building, host
+from nnjit.runtime.boundary.feeding import Feed, default_request
 from nnjit.runtime.bounded import Bounded
-from nnjit.runtime.building import Build
-from nnjit.runtime.feeding import Feed, default_request
-from nnjit.runtime.layout import Layout
-from nnjit.runtime.request import Family, Request, Structure
-from nnjit.runtime.shelf import Shelf, Shelved
-from nnjit.runtime.source import Description, Source
-from nnjit.runtime.supervision import Supervisor
-from nnjit.runtime.variant import Variant, admitted_sizes, has_pinned_content
-from nnjit.runtime.workspace import Workspace
+from nnjit.runtime.loading.source import Description, Source
+from nnjit.runtime.process import host
+from nnjit.runtime.running.layout import Layout
+from nnjit.runtime.running.supervision import Supervisor
+from nnjit.runtime.running.workspace import Workspace
+from nnjit.runtime.variants import building
+from nnjit.runtime.variants.building import Build
+from nnjit.runtime.variants.request import Family, Request, Structure
+from nnjit.runtime.variants.shelf import Shelf, Shelved
+from nnjit.runtime.variants.variant import Variant, admitted_sizes, has_pinned_content
 
 _MOST_VARIANTS = 16
 

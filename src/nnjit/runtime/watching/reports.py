@@ -12,13 +12,13 @@ from nnjit.graph import NeedsInputs, Shape
 from nnjit.plan.memory import HOST, address_of
 from nnjit.plan.placement import Placement
 from nnjit.plan.plan import Call, Plan
-from nnjit.runtime import building
-from nnjit.runtime.debugging import in_dependency_order
-from nnjit.runtime.engine import Engine
-from nnjit.runtime.feeding import default_request
-from nnjit.runtime.request import Pattern, nest
-from nnjit.runtime.timeline import Message, message
-from nnjit.runtime.variants import Variants
+from nnjit.runtime.boundary.feeding import default_request
+from nnjit.runtime.running.engine import Engine
+from nnjit.runtime.variants import building
+from nnjit.runtime.variants.request import Pattern, nest
+from nnjit.runtime.variants.variants import Variants
+from nnjit.runtime.watching.debugging import in_dependency_order
+from nnjit.runtime.watching.timeline import Message, message
 
 
 @dataclass(frozen=True)

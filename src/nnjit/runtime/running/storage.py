@@ -12,7 +12,7 @@ from nnjit.errors import BackendError
 from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import ALIGNMENT, Allocator, Memory, address_of
-from nnjit.runtime import host
+from nnjit.runtime.process import host
 
 
 class Allocation:

@@ -1,0 +1,1 @@
+"""A caller's arrays on their way into and out of a model."""

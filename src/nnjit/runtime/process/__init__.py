@@ -1,0 +1,1 @@
+"""Living among a process's threads and forks."""

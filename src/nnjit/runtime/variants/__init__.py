@@ -1,0 +1,1 @@
+"""A network's plans: which one serves a request, and how each is built, cached and linked."""

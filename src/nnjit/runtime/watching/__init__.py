@@ -1,0 +1,1 @@
+"""What a network shows of itself and of its runs."""

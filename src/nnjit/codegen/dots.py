@@ -37,7 +37,8 @@ def dot(sums: Vector, left: Vector, right: Vector, element: Element) -> Vector:
         return sums.call(f"x86.avx512.vpdpwssd.{bits}", sums, left, right)
     if target.is_x86:
         name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-        return (sums + sums.call(f"x86.{name}", left, right)).settled()
+        total = sums + sums.call(f"x86.{name}", left, right)
+        return total if bits == 128 else total.settled()  # SSE's loops are not unrolled.
     products = left.cast(I32) * right.cast(I32)
     return sums + (products.shuffle(range(0, left.lanes, 2)) + products.shuffle(range(1, left.lanes, 2)))
 

@@ -8,6 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -23,6 +24,7 @@ Right = Callable[[int, int], Vector]
 """Loads the right operand: takes a step along the depth, and which of the tile's vectors."""
 
 _TALLEST = 12
+_CROWDED = 28
 _SLACK = 2  # Arm registers left free. LLVM loads ahead for in-order cores, and would spill without them.
 
 
@@ -32,6 +34,8 @@ class Arithmetic:
     left: DType
     right: DType
     sums: DType
+    shuffles_per_row: ClassVar[float] = 0
+    """The instructions that prepare a word of one row, which a wider tile makes better use of."""
 
     @staticmethod
     def plain(target: Target, dtype: DType) -> Arithmetic:
@@ -78,6 +82,11 @@ class Arithmetic:
     def lanes(self) -> int:
         return self.target.vector_bytes // self.sums.itemsize
 
+    @property
+    def unroll(self) -> int:
+        """Arm loads four words of a row at once. With SSE, unrolled sums change registers and spill."""
+        return 4 if self.target.is_arm else 2 if self.target.has_fma else 1
+
     def tile_rows(self, columns: int) -> int:
         """As many as the registers hold beside the operands."""
         vectors = -(-columns // self.lanes)
@@ -93,9 +102,9 @@ class Arithmetic:
         def cycles(vectors: int) -> float:
             tiles = -(-rows // self.tile_rows(vectors * self.lanes))
             height = rows / tiles
-            loads = (height + vectors) / 2
+            work, loads = height * (vectors + self.shuffles_per_row) / 2, (height + vectors) / 2
             # Two units with a latency of four cycles; fewer loads break ties.
-            return tiles * (max(height * vectors / 2, 4, loads) + loads / 8) if vectors else 0
+            return tiles * (max(work, 4, loads) + loads / 8) if vectors else 0
 
         def cost(vectors: int) -> float:
             return total // vectors * cycles(vectors) + (cycles(total % vectors) if total % vectors else 0)
@@ -126,12 +135,15 @@ class Arithmetic:
     ) -> None:
         """Add to a tile's `sums` the products of each row's next `count` words, `stride` bytes apart."""
         vectors, lefts = len(sums) // len(rows), [self._words(row, count, stride) for row in rows]
+        # With nearly all of AVX-512's registers taken, LLVM would load ahead and spill.
+        is_crowded = self.target.is_x86 and len(sums) + vectors > _CROWDED
         for step in range(count):
             rights = [right(step, index) for index in range(vectors)]
             for i, left in enumerate(lefts):
                 word = left(step)
                 for j, vector in enumerate(rights, i * vectors):
-                    sums[j] = self.accumulate(sums[j], word.first(vector.lanes), vector)
+                    total = self.accumulate(sums[j], word.first(vector.lanes), vector)
+                    sums[j] = total.settled() if is_crowded and vector.lanes == self.lanes else total
 
     def totals(self, sums: list[Vector], vectors: int) -> list[list[Vector]]:
         """The vectors of each row of a finished tile."""
@@ -174,6 +186,8 @@ class Widening(Arithmetic):
 @dataclass(frozen=True)
 class Paired(Arithmetic):
     """`smmla` multiplies two rows by two columns, eight bytes deep. So each sum is a square of 2 × 2."""
+
+    shuffles_per_row = 0.5
 
     @property
     def word(self) -> DType:

@@ -119,8 +119,7 @@ class Product:
         self.begin(tile)
 
         *outer, (count, step) = self.rows.walk
-        unroll = 4 if k.target.is_arm else 2  # Arm loads four words of a row at once.
-        unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else unroll
+        unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else arithmetic.unroll
         with k.loops([n for n, _ in outer], sums) as counters:
             offset = sum(counter * gap for counter, (_, gap) in zip(counters, outer, strict=True))
             for at, length in k.pieces(count, [unroll, 1], carried=sums):

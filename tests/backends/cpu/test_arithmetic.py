@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from nnjit.graph import constant
+from nnjit.ops.elementwise import relu
+from nnjit.ops.products import MatMul
+from nnjit.ops.windows import Conv, Window
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(8, 3), (88, 21)])
+def test_integer_products_serve_any_number_of_rows(check, rng, depth, columns):
+    """An instruction may take two rows and two words at a time."""
+    w = constant(rng.integers(-128, 128, (depth, columns), np.int8))
+    x = rng.integers(-128, 128, (23, depth), np.int8)
+    guarded = check(lambda x: MatMul.of(x, w), x, open_axes=(0,))
+    for rows in (1, 2, 7):
+        guarded.check(x[:rows])
+
+
+def test_integer_windows_with_one_word_in_each_tap(check, rng):
+    w, window = constant(rng.integers(-128, 128, (3, 3, 8, 13), np.int8)), Window.of((3, 3), None, (1, 2))
+    check(lambda x: Conv.of(x, w, window=window), rng.integers(0, 256, (1, 6, 11, 8), np.uint8))
+
+
+def test_float16_halves_the_weights_where_the_target_multiplies_in_it(check, compiler, conv, normal):
+    layer, x = conv(35, 43, (3, 3), (2, 2)), normal(1, 9, 21, 35)
+    wide = check(lambda x: relu(layer(x)), x)
+    narrow = check(lambda x: relu(layer(x)), x, precision="float16", tolerance=1e-2)
+    wide_bytes, narrow_bytes = (sum(blob.nbytes for blob in g.program.blobs[:-2]) for g in (wide, narrow))
+    assert (narrow_bytes < 0.6 * wide_bytes) == ("fullfp16" in compiler.target.features)
+
+
+def test_weights_beyond_float16_stay_float32(check, normal):
+    w = constant(normal(16, 16) * 1e5)
+    check(lambda x: MatMul.of(x, w), normal(20, 16), precision="float16")

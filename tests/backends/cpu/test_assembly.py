@@ -1,0 +1,179 @@
+"""Compiles for every target and system, whatever this machine is, and reads the result. Nothing runs."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from benchmarks.hot_loops import count, hottest, spills
+from nnjit.backends.cpu.kernels.frame import Machine
+from nnjit.backends.cpu.lowering import CpuLowering
+from nnjit.backends.cpu.threads.walker import walker_module
+from nnjit.codegen import llvm
+from nnjit.codegen.target import TARGETS, Caches
+from nnjit.formats.model import Emitted
+from nnjit.formats.tracing import Example, trace
+from nnjit.graph import constant
+from nnjit.ops.elementwise import apply, cast, relu
+from nnjit.ops.indexing import gather
+from nnjit.ops.maths import EXPANSIONS
+from nnjit.ops.movement import pad, transpose
+from nnjit.ops.products import Attention, MatMul
+from nnjit.ops.quantization import Quantize
+from nnjit.ops.reduction import softmax
+from nnjit.ops.windows import Conv, Pool, Window
+from nnjit.optimize import fuse
+from tests.backends.cpu.objects import undefined_symbols
+
+# As each system's LLVM names itself.
+SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin23", "windows": "pc-windows-msvc"}
+SAME = Window.of((3, 3), None, None, [(1, 1), (1, 1)])
+FMA = "vfmadd|fmla .*\\.4s"
+BY_ELEMENT = r" .*\.[hs4b]+\[\d\]"
+INTEGER_INSTRUCTIONS = {
+    "amx": "tdpbusd",
+    "avx512-bf16": "vpdpbusd",
+    "avx512-vnni": "vpdpbusd",
+    "avx512": "vpmaddwd",
+    "avx2-vnni": "{vex} vpdpbusd",
+    "avx2": "vpmaddwd",
+    "neon-i8mm": "smmla",
+    "neon-dot": "sdot" + BY_ELEMENT,
+    "neon": "smlal2?" + BY_ELEMENT,
+    "baseline": "pmaddwd|smlal",
+}
+
+every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+
+
+def weights(*shape, dtype="f"):
+    return constant(np.random.default_rng(0).uniform(-100, 100, shape).astype(dtype))
+
+
+def module_text(target, function, *types, precision=None):
+    """The IR of a function of values, whose (dtype, shape) are `types`."""
+    examples = {str(i): Example(np.dtype(t), shape, frozenset()) for i, (t, shape) in enumerate(types)}
+    traced = trace(lambda values: Emitted({"results": function(*values.values())}), examples, ["results"])
+    lowering = CpuLowering(Machine(target, Caches(), 2, precision))
+    with traced.assumptions.active():
+        fuse(traced.graph)
+        lowering.lower(traced.graph)
+    return lowering.module.text()
+
+
+def assembly(target, text):
+    return llvm.compile_assembly(text, target, f"{target.architecture}-{SYSTEMS['linux']}")
+
+
+def assert_tight(target, text, instruction, least, share):
+    """The hot loop has at least `least` such instructions, they are `share` of it, and nothing spills."""
+    loop = hottest(assembly(target, text), instruction)
+    assert count(loop, instruction) >= max(least, share * len(loop)), "\n".join(loop)
+    assert not spills(loop)
+
+
+def assert_tight_float_product(target, text):
+    if target.is_arm:
+        assert_tight(target, text, "fmla" + BY_ELEMENT, 32, 0.7)
+    else:
+        assert_tight(target, text, *((FMA, 24, 0.5) if target.has_fma else ("mulps", 8, 0.2)))
+
+
+def product(target, dtype, precision=None, depth=256):
+    w = weights(depth, 96, dtype="f" if dtype == "f" else "int8")
+    return module_text(target, lambda x: [relu(MatMul.of(x, w))], (dtype, (120, depth)), precision=precision)
+
+
+@every_target
+def test_float_product(target):
+    assert_tight_float_product(target, product(target, "f"))
+
+
+@every_target
+def test_integer_product(target):
+    least, share = (4, 0.1) if target.name == "amx" else (32, 0.6) if target.is_arm else (8, 0.2)
+    assert_tight(target, product(target, "int8"), INTEGER_INSTRUCTIONS[target.name], least, share)
+
+
+def test_a_depth_without_whole_pairs_of_words_takes_sdot():
+    target = TARGETS["neon-i8mm"]
+    assert_tight(target, product(target, "int8", depth=260), INTEGER_INSTRUCTIONS["neon-dot"], 32, 0.7)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "instruction"),
+    [("neon-dot", "float16", r"fmla .*\.8h, v\d+\.h\[\d\]"), ("avx512-bf16", "bfloat16", "vdpbf16ps")],
+)
+def test_narrow_float_product(name, precision, instruction):
+    assert_tight(TARGETS[name], product(TARGETS[name], "f", precision), instruction, 32, 0.5)
+
+
+@every_target
+def test_depthwise_convolution(target):
+    w = weights(3, 3, 1, 64)
+    text = module_text(target, lambda x: [Conv.of(x, w, window=SAME, groups=64)], ("f", (1, 16, 16, 64)))
+    assert_tight(target, text, *((FMA, 24, 0.45) if target.has_fma else ("mulps", 24, 0.2)))
+
+
+@every_target
+def test_winograd_product(target):
+    w = weights(3, 3, 64, 64)
+    text = module_text(target, lambda x: [Conv.of(x, w, window=SAME)], ("f", (1, 24, 24, 64)))
+    assert_tight_float_product(target, text)
+
+
+@functools.cache
+def every_kernel(target):
+    def kernels(picture, steps, rows, indices):
+        small = rows + 1
+        halves = [np.float16] * target.converts_float16 + [ml_dtypes.bfloat16]
+        return [
+            Conv.of(picture, weights(3, 3, 16, 16), window=SAME),
+            apply("gelu", Conv.of(picture, weights(3, 3, 1, 16), window=SAME, groups=16)),
+            Pool.of(picture, window=SAME, function="maximum"),
+            Quantize.of(
+                cast(MatMul.of(steps, weights(64, 16, dtype="int8")), "f"),
+                *map(constant, (np.float32(3), np.int8(1))),
+            ),
+            Attention.of(rows, small, rows, scale=0.5),
+            softmax(rows, 1),
+            pad(transpose(picture, (0, 3, 1, 2)), [(0, 0), (9, 9), (0, 0), (0, 0)], "constant", 0),
+            gather(rows, indices, 0),
+            apply("pow", rows, small),
+            *(
+                apply(name, rows)
+                for name in sorted({*EXPANSIONS, "floor", "ceil", "round", "sqrt"} - {"pow"})
+            ),
+            *(apply(name, cast(rows, "d")) for name in ("floor", "round")),
+            *(cast(rows, dtype) for dtype in (*halves, np.uint64)),
+            apply("mod", indices, indices + 1),
+        ]
+
+    types = ("f", (1, 32, 32, 16)), ("uint8", (32, 64)), ("f", (2, 8)), ("int64", (3,))
+    return module_text(target, kernels, *types)
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("name", ["amx", "avx2", "baseline", "neon-i8mm", "neon"])
+def test_no_object_needs_a_library(name, system):
+    target = TARGETS[name]
+    for text in (every_kernel(target), walker_module(target).text()):
+        assert not undefined_symbols(
+            llvm.compile_object(text, target, f"{target.architecture}-{SYSTEMS[system]}")
+        )
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_the_reader_of_objects_finds_a_missing_symbol(system):
+    text = "declare void @somewhere_else()\ndefine void @f() {\ncall void @somewhere_else()\nret void\n}"
+    code = llvm.compile_object(text, TARGETS["neon"], f"aarch64-{SYSTEMS[system]}")
+    assert {name.lstrip("_") for name in undefined_symbols(code)} == {"somewhere_else"}
+
+
+@pytest.mark.parametrize(("name", "update"), [("neon", "ldaxr"), ("neon-dot", "ldaddal")])
+def test_the_walker_orders_its_memory_on_arm(name, update):
+    """An emulator on x86 cannot show a missing barrier."""
+    instructions = set(assembly(TARGETS[name], walker_module(TARGETS[name]).text()).split())
+    assert {"ldar", "stlr", update} <= instructions
+    assert not instructions & {"ldxr", "stxr", "ldadd", "swp", "ldapr"}

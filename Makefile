@@ -2,15 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+ARM_FOLDER ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nnjit-arm
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-arm lint format bench
 
 demo: $(VENV)/.with-nnjit
 	$(BIN)/nnjit run examples/digits/digits.onnx examples/digits/seven.png --labels examples/digits/labels.txt --top 3
 
 test: $(VENV)/.with-test
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+
+test-arm: $(VENV)/.with-test
+	tests/arm/setup.sh "$(ARM_FOLDER)" $(BIN)/python
+	NNJIT_ARM_FOLDER="$(ARM_FOLDER)" $(BIN)/python -m pytest -n $(WORKERS) tests/arm tests/backends -k "neon and not test_assembly" $(ARGS)
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .

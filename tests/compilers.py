@@ -7,8 +7,16 @@ import pytest
 
 from nnjit.backends.cpu import CpuCompiler
 from nnjit.backends.gpu import CudaCompiler, OpenClCompiler
+from nnjit.codegen.target import runnable_targets
 from nnjit.errors import BackendError
+from tests.arm import emulator
 
+# Each of the tests' kernels runs once or twice, so PoCL would spend longer optimising it than running it.
+if os.environ.get("NNJIT_SLOW") != "1":
+    os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
+
+CPU_TARGETS = [target.name for target in runnable_targets()] + list(emulator.CORES if emulator.FOLDER else ())
 GPU_BACKENDS = {"cuda": CudaCompiler, "opencl": OpenClCompiler}
 
 
@@ -25,6 +33,7 @@ def gpu_compiler(name):
 @contextmanager
 def open_compiler(name):
     """`name` is a GPU backend, or a target of the `cpu` backend."""
-    compiler = gpu_compiler(name) if name in GPU_BACKENDS else CpuCompiler(name)
+    cpu_compiler = emulator.EmulatedCompiler if emulator.FOLDER and name in emulator.CORES else CpuCompiler
+    compiler = gpu_compiler(name) if name in GPU_BACKENDS else cpu_compiler(name)
     yield compiler
     compiler.close()

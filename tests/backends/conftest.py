@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 
-from nnjit.codegen.target import runnable_targets
 from nnjit.graph import constant
 from nnjit.ops.windows import Conv, Window
-from tests.compilers import GPU_BACKENDS, open_compiler
+from tests.compilers import CPU_TARGETS, GPU_BACKENDS, open_compiler
 from tests.guarded import Guarded
 
 
-@pytest.fixture(scope="module", params=[*(target.name for target in runnable_targets()), *GPU_BACKENDS])
+@pytest.fixture(scope="module", params=[*CPU_TARGETS, *GPU_BACKENDS])
 def compiler(request):
     with open_compiler(request.param) as compiler:
         yield compiler

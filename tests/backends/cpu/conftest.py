@@ -1,10 +1,9 @@
 import pytest
 
-from nnjit.codegen.target import runnable_targets
-from tests.compilers import open_compiler
+from tests.compilers import CPU_TARGETS, open_compiler
 
 
-@pytest.fixture(scope="module", params=[target.name for target in runnable_targets()])
+@pytest.fixture(scope="module", params=CPU_TARGETS)
 def compiler(request):
     with open_compiler(request.param) as compiler:
         yield compiler

@@ -2,7 +2,8 @@
 //
 // Threads are coroutines. It is as unkind as the hardware may be: each warp runs alone until it reaches a
 // barrier, and an asynchronous copy spoils its target at once but lands only when it is awaited.
-// The fragment layouts are those of the PTX manual, under "Matrix Fragments for mma.m16n8k16" and "ldmatrix".
+// The fragment layouts are those of the PTX manual, under "Matrix Fragments for mma.m16n8k16" and "ldmatrix";
+// those of warp groups are under "Matrix Descriptor Format".
 
 #include <math.h>
 #include <stdlib.h>
@@ -22,16 +23,19 @@ static inline int min(int a, int b) { return a < b ? a : b; }
 
 enum State { READY, AT_WARP_BARRIER, AT_GROUP_BARRIER, DONE };
 struct Copy { void* to; const void* from; int bytes, group; };
+struct Product { f32* c; u64 a, b; int columns; f32 (*widen)(u16); int group; };
 static struct Thread {
     ucontext_t context;
     State state;
     int turn, committed, copy_count;
     Copy copies[1024];
     u64 offers[2][6];
+    int products_committed, product_count;
+    Product products[64];
     char stack[1 << 16];
 } threads[512];
 static ucontext_t scheduler;
-alignas(128) static u8 shared[1 << 18];
+alignas(1024) static u8 shared[1 << 18];
 #define SELF threads[threadIdx.x]
 
 static void pause_as(State state) {
@@ -66,7 +70,7 @@ template <class T> static T exchange(T value, i32 lane_mask) {
     return bitcast<T>(offered(threadIdx.x % 32 ^ lane_mask, 0));
 }
 
-template <int bytes> static void copy_async(void* to, const void* from, bool valid) {
+template <int bytes, bool is_cached> static void copy_async(void* to, const void* from, bool valid) {
     if ((u64)to % bytes || (u64)from % bytes) abort();
     memset(to, 0xFF, bytes);
     SELF.copies[SELF.copy_count++] = {to, valid ? from : nullptr, bytes, SELF.committed};
@@ -115,6 +119,33 @@ static void mma(f32* c, const u32* a, const u32* b, f32 (*widen)(u16)) {
 NARROW_FLOAT(float16)
 NARROW_FLOAT(bfloat16)
 
+static u32 shared_address(const void* pointer) { return (const u8*)pointer - shared; }
+static void publish_copies() {}
+static void open_products() {}
+static void settle(f32&) {}
+static void commit_products() { SELF.products_committed++; }
+#define WGMMA(type, columns, ...) \
+    SELF.products[SELF.product_count++] = {c, a, b, columns, from_##type, SELF.products_committed}
+
+static u16 described(u64 descriptor, int row, int k) {
+    int row_bytes = 256 >> (descriptor >> 62);
+    u32 address = (descriptor & 0x3FFF) * 16 + row / 8 * (descriptor >> 32 & 0x3FFF) * 16 + row % 8 * row_bytes + 2 * k;
+    return *(u16*)(shared + (address ^ address >> 3 & (row_bytes - 16)));
+}
+// A product, like a copy, happens only when it is awaited.
+template <int pending> static void await_products() {
+    int kept = 0, lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
+    for (int n = 0; n < SELF.product_count; n++) {
+        Product p = SELF.products[n];
+        if (p.group >= SELF.products_committed - pending) SELF.products[kept++] = p;
+        else for (int i = 0; i < p.columns / 2; i++) {
+            int row = warp * 16 + lane / 4 + i % 4 / 2 * 8, column = i / 4 * 8 + lane % 4 * 2 + i % 2;
+            for (int k = 0; k < 16; k++) p.c[i] += p.widen(described(p.a, row, k)) * p.widen(described(p.b, column, k));
+        }
+    }
+    SELF.product_count = kept;
+}
+
 // Every argument has 64 bits, and a function may be given more than it takes.
 #define EIGHT(a, i) a[i], a[i + 1], a[i + 2], a[i + 3], a[i + 4], a[i + 5], a[i + 6], a[i + 7]
 static void (*kernel)(...);
@@ -146,7 +177,7 @@ extern "C" void launch(void (*function)(...), const i64* given, int groups, int 
             getcontext(&SELF.context);
             SELF.context.uc_stack = {SELF.stack, 0, sizeof(SELF.stack)};
             makecontext(&SELF.context, run_thread, 0);
-            SELF.state = READY, SELF.turn = SELF.committed = SELF.copy_count = 0;
+            SELF.state = READY, SELF.turn = SELF.committed = SELF.copy_count = SELF.product_count = 0;
         }
         for (int ended = 0; ended < count;) {
             ended = 0;

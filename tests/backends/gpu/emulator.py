@@ -17,7 +17,7 @@ from nnjit.backends.gpu.device import Device
 from nnjit.backends.gpu.kernels.source import translation_unit
 from nnjit.plan.memory import Memory, empty
 
-H100 = Device("an H100", 132, 1024, 227 << 10, 80 << 30, has_warps=True)
+H100 = Device("an H100", 132, 1024, 227 << 10, 80 << 30, has_warps=True, has_warp_groups=True)
 FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fsanitize=alignment -fsanitize-undefined-trap-on-error"
 
 

@@ -5,6 +5,8 @@ import pytest
 
 import nnjit
 from tests.compilers import GPU_BACKENDS, gpu_compiler
+from tests.optimize.random_models import RandomModel
+from tests.optimize.test_random_models import assert_same, imported
 
 pytestmark = pytest.mark.slow
 
@@ -44,3 +46,17 @@ def test_exported(backend, tmp_path, name):
 
     save(name, path := tmp_path / "model.onnx")
     assert error_on(backend, path, [x.numpy() for x in make_inputs(name, 2).values()]) <= 1e-4
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("first_seed", range(0, 30, 10))
+def test_random_models(backend, first_seed, is_open, is_quantized):
+    for seed in range(first_seed, first_seed + 10):
+        model = RandomModel(seed, is_open=is_open, is_quantized=is_quantized)
+        with nnjit.load(model.serialize(), backends=[backend]) as net:
+            for x in model.feeds():
+                traced = imported(model, x)
+                assert_same(
+                    model, net.run(x).values(), traced.graph.evaluate([x], traced.assumptions.examples)
+                )

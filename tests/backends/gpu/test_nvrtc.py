@@ -24,7 +24,9 @@ pytest.importorskip("cuda.bindings")
 
 class OfflineCompiler(GpuCompiler):
     def __init__(self, capability):
-        super().__init__(H100 if capability == 90 else replace(H100, shared_bytes=99 << 10), "NVRTC")
+        super().__init__(
+            H100 if capability == 90 else replace(H100, shared_bytes=99 << 10, has_warp_groups=False), "NVRTC"
+        )
         self.nvrtc = Nvrtc(capability)
 
     def translate(self, sources):

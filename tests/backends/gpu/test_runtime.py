@@ -9,7 +9,7 @@ import nnjit
 from nnjit.backends.gpu.kernels import source
 from nnjit.backends.gpu.opencl import compiler as opencl
 from tests.compilers import gpu_compiler
-from tests.runtime.support import layers, layers_of, model, run_script
+from tests.runtime.support import OFFERED, Device, Opaque, layers, layers_of, mock_backend, model, run_script
 
 GATHER = model("pick (float[5, 4] x, int64[2] i) => (float[2, 4] y) { [pick] y = Gather(x, i) }")
 
@@ -44,7 +44,8 @@ def test_one_plan_serves_any_size_and_is_cached(runtime, backend, cache_dir):
     for is_cached in (False, True):
         with runtime.load(layers(), backends=[backend]) as net:
             assert net.cached == is_cached
-            for count in (1, 0, 700, 300_000, 3):
+            # The last size goes round the ring of pinned memory.
+            for count in (1, 0, 700, 3, *[300_000] * (backend == "cuda")):
                 np.testing.assert_array_equal(net.run(rows(count))["y"], layers_of(rows(count)))
 
 
@@ -62,6 +63,33 @@ def test_a_node_may_run_on_the_cpu_between_two_partitions(runtime, backend):
     assert [entry.backend for entry in net.placement] == [backend, "cpu", backend]
     is_shared = gpu_compiler(backend).memories[0].name == "host"
     assert [edge.strategy for edge in net.edges] == ["direct" if is_shared else "copy"] * 2
+
+
+def test_a_plugin_can_import_a_tensor_with_no_copy(backend, tmp_path):
+    (memory,) = gpu_compiler(backend).memories
+    if memory.name == "host":
+        pytest.skip("the device has no memory of its own")
+
+    class Reader(Device):
+        def import_tensor(self, handle, mechanism, shape, dtype):
+            array = np.empty(shape, dtype)
+            if mechanism == "CUDA pointer":
+                memory.download(memory.import_tensor(handle, mechanism, shape, dtype), array)
+            else:
+                import pyopencl
+
+                buffer, offset = handle
+                pyopencl.enqueue_copy(pyopencl.CommandQueue(buffer.context), array, buffer, src_offset=offset)
+            return Opaque(array)
+
+    OFFERED["reader"] = mock_backend("reader", ["max"], [Reader("reader", imports=memory.exports)])
+    (tmp_path / "reader.py").write_text(
+        "from tests.runtime.support import OFFERED\nbackend = OFFERED['reader']"
+    )
+    with nnjit.Runtime(plugin_path=[tmp_path]) as runtime:
+        net = runtime.load(layers(), backends=["reader", backend])
+        np.testing.assert_array_equal(net.run(rows(9))["y"], layers_of(rows(9)))
+        assert [edge.strategy for edge in net.edges] == ["export", "copy"]
 
 
 def test_the_profiler_has_device_times(runtime, backend):

@@ -33,12 +33,21 @@ def kinds(guarded):
     return [step.kernel.partition("_")[0] for step in guarded.program.steps]
 
 
-@pytest.mark.parametrize("number", range(len(tiling.TENSOR_CORE_SHAPES)))
-def test_every_tile_shape(check, whole, monkeypatch, number):
+@pytest.mark.parametrize("number", range(len(tiling.WARP_SHAPES + tiling.WARP_GROUP_SHAPES)))
+def test_every_tile_shape(check, compiler, whole, monkeypatch, number):
     """The other choices take turns."""
-    shape = tiling.TENSOR_CORE_SHAPES[number]
-    depth, stages, splits = max(16 << number % 3, 16 * shape[-1]), 3 + number % 2, 1 + (number % 4 == 1)
-    chosen = tiling.Tiling(np.dtype("f2"), *shape, depth, stages, splits)
+    shape, in_groups = (
+        (tiling.WARP_SHAPES + tiling.WARP_GROUP_SHAPES)[number],
+        number >= len(tiling.WARP_SHAPES),
+    )
+    if in_groups and not compiler.limits.has_warp_groups:
+        pytest.skip("the device has no warp groups")
+    depth = (
+        64 if shape[-1] == 4 or shape[1] % 48 == 0 else 32 << number % 2 if in_groups else 16 << number % 3
+    )
+    chosen = tiling.Tiling(
+        np.dtype("f2"), *shape, depth, 3 + number // 2 % 2, 1 + (number % 5 == 1), in_groups
+    )
     monkeypatch.setattr(lowering, "choose_tiling", lambda *problem: chosen)
     w, bias = constant(whole(3, 3, 40, 136)), constant(whole(136))
 

@@ -24,3 +24,4 @@ class Device:
     has_float64: bool = True
     has_warps: bool = False
     """Whether the second half of `cuda.h` works: shuffles, asynchronous copies and tensor cores."""
+    has_warp_groups: bool = False

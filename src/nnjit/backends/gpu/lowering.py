@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +12,7 @@ from nnjit.backends.gpu.device import Device
 from nnjit.backends.gpu.kernels import attention
 from nnjit.backends.gpu.kernels.nest import emit_nest, emit_padded_copy
 from nnjit.backends.gpu.kernels.product import emit_product
-from nnjit.backends.gpu.kernels.scalars import is_narrow, summed_as
+from nnjit.backends.gpu.kernels.scalars import is_narrow, leaves_of, summed_as
 from nnjit.backends.gpu.kernels.sliding import emit_sliding
 from nnjit.backends.gpu.kernels.source import Kernel, Source
 from nnjit.backends.gpu.kernels.tensors import Epilogue, widest_access
@@ -28,7 +26,7 @@ from nnjit.ops.fused import Fused
 from nnjit.ops.products import Attention
 from nnjit.ops.scan import Scan
 from nnjit.ops.terms import Term, input_term
-from nnjit.ops.windows import Conv, Pool
+from nnjit.ops.windows import Conv, Pool, Window
 from nnjit.optimize import fuse
 from nnjit.optimize.driver import Outcome, rewrite, rule
 from nnjit.plan.lowering import Lowering
@@ -56,6 +54,7 @@ class GpuLowering(Lowering):
         for body in _with_bodies(graph):
             rewrite(body, [spell_out_attention])
         fuse(graph)
+        self.extents.update(x.size for node in graph.nodes for x in (*node.inputs, *node.outputs))
         super().lower(graph)
 
     def temporary(self, value: Value) -> View:
@@ -81,30 +80,30 @@ class GpuLowering(Lowering):
         return self._padded[view, dtype, channels]
 
     def emit_map(self, term: Term, axes: tuple[int, ...], sources: Sequence[View], target: View) -> None:
+        source = sources[term.value] if term.function == "input" else None
+        if source and source.dtype == target.dtype and source.storage.space != "counting":
+            bits = np.dtype(f"u{target.dtype.itemsize}")  # These can be copied, whatever they mean.
+            term, sources = input_term(0, bits), [replace(source, dtype=bits)]
+            target = replace(target, dtype=bits)
         self._emit_nest(term, axes, sources, target, Map(term).name)
 
     def emit_node(self, node: Node, graph: Graph) -> None:
-        core = core_of(node)
-        if isinstance(core, Attention):
-            self._emit_attention(core, node)
-        elif isinstance(core, Pool):
-            x = self.in_memory(self.view(node.inputs[0]))
-            function, fill = ("add", 0) if core.function == "sum" else ("max", extremes(x.dtype)[0])
-            self._emit_sliding(node, core, x, None, function, fill)
-        elif (
-            isinstance(core, Conv)
-            and core.groups > 1
-            and node.inputs[0].shape[-1] == node.output.shape[-1] == core.groups
-        ):
-            x, w = (self.in_memory(self.view(value)) for value in node.inputs[:2])
-            weights = w.transpose([*range(w.rank - 2), w.rank - 1])
-            self._emit_sliding(node, core, x, weights, "fma", core.fill)
-        elif isinstance(core, Conv):
-            self._emit_product(node, operands.of_convolution(self, core, *node.inputs[:2]))
-        else:
-            self._emit_product(
-                node, operands.of_product(self, node.inputs[0], node.inputs[1], node.output.shape)
-            )
+        x, shape = node.inputs[0], node.output.shape
+        match core := core_of(node):
+            case Attention():
+                self._emit_attention(core, node)
+            case Pool(function="sum"):
+                self._emit_sliding(node, core.window, None, "add", 0)
+            case Pool():
+                self._emit_sliding(node, core.window, None, "max", extremes(x.dtype)[0])
+            case Conv() if core.groups > 1 and x.shape[-1] == shape[-1] == core.groups:
+                w = self.in_memory(self.view(node.inputs[1]))
+                weights = w.transpose([*range(w.rank - 2), w.rank - 1])
+                self._emit_sliding(node, core.window, weights, "fma", core.fill)
+            case Conv():
+                self._emit_product(node, operands.of_convolution(self, core, x, node.inputs[1]))
+            case _:
+                self._emit_product(node, operands.of_product(self, x, node.inputs[1], shape))
 
     def _emit_nest(
         self,
@@ -115,15 +114,6 @@ class GpuLowering(Lowering):
         label: str,
         is_on: Dim = 1,
     ) -> None:
-        if term.function == "input":
-            source = sources[term.value]
-            if source.dtype == target.dtype and source.storage.space != "counting":  # Any bits can be copied.
-                bits = np.dtype(f"u{target.dtype.itemsize}")
-                term, sources, target = (
-                    input_term(0, bits),
-                    [replace(source, dtype=bits)],
-                    replace(target, dtype=bits),
-                )
         emit_nest(k := Kernel(self.device), term, axes, sources, target)
         flops = product(sources[0].shape) * sum(bool(t.args) for t in term.walk())
         self._add(k, "nest", label, flops, [*sources, target], is_on)
@@ -135,25 +125,19 @@ class GpuLowering(Lowering):
         extras = tuple(self.view(value).broadcast(result.shape) for value in node.inputs[op.arity :])
         return Epilogue(op.epilogue, extras, self.destination(result))
 
-    def _emit_sliding(
-        self, node: Node, op: Conv | Pool, x: View, w: View | None, function: str, fill: float
-    ) -> None:
-        epilogue = self._epilogue(node)
-        emit_sliding(k := Kernel(self.device), op.window, x, w, function, fill, epilogue)
-        flops = node.output.size * product(op.window.kernel) * (2 if w else 1)
+    def _emit_sliding(self, node: Node, window: Window, w: View | None, function: str, fill: float) -> None:
+        x, epilogue = self.in_memory(self.view(node.inputs[0])), self._epilogue(node)
+        emit_sliding(k := Kernel(self.device), window, x, w, function, fill, epilogue)
+        flops = node.output.size * product(window.kernel) * (2 if w else 1)
         self._add(k, "sliding", node.op.name, flops, [x, epilogue.target, *epilogue.operands])
 
     def _emit_product(self, node: Node, given: Operands) -> None:
         epilogue = self._epilogue(node)
         target, *extras = map(given.arrange, (epilogue.target, *epilogue.operands))
-        flops = (
-            2
-            * node.output.size
-            * node.inputs[1].shape[-2]
-            * (product(w.kernel) if (w := given.left.window) else 1)
-        )
+        taps = product(given.left.window.kernel) if given.left.window else 1
+        flops = 2 * node.output.size * taps * node.inputs[1].shape[-2]
+        last = Epilogue(epilogue.term, tuple(extras), target)
         for tiling, is_on in self._tilings(given):
-            last = Epilogue(epilogue.term, tuple(extras), target)
             first = last if tiling.splits == 1 else _keeping_splits(tiling, target, is_on)
             emit_product(k := Kernel(self.device), given.left, given.right, tiling, first)
             views = [given.left.view, given.right.view, first.target, *first.operands]
@@ -177,18 +161,12 @@ class GpuLowering(Lowering):
     def _add_splits(self, partial: View, epilogue: Epilogue, is_on: Dim) -> None:
         """Sum in a fixed order, which atomics would not, and finish."""
         parts, extras = [partial.item(i) for i in range(int(partial.shape[0]))], epilogue.operands
-        total = functools.reduce(
-            operator.add, (input_term(len(extras) + i, partial.dtype) for i in range(len(parts)))
-        )
-        term = epilogue.term.rewrite(
-            lambda t: (
-                t
-                if t.function != "input"
-                else input_term(t.value - 1, t.dtype)
-                if t.value
-                else total.cast(t.dtype)
-            )
-        )
+        first, *others = (input_term(len(extras) + i, partial.dtype) for i in range(len(parts)))
+        inputs = {
+            x.value: input_term(x.value - 1, x.dtype) if x.value else sum(others, first).cast(x.dtype)
+            for x in leaves_of(epilogue.term)
+        }
+        term = epilogue.term.substitute(inputs)
         self._emit_nest(term, (), [*extras, *parts], epilogue.target, "sum of splits", is_on)
 
     def _has_attention_kernel(self, node: Node) -> bool:

@@ -20,6 +20,9 @@ from nnjit.plan.views import View
 if TYPE_CHECKING:
     from nnjit.backends.gpu.lowering import GpuLowering
 
+_PACKED_MULTIPLE = 32
+"""Rows of weights then begin where the memory's sectors do."""
+
 
 @dataclass(frozen=True)
 class Operands:
@@ -95,14 +98,14 @@ def _right(lowering: GpuLowering, w: Value, view: View, summed: int, channels: D
 
 
 def _packed(view: View, channels: int, shape: Sequence[int], dtype: DType) -> View:
-    """A constant's rows, each padded with zeros to whole accesses."""
+    """A constant's rows, each padded with zeros."""
     content = view.storage.content
     assert content is not None
     strides = [int(stride) * content.itemsize for stride in view.strides]
     weights = np.lib.stride_tricks.as_strided(
         content.view(f"u{content.itemsize}"), [*map(int, view.shape)], strides
     )
-    packed = np.zeros((*shape[:-1], math.ceil(shape[-1] / MOST_LANES) * MOST_LANES), dtype)
+    packed = np.zeros((*shape[:-1], math.ceil(shape[-1] / _PACKED_MULTIPLE) * _PACKED_MULTIPLE), dtype)
     inside = packed[..., : shape[-1]].reshape(*weights.shape[:-1], channels)
     with np.errstate(over="ignore"):
         inside[..., : weights.shape[-1]] = weights.view(content.dtype)

@@ -53,6 +53,7 @@ class Context:
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             largest_buffer=self.call(driver.cuDeviceTotalMem, self._device),
             has_warps=True,
+            has_warp_groups=self.capability == 90,
         )
         if self.capability < _LEAST_CAPABILITY:
             raise BackendError(

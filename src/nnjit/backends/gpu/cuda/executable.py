@@ -86,8 +86,10 @@ class _Launcher:
             for replay in self._replays[timings is not None]:
                 if control:
                     check_deadline(control)
-                context.call(api.cuGraphLaunch, replay.handle, stream)
-                context.call(api.cuStreamSynchronize, stream)
+                try:
+                    context.call(api.cuGraphLaunch, replay.handle, stream)
+                finally:  # Whatever happens, nothing may still be using the caller's memory.
+                    context.call(api.cuStreamSynchronize, stream)
                 if timings is not None:
                     timings += replay.timings(time.perf_counter_ns())
                 if culprit := self._fault.value:

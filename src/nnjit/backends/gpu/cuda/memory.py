@@ -35,10 +35,11 @@ class CudaMemory(Memory):
     """Its streams, like those of runs, wait for the default stream, on which PyTorch and CuPy work."""
 
     alignment = 256
-    exports = imports = frozenset({"CUDA pointer"})
 
     def __init__(self, context: Context) -> None:
         self.name, self._context = f"cuda:{context.number}", context
+        # One device cannot follow another's pointers.
+        self.exports = self.imports = {"CUDA pointer" + f" {context.number}" * bool(context.number)}
         self._idle: list[_Staging] = []
 
     def allocate(self, nbytes: int, alignment: int) -> Span:

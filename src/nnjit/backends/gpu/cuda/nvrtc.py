@@ -32,9 +32,10 @@ class Nvrtc:
                 f"NVRTC {major}.{minor} does not know compute capability {capability / 10}. "
                 "Upgrade it with: pip install --upgrade nvidia-cuda-nvrtc"
             )
-        self.description = f"NVRTC {major}.{minor} sm_{capability}"
+        architecture = f"sm_{capability}" + "a" * (capability == 90)  # which adds warp groups
+        self.description = f"NVRTC {major}.{minor} {architecture}"
         # Contraction would make a result depend on what it is fused with. The generators spell out fma.
-        self._options = [b"--gpu-architecture=sm_%d" % capability, b"--fmad=false", b"--std=c++17"]
+        self._options = [f"--gpu-architecture={architecture}".encode(), b"--fmad=false", b"--std=c++17"]
 
     def translate(self, sources: Sequence[Source]) -> list[bytes]:
         """A module for each core, which takes every n-th kernel."""

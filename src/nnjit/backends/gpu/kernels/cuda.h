@@ -38,10 +38,18 @@ template <class To, class From> INLINE To bitcast(From value) {
 }
 #define BITCAST(type, value) bitcast<type>(value)
 
+INLINE u32 shared_address(const void* pointer);
+
+// A tile for a warp group: its address and the distance of eight rows, in chunks, and how its chunks permute.
+template <int row_bytes> INLINE u64 describe(const void* tile) {
+    const u64 permutation = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+    return shared_address(tile) >> 4 & 0x3FFF | 1 << 16 | (u64)(row_bytes / 2) << 32 | permutation << 62;
+}
+
 // What follows needs the hardware. The tests have a model of it.
 #ifdef __CUDA_ARCH__
 
-#define SHARED(bytes) extern __shared__ __align__(128) u8 shared[]
+#define SHARED(bytes) extern __shared__ __align__(1024) u8 shared[]
 
 INLINE void sync_group() { __syncthreads(); }
 
@@ -64,9 +72,9 @@ template <class T> INLINE T exchange(T value, i32 lane_mask) { return __shfl_xor
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// Writes zeros, and reads nothing, unless `valid`.
-template <int bytes> INLINE void copy_async(void* to, const void* from, bool valid) {
-    if (bytes == 16)
+// Writes zeros, and reads nothing, unless `valid`. Whole chunks may bypass the unit's cache.
+template <int bytes, bool is_cached> INLINE void copy_async(void* to, const void* from, bool valid) {
+    if (bytes == 16 && !is_cached)
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                      :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0));
     else
@@ -103,5 +111,23 @@ MATRIX_LOAD(load_transposed, ".trans")
     }
 NARROW_FLOAT(float16, "f16")
 NARROW_FLOAT(bfloat16, "bf16")
+
+// Products of warp groups, which only compute capability 9.0 has. They read shared memory by themselves.
+#if __CUDA_ARCH__ == 900
+INLINE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int pending> INLINE void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory");
+}
+// Keeps the compiler from moving a use of a sum to where a product may be writing it.
+INLINE void settle(f32& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
+
+#define PTX_float16 "f16"
+#define PTX_bfloat16 "bf16"
+#define WGMMA(type, columns, operands, ...)                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." PTX_##type "." PTX_##type \
+                 " " operands ", 1, 1, 1, 0, 0;" : __VA_ARGS__ : "l"(a), "l"(b))
+#endif
 
 #endif

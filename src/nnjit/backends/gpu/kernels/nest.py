@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from nnjit.backends.gpu.device import WARP
 from nnjit.backends.gpu.kernels import scalars
@@ -70,8 +70,11 @@ class _Reduction:
         self.pieces = self.count // (self.lanes if self.across else 1)
         self.target, *self.sources = (Tensor(k, x, [kept, len(shape) - kept], self.across) for x in views)
         self.known: dict[Term, Lanes] = {}
+        self.held: dict[tuple[Index, Term], Lanes] = {}
 
         self.team = self._team_size()
+        trips = dims.ceil_div(self.pieces, self.team)
+        self.unrolled = range(trips) if isinstance(trips, int) and trips <= _LONGEST_UNROLLED else None
         k.threads = max(k.threads, self.team) if self.across else min(k.device.threads, 256)
         teams = k.threads // self.team
         k.groups = dims.ceil_div(self.rows, teams)
@@ -84,19 +87,24 @@ class _Reduction:
         self.row = row if self.across else row * self.lanes
 
     def emit(self) -> None:
-        k = self.k
+        k, leaves = self.k, scalars.leaves_of(self.term)
+        constant = [x for x in leaves if _is_constant(self.sources[x.value].view)]
+        self._hold(constant)
         k.line("await_inputs();")
+        self._hold([x for x in leaves if x not in constant])
         for term in self.term.walk():
             if term.function in REDUCTIONS:
                 self.known[term] = self._reduce(term)
         if self.term.is_reduced:
             with k.when(all_of(self.is_wanted, f"{self.member} == 0")):
-                self.target.store(
-                    [self.row, 0], self._evaluate(self.term, 0, 1 if self.across else self.lanes)
-                )
+                results = self._evaluate(self.term, 0, 1 if self.across else self.lanes)
+                self.target.store([self.row, 0], results)
         else:
-            with k.when(self.is_wanted), self._pass() as index:
-                self.target.store([self.row, index], self._evaluate(self.term, index, self.lanes))
+            with k.when(self.is_wanted):
+                for trip in self._pass():
+                    self.target.store(
+                        [self.row, self._index(trip)], self._evaluate(self.term, trip, self.lanes)
+                    )
 
     def _team_size(self) -> int:
         device, rows, pieces = self.k.device, max(dims.example(self.rows), 1), dims.example(self.pieces)
@@ -109,18 +117,36 @@ class _Reduction:
         neighbours = min(power_of_two(rows), 8)
         return max(1, min(wanted, power_of_two(pieces // 4), min(device.threads, 256) // neighbours))
 
-    @contextmanager
+    def _hold(self, inputs: Sequence[Term]) -> None:
+        """Load a short share of the row once, for all the passes."""
+        for trip, leaf in itertools.product(self.unrolled or (), inputs):
+            self.held[trip, leaf] = self.sources[leaf.value].load(
+                [self.row, self._index(trip)], self.lanes, self._is_inside(trip)
+            )
+
     def _pass(self) -> Iterator[Index]:
         """Visit this member's share of the row."""
-        k, trips = self.k, dims.ceil_div(self.pieces, self.team)
-        with k.loop(k.size(trips), unroll=isinstance(trips, int) and trips <= _LONGEST_UNROLLED) as trip:
-            piece = k.index(trip * self.team + self.member)
-            with k.when("" if self.pieces % self.team == 0 else f"{piece} < {k.size(self.pieces)}"):
-                yield piece * (self.lanes if self.across else 1)
+        for number in self.unrolled or ():
+            with self.k.when(self._is_inside(number)):
+                yield number
+        if self.unrolled is None:
+            trips = self.k.size(dims.ceil_div(self.pieces, self.team))
+            with self.k.loop(trips, unroll=False) as trip, self.k.when(self._is_inside(trip)):
+                yield trip
 
-    def _evaluate(self, term: Term, index: Index, lanes: int) -> Lanes:
+    def _index(self, trip: Index) -> Index:
+        return (trip * self.team + self.member) * (self.lanes if self.across else 1)
+
+    def _is_inside(self, trip: Index) -> str:
+        return f"{trip * self.team + self.member} < {self.k.size(self.pieces)}" * (
+            self.pieces % self.team != 0
+        )
+
+    def _evaluate(self, term: Term, trip: Index, lanes: int) -> Lanes:
         leaves = {
-            leaf: self.known.get(leaf) or self.sources[leaf.value].load([self.row, index], lanes)
+            leaf: self.known.get(leaf)
+            or self.held.get((trip, leaf))
+            or self.sources[leaf.value].load([self.row, self._index(trip)], lanes)
             for leaf in scalars.leaves_of(term, list(self.known))
         }
         return evaluate(self.k, term, leaves, lanes)
@@ -130,10 +156,8 @@ class _Reduction:
         lowest, highest = extremes(reduction.dtype)
         identity = scalars.literal({"add": 0, "mul": 1, "max": lowest, "min": highest}[function], dtype)
         totals = [k.variable(scalars.computed_type(dtype), identity, "total") for _ in range(self.lanes)]
-        with self._pass() as index:
-            for total, value in zip(
-                totals, self._evaluate(reduction.args[0], index, self.lanes), strict=True
-            ):
+        for trip in self._pass():
+            for total, value in zip(totals, self._evaluate(reduction.args[0], trip, self.lanes), strict=True):
                 self._combine(function, dtype, total, value)
         while self.across and len(totals) > 1:
             self._combine(function, dtype, totals[0], totals.pop())
@@ -172,6 +196,10 @@ def _outermost_first(view: View) -> list[int]:
         return abs(dims.example(view.strides[axis])) or math.inf
 
     return sorted(range(view.rank), key=stride, reverse=True)
+
+
+def _is_constant(view: View) -> bool:
+    return view.storage.space == "blob" and view.is_memory
 
 
 def _lanes(views: Sequence[View]) -> int:

@@ -13,7 +13,7 @@ from nnjit.graph import dims
 from nnjit.ops.windows import Window
 from nnjit.plan.views import View
 
-_THREADS_PER_UNIT = 384
+_THREADS_PER_UNIT = 64
 _MOST_UNROLLED_TAPS = 9
 _LONGEST_UNROLLED_ROW = 11
 
@@ -66,7 +66,7 @@ def emit_sliding(
                 for total, *values in zip(sums, loaded[distance], *factor, strict=True):
                     k.line(f"{total} = {scalars.apply(function, dtype, *values, total)};")
 
-    writer = Writer(k, epilogue)
+    writer = Writer(k, epilogue, lanes)
     clamped = [Code(f"min({first + pixel}, {k.size(length - 1)})") for pixel in range(run)]
     fetched = [writer.fetch([image, *place, index, channel]) for index in clamped]
     for pixel, sums in enumerate(totals):
@@ -78,5 +78,4 @@ def _run_length(k: Kernel, window: Window, epilogue: Epilogue) -> int:
     """As long as leaves enough threads to fill the device, if neighbouring windows overlap."""
     threads = dims.example(epilogue.target.type.size) // epilogue.lanes
     overlaps = window.dilations[-1] == 1 and window.kernel[-1] > window.strides[-1]
-    longest = (4 if window.strides[-1] == 1 else 2) if overlaps else 1
-    return next((n for n in (4, 2) if n <= longest and threads // n >= k.device.units * _THREADS_PER_UNIT), 1)
+    return next((n for n in (4, 2) if overlaps and threads // n >= k.device.units * _THREADS_PER_UNIT), 1)

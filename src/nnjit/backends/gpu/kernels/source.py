@@ -112,7 +112,7 @@ class Kernel:
 
     def function(self, result: str, rest: str) -> str:
         """The name of a function with this result type, and these parameters and body."""
-        name = f"term_{_digest(result + rest)}"
+        name = f"function_{_digest(result + rest)}"
         self._functions[f"INLINE {result} {name}{rest}"] = None
         return name
 

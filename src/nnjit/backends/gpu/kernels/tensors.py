@@ -110,8 +110,8 @@ class Epilogue:
 class Writer:
     """An epilogue in a kernel. Fetching comes apart from finishing, so that other work can hide its wait."""
 
-    def __init__(self, k: Kernel, epilogue: Epilogue, ranks: Sequence[int] | None = None) -> None:
-        self.k, self.term, self.lanes = k, expand(epilogue.term), epilogue.lanes
+    def __init__(self, k: Kernel, epilogue: Epilogue, lanes: int, ranks: Sequence[int] | None = None) -> None:
+        self.k, self.term, self.lanes = k, expand(epilogue.term), lanes
         self.target, *self.operands = (Tensor(k, x, ranks) for x in (epilogue.target, *epilogue.operands))
 
     def fetch(self, indices: Sequence[Index]) -> list[Lanes]:

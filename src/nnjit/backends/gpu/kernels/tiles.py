@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nnjit.backends.gpu.device import VECTOR_BYTES
@@ -10,11 +11,13 @@ from nnjit.backends.gpu.kernels import scalars
 from nnjit.backends.gpu.kernels.index import Code, Index, all_of
 from nnjit.backends.gpu.kernels.source import THREAD, Kernel
 from nnjit.backends.gpu.kernels.tensors import Tensor, lanes_for, store, widest_access
-from nnjit.graph import Dim, DType, Shape, TensorType, product
+from nnjit.graph import Dim, DType, Shape, TensorType, dims, product
 from nnjit.ops.windows import Window
 from nnjit.plan.views import View
 
 _BANK_BYTES = 128
+_LARGEST_CACHED = 32 << 10
+"""All groups read the same weights. If those are few, they would queue for a few lines of the L2 cache."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,16 @@ class Tile:
     """`slots` buffers of [rows, depth] in shared memory.
 
     The 16-byte chunks of a row are permuted, so that the same chunk of eight rows lies in all the banks.
+    For rows of 32, 64 or 128 bytes this is also the layout that warp groups read.
     """
 
     def __init__(self, k: Kernel, dtype: DType, rows: int, depth: int, slots: int = 1) -> None:
         self.dtype, self.rows, self.depth = dtype, rows, depth
         self.chunk = VECTOR_BYTES // dtype.itemsize
         self._start = k.shared(scalars.stored_type(dtype), slots * rows * depth * dtype.itemsize)
+
+    def start_of(self, slot: Index, row: Index) -> str:
+        return f"{self._start} + {(slot * self.rows + row) * self.depth}"
 
     def at(self, slot: Index, row: Index, chunk: Index, below: int = 0, within: Index = 0) -> str:
         """The address of a chunk, or of an element `within` it, in the row that is `below` the given one."""
@@ -72,10 +79,18 @@ class Tile:
 class Loader:
     """Fills a tile from a matrix. A thread keeps to one piece of the depth, in several rows.
 
-    Rows beyond the matrix repeat its last, and the depth beyond it is the fill.
+    Row `i` of the tile is row `first_row + order(i)` of the matrix. What lies beyond it is the fill.
     """
 
-    def __init__(self, k: Kernel, matrix: Matrix, tile: Tile, batch: Index, first_row: Index) -> None:
+    def __init__(
+        self,
+        k: Kernel,
+        matrix: Matrix,
+        tile: Tile,
+        batch: Index,
+        first_row: Index,
+        order: Callable[[Index], Index] = lambda row: row,
+    ) -> None:
         view, window, leading = matrix.view, matrix.window, matrix.batch_rank
         self.k, self.matrix, self.tile, self.piece = k, matrix, tile, matrix.piece(tile.dtype)
         self.is_async = (
@@ -89,7 +104,7 @@ class Loader:
         rest = view.rank - leading
         self._tensor = Tensor(k, view, [leading, *[1] * rest] if window else [leading, rest - 1, 1])
         self._origins = [
-            self._locate(batch, first_row + self._row + below)
+            self._locate(batch, first_row + order(self._row + below))
             for below in range(0, tile.rows, self._rows_at_once)
         ]
 
@@ -103,7 +118,7 @@ class Loader:
         shift = k.index(self._tensor.offset([0, 0, *moves, channel]))
         space = matrix.view.shape[matrix.batch_rank + 1 : -1]
         with k.when(f"{self._row} < {tile.rows}" * (self._rows_at_once > tile.rows)):
-            for number, (offset, corner) in enumerate(self._origins):
+            for number, (offset, corner, is_there) in enumerate(self._origins):
                 inside = [
                     f"(u32){corner[axis] + move} < (u32){k.size(space[axis])}"
                     for axis, move in enumerate(moves)
@@ -113,25 +128,29 @@ class Loader:
                 place = tile.at(
                     slot, self._row, self._column // tile.chunk, number * self._rows_at_once, within
                 )
-                self._copy(place, offset + shift, all_of(in_depth, *inside))
+                self._copy(place, offset + shift, all_of(is_there, in_depth, *inside))
 
-    def _locate(self, batch: Index, row: Index) -> tuple[Index, list[Index]]:
-        """The offset of a row's start, and the corner of its window."""
+    def _locate(self, batch: Index, row: Index) -> tuple[Index, list[Index], str]:
+        """The offset of a row's start, the corner of its window, and the condition that it exists."""
         k, matrix, window = self.k, self.matrix, self.matrix.window
+        is_there = ""
         if matrix.rows % self.tile.rows != 0 or self._rows_at_once > self.tile.rows:
+            is_there = k.variable("const bool", f"{row} < {k.size(matrix.rows)}")
             row = k.index(Code(f"min({row}, {k.size(matrix.rows - 1)})"))
         if window is None:
-            return k.index(self._tensor.offset([batch, row, 0])), []
+            return k.index(self._tensor.offset([batch, row, 0])), [], is_there
         image, *place = k.digits(row, matrix.row_shape)
         axes = zip(place, window.strides, window.pads, strict=True)
         corner = [k.index(index * stride + k.size(-before)) for index, stride, (before, _) in axes]
-        return k.index(self._tensor.offset([batch, image, *corner, 0])), corner
+        return k.index(self._tensor.offset([batch, image, *corner, 0])), corner, is_there
 
     def _copy(self, place: str, offset: Index, valid: str) -> None:
         k, view = self.k, self.matrix.view
         if self.is_async:
             nbytes = self.piece * view.dtype.itemsize
-            k.line(f"copy_async<{nbytes}>({place}, {k.pointer(view)} + {offset}, {valid or 'true'});")
+            is_cached = view.storage.space == "blob" and dims.example(view.nbytes) <= _LARGEST_CACHED
+            source = f"{k.pointer(view)} + {offset}"
+            k.line(f"copy_async<{nbytes}, {is_cached:d}>({place}, {source}, {valid or 'true'});")
         else:
             store(
                 k, self.tile.dtype, place, self._tensor.load_at(offset, self.piece, valid, self.matrix.fill)

@@ -28,3 +28,12 @@ def test_a_state_must_keep_its_shape():
             [constant([1])],
             [constant([1, 2, 3])],
         )
+
+
+@pytest.mark.parametrize(("length", "is_folded"), [(5, True), (10_000, False)])
+def test_a_long_scan_of_constants_is_left_to_a_backend(length, is_folded):
+    def step(states, items, shared):
+        return [states[0] + items[0]], []
+
+    (total,), _ = scan(step, [constant(0)], [constant(np.arange(length))])
+    assert total.is_constant == is_folded

@@ -56,6 +56,10 @@ class Op:
         """The result for object arrays of dimensions, if the operator can work on those."""
         return np.asarray(self.reference(*contents), object) if self.moves_data else None
 
+    def folds(self, inputs: Sequence[Value]) -> bool:
+        """Whether the results for these inputs are constants, which the reference computes at load."""
+        return self.is_deterministic and all(v.is_constant for v in inputs) and not self.symbols()
+
     @property
     def name(self) -> str:
         return type(self).__name__
@@ -70,7 +74,7 @@ class Op:
         """Make a node, and return its results."""
         inferred = self.infer(*(value.type for value in inputs))
         types = (inferred,) if isinstance(inferred, TensorType) else inferred
-        is_constant = self.is_deterministic and all(v.is_constant for v in inputs) and not self.symbols()
+        is_constant = self.folds(inputs)
         if types is None or any(UNKNOWN in type.shape for type in types):
             return self._apply_to_data(inputs, types, is_constant)
         if not is_constant and (folded := self._apply_to_sizes(inputs, types)):

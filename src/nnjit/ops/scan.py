@@ -12,6 +12,7 @@ from nnjit.graph import Array, DType, Graph, Op, TensorType, Value, constant, eq
 from nnjit.ops.movement import narrow, squeeze, stack
 
 _LONGEST_UNROLLED = 2
+_LONGEST_FOLDED = 1000  # The reference takes up to a millisecond for a step, and a kernel a microsecond.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Scan(Op):
             require(keeps, f"a step turns a state of {state} into {following.type}")
         items = self.body.outputs[self.states :]
         return (*inputs[: self.states], *(item.type.with_shape((length, *item.shape)) for item in items))
+
+    def folds(self, inputs: Sequence[Value]) -> bool:
+        return super().folds(inputs) and inputs[self.states].shape[0] <= _LONGEST_FOLDED
 
     def run(self, inputs: Sequence[Array], dtypes: Sequence[DType], sizes: Mapping[str, int]) -> list[Array]:
         """Takes the place of `reference`, because the body may use any symbol."""

@@ -13,9 +13,7 @@ _LARGEST_COMPARED = 256
 @rule(Op)
 def fold_constants(graph: Graph, node: Node, op: Op) -> Outcome:
     """A node whose inputs became constant through other rules."""
-    if not node.inputs or not op.is_deterministic or not all(x.is_constant for x in node.inputs):
-        return None
-    if op.symbols() or not all(y.type.is_static for y in node.outputs):
+    if not node.inputs or not op.folds(node.inputs) or not all(y.type.is_static for y in node.outputs):
         return None
     return dict(zip(node.outputs, op.apply(*node.inputs), strict=True))
 

@@ -46,3 +46,9 @@ def require(condition: object, problem: str) -> None:
     """Refuse an inconsistent model. The importer adds the node's name on the way out."""
     if not condition:
         raise ModelError(problem)
+
+
+def expect(condition: object, argument: str, wanted: str, given: object) -> None:
+    """Check an argument of the public API."""
+    if not condition:
+        raise InputError(f"{argument} must be {wanted}, got {given!r}")

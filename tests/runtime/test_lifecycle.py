@@ -56,6 +56,26 @@ def test_bad_options(arguments):
         nnjit.load(affine(), **arguments)
 
 
+BAD_CALLS = {
+    "plugin_path": lambda rt, net: nnjit.Runtime(plugin_path=5),
+    "allocators": lambda rt, net: nnjit.Runtime(allocators=5),
+    "a path": lambda rt, net: rt.load("a\0b"),
+    "network": lambda rt, net: rt.unload([]),
+    "subscriber": lambda rt, net: rt.timeline.subscribe(5),
+    "outputs": lambda rt, net: net.run(X, outputs=5),
+    "priority": lambda rt, net: net.submit(X, np.ones(2)),
+    "timeout": lambda rt, net: net.execution().wait("1"),
+    "shape": lambda rt, net: nnjit.empty((-1,)),
+    "type": lambda rt, net: nnjit.empty(2, "pixel"),
+}
+
+
+@pytest.mark.parametrize("argument", BAD_CALLS)
+def test_a_bad_argument_is_named(rt, argument):
+    with pytest.raises(nnjit.InputError, match=argument):
+        BAD_CALLS[argument](rt, rt.load(affine(), ["reference"]))
+
+
 def test_what_is_no_model(tmp_path):
     with pytest.raises(FileNotFoundError):
         nnjit.load(tmp_path / "absent.onnx")

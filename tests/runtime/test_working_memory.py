@@ -110,6 +110,8 @@ def test_a_bad_buffer_is_refused_and_given_back(make_runtime, spoil):
 def test_every_plan_is_validated(rt, monkeypatch):
     from nnjit.plan.arena import Arrangement
 
-    monkeypatch.setattr("nnjit.runtime.running.layout.arrange", lambda blocks: Arrangement([0] * len(blocks), 4096))
+    monkeypatch.setattr(
+        "nnjit.runtime.running.layout.arrange", lambda blocks: Arrangement([0] * len(blocks), 4096)
+    )
     with pytest.raises(nnjit.BackendError, match="'doubled' and 'positive'"):
         rt.load(affine(), hints={"Relu": "reference"}).run(X)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from nnjit.errors import InputError
 from nnjit.graph import Array, DType
 
 HOST = "host"
@@ -27,10 +28,12 @@ def address_of(array: Array) -> int:
 
 def empty(shape: int | tuple[int, ...], dtype: Any = np.float32) -> Array:
     """An uninitialised host array that is aligned for every backend."""
-    dtype = np.dtype(dtype)
+    try:
+        dtype, count = np.dtype(dtype), math.prod(np.broadcast_shapes(shape))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"there is no array of shape {shape!r} and type {dtype!r}: {error}") from error
     if dtype.hasobject:
         return np.empty(shape, dtype)
-    count = math.prod(map(int, shape)) if isinstance(shape, tuple | list) else int(shape)
     storage = np.empty(count * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, storage, -address_of(storage) % ALIGNMENT)
 

@@ -91,6 +91,8 @@ class Graph:
         **attributes: Any,
     ) -> Any:
         """Add an ONNX operator, and return its value or a tuple of them. `None` skips an optional input."""
+        require(isinstance(name, str | None), f"a node's name must be a string, got {name!r}")
+        require(isinstance(backend, str | None), f"backend must be a name, got {backend!r}")
         require(name is None or name not in self._node_names, f"there is already a node named {name!r}")
         name = name or self._fresh(op)
         for value in inputs:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from numbers import Real
 from threading import TIMEOUT_MAX, Lock, RLock, get_ident
 from typing import TYPE_CHECKING, Any, Self
 
-from nnjit.errors import StateError
+from nnjit.errors import StateError, expect
 from nnjit.runtime.boundary.bindings import ArrayLayout, Key, Transfer
 from nnjit.runtime.boundary.feeding import Feed
 from nnjit.runtime.boundary.ports import Copies, Ports
@@ -92,6 +93,7 @@ class Execution:
     def wait(self, timeout: float | None = None) -> Outputs:
         """The outputs of the last run, or its error. After a `TimeoutError` the run goes on."""
         self._gate.check()
+        expect(isinstance(timeout, Real | None), "timeout", "a number of seconds", timeout)
         if self._last is None:
             raise StateError("no run has begun: call start first")
         return dict(self._last.wait(timeout))

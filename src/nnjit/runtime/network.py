@@ -7,7 +7,7 @@ from threading import get_ident
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
-from nnjit.errors import InputError
+from nnjit.errors import expect
 from nnjit.plan.edges import Edge
 from nnjit.plan.placement import Placement
 from nnjit.runtime.boundary.buffer import Buffer
@@ -87,8 +87,7 @@ class Network:
     def set_debug_callback(self, callback: debugging.Callback | None) -> None:
         """Have each run call `callback(node, slot, array)` for every tensor of the model."""
         self._engine.gate.check()
-        if callback is not None and not callable(callback):
-            raise InputError(f"the debug callback must be a function or None, got {callback!r}")
+        expect(callback is None or callable(callback), "the debug callback", "a function or None", callback)
         self._engine.debug_callback = callback
 
     @property

@@ -6,11 +6,11 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from types import MappingProxyType
 from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
 
-from nnjit.errors import InputError, ModelError, StateError
+from nnjit.errors import InputError, ModelError, StateError, expect
 from nnjit.formats.model import CustomOp
 from nnjit.plan.backend import Backend, blaming, failure
 from nnjit.plan.compiler import Precision
@@ -43,8 +43,8 @@ class Runtime:
         allocators: Mapping[str, Allocator] | None = None,
         workers: int | None = None,
     ) -> None:
-        if workers is not None and not is_count(workers):
-            raise InputError(f"workers must be at least 1, or None, got {workers!r}")
+        expect(workers is None or is_count(workers), "workers", "at least 1, or None", workers)
+        expect(isinstance(allocators, Mapping | None), "allocators", "a mapping by memory", allocators)
         for name, allocator in (allocators or {}).items():
             if not all(callable(getattr(allocator, method, None)) for method in ("allocate", "free")):
                 raise InputError(f"the allocator for memory {name!r} needs the methods allocate and free")
@@ -96,6 +96,7 @@ class Runtime:
 
     def unload(self, network: Network | int) -> None:
         """Refuse new runs, wait for the accepted ones, and then free the network's memory and code."""
+        expect(isinstance(network, Hashable), "network", "a network or its id", network)
         found = network if isinstance(network, Network) else self.networks.get(network)
         if found is None or found._runtime is not self:
             raise StateError(f"this runtime has no network {network!r}")

@@ -8,6 +8,8 @@ from nnjit import limits
 from tests.onnx_writer import assert_like_peer, parse, run, traced
 
 rng = np.random.default_rng(0)
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs the loop:nnjit.Warning")
+
 BACKENDS = pytest.mark.parametrize(
     "backends", [["reference"], ["cpu", "reference"]], ids=["reference", "default"]
 )

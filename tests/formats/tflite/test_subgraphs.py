@@ -12,6 +12,8 @@ from tests.tflite_cases import ints, one, reals
 from tests.tflite_programs import accumulator, branches, loop
 from tests.tflite_writer import Writer, options
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs the loop:nnjit.Warning")
+
 
 def assert_agrees(net, writer, runs):
     judge = litert(writer.to_bytes())

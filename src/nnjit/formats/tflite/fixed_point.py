@@ -59,11 +59,11 @@ def _twice_reciprocal(x: Array) -> Array:
 
 
 def _fixed(number: float, whole_bits: int = 0) -> int:
-    return round(number * 2 ** (15 - whole_bits))
+    return round(math.ldexp(number, 15 - whole_bits))
 
 
 def _times(a: Array, b: Array | int) -> Array:
-    return np.asarray((a * b + 2**14) >> 15)
+    return np.asarray(a * b + 2**14) >> 15
 
 
 def _halved(x: Array, times: int) -> Array:

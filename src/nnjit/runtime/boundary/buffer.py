@@ -63,6 +63,7 @@ class Buffer:
         self._held = None
 
     def __enter__(self) -> Self:
+        self._gate.check()
         return self
 
     def __exit__(self, *exception: object) -> None:

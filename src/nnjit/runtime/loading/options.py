@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from nnjit.errors import InputError
+from nnjit.errors import expect
 from nnjit.formats.model import CustomOp, Quantization
 from nnjit.plan.compiler import Precision
 from nnjit.runtime.boundary.feeding import checked_shape
@@ -38,20 +38,20 @@ class LoadOptions(NamedTuple):
         if backends is not None:
             backends = (backends,) if isinstance(backends, str) else backends
             is_list = isinstance(backends, Sequence) and all(isinstance(name, str) for name in backends)
-            _expect(is_list and backends, "backends", "a list of at least one name", backends)
-        _expect(threads is None or is_count(threads), "threads", "at least 1, or None", threads)
-        _expect(
+            expect(is_list and backends, "backends", "a list of at least one name", backends)
+        expect(threads is None or is_count(threads), "threads", "at least 1, or None", threads)
+        expect(
             precision in (None, *get_args(Precision)), "precision", f"one of {get_args(Precision)}", precision
         )
-        _expect(signature is None or isinstance(signature, str), "signature", "a name", signature)
+        expect(signature is None or isinstance(signature, str), "signature", "a name", signature)
         for name, given in [("hints", hints), ("custom_ops", custom_ops), ("shapes", shapes)]:
             is_named = given is None or (
                 isinstance(given, Mapping) and all(isinstance(k, str) for k in given)
             )
-            _expect(is_named, name, "a mapping by name", given)
+            expect(is_named, name, "a mapping by name", given)
         hints, custom_ops = dict(hints or {}), dict(custom_ops or {})
-        _expect(all(isinstance(name, str) for name in hints.values()), "hints", "names of backends", hints)
-        _expect(all(map(callable, custom_ops.values())), "custom_ops", "functions", custom_ops)
+        expect(all(isinstance(name, str) for name in hints.values()), "hints", "names of backends", hints)
+        expect(all(map(callable, custom_ops.values())), "custom_ops", "functions", custom_ops)
         shapes = {name: checked_shape(shape, name) for name, shape in (shapes or {}).items()}
         return LoadOptions(
             backends and tuple(backends),
@@ -66,8 +66,3 @@ class LoadOptions(NamedTuple):
 
 def is_count(number: object) -> bool:
     return isinstance(number, int | np.integer) and not isinstance(number, bool) and bool(number >= 1)
-
-
-def _expect(condition: object, name: str, wanted: str, given: object) -> None:
-    if not condition:
-        raise InputError(f"{name} must be {wanted}, got {given!r}")

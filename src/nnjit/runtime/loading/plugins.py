@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from nnjit.errors import expect
 from nnjit.plan.backend import BACKEND_API, Backend
 from nnjit.runtime.process import host
 
@@ -19,13 +20,10 @@ Folders: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]] 
 def search_path(given: Folders) -> list[Path]:
     """An empty item is no folder, so the working directory is searched only if it is named."""
     given = os.environ.get("NNJIT_PLUGIN_PATH", "") if given is None else given
-    items = (
-        given.split(os.pathsep)
-        if isinstance(given, str)
-        else [given]
-        if isinstance(given, os.PathLike)
-        else given
-    )
+    if isinstance(given, str):
+        given = given.split(os.pathsep)
+    items = list(given) if isinstance(given, Iterable) else [given]
+    expect(all(isinstance(item, str | os.PathLike) for item in items), "plugin_path", "folders", given)
     return [Path(item).absolute() for item in items if item]
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from nnjit.cache import Cache, digest_of, key_of
-from nnjit.errors import InputError
+from nnjit.errors import InputError, expect
 from nnjit.formats import detect
 from nnjit.formats.model import CustomOp, Model, ModelNode, Settings, TensorInfo
 from nnjit.graph import Array
@@ -61,6 +61,7 @@ class Files(NamedTuple):
             external = {Path(name).as_posix(): Snapshot.of_file(path, cache) for name, path in beside.items()}
             return Files(model, Snapshot.of_file(main, cache), None, external)
         path = Path(os.fsdecode(model))
+        expect("\0" not in str(path), "the model", "a path or bytes", str(path)[:40])
         if path.is_dir():
             return Files(str(path), Snapshot.of_bytes(detect.read_package_folder(path)))
         return Files(str(path), Snapshot.of_file(path, cache), path.parent)

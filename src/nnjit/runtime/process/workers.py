@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
-from nnjit.errors import InputError
+from nnjit.errors import expect
 from nnjit.runtime.process import host
 
 if TYPE_CHECKING:
@@ -114,8 +114,8 @@ def is_worker() -> bool:
 
 
 def check_priority(priority: object) -> None:
-    if priority not in get_args(Priority):
-        raise InputError(f"priority must be one of {list(get_args(Priority))}, got {priority!r}")
+    known = list(get_args(Priority))
+    expect(isinstance(priority, str) and priority in known, "priority", f"one of {known}", priority)
 
 
 def _perform(job: Job) -> None:

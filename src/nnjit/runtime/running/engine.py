@@ -8,12 +8,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from nnjit import deadline
-from nnjit.errors import InputError
+from nnjit.errors import expect
 from nnjit.plan.backend import Backend, failure
 from nnjit.plan.memory import Allocator
 from nnjit.runtime.boundary.buffer import Buffer
@@ -96,13 +95,16 @@ class Engine:
     def run_selected(self, feed: Feed, names: Sequence[str] | None, timeout: float | None) -> Outputs:
         """A run with any of its rarer options."""
         if names is not None:
-            names = [names] if isinstance(names, str) else list(names)
-            if not all(isinstance(name, str) for name in names):
-                raise InputError(f"outputs must be names of tensors, got {names}")
+            names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+            expect(all(isinstance(name, str) for name in names), "outputs", "names of tensors", names)
             if not set(names) <= set(feed.request.outputs):
                 feed.request = feed.request._replace(outputs=tuple(names))
-        if timeout is not None and not (isinstance(timeout, int | float | np.number) and timeout >= 0):
-            raise InputError(f"timeout must be a number of seconds, 0 or more, got {timeout!r}")
+        expect(
+            timeout is None or (isinstance(timeout, Real) and timeout >= 0),
+            "timeout",
+            "0 or more seconds",
+            timeout,
+        )
         end = None if timeout is None else time.monotonic() + float(timeout)
         gates = [buffer._gate for buffer in feed.buffers]
         with Admission(gates, threading.get_ident()), deadline.imposed(end):

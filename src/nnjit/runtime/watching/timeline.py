@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
+from nnjit.errors import expect
 from nnjit.runtime.process import host
 
 Message: TypeAlias = dict[str, Any]
@@ -87,6 +88,7 @@ class Timeline:
 
     def subscribe(self, function: Callable[[Message], object]) -> Subscription:
         """Call `function` with the structure of each loaded network, and then with each event."""
+        expect(callable(function), "a subscriber", "a function", function)
         subscription = Subscription(self, function)
         with self._lock:
             subscription._waiting.extend(self._structures())

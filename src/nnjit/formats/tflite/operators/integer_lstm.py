@@ -70,8 +70,8 @@ class _Cell:
         self.is_normalised = slots.NORM_SCALES + 1 in stored
         self._memory_bits = -round(math.log2(self._scale(slots.MEMORY)))
         require(9 <= self._memory_bits <= 15, "the cell state's scale must be from 2^-15 to 2^-9")
-        self._memory_limit = int(min(cell_clip / self._scale(slots.MEMORY), ONE))
-        self._projection_limit = int(min(projection_clip / self._scale(slots.HIDDEN), ONE))
+        self._memory_limit = int(min(float(cell_clip / self._scale(slots.MEMORY)), ONE))
+        self._projection_limit = int(min(float(projection_clip / self._scale(slots.HIDDEN)), ONE))
 
     def matrix(self, first_slot: int) -> Value:
         return concat([self._weights(first_slot + i, self._stored(first_slot + i)) for i in self.gates], -1)

@@ -164,6 +164,18 @@ def test_the_mean_of_integers_does_not_wrap(check, dtype):
     check(lambda x: reduce("mean", x, [1]), np.full((2, 300), np.iinfo(dtype).max - 1, dtype))
 
 
+@pytest.mark.parametrize("open_axes", [(), (0, 1)])
+def test_long_sums_keep_their_small_terms(check, open_axes):
+    def means(x):
+        return [
+            reduce("mean", x, [0, 1]),
+            reduce("mean", narrow(x, 1, 0, 2), [0, 1, 2]),
+            reduce("sum", x, [0, 1, 2]),
+        ]
+
+    check(means, np.full((40_001, 3, 9), 0.7, "f"), open_axes=open_axes, tolerance=1e-4)
+
+
 def test_reductions_over_one_element_of_a_transposed_tensor(check, normal):
     def model(x):
         x = transpose(x, (1, 0, 2))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from nnjit.backends.cpu.kernels import scalars
 from nnjit.backends.cpu.kernels.frame import Frame, Machine, Tensor
-from nnjit.codegen.index import Size
+from nnjit.codegen.index import Size, smaller
 from nnjit.codegen.shuffles import fold, interleave, join, transposed
 from nnjit.codegen.vector import Vector
 from nnjit.graph import Dim, Shape, dims, product
@@ -19,6 +19,7 @@ _COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "mi
 _LONGEST_INTERLEAVED = 4
 _WIDEST_TILE = 16
 _CYCLES_PER_TASK = 6000
+_RUN = 1024
 _SHORT = 8  # A longer term takes several vectors at a time, to hide its latency.
 
 
@@ -116,6 +117,24 @@ class _Emitter:
             yield from self._visit(axes[1:], width if is_vector else lanes, carried, wide)
         self.indices[axis] = 0
 
+    def _visit_in_runs(self, lanes: int, partial: list[Vector]) -> Iterator[int]:
+        """`_visit` for a long sum, which starts afresh now and then: a large total swallows small terms."""
+        k, nest = self.k, self.nest
+        axis = max(nest.reduced, key=lambda axis: _typical(nest.shape[axis]))
+        outer, inner = [a for a in nest.reduced if a < axis], [a for a in nest.reduced if a > axis]
+        size, is_vector = k.size(nest.shape[axis]), axis == nest.along
+        widths = [self.lanes * 4, self.lanes, 1] if is_vector else [1]
+        leftover, run = size % widths[0] if isinstance(size, int) else None, _RUN * widths[0]
+        (zero,), total = partial, list(partial)
+        for given in self._visit(outer, lanes, total, wide=True):
+            with k.loop(0, size, run, total) as start:
+                partial[0] = zero
+                for index, width in k.pieces(smaller(run, size - start), widths, leftover, partial):
+                    self.indices[axis] = start + index
+                    yield from self._visit(inner, width if is_vector else given, partial, wide=True)
+                total[0] += partial[0]
+        self.indices[axis], partial[0] = 0, total[0]
+
     def _evaluate(self, term: Term, lanes: int, reduced: dict[Term, Vector]) -> Vector:
         def load(index: int) -> Vector:
             return self.sources[index].load(self.indices, lanes, self.nest.along)
@@ -131,7 +150,15 @@ class _Emitter:
         width = min(self.lanes * 4, max(1, _typical(nest.shape[nest.along]))) if across else lanes
         width = self.lanes * 4 if across and not isinstance(nest.shape[nest.along], int) else width
         partial = [k.full(identity, dtype, width)]
-        for count in self._visit(nest.reduced, lanes, partial, wide=True):
+        steps = product(nest.shape[axis] for axis in nest.reduced) // (width if across else 1)
+        is_long = (
+            function == "add" and dtype.kind == "f" and not (isinstance(steps, int) and steps <= 4 * _RUN)
+        )
+        for count in (
+            self._visit_in_runs(lanes, partial)
+            if is_long
+            else self._visit(nest.reduced, lanes, partial, True)
+        ):
             value = self._evaluate(reduction.args[0], count, known)
             padded = value if count == width else join([value, k.full(identity, dtype, width - count)])
             partial[0] = scalars.apply(function, partial[0], padded)

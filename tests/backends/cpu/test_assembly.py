@@ -51,14 +51,15 @@ def weights(*shape, dtype="f"):
     return constant(np.random.default_rng(0).uniform(-100, 100, shape).astype(dtype))
 
 
-def module_text(target, function, *types, precision=None):
-    """The IR of a function of values, whose (dtype, shape) are `types`."""
+def module_text(target, function, *types, precision=None, label=""):
+    """The IR of a function of values, whose (dtype, shape) are `types`. A step must have `label`."""
     examples = {str(i): Example(np.dtype(t), shape, frozenset()) for i, (t, shape) in enumerate(types)}
     traced = trace(lambda values: Emitted({"results": function(*values.values())}), examples, ["results"])
     lowering = CpuLowering(Machine(target, Caches(), 2, precision))
     with traced.assumptions.active():
         fuse(traced.graph)
         lowering.lower(traced.graph)
+    assert any(label in step.label for step in lowering.program({}).steps)
     return lowering.module.text()
 
 
@@ -119,7 +120,9 @@ def test_depthwise_convolution(target):
 @every_target
 def test_winograd_product(target):
     w = weights(3, 3, 64, 64)
-    text = module_text(target, lambda x: [Conv.of(x, w, window=SAME)], ("f", (1, 24, 24, 64)))
+    text = module_text(
+        target, lambda x: [Conv.of(x, w, window=SAME)], ("f", (1, 24, 24, 64)), label="Winograd"
+    )
     assert_tight_float_product(target, text)
 
 
@@ -151,7 +154,7 @@ def every_kernel(target):
         ]
 
     types = ("f", (1, 32, 32, 16)), ("uint8", (32, 64)), ("f", (2, 8)), ("int64", (3,))
-    return module_text(target, kernels, *types)
+    return module_text(target, kernels, *types, label="Winograd")
 
 
 @pytest.mark.parametrize("system", SYSTEMS)

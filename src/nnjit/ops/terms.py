@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,10 @@ from nnjit.ops.functions import FUNCTIONS, REDUCTIONS, convert, reduce
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Term] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit it in the hands of a thread that it lacks.
+    os.register_at_fork(
+        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+    )
 
 
 def _operator(function: str, *, swapped: bool = False) -> Callable[[Term, Term | float], Term]:

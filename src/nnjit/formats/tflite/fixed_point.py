@@ -63,7 +63,7 @@ def _fixed(number: float, whole_bits: int = 0) -> int:
 
 
 def _times(a: Array, b: Array | int) -> Array:
-    return np.asarray(a * b + 2**14) >> 15
+    return np.asarray((a * b + 2**14) // 2**15)
 
 
 def _halved(x: Array, times: int) -> Array:

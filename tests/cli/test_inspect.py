@@ -22,12 +22,17 @@ def test_ends_and_placement(cli, onnx_classifier):
     assert [entry["node"] for entry in result["placement"]] == ["conv", "relu", "pool", "flatten", "dense"]
 
 
-def test_a_fallback_has_its_reason_once_the_model_has_run(cli):
-    model = save_onnx("branches.onnx", BRANCHES)
-    assert "compiled at its first run" in cli("inspect", model).out
-    assert re.search(
-        r"search +NonZero +reference +cpu: ", cli("inspect", model, "--nodes", "--shape=2,4").out
+@pytest.mark.parametrize("options", [[], ["--shape=2,4"]], ids=["before a run", "after one"])
+def test_a_fallback_has_its_reason(cli, options):
+    out = cli("inspect", save_onnx("branches.onnx", BRANCHES), "--nodes", *options).out
+    assert re.search(r"search +NonZero +reference +cpu: ", out)
+
+
+def test_a_placement_that_only_real_inputs_can_tell(cli):
+    model = save_onnx(
+        "any.onnx", "g (float[6] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"
     )
+    assert "compiled at its first run" in cli("inspect", model).out
 
 
 def test_steps_show_what_was_fused(cli, onnx_classifier):

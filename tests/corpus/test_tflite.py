@@ -244,6 +244,7 @@ def test_circle_convolutions(corpus, backends, judge, tmp_path):
 
 
 @both_backends
+@pytest.mark.filterwarnings("ignore:.*runs the loop:nnjit.Warning")
 def test_circle_loop(corpus, backends):
     path = corpus / "circle" / "while_000.circle"
     net = nnjit.load(path, backends)

@@ -61,7 +61,7 @@ def inspect(
 
 
 def _is_built(network: Network) -> bool:
-    return all(entry.backend for entry in network.placement)
+    return bool(network._engine.variants.linked)
 
 
 def _describe(info: TensorInfo) -> dict[str, Any]:

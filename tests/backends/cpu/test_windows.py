@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from nnjit.backends.cpu.chain import Tiling
-from nnjit.backends.cpu.tiling import Estimate
+from nnjit.backends.cpu.chains.driver import Tiling
+from nnjit.backends.cpu.chains.tiling import Estimate
 from nnjit.ops.elementwise import apply, clip, relu
 from nnjit.ops.movement import concat, transpose
 from nnjit.ops.windows import Pool, Window

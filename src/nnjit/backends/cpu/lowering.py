@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnjit.backends.cpu.chain import Chain, Link, Tiling
+from nnjit.backends.cpu.chains.driver import Chain, Link, Tiling
+from nnjit.backends.cpu.chains.layers import Layer, core_of
+from nnjit.backends.cpu.chains.links import Linker
+from nnjit.backends.cpu.chains.sequences import cut
 from nnjit.backends.cpu.kernels.attention import emit_attention
 from nnjit.backends.cpu.kernels.frame import Frame, Machine
 from nnjit.backends.cpu.kernels.nest import Nest
-from nnjit.backends.cpu.layers import Layer, core_of
-from nnjit.backends.cpu.links import Linker
-from nnjit.backends.cpu.sequences import cut
 from nnjit.codegen.function import Module
 from nnjit.graph import Dim, Graph, Node, Value, dims, product
 from nnjit.ops.elementwise import Map

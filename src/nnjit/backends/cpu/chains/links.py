@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnjit.backends.cpu.chain import Link
+from nnjit.backends.cpu.chains.driver import Link
+from nnjit.backends.cpu.chains.layers import Layer, core_of
 from nnjit.backends.cpu.kernels import amx, winograd
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.dense import Dense
@@ -14,7 +15,6 @@ from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.backends.cpu.kernels.sliding import Sliding
 from nnjit.backends.cpu.kernels.stage import POINTWISE, Stage
 from nnjit.backends.cpu.kernels.weights import Blockwise, Narrow, Packed, Strided, Weights
-from nnjit.backends.cpu.layers import Layer, core_of
 from nnjit.codegen.vector import F32, I32
 from nnjit.graph import Array, Dim, DType, TensorType, Value, dims, product
 from nnjit.ops.functions import extremes

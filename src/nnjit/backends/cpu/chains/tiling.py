@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from nnjit.backends.cpu.chain import Chain, Tiling
-from nnjit.backends.cpu.cost import Choice, Cost
+from nnjit.backends.cpu.chains.cost import Choice, Cost
+from nnjit.backends.cpu.chains.driver import Chain, Tiling
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.graph import dims
 

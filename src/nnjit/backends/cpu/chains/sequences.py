@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from nnjit.backends.cpu.chain import Chain, Link, Tiling
+from nnjit.backends.cpu.chains.driver import Chain, Link, Tiling
+from nnjit.backends.cpu.chains.tiling import Estimate
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.backends.cpu.kernels.stage import POINTWISE, Copy
-from nnjit.backends.cpu.tiling import Estimate
 from nnjit.graph import TensorType, product
 from nnjit.ops.terms import input_term
 from nnjit.plan.views import View, reshape_all

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nnjit.backends.cpu.chain import Chain, Link
+from nnjit.backends.cpu.chains.driver import Chain, Link
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.backends.cpu.kernels.stage import Stage
 from nnjit.graph import Shape, dims

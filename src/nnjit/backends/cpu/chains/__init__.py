@@ -1,0 +1,1 @@
+"""Products and windows: which stages compute them, and how those are chained, tiled and shared out."""

@@ -93,7 +93,7 @@ SUITES = {
         _timm("efficientnet_b0"),
         _timm("convnext_atto"),
         _timm("vit_tiny_patch16_224"),
-        _timm("regnety_004"),
+        _timm("resnext26ts"),
         _timm("densenet121"),
         _corpus("super_resolution.onnx"),
         _corpus("yunet_n_dynamic.onnx", shapes={"input": (1, 3, 320, 320)}),

@@ -29,6 +29,13 @@ def test_planar_input_and_concatenated_output_need_no_copy(check, conv, normal):
     assert all("Conv" in step.label for step in check(model, normal(1, 3, 17, 40)).program.steps)
 
 
+@pytest.mark.parametrize("width", [4, 8])
+def test_a_prime_number_of_narrow_groups_stays_apart(check, conv, normal, width):
+    channels = 13 * width
+    guarded = check(conv(channels, channels, (3, 3), None, None, SAME, groups=13), normal(1, 6, 15, channels))
+    assert sum(blob.nbytes for blob in guarded.program.blobs[:-2]) == 4 * channels * (9 * width + 1)
+
+
 @pytest.fixture
 def block(conv):
     """Windows of each kind in a row, as in a mobile network."""

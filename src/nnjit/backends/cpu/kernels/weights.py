@@ -75,6 +75,7 @@ class Packed(Weights):
     def __init__(
         self, arithmetic: Arithmetic, array: Array, groups: int, rows: Dim, *, dilated: bool = False
     ) -> None:
+        arithmetic = _narrowed_for_groups(arithmetic, groups, array.shape[3] // groups)
         array, groups = _merge_groups(array, groups, arithmetic.lanes)
         # Each run is padded to whole words. The longer the runs, the less that wastes.
         self.joins_columns = bool(array.shape[2] % arithmetic.group) and groups == 1 and not dilated
@@ -148,10 +149,27 @@ class Blockwise(Narrow):
         return decode
 
 
+def _groups_to_join(groups: int, width: int, lanes: int) -> int:
+    return next((n for n in range(1, groups) if groups % n == 0 and n * width >= lanes), groups)
+
+
+def _narrowed_for_groups(arithmetic: Arithmetic, groups: int, width: int) -> Arithmetic:
+    """Shorter vectors, where the groups cannot be joined to fill the longest without much waste."""
+    if groups == 1 or arithmetic.group > 1:
+        return arithmetic
+    target = arithmetic.target
+    sizes = [size for size in (64, 32, 16) if size <= target.vector_bytes]
+
+    def instructions(option: Arithmetic) -> int:
+        return -(-_groups_to_join(groups, width, option.lanes) * width // option.lanes)
+
+    return min((replace(arithmetic, target=replace(target, vector_bytes=n)) for n in sizes), key=instructions)
+
+
 def _merge_groups(weights: Array, groups: int, lanes: int) -> tuple[Array, int]:
     """Join narrow groups into block-diagonal ones that fill a vector."""
     depth, width = weights.shape[-2], weights.shape[-1] // groups
-    joined = next((n for n in range(1, groups) if groups % n == 0 and n * width >= lanes), groups)
+    joined = _groups_to_join(groups, width, lanes)
     if joined == 1:
         return weights, groups
     split = weights.reshape(*weights.shape[:-1], groups // joined, joined, width)

@@ -244,9 +244,9 @@ def test_circle_convolutions(corpus, backends, judge, tmp_path):
 
 
 @both_backends
-@pytest.mark.filterwarnings("ignore:.*runs the loop:nnjit.Warning")
 def test_circle_loop(corpus, backends):
     path = corpus / "circle" / "while_000.circle"
     net = nnjit.load(path, backends)
+    assert {entry.backend for entry in net.placement} == {backends[0] if backends else "cpu"}
     for start, end in [(3, 3), (10, 11)]:  # It counts up while the counter equals 10.
         assert net.run([np.int32(start), np.ones((2, 3), np.float32)]) == {"ofm1": end}

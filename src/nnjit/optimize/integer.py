@@ -10,6 +10,7 @@ import numpy as np
 
 from nnjit.graph import Graph, Node, Value, constant, is_float, product
 from nnjit.ops.elementwise import Map, cast
+from nnjit.ops.loop import While
 from nnjit.ops.movement import pad
 from nnjit.ops.products import Attention, MatMul
 from nnjit.ops.quantization import Dequantize
@@ -156,7 +157,7 @@ def float_leftovers(graph: Graph) -> list[tuple[str, str]]:
     """The products of an optimised graph that have quantised operands but compute in float, and why."""
     found: list[tuple[str, str]] = []
     for node in graph.nodes:
-        if isinstance(node.op, Scan):
+        if isinstance(node.op, Scan | While):
             found += float_leftovers(node.op.body)
         elif isinstance(node.op, Conv | MatMul | Attention) and any(map(is_dequantized, node.inputs)):
             is_product = not isinstance(node.op, Attention)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nnjit.graph import Graph
+from nnjit.ops.loop import While
 from nnjit.ops.scan import Scan
 from nnjit.optimize import (
     arithmetic,
@@ -61,5 +62,5 @@ def fuse(graph: Graph) -> list[Refusal]:
 
 
 def _in_bodies(graph: Graph, transform: Callable[[Graph], list[Refusal]]) -> list[Refusal]:
-    bodies = dict.fromkeys(node.op.body for node in graph.nodes if isinstance(node.op, Scan))
+    bodies = dict.fromkeys(node.op.body for node in graph.nodes if isinstance(node.op, Scan | While))
     return [refusal for body in bodies for refusal in transform(body)]

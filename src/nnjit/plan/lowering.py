@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -49,14 +50,14 @@ class Lowering(ABC):
 
     @abstractmethod
     def emit_node(self, node: Node, graph: Graph) -> None:
-        """A product, a window or attention, whose result is not empty."""
+        """Any other node, such as a product or a window, whose result is not empty."""
 
     def lower(self, graph: Graph) -> None:
         inputs = [View.dense(Storage("input", x.type.nbytes, i), x.type) for i, x in enumerate(graph.inputs)]
         outputs = [
             View.dense(Storage("output", x.type.nbytes, i), x.type) for i, x in enumerate(graph.outputs)
         ]
-        self._lower_graph(graph, inputs, outputs)
+        self.lower_graph(graph, inputs, outputs)
 
     def program(self, details: Mapping[str, Any], *last_blobs: Array) -> Program:
         blobs = (*self._blobs, *last_blobs)
@@ -97,6 +98,11 @@ class Lowering(ABC):
         self._views[value] = home if home and usable else self.temporary(value)
         return self._views[value]
 
+    def place(self, value: Value, view: View) -> View:
+        """For a producer that cannot write to the value's home."""
+        self._views[value] = view
+        return view
+
     def copy(self, source: View, target: View) -> None:
         if source != target and 0 not in target.shape:
             self.emit_map(input_term(0, source.dtype), (), [source.broadcast(target.shape)], target)
@@ -119,7 +125,23 @@ class Lowering(ABC):
     def add_step(self, step: Step) -> None:
         self._steps.append(step)
 
-    def _lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+    @property
+    def step_count(self) -> int:
+        return len(self._steps)
+
+    @contextmanager
+    def repeated(self, *kept: View) -> Iterator[None]:
+        """For steps that run more than once: `kept`, and all that they use from before, outlives them."""
+        first, older, copies = self.step_count, set(self._temporaries), dict(self._copies)
+        yield
+        self._copies = copies
+        for storage in older | {view.storage for view in kept}:
+            if (life := self._temporaries.get(storage)) and life.last >= first:
+                self._temporaries[storage] = replace(
+                    life, first=min(life.first, first), last=self.step_count - 1
+                )
+
+    def lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
         self._views.update(zip(graph.inputs, inputs, strict=True))
         for value, home in zip(graph.outputs, outputs, strict=True):
             self._homes.setdefault(value, home)
@@ -219,15 +241,12 @@ class Lowering(ABC):
         inputs = [*(x.item(step % 2) for x in states), *(x.item(step) for x in given[scan.states : end])]
         outputs = [*(x.item((step + 1) % 2) for x in states), *(x.item(step) for x in results)]
 
-        first, older, copies = len(self._steps), set(self._temporaries), dict(self._copies)
-        self._lower_graph(scan.body, [*inputs, *given[end:]], outputs)
-        last, self._copies = len(self._steps) - 1, copies
-        if last >= first:
+        first = self.step_count
+        with self.repeated(*results):
+            self.lower_graph(scan.body, [*inputs, *given[end:]], outputs)
+        if self.step_count > first:
             # Before the inner ones, which may span the very same steps.
-            self._repeats.insert(0, Repeat(first, last, counter, length))
-        for storage in older | {x.storage for x in results}:
-            if (life := self._temporaries.get(storage)) and life.last >= first:
-                self._temporaries[storage] = replace(life, first=min(life.first, first), last=last)
+            self._repeats.insert(0, Repeat(first, self.step_count - 1, counter, length))
         self._views.update(
             {value: x.item(length % 2) for value, x in zip(node.outputs, states, strict=False)}
         )

@@ -57,10 +57,13 @@ def test_an_endless_loop_stops_at_the_limit(monkeypatch):
         net.run([reals(2, 3), one(2**30)])
 
 
-@pytest.mark.parametrize("grows", [False, True], ids=["steady", "growing"])
-def test_an_interpreted_loop_warns_and_heeds_the_timeout(grows, monkeypatch):
+def test_a_steady_loop_that_data_ends_is_compiled():
+    assert {entry.backend for entry in nnjit.load(loop(None, grows=False).to_bytes()).placement} == {"cpu"}
+
+
+def test_an_interpreted_loop_warns_and_heeds_the_timeout(monkeypatch):
     with pytest.warns(nnjit.Warning, match="'reference' backend runs the loop 'WHILE"):
-        net = nnjit.load(loop(None, grows=grows).to_bytes())
+        net = nnjit.load(loop(None, grows=True).to_bytes())
         net.run([reals(2, 3), one(2)])
     monkeypatch.setattr(limits, "TRIPS", limits.Limit(2**31, "trips"))
     with pytest.raises(TimeoutError):

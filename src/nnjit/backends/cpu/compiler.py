@@ -48,7 +48,8 @@ class CpuCompiler:
             objects = module.objects()
         code = b"".join(objects), walker_code(self.target)
         bounds = [0, *accumulate(map(len, objects))]
-        details = {"inputs": len(graph.inputs), "outputs": len(graph.outputs), "objects": bounds}
+        counts = {"inputs": len(graph.inputs), "outputs": len(graph.outputs)}
+        details = {**counts, "objects": bounds, "loops": lowering.loops}
         return lowering.program(details, *(np.frombuffer(blob, np.uint8) for blob in code))
 
     def link(self, program: Program, options: Options) -> CpuExecutable:

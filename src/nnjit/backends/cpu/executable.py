@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from nnjit import limits
 from nnjit.backends.cpu.threads import layout
-from nnjit.backends.cpu.threads.layout import Entry, Run
+from nnjit.backends.cpu.threads.layout import Entry, Run, Status
 from nnjit.backends.cpu.threads.pool import Pool, aligned_words, walker_library
 from nnjit.codegen.llvm import Library
 from nnjit.errors import InputError
@@ -47,6 +48,7 @@ class CpuSchedule:
         repeats = sorted(program.repeats, key=lambda r: (r.first, -r.last))
         entries = self._entries(range(len(program.steps)), repeats, sizes, ())
         self._table, self._steps = entries[:, : Entry.SIZE].copy(), entries[:, Entry.SIZE].tolist()
+        self._link_loops(dict(program.details["loops"]))
         widest = int((self._table[:, Entry.END] - self._table[:, Entry.FIRST]).max(initial=1))
         self._threads = min(executable.threads, widest, layout.MOST_WORKERS + 1)
         # A page and a line apart, threads share no line, and no prefetcher strays into another's memory.
@@ -58,16 +60,13 @@ class CpuSchedule:
         details, pool, walk = executable.program.details, executable.pool, executable.walk
         bases = (ctypes.c_int64 * (_FIRST_TENSOR + details["inputs"] + details["outputs"]))(0, arena)
         state = aligned_words(Run.TEAM + self._threads)
-        state[: Run.TIMINGS + 1] = (
-            *(
-                self._table.ctypes.data,
-                len(self._table),
-                ctypes.addressof(bases),
-                scratch,
-                self._scratch_each,
-            ),
-            *(helpers, pool.address, _PAUSE_NS, 0),
+        state[[Run.TABLE, Run.ENTRIES]] = self._table.ctypes.data, len(self._table)
+        state[[Run.BASES, Run.SCRATCH, Run.SCRATCH_EACH]] = (
+            ctypes.addressof(bases),
+            scratch,
+            self._scratch_each,
         )
+        state[[Run.HELPERS, Run.POOL, Run.PAUSE]] = helpers, pool.address, _PAUSE_NS
         address = ctypes.c_int64(state.ctypes.data)
 
         def launch(addresses: Sequence[int], control: Control | None) -> None:
@@ -81,10 +80,19 @@ class CpuSchedule:
             else:
                 position = self._walk_controlled(state, control)
             if position:
-                step = executable.program.steps[self._steps[-position - 1]]
-                raise InputError(f"an index is out of range in {_describe(step)}")
+                _fail(executable.program.steps[self._steps[-position - 1]], state[Run.STATUS])
 
         return launch
+
+    def _link_loops(self, tails: Mapping[int, int]) -> None:
+        """`tails` maps the step that heads a loop to the one that ends it."""
+        open_heads: list[int] = []
+        for position, step in enumerate(self._steps if tails else ()):
+            if step in tails:
+                open_heads.append(position)
+            elif open_heads and step == tails[self._steps[open_heads[-1]]]:
+                head = open_heads.pop()
+                self._table[[head, position], Entry.JUMP] = position + 1 - head, head - position
 
     def _walk_controlled(self, state: Array, control: Control) -> int:
         stamps = np.zeros((len(self._table), 2), np.int64)
@@ -108,10 +116,12 @@ class CpuSchedule:
     def _timings(self, stamps: Array) -> list[Timing]:
         timings: list[Timing] = []
         first_tasks = self._table[:, Entry.FIRST].tolist()
-        for step, first_task, (start, end) in zip(self._steps, first_tasks, stamps.tolist(), strict=True):
-            if end:
-                start = timings.pop().start if first_task else start
-                timings.append(Timing(step, start, end - start))
+        for step, first_task, (start, duration) in zip(
+            self._steps, first_tasks, stamps.tolist(), strict=True
+        ):
+            if start:
+                earlier = timings.pop() if first_task else Timing(step, start, 0)
+                timings.append(Timing(step, earlier.start, earlier.duration + duration))
         return timings
 
     def _entries(
@@ -155,7 +165,9 @@ class CpuSchedule:
             assert self._executable.library
             function = self._executable.library.addresses[step.kernel]
             at_once = max(self._executable.threads, -(-tasks // (value(step.flops) // _FLOPS_PER_ENTRY + 1)))
-            rows += [(function, start, n, min(n + at_once, tasks), index) for n in range(0, tasks, at_once)]
+            rows += [
+                (function, start, n, min(n + at_once, tasks), 1, index) for n in range(0, tasks, at_once)
+            ]
             self._scratch_each = max(self._scratch_each, value(step.scratch))
 
         arguments = np.empty((*rounds, len(words)), np.int64)
@@ -176,5 +188,8 @@ class CpuSchedule:
         return _FIRST_TENSOR + skipped + address.index, 0
 
 
-def _describe(step: Step) -> str:
-    return " or ".join(f"{origin.name!r} ({origin.op})" for origin in step.origins[:3]) or step.label
+def _fail(step: Step, status: int) -> None:
+    nodes = " or ".join(f"{origin.name!r} ({origin.op})" for origin in step.origins[:3]) or step.label
+    if status == Status.ENDLESS:
+        limits.TRIPS.check(limits.TRIPS.most + 1, f"the loop {nodes}")
+    raise InputError(f"an index is out of range in {nodes}")

@@ -11,12 +11,15 @@ from nnjit.backends.cpu.chains.driver import Chain, Link, Tiling
 from nnjit.backends.cpu.chains.layers import Layer, core_of
 from nnjit.backends.cpu.chains.links import Linker
 from nnjit.backends.cpu.chains.sequences import cut
+from nnjit.backends.cpu.kernels import loops
 from nnjit.backends.cpu.kernels.attention import emit_attention
 from nnjit.backends.cpu.kernels.frame import Frame, Machine
 from nnjit.backends.cpu.kernels.nest import Nest
 from nnjit.codegen.function import Module
-from nnjit.graph import Dim, Graph, Node, Value, dims, product
+from nnjit.codegen.vector import I64
+from nnjit.graph import Dim, Graph, Node, TensorType, Value, dims, product
 from nnjit.ops.elementwise import Map
+from nnjit.ops.loop import While
 from nnjit.ops.products import Attention
 from nnjit.ops.terms import Term, input_term
 from nnjit.ops.windows import Conv, Pool
@@ -29,6 +32,8 @@ class CpuLowering(Lowering):
     def __init__(self, machine: Machine, module: Module | None = None) -> None:
         super().__init__()
         self.machine, self.module = machine, module or Module(machine.target)
+        self.loops: list[tuple[int, int]] = []
+        """The first and the last step of each loop that data ends."""
         self._waiting: dict[Value, tuple[View, list[Link]]] = {}
         """Sequences that the value's only reader continues, each with its source."""
 
@@ -47,6 +52,9 @@ class CpuLowering(Lowering):
     def emit_node(self, node: Node, graph: Graph) -> None:
         if isinstance(node.op, Attention):
             self._emit_attention(node.op, node)
+            return
+        if isinstance(node.op, While):
+            self._emit_loop(node.op.body, node)
             return
         layer = Layer.of(node)
         if node.inputs[0] in self._waiting:
@@ -89,6 +97,27 @@ class CpuLowering(Lowering):
         flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
         traffic = sum(view.nbytes for view in (q, keys, values, target))
         self._add(k, "attention", tasks, op.name, flops, traffic)
+
+    def _emit_loop(self, body: Graph, node: Node) -> None:
+        given = [self.in_memory(self.view(value)) for value in node.inputs]
+        states = [self.place(value, View.temporary(value.type)) for value in node.outputs]
+        following = [View.temporary(state.type) for state in states]
+        trips = View.temporary(TensorType(I64, ()))
+        for source, target in [*zip(given, states, strict=False), (View.of_array(np.zeros((), I64)), trips)]:
+            self.copy(source, target)
+        head = self.step_count
+        with self.repeated():
+            k = Frame(self.machine)
+            loops.emit_head(k, states[0], trips)
+            self._add(k, "head", 1, "While", 0, 0)
+            self.lower_graph(body, [*states, *given[len(states) :]], following)
+            self.origins = node.origins
+            for source, target in zip(following, states, strict=True):
+                self.copy(source, target)
+            k = Frame(self.machine)
+            loops.emit_tail(k)
+            self._add(k, "tail", 1, "While", 0, 0)
+        self.loops.append((head, self.step_count - 1))
 
     def _add(self, k: Frame, stem: str, tasks: Dim, label: str, flops: Dim, traffic: Dim) -> None:
         addresses = tuple(self.address(storage, offset) for storage, offset in k.addresses)

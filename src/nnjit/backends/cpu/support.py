@@ -10,6 +10,7 @@ from nnjit.graph import Node, Sizes
 from nnjit.ops.elementwise import Map
 from nnjit.ops.fused import Fused
 from nnjit.ops.indexing import Gather
+from nnjit.ops.loop import While
 from nnjit.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
 from nnjit.ops.products import Attention, MatMul
 from nnjit.ops.quantization import Dequantize, Quantize
@@ -50,6 +51,6 @@ def why_not(node: Node, target: Target) -> str | None:
             )
         case Attention():
             return None if dtypes[0] == np.float32 else f"there is no attention kernel for {dtypes[0].name}"
-        case Scan(body):
+        case Scan(body) | While(body):
             return next(filter(None, (why_not(inner, target) for inner in body.nodes)), None)
     return f"there is no kernel for {op.name}"

@@ -192,10 +192,10 @@ class GpuLowering(Lowering):
         flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
         self._add(k, "attention", op.name, flops, [q, keys, values, target, *masks])
 
-    def _lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+    def lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
         """A copy that a loop's body makes is of no use after the loop."""
         outer = dict(self._padded)
-        super()._lower_graph(graph, inputs, outputs)
+        super().lower_graph(graph, inputs, outputs)
         self._padded = outer
 
     def _add(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnjit.backends.cpu.threads.layout import Status
 from nnjit.codegen.index import Size, divide, larger
 from nnjit.codegen.kernel import Kernel
 from nnjit.codegen.memory import Pointer
@@ -18,8 +19,6 @@ from nnjit.graph import Dim, DType, Expr, dims
 from nnjit.plan.compiler import Precision
 from nnjit.plan.views import Storage, View
 
-BAD_INDEX = 1
-"""What a kernel returns for an index out of range."""
 LINE = 64
 _U64 = np.dtype(np.uint64)
 
@@ -167,7 +166,7 @@ class Tensor:
             return indices
         wide, limit = indices.cast(I64), Vector.counting(self.k, self.k.size(bound), 0, indices.lanes)
         wide = wide.binary("lt", 0).where(wide + limit, wide)
-        self.k.leave_if(limit.bitcast(_U64).binary("le", wide.bitcast(_U64)).any(), BAD_INDEX)
+        self.k.leave_if(limit.bitcast(_U64).binary("le", wide.bitcast(_U64)).any(), Status.BAD_INDEX)
         return wide
 
 

@@ -6,6 +6,14 @@ Words that different threads write lie 16 apart: cores fetch cache lines in pair
 MOST_WORKERS = 255
 
 
+class Status:
+    """What a kernel returns, other than 0."""
+
+    BAD_INDEX = 1
+    ENDLESS = 2
+    JUMP = 3
+
+
 class Entry:
     """A row of the step table: the tasks from FIRST to END of one kernel."""
 
@@ -13,7 +21,9 @@ class Entry:
     ARGUMENTS = 1
     FIRST = 2
     END = 3
-    SIZE = 4
+    JUMP = 4
+    """How many entries on the walker goes if the kernel asks it to."""
+    SIZE = 5
 
 
 class Lane:
@@ -47,7 +57,7 @@ class Run:
     TIMINGS = 8
     TEAM_SIZE = 9
     DONE = 16
-    FAILED = 17
+    STATUS = 17
     OWN_LANE = 32
     TEAM = 48
     """The addresses of the team's lanes, the caller's first."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from nnjit.backends.cpu.threads.layout import Entry, Lane, Pool, Run
+from nnjit.backends.cpu.threads.layout import Entry, Lane, Pool, Run, Status
 from nnjit.codegen import llvm
 from nnjit.codegen.function import Module
 from nnjit.codegen.index import Index, Size, differs, divide, less, smaller
@@ -61,7 +61,7 @@ def _walk(k: Kernel) -> None:
     pool, own = _Words(run[Run.POOL]), _Words(run.address + Run.OWN_LANE * 8)
     mode, count, timings = k.flush_denormals(), run[Run.ENTRIES], run[Run.TIMINGS]
     size = _gather_team(k, run, pool, own)
-    run[Run.FAILED] = 0
+    run[Run.STATUS] = 0
     began = _now(k, pool)
     state: list[Any] = [k.parameter(1), began]
     with k.when(less(state[0], count), state), k.repeat(state) as again:
@@ -76,14 +76,20 @@ def _walk(k: Kernel) -> None:
         now = _now(k, pool)
         with k.when(differs(timings, 0)):
             stamps = _Words(timings + position * 16)
-            stamps[0], stamps[1] = start, now
-        state[:] = [k.variable(position + 1), now]
+            stamps[0] = k.select(differs(stamps[0], 0), stamps[0], start)
+            stamps[1] = stamps[1] + now - start  # over all the trips of a loop
+        status = run[Run.STATUS]
+        stays = differs(status, Status.JUMP)
+        with k.when(less(Status.JUMP - 1, status)):
+            run[Run.STATUS] = 0
+        following = position + k.select(stays, 1, entry[Entry.JUMP])
+        state[:] = [k.variable(following), now]
         limit = k.select(less(now - began, run[Run.PAUSE]), count, 0)
-        again.append(less(position + 1, k.select(differs(run[Run.FAILED], 0), 0, limit)))
+        again.append(less(following, k.select(differs(run[Run.STATUS], 0), 0, limit)))
     with k.loop(1, size) as member:
         _Words(run[Run.TEAM + member]).at(Lane.TAKEN).release(0)
     k.set_float_mode(mode)
-    k.leave_if(differs(run[Run.FAILED], 0), -state[0])
+    k.leave_if(differs(run[Run.STATUS], 0), -state[0])
     k.leave_if(less(state[0], count), state[0])
 
 
@@ -177,7 +183,7 @@ def _has_tasks(word: Size) -> Any:
 def _run_task(k: Kernel, run: _Words, entry: _Words, task: Size, own: _Words) -> None:
     status = k.call(entry[Entry.FUNCTION], entry[Entry.ARGUMENTS], run[Run.BASES], task, own[Lane.SCRATCH])
     with k.when(differs(status, 0)):
-        run.at(Run.FAILED).release(status)
+        run.at(Run.STATUS).release(status)
 
 
 def _spin(k: Kernel, pool: _Words, spins: Index) -> Index:

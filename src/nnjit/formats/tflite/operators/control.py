@@ -1,7 +1,8 @@
 """Operators that call subgraphs, and resource variables.
 
 A branch is inlined, under a guard if its condition can change. A loop whose length is known becomes a
-`Scan` if its shapes stay the same, and is unrolled if not. A loop that data ends is interpreted in each run.
+`Scan` if its shapes stay the same, and is unrolled if not. A loop that data ends is a `While`,
+or is interpreted in each run if its shapes change.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import numpy as np
 from nnjit import deadline, limits
 from nnjit.errors import Error, UnsupportedError, require
 from nnjit.formats.tflite.emitter import Call, Emitter, Tally
+from nnjit.formats.tflite.records import Subgraph, Tensor
 from nnjit.formats.tflite.registry import Domain, builtin
 from nnjit.graph import (
     Array,
@@ -28,7 +30,8 @@ from nnjit.graph import (
 )
 from nnjit.graph.op import example_contents
 from nnjit.ops.custom import Custom
-from nnjit.ops.movement import Iota
+from nnjit.ops.loop import While
+from nnjit.ops.movement import Iota, reshape
 from nnjit.ops.scan import scan, settled
 
 _MOST_UNROLLED_NODES = 10_000
@@ -53,7 +56,7 @@ def while_loop(*states: Value, cond_subgraph: int, body_subgraph: int, node: Cal
     pure = replace(loop, emitter=replace(node.emitter, variables={}))
     unrolled = loop.unrolled(states)
     if unrolled is None:
-        return pure.interpreted(states)
+        return pure.steady(states, len(node.outputs)) or pure.interpreted(states)
     trips, last = unrolled
     scanned = pure.scanned(states, trips) or last
     return [known if known.is_constant else state for known, state in zip(last, scanned, strict=True)]
@@ -79,10 +82,7 @@ class _Loop:
 
     def scanned(self, states: Sequence[Value], trips: int) -> list[Value] | None:
         """The last states, unless the body changes a shape, or needs the content of a state to be built."""
-        body = self.emitter.file.subgraphs[self.body]
-        moving = [
-            i for i, pair in enumerate(zip(body.inputs, body.outputs, strict=False)) if pair[0] is not pair[1]
-        ]
+        moving = self._moving_slots()
         resting = [i for i in range(len(states)) if i not in moving]
 
         def merged(carried: Sequence[Value], shared: Sequence[Value]) -> list[Value]:
@@ -104,13 +104,30 @@ class _Loop:
             return None
         return merged(last, shared)
 
-    def interpreted(self, states: Sequence[Value]) -> Sequence[Value]:
-        graphs = self._steady_graphs(states)
+    def steady(self, states: Sequence[Value], wanted: int) -> list[Value] | None:
+        """The last states, if the shapes are fixed and stay the same. Only the first `wanted` are read."""
+        if not all(state.type.is_static for state in states):
+            return None
+        needed = self._needed_slots(wanted)
+        moving = [i for i in self._moving_slots() if i in needed]
+        shared = [i for i, x in enumerate(states) if i in needed and i not in moving and not x.is_constant]
+        inner = [Value(state.type) if i in moving or i in shared else state for i, state in enumerate(states)]
+        try:
+            following = self._step(inner)
+            first, again = (reshape(self._proceeds(values), ()) for values in (states, following))
+        except NeedsInputs:
+            return None
+        if any(following[i].type != states[i].type for i in moving):
+            return None
+        inputs = [Value(first.type), *(inner[i] for i in [*moving, *shared])]
+        body = Graph(inputs, [again, *(following[i] for i in moving)])
+        _, *results = While(body).apply(first, *(states[i] for i in [*moving, *shared]))
+        last = dict(zip(moving, results, strict=True))
+        return [last.get(i, state) for i, state in enumerate(states)]
 
+    def interpreted(self, states: Sequence[Value]) -> Sequence[Value]:
         def evaluate(part: int, arrays: list[Array]) -> list[Array]:
-            """The condition (0) or the body (1). Without graphs it is built anew, from constants."""
-            if graphs:
-                return graphs[part].evaluate(arrays, {})
+            """The condition (0) or the body (1), built anew from constants."""
             loop, values = (
                 replace(self, emitter=replace(self.emitter, tally=Tally())),
                 [*map(constant, arrays)],
@@ -126,20 +143,21 @@ class _Loop:
                 arrays = evaluate(1, arrays)
             return arrays
 
-        types = tuple(state.type for state in states) if graphs else None
-        return Custom("WHILE", run, count=len(states), types=types, is_loop=True).apply(*states)
+        return Custom("WHILE", run, count=len(states), is_loop=True).apply(*states)
 
-    def _steady_graphs(self, states: Sequence[Value]) -> tuple[Graph, Graph] | None:
-        """The condition and the body, if all shapes are fixed and stay the same."""
-        if not all(state.type.is_static for state in states):
-            return None
-        tested, carried = ([Value(state.type) for state in states] for _ in range(2))
-        try:
-            proceed, following = self._proceeds(tested), self._step(carried)
-        except NeedsInputs:
-            return None
-        is_steady = [x.type for x in following] == [x.type for x in states]
-        return (Graph(tested, [proceed]), Graph(carried, following)) if is_steady else None
+    def _moving_slots(self) -> list[int]:
+        """The states that the body does not just pass on."""
+        body = self.emitter.file.subgraphs[self.body]
+        pairs = zip(body.inputs, body.outputs, strict=False)
+        return [slot for slot, (given, returned) in enumerate(pairs) if given is not returned]
+
+    def _needed_slots(self, wanted: int) -> set[int]:
+        """The states that the condition, or the first `wanted` results, depend on."""
+        condition, body = (self.emitter.file.subgraphs[index] for index in (self.condition, self.body))
+        needed = set(range(wanted)) | _slots_behind(condition, condition.outputs)
+        while more := _slots_behind(body, [x for i, x in enumerate(body.outputs) if i in needed]) - needed:
+            needed |= more
+        return needed
 
     def _proceeds(self, states: Sequence[Value]) -> Value:
         return _flag(self.emitter.call(self.condition, states))
@@ -149,6 +167,15 @@ class _Loop:
         keeps = [x.dtype for x in following] == [x.dtype for x in states]
         require(keeps, f"its body turns {list(states)} into {following}")
         return following
+
+
+def _slots_behind(subgraph: Subgraph, results: Sequence[Tensor]) -> set[int]:
+    """By the file's own operators, so that reading only a tensor's shape counts too."""
+    reached: set[Tensor | None] = set(results)
+    for operator in reversed(subgraph.operators):
+        if not reached.isdisjoint(operator.outputs):
+            reached.update(operator.inputs)
+    return {slot for slot, tensor in enumerate(subgraph.inputs) if tensor in reached}
 
 
 def _flag(values: Sequence[Value]) -> Value:

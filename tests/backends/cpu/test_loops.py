@@ -1,0 +1,56 @@
+import time
+
+import numpy as np
+import pytest
+
+from nnjit import UnsupportedError, limits
+from nnjit.graph import Graph, Value
+from nnjit.ops.loop import While
+from nnjit.ops.reduction import reduce
+from nnjit.ops.scan import scan
+from nnjit.plan.compiler import Control
+
+
+def repeat(proceeds, step, x, shared):
+    state, outer = Value(x.type), Value(shared.type)
+    following, flag = step(state, outer), proceeds(x, shared)
+    body = Graph([Value(flag.type), state, outer], [proceeds(following, outer), following])
+    return While(body).apply(flag, x, shared)[1]
+
+
+def is_below(x, bound):
+    return reduce("maximum", x, range(x.rank), keep=False) < bound
+
+
+def grown(x, bound):
+    return repeat(is_below, lambda x, _: x * 2, x, bound)
+
+
+def test_data_decides_the_trips(check):
+    x = np.arange(37, dtype="f")
+    guarded = check(lambda x, bound: grown(x + 1, bound) + x, x, np.float32(1000), tolerance=0)
+    for bound in (0, 38, 1e30):
+        guarded.check(x, np.float32(bound), tolerance=0)
+
+
+def test_loops_nest_in_each_other_and_in_a_scan(check):
+    def step(states, items, shared):
+        inner = repeat(is_below, lambda x, bound: grown(x, bound / 8) + 5, items[0], shared[0])
+        return [states[0] + inner], [inner]
+
+    def model(x, total, bound):
+        states, sequences = scan(step, [total], [x], [bound])
+        return [*states, *sequences]
+
+    check(model, np.arange(1, 21, dtype="f").reshape(4, 5), np.zeros(5, "f"), np.float32(99), tolerance=0)
+
+
+def test_an_endless_loop_meets_the_limit_or_the_deadline(check, monkeypatch):
+    ones, zeros, bound = np.ones(3, "f"), np.zeros(3, "f"), np.float32(9)
+    with pytest.raises(UnsupportedError, match="trips"):
+        check(grown, ones, bound).run(zeros, bound)
+    monkeypatch.setattr(limits, "TRIPS", limits.Limit(2**62, "trips"))
+    guarded = check(grown, ones, bound)
+    with pytest.raises(TimeoutError):
+        guarded.run(zeros, bound, control=Control(deadline=time.monotonic() + 0.02))
+    guarded.check(ones, bound)

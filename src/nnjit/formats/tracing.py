@@ -61,7 +61,9 @@ def trace(
     results = [emitted.tensors[name] for name in outputs]
     values = [value for item in results for value in (item if isinstance(item, list) else [item]) if value]
     structure = tuple(len(item) if isinstance(item, list) else item is not None for item in results)
-    graph = Graph(flat, [*values, *emitted.variables.values()], assumptions.checks)
+    values += emitted.variables.values()
+    assumptions.drop_unused_checks(values)
+    graph = Graph(flat, values, assumptions.checks)
     return Trace(graph, assumptions, structure)
 
 

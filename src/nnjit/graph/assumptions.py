@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nnjit.graph import dims
 from nnjit.graph.dims import Dim, Expr, Relation
+from nnjit.graph.values import Node, Value, dependency_order
 
 if TYPE_CHECKING:
     from nnjit.graph.types import Array
-    from nnjit.graph.values import Node, Value
 
 
 class NeedsInputs(Exception):
@@ -109,6 +109,21 @@ class Assumptions:
     def pin_input(self, name: str, content: Array) -> None:
         self.pinned[name] = content.copy()
         self.is_settled = False
+
+    def drop_unused_checks(self, outputs: Sequence[Value]) -> None:
+        """Forget each data-dependent node of which neither a result nor a size matters to `outputs`."""
+        producers = [value.producer for value in outputs if value.producer] if self.checks else []
+        live = set(dependency_order(producers, lambda value: value.is_constant))
+        for check in reversed([node for node in self.checks if node.outputs and node not in live]):
+            names = {name for group in check.learns for name in group}
+            own = {Guard(size, ">=") for name in names if isinstance(size := dims.symbol(name) - 1, Expr)}
+            if any(guard.difference.symbols & names for guard in self.guards.keys() - own):
+                continue
+            others = [node for node in self.checks if node is not check]
+            needed = dependency_order([*others, *producers], lambda value: value.is_constant)
+            if not any(node is check or node.op.symbols() & names for node in needed):
+                self.checks = others
+                self.guards = {guard: None for guard in self.guards if guard not in own}
 
     def example(self, dim: Dim) -> int:
         return int(dims.evaluate(dim, self.examples))

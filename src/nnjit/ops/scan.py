@@ -38,6 +38,9 @@ class Scan(Op):
         items = self.body.outputs[self.states :]
         return (*inputs[: self.states], *(item.type.with_shape((length, *item.shape)) for item in items))
 
+    def symbols(self) -> frozenset[str]:
+        return frozenset().union(*(node.op.symbols() for node in self.body.nodes))
+
     def folds(self, inputs: Sequence[Value]) -> bool:
         return super().folds(inputs) and inputs[self.states].shape[0] <= _LONGEST_FOLDED
 

@@ -56,7 +56,9 @@ def while_loop(*states: Value, cond_subgraph: int, body_subgraph: int, node: Cal
     pure = replace(loop, emitter=replace(node.emitter, variables={}))
     unrolled = loop.unrolled(states)
     if unrolled is None:
-        return pure.steady(states, len(node.outputs)) or pure.interpreted(states)
+        compiled = pure.steady(states)
+        rest = states if len(compiled) == len(states) else pure.interpreted(states)
+        return [compiled.get(slot, state) for slot, state in enumerate(rest)]
     trips, last = unrolled
     scanned = pure.scanned(states, trips) or last
     return [known if known.is_constant else state for known, state in zip(last, scanned, strict=True)]
@@ -104,26 +106,30 @@ class _Loop:
             return None
         return merged(last, shared)
 
-    def steady(self, states: Sequence[Value], wanted: int) -> list[Value] | None:
-        """The last states, if the shapes are fixed and stay the same. Only the first `wanted` are read."""
+    def steady(self, states: Sequence[Value]) -> dict[int, Value]:
+        """The last value of each state that, like the condition, depends only on states of fixed shape."""
         if not all(state.type.is_static for state in states):
-            return None
-        needed = self._needed_slots(wanted)
-        moving = [i for i in self._moving_slots() if i in needed]
-        shared = [i for i, x in enumerate(states) if i in needed and i not in moving and not x.is_constant]
-        inner = [Value(state.type) if i in moving or i in shared else state for i, state in enumerate(states)]
+            return {}
+        moving = self._moving_slots()
+        inner = [x if x.is_constant and i not in moving else Value(x.type) for i, x in enumerate(states)]
         try:
             following = self._step(inner)
+        except NeedsInputs:
+            return {}
+        changing = {i for i, state in enumerate(states) if following[i].type != state.type}
+        kept = [i for i in range(len(states)) if not changing & self._needed_slots(i)]
+        if not kept:
+            return {}
+        moving = [i for i in kept if i in moving]
+        shared = [i for i in kept if i not in moving and not states[i].is_constant]
+        try:
             first, again = (reshape(self._proceeds(values), ()) for values in (states, following))
         except NeedsInputs:
-            return None
-        if any(following[i].type != states[i].type for i in moving):
-            return None
+            return {}
         inputs = [Value(first.type), *(inner[i] for i in [*moving, *shared])]
         body = Graph(inputs, [again, *(following[i] for i in moving)])
         _, *results = While(body).apply(first, *(states[i] for i in [*moving, *shared]))
-        last = dict(zip(moving, results, strict=True))
-        return [last.get(i, state) for i, state in enumerate(states)]
+        return {i: states[i] for i in kept} | dict(zip(moving, results, strict=True))
 
     def interpreted(self, states: Sequence[Value]) -> Sequence[Value]:
         def evaluate(part: int, arrays: list[Array]) -> list[Array]:
@@ -151,10 +157,10 @@ class _Loop:
         pairs = zip(body.inputs, body.outputs, strict=False)
         return [slot for slot, (given, returned) in enumerate(pairs) if given is not returned]
 
-    def _needed_slots(self, wanted: int) -> set[int]:
-        """The states that the condition, or the first `wanted` results, depend on."""
+    def _needed_slots(self, slot: int) -> set[int]:
+        """The states that this one and the condition depend on."""
         condition, body = (self.emitter.file.subgraphs[index] for index in (self.condition, self.body))
-        needed = set(range(wanted)) | _slots_behind(condition, condition.outputs)
+        needed = {slot} | _slots_behind(condition, condition.outputs)
         while more := _slots_behind(body, [x for i, x in enumerate(body.outputs) if i in needed]) - needed:
             needed |= more
         return needed

@@ -156,7 +156,9 @@ class Product:
         self, panel: Pointer, stride: Size, depth: Size, row: Size, height: int
     ) -> Callable[[Size, int], None]:
         """Each tile fetches its rows' share of the next panel, evenly over its own depth."""
-        if self.prefetch_for is None or self.columns.stride is not None or not isinstance(stride, int):
+        waits_for_memory = height <= 2  # Then the processor's own prefetcher does better undisturbed.
+        is_packed = self.columns.stride is None
+        if self.prefetch_for is None or waits_for_memory or not is_packed or not isinstance(stride, int):
             return lambda position, length: None
         rows = self.rows.count * self.rows.lines
         ahead = panel + depth * stride + row * divide(depth * stride, rows)[0]

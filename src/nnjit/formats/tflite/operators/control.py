@@ -15,8 +15,9 @@ import numpy as np
 from nnjit import deadline, limits
 from nnjit.errors import Error, UnsupportedError, require
 from nnjit.formats.tflite.emitter import Call, Emitter, Tally
-from nnjit.formats.tflite.records import Subgraph, Tensor
+from nnjit.formats.tflite.records import Subgraph
 from nnjit.formats.tflite.registry import Domain, builtin
+from nnjit.formats.tflite.tensors import Tensor
 from nnjit.graph import (
     Array,
     Assumptions,

@@ -120,6 +120,7 @@ class Product:
 
         *outer, (count, step) = self.rows.walk
         unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else arithmetic.unroll
+        unroll = max(unroll, 8 // columns.bits)  # The steps that share a byte go together.
         with k.loops([n for n, _ in outer], sums) as counters:
             offset = sum(counter * gap for counter, (_, gap) in zip(counters, outer, strict=True))
             for at, length in k.pieces(count, [unroll, 1], carried=sums):

@@ -148,6 +148,6 @@ def test_a_missing_package_is_named():
         sys.modules["cuda"] = sys.modules["pyopencl"] = None
         import nnjit
         reasons = nnjit.Runtime().unavailable
-        assert all(f'pip install "nnjit[{name}]"' in reasons[name] for name in ("cuda", "opencl")), reasons
+        assert all(f'pip install ".[{name}]"' in reasons[name] for name in ("cuda", "opencl")), reasons
     """
     run_script(script)

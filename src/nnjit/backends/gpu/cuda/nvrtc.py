@@ -12,7 +12,7 @@ from nnjit.errors import BackendError
 if TYPE_CHECKING:
     from nnjit.backends.gpu.kernels.source import Source
 
-INSTALL = 'Install it with: pip install "nnjit[cuda]"'
+INSTALL = 'Install it from a clone with: pip install ".[cuda]"'
 _MOST_JOBS = 16
 
 

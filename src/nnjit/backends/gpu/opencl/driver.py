@@ -18,7 +18,7 @@ class Context:
             import pyopencl
         except ImportError as error:
             raise BackendError(
-                'the package pyopencl is missing. Install it with: pip install "nnjit[opencl]"'
+                'the package pyopencl is missing. Install it from a clone with: pip install ".[opencl]"'
             ) from error
         self.api: Any = pyopencl
         self.number = number

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nnjit.errors import require
-from nnjit.graph import Array, Op, TensorType, Value
+from nnjit.graph import Array, Node, Op, TensorType, Value
 from nnjit.ops.elementwise import Map
 from nnjit.ops.terms import Term
 
@@ -44,3 +44,8 @@ class Fused(Op):
         inner = self.core.infer(*inputs[: self.arity])
         assert isinstance(inner, TensorType)
         return inner
+
+
+def core_of(node: Node) -> Op:
+    """The node's operator, without any epilogue."""
+    return node.op.core if isinstance(node.op, Fused) else node.op

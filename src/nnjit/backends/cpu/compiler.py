@@ -27,9 +27,9 @@ class CpuCompiler:
         return f"{self.target.name} {self.target.architecture} LLVM {llvm.VERSION}"
 
     def why_not(self, node: Node) -> str | None:
-        from nnjit.backends.cpu.support import why_not
+        from nnjit.backends.cpu.support import CpuSupport
 
-        return why_not(node, self.target)
+        return CpuSupport(self.target).why_not(node)
 
     def compile(self, graph: Graph, options: Options) -> Program:
         """The last two blobs are the kernels' objects, end to end, and the walker."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnjit.backends.cpu.chains.driver import Chain, Link, Tiling
-from nnjit.backends.cpu.chains.layers import Layer, core_of
+from nnjit.backends.cpu.chains.layers import Layer
 from nnjit.backends.cpu.chains.links import Linker
 from nnjit.backends.cpu.chains.sequences import cut
 from nnjit.backends.cpu.kernels import loops
@@ -19,6 +19,7 @@ from nnjit.codegen.function import Module
 from nnjit.codegen.vector import I64
 from nnjit.graph import Dim, Graph, Node, TensorType, Value, dims, product
 from nnjit.ops.elementwise import Map
+from nnjit.ops.fused import core_of
 from nnjit.ops.loop import While
 from nnjit.ops.products import Attention
 from nnjit.ops.terms import Term, input_term

@@ -30,9 +30,9 @@ class GpuCompiler(ABC):
     def link(self, program: Program, options: Options) -> Executable: ...
 
     def why_not(self, node: Node) -> str | None:
-        from nnjit.backends.gpu.support import why_not
+        from nnjit.backends.gpu.support import GpuSupport
 
-        return why_not(node, self.limits)
+        return GpuSupport(self.limits).why_not(node)
 
     def compile(self, graph: Graph, options: Options) -> Program:
         """The modules are the last blobs. Kernel number `i` is in module `i` modulo their number."""

@@ -17,12 +17,12 @@ from nnjit.backends.gpu.kernels.sliding import emit_sliding
 from nnjit.backends.gpu.kernels.source import Kernel, Source
 from nnjit.backends.gpu.kernels.tensors import Epilogue, widest_access
 from nnjit.backends.gpu.operands import Operands
-from nnjit.backends.gpu.precision import core_of, is_activation
+from nnjit.backends.gpu.precision import is_activation
 from nnjit.backends.gpu.tiling import Tiling, choose_tiling
 from nnjit.graph import Dim, DType, Graph, Node, TensorType, Value, dims, product
 from nnjit.ops.elementwise import Map
 from nnjit.ops.functions import extremes
-from nnjit.ops.fused import Fused
+from nnjit.ops.fused import Fused, core_of
 from nnjit.ops.products import Attention
 from nnjit.ops.scan import Scan
 from nnjit.ops.terms import Term, input_term

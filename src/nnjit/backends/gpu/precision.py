@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnjit.graph import DType, Node, Op, Value
-from nnjit.ops.fused import Fused
+from nnjit.graph import DType, Value
+from nnjit.ops.fused import core_of
 from nnjit.ops.indexing import Gather
 from nnjit.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from nnjit.ops.products import Attention, MatMul
@@ -46,7 +46,3 @@ def is_activation(value: Value) -> bool:
                 seen.add(user.output)
                 pending.append(user.output)
     return False
-
-
-def core_of(node: Node) -> Op:
-    return node.op.core if isinstance(node.op, Fused) else node.op

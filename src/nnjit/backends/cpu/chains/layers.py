@@ -6,14 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nnjit.backends.cpu.kernels.stage import POINTWISE
-from nnjit.graph import Node, Op, Shape
-from nnjit.ops.fused import Fused
+from nnjit.graph import Node, Shape
+from nnjit.ops.fused import core_of
 from nnjit.ops.windows import Conv, Pool, Window
 from nnjit.plan.views import View
-
-
-def core_of(node: Node) -> Op:
-    return node.op.core if isinstance(node.op, Fused) else node.op
 
 
 @dataclass(frozen=True)

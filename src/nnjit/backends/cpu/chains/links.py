@@ -7,18 +7,20 @@ from dataclasses import replace
 import numpy as np
 
 from nnjit.backends.cpu.chains.driver import Link
-from nnjit.backends.cpu.chains.layers import Layer, core_of
+from nnjit.backends.cpu.chains.layers import Layer
 from nnjit.backends.cpu.kernels import amx, winograd
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.capped import Capped, CappedWeights
 from nnjit.backends.cpu.kernels.dense import Dense
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.backends.cpu.kernels.sliding import Sliding
 from nnjit.backends.cpu.kernels.stage import POINTWISE, Stage
+from nnjit.backends.cpu.kernels.toom_cook import transforms
 from nnjit.backends.cpu.kernels.weights import Blockwise, Narrow, Packed, Strided, Weights
 from nnjit.codegen.vector import F32, I32
 from nnjit.graph import Array, Dim, DType, TensorType, Value, dims, product
 from nnjit.ops.functions import extremes
-from nnjit.ops.fused import Fused
+from nnjit.ops.fused import Fused, core_of
 from nnjit.ops.products import MatMul
 from nnjit.ops.terms import Term, input_term
 from nnjit.ops.windows import Conv, Pool
@@ -80,8 +82,8 @@ class Linker:
             strided = Strided(arithmetic, self._strided_weights(arithmetic.right), layer.groups, rows)
             return None, Dense(self.machine, layer.window, strided, layer.fill)
         array = w.array.reshape(*layer.window.kernel, *w.array.shape[-2:])
-        arithmetic = self._quickest(arithmetic, array)
-        if links := self._winograd(arithmetic, array):
+        plain, arithmetic = arithmetic, self._quickest(arithmetic, array)
+        if links := self._winograd(plain, arithmetic, array):
             return links
         stage = Dense(self.machine, layer.window, self._packed_weights(arithmetic, array, rows), layer.fill)
         if arithmetic.left.itemsize == 1 and arithmetic.left != self.x.dtype:
@@ -91,15 +93,23 @@ class Linker:
     def _quickest(self, plain: Arithmetic, array: Array) -> Arithmetic:
         arithmetic, target = plain, self.machine.target
         if self.is_narrow:
-            arithmetic = Arithmetic.of_integers(target, array)
+            options = [Arithmetic.of_integers(target, array), *Capped.options(target, array)]
+            arithmetic = min(options, key=lambda option: option.cycles / option.group)
         elif self.machine.precision == "bfloat16" and array.dtype == F32 and array.shape[2] % 2 == 0:
             arithmetic = Arithmetic.of_bfloat16(target) or plain
         return amx.with_tiles(arithmetic, array) if self.layer.groups == 1 else arithmetic
 
-    def _winograd(self, arithmetic: Arithmetic, array: Array) -> tuple[Link, Stage] | None:
-        window, shape, fill = self.layer.window, self.layer.shape, self.layer.fill
-        tile = winograd.choose_tile(arithmetic, window, shape, array) if self.layer.groups == 1 else None
-        if not tile or (self.is_narrow and 4 * self._largest_sum() >= 2**31):
+    def _winograd(
+        self, arithmetic: Arithmetic, direct: Arithmetic, array: Array
+    ) -> tuple[Link, Stage] | None:
+        window, shape, fill, tiles = self.layer.window, self.layer.shape, self.layer.fill, [2, 4]
+        if window.kernel != (3, 3) or self.layer.groups > 1 or not (self.is_narrow or array.dtype == F32):
+            return None
+        if self.is_narrow:
+            arithmetic = Arithmetic.of_int16(arithmetic.target)
+            largest = max(int(array.max()), -int(array.min())), self._largest_sum()
+            tiles = [tile for tile in tiles if transforms(tile, True).is_exact(*largest)]
+        if not (tile := winograd.choose_tile(arithmetic, direct, window, shape, array.shape[2], tiles)):
             return None
         inward = winograd.TransformTiles(arithmetic, tile, window, shape, array.shape[2], fill)
         first = Link(inward, inward.shape, input_term(0, arithmetic.left), label="Winograd")
@@ -111,7 +121,8 @@ class Linker:
         if arithmetic.right == F32 and self.machine.precision == "float16":
             arithmetic = Arithmetic.of_float16(arithmetic.target, array) or arithmetic
             self.term = self.term.substitute({0: input_term(0, arithmetic.sums).cast(F32)})
-        return Packed(arithmetic, array, self.layer.groups, rows, dilated=self.layer.window.dilations[1] > 1)
+        packed = CappedWeights if isinstance(arithmetic, Capped) else Packed
+        return packed(arithmetic, array, self.layer.groups, rows, dilated=self.layer.window.dilations[1] > 1)
 
     def _narrow_weights(self, arithmetic: Arithmetic, array: Array, rows: Dim) -> Weights | None:
         """The weights as the model stores them, unless they are small and used too often for that to pay."""

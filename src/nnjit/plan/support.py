@@ -1,0 +1,66 @@
+"""Which nodes a backend can compile. What `Lowering` does for every device is judged here, once."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from nnjit.graph import Graph, Node, Op, Sizes, Value
+from nnjit.ops.elementwise import Map
+from nnjit.ops.fused import Fused, core_of
+from nnjit.ops.indexing import Gather
+from nnjit.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
+from nnjit.ops.quantization import Dequantize, Quantize
+from nnjit.ops.reduction import AlongAxes
+from nnjit.ops.scan import Scan
+from nnjit.ops.terms import Term, input_term
+
+_VIEWS_AND_COPIES = (Reshape, Transpose, Slice, Broadcast, Gather, Iota, Sizes, Concat, Pad)
+
+
+class Support(ABC):
+    """Each method gives the reason for a refusal, or `None`."""
+
+    @abstractmethod
+    def why_not_term(self, term: Term) -> str | None:
+        """For `Lowering.emit_map`, and for epilogues."""
+
+    def why_not_core(self, core: Op, node: Node) -> str | None:
+        """For `Lowering.emit_node`. A backend answers for the operators that it has kernels for."""
+        return f"there is no kernel for {core.name}"
+
+    def why_not_value(self, value: Value) -> str | None:
+        if value.dtype.kind in "OUSc":
+            return f"there are no kernels for {value.dtype.name if value.dtype.kind == 'c' else 'strings'}"
+        return None
+
+    def why_not(self, node: Node) -> str | None:
+        if node.learns:
+            return "its result decides a shape"
+        if reason := _first(map(self.why_not_value, (*node.inputs, *node.outputs))):
+            return reason
+        if isinstance(node.op, Fused) and (reason := self.why_not_term(node.op.epilogue)):
+            return reason
+        match core := core_of(node):
+            case _ if isinstance(core, _VIEWS_AND_COPIES):
+                return None
+            case Map(term):
+                return self.why_not_term(term)
+            case AlongAxes():
+                return self.why_not_term(core.term(input_term(0, node.inputs[0].dtype)))
+            case Quantize() | Dequantize():
+                return self.why_not_types(node)
+            case Scan(body):
+                return self.why_not_body(body)
+        return self.why_not_core(core, node)
+
+    def why_not_types(self, node: Node) -> str | None:
+        """Whether there is arithmetic for all the inputs and outputs of `node`."""
+        return _first(self.why_not_term(input_term(0, x.dtype)) for x in (*node.inputs, *node.outputs))
+
+    def why_not_body(self, body: Graph) -> str | None:
+        return _first(map(self.why_not, body.nodes))
+
+
+def _first(reasons: Iterable[str | None]) -> str | None:
+    return next(filter(None, reasons), None)

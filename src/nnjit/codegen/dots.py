@@ -5,22 +5,25 @@ from __future__ import annotations
 import numpy as np
 
 from nnjit.codegen.target import Target
-from nnjit.codegen.vector import I32, Element, Vector
+from nnjit.codegen.vector import I16, I32, Element, Vector
 
-_U8, _I8, _I16 = map(np.dtype, (np.uint8, np.int8, np.int16))
-WORD_OPERANDS = (_I16, _I16)
+_U8, _I8 = map(np.dtype, (np.uint8, np.int8))
 
 
-def byte_operands(target: Target) -> tuple[Element, Element]:
-    """The types in which 8-bit operands multiply best. `vpmaddubsw` is never used, because it saturates."""
+def byte_operands(target: Target) -> tuple[Element, Element] | None:
+    """The types of which `dot` takes four in a word."""
     if _has_vnni(target):
         return _U8, _I8
-    return (_I8, _I8) if "dotprod" in target.features else WORD_OPERANDS
+    return (_I8, _I8) if "dotprod" in target.features else None
+
+
+def has_only_pair_sums(target: Target) -> bool:
+    return target.is_x86 and not _has_vnni(target)
 
 
 def is_fused(target: Target, left: Element) -> bool:
     """Whether `dot` is one instruction, and so needs no spare register."""
-    return _has_vnni(target) or target.is_arm or left != _I16
+    return _has_vnni(target) or target.is_arm or left != I16
 
 
 def dot(sums: Vector, left: Vector, right: Vector, element: Element) -> Vector:
@@ -32,7 +35,7 @@ def dot(sums: Vector, left: Vector, right: Vector, element: Element) -> Vector:
         return sums.call(f"x86.avx512.vpdpbusd.{bits}", sums, left.bitcast(_U8), right.bitcast(_I8))
     if element == _I8:
         return sums.call("aarch64.neon.sdot.v4i32.v16i8", sums, right.bitcast(_I8), left.bitcast(_I8))
-    left, right = left.bitcast(_I16), right.bitcast(_I16)
+    left, right = left.bitcast(I16), right.bitcast(I16)
     if _has_vnni(target):
         return sums.call(f"x86.avx512.vpdpwssd.{bits}", sums, left, right)
     if target.is_x86:
@@ -41,6 +44,16 @@ def dot(sums: Vector, left: Vector, right: Vector, element: Element) -> Vector:
         return total if bits == 128 else total.settled()  # SSE's loops are not unrolled.
     products = left.cast(I32) * right.cast(I32)
     return sums + (products.shuffle(range(0, left.lanes, 2)) + products.shuffle(range(1, left.lanes, 2)))
+
+
+def pair_sums(left: Vector, right: Vector) -> Vector:
+    """`vpmaddubsw`: uint8 times int8, with neighbours summed in int16. Saturation must be ruled out."""
+    name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[left.lanes]
+    return left.bitcast(I16).call(f"x86.{name}", left.bitcast(_U8), right.bitcast(_I8))
+
+
+def add_pairs(sums: Vector, pairs: Vector) -> Vector:
+    return dot(sums, pairs, pairs.like(1), I16)
 
 
 def add_long_product(sums: Vector, left: Vector, right: Vector, half: int) -> Vector:

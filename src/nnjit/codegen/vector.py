@@ -12,7 +12,7 @@ from nnjit.codegen.function import Function, Register
 from nnjit.codegen.index import Index, Size, register_of
 
 Element: TypeAlias = np.dtype[Any]
-BOOL, F32, I32, I64 = map(np.dtype, ("bool", "float32", "int32", "int64"))
+BOOL, F32, I16, I32, I64 = map(np.dtype, ("bool", "float32", "int16", "int32", "int64"))
 
 _INSTRUCTIONS = {  # for floats, signed and unsigned integers
     "add": ("fadd", "add", "add"),

@@ -47,8 +47,8 @@ INTEGER_INSTRUCTIONS = {
 every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 
 
-def weights(*shape, dtype="f"):
-    return constant(np.random.default_rng(0).uniform(-100, 100, shape).astype(dtype))
+def weights(*shape, dtype="f", largest=100):
+    return constant(np.random.default_rng(0).uniform(-largest, largest, shape).astype(dtype))
 
 
 def module_text(target, function, *types, precision=None, label=""):
@@ -81,8 +81,8 @@ def assert_tight_float_product(target, text):
         assert_tight(target, text, *((FMA, 24, 0.5) if target.has_fma else ("mulps", 8, 0.2)))
 
 
-def product(target, dtype, precision=None, depth=256):
-    w = weights(depth, 96, dtype="f" if dtype == "f" else "int8")
+def product(target, dtype, precision=None, depth=256, largest=100):
+    w = weights(depth, 96, dtype="f" if dtype == "f" else "int8", largest=largest)
     return module_text(target, lambda x: [relu(MatMul.of(x, w))], (dtype, (120, depth)), precision=precision)
 
 
@@ -95,6 +95,13 @@ def test_float_product(target):
 def test_integer_product(target):
     least, share = (4, 0.1) if target.name == "amx" else (32, 0.6) if target.is_arm else (8, 0.2)
     assert_tight(target, product(target, "int8"), INTEGER_INSTRUCTIONS[target.name], least, share)
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx2", "baseline"])
+@pytest.mark.parametrize("largest", [40, 68], ids=["runs of two", "single words"])
+def test_small_weights_multiply_as_bytes(name, largest):
+    target = TARGETS[name]
+    assert_tight(target, product(target, "uint8", largest=largest), "v?pmaddubsw", 8, 0.18)
 
 
 def test_a_depth_without_whole_pairs_of_words_takes_sdot():

@@ -3,9 +3,12 @@ import pytest
 
 from nnjit.backends.cpu.chains.driver import Tiling
 from nnjit.backends.cpu.chains.tiling import Estimate
+from nnjit.backends.cpu.kernels import winograd
+from nnjit.backends.cpu.kernels.toom_cook import transforms
+from nnjit.graph import constant
 from nnjit.ops.elementwise import apply, clip, relu
 from nnjit.ops.movement import concat, transpose
-from nnjit.ops.windows import Pool, Window
+from nnjit.ops.windows import Conv, Pool, Window
 
 SAME = [(1, 1), (1, 1)]
 
@@ -17,6 +20,24 @@ def test_winograd(check, conv, normal, shape, columns):
     layer = conv(shape[-1], columns, (3, 3), None, None, [(1, 1), (2, 0)])
     guarded = check(lambda x, y: relu(layer(x) + y), normal(*shape), normal(*shape[:-1], columns), threads=2)
     assert "Winograd" in guarded.program.steps[0].label
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+@pytest.mark.parametrize(("left", "right", "largest"), [("uint8", "int8", 127), ("int8", "int16", 226)])
+def test_integer_winograd_is_exact_on_full_range_data(check, rng, monkeypatch, tile, left, right, largest):
+    monkeypatch.setattr(winograd, "choose_tile", lambda *arguments: tile if tile in arguments[-1] else None)
+    w = rng.choice([-largest - 1, largest], (3, 3, 62, 21)).astype(right)
+    w[..., 0], w[..., 1] = largest, -largest - 1
+    x = rng.choice([np.iinfo(left).min, np.iinfo(left).max], (2, 9, 14, 62)).astype(left)
+    x[0, :5, :5] = np.iinfo(left).max
+    guarded = check(lambda x: Conv.of(x, constant(w), window=Window.of((3, 3), pads=SAME), fill=7), x)
+    assert "Winograd" in guarded.program.steps[0].label
+
+
+def test_integer_winograd_declines_what_would_overflow():
+    assert transforms(4, True).is_exact(227, 2**25 - 1)
+    assert not transforms(4, True).is_exact(228, 1)
+    assert not transforms(4, True).is_exact(1, 2**25)
 
 
 def test_planar_input_and_concatenated_output_need_no_copy(check, conv, normal):

@@ -20,6 +20,10 @@ _LEFT, _RIGHT = 4, 6  # after the four registers of sums
 
 @dataclass(frozen=True)
 class TileArithmetic(Arithmetic):
+    @property
+    def cycles(self) -> float:
+        return 1 / 6  # in practice, bound by the cache
+
     def panel(self, columns: int, rows: int) -> int:
         return min(2, -(-columns // self.lanes)) * self.lanes
 

@@ -17,7 +17,7 @@ from nnjit.codegen.index import Size
 from nnjit.codegen.kernel import Kernel
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.target import Target
-from nnjit.codegen.vector import I32, I64, Vector
+from nnjit.codegen.vector import I16, I32, I64, Vector
 from nnjit.graph import Array, DType
 
 Right = Callable[[int, int], Vector]
@@ -43,13 +43,15 @@ class Arithmetic:
 
     @staticmethod
     def of_integers(target: Target, weights: Array) -> Arithmetic:
-        """The quickest exact way to multiply 8-bit activations by `weights` [..., depth, columns]."""
-        fits_a_byte = not weights.size or (weights.min() >= -128 and weights.max() <= 127)
-        left, right = dots.byte_operands(target) if fits_a_byte else dots.WORD_OPERANDS
-        if target.is_arm and left.itemsize == 2:
-            return Widening(target, left, right, I32)
+        """The target's own exact way to multiply 8-bit activations by `weights` [..., depth, columns]."""
+        if not (operands := dots.byte_operands(target)) or not fits_a_byte(weights):
+            return Arithmetic.of_int16(target)
         fills_pairs = "i8mm" in target.features and weights.shape[-2] % I64.itemsize == 0
-        return (Paired if fills_pairs else Arithmetic)(target, left, right, I32)
+        return (Paired if fills_pairs else Arithmetic)(target, *operands, I32)
+
+    @staticmethod
+    def of_int16(target: Target) -> Arithmetic:
+        return (Widening if target.is_arm else Arithmetic)(target, I16, I16, I32)
 
     @staticmethod
     def of_float16(target: Target, weights: Array) -> Arithmetic | None:
@@ -81,6 +83,11 @@ class Arithmetic:
     @property
     def lanes(self) -> int:
         return self.target.vector_bytes // self.sums.itemsize
+
+    @property
+    def cycles(self) -> float:
+        """About what one word times one vector takes."""
+        return 0.5 if self.group == 1 or dots.is_fused(self.target, self.left) else 2 / 3
 
     @property
     def unroll(self) -> int:
@@ -166,6 +173,10 @@ class Widening(Arithmetic):
     So a packed vector holds the first elements of its words, and then the second ones.
     """
 
+    @property
+    def cycles(self) -> float:
+        return 1
+
     def pack(self, matrices: Array, panel: int) -> Array:
         packed = super().pack(matrices, panel)
         return packed.reshape(-1, self.lanes, 2).swapaxes(1, 2).reshape(packed.shape)
@@ -225,6 +236,10 @@ class Paired(Arithmetic):
 
     def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
         return dots.add_square_product(sums, left, right)
+
+
+def fits_a_byte(weights: Array) -> bool:
+    return weights.dtype == np.int8 or bool(weights.min() >= -128 and weights.max() <= 127)
 
 
 def _by_element(

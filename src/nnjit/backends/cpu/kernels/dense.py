@@ -21,7 +21,6 @@ from nnjit.plan.views import View, coalesce, reshape_all
 
 _FEW_CHANNELS = 8
 _FEWEST_ROWS = 16  # for which a product with an open number of rows still prefetches all its weights
-_TILE_GAIN = 3  # what tile registers gain in practice, bound by the cache
 _LONGEST_PREFETCH = 8 * LINE
 
 
@@ -32,14 +31,12 @@ class Dense(Stage):
         self.needs_place = weights.varies_by_image
         self.channel_granule = weights.panel if weights.groups == 1 else 0
         self.weight_bytes = weights.nbytes
-        self.cycles_per_pixel = weights.vectors / 2 * (1 + 2 / max(1, dims.example(weights.words)))
-        self.tile_pixels = self.arithmetic.tile_rows(weights.panel)
+        finishing = 2 / max(1, dims.example(weights.words))
+        self.cycles_per_pixel = weights.vectors * self.arithmetic.cycles * (1 + finishing)
         self._has_tiles = isinstance(self.arithmetic, amx.TileArithmetic)
-        if self._has_tiles:
-            self.cycles_per_pixel, self.tile_pixels = (
-                self.cycles_per_pixel / _TILE_GAIN,
-                2 * self.arithmetic.lanes,
-            )
+        self.tile_pixels = (
+            2 * self.arithmetic.lanes if self._has_tiles else self.arithmetic.tile_rows(weights.panel)
+        )
         self._width, self._resident = max(1, dims.example(weights.width)), machine.caches.l2 // 4
 
     def reads_in_place(self, source: View) -> bool:

@@ -25,6 +25,9 @@ Walk = Sequence[tuple[Size, Size]]
 Decode = Callable[[Pointer, tuple[Sequence[Size], int], Size], Vector]
 """Takes a vector's address, the outer counters of the walk with the unrolled step, and the column."""
 
+Amend = Callable[[list[Vector], Size, Callable[[Size], list[Pointer]]], None]
+"""Takes a tile's sums, its column, and a function from a word's number to its address in each row."""
+
 _LONGEST_UNROLLED = 9
 
 
@@ -53,6 +56,8 @@ class Columns:
     bits: int = 32
     """What a packed word of 32 bits takes in memory. If less, `decode` widens it."""
     decode: Decode | None = None
+    amend: Amend | None = None
+    """Adds the products of weights that the panels leave out."""
 
 
 class Tile(NamedTuple):
@@ -131,6 +136,8 @@ class Product:
                 arithmetic.multiply(
                     sums, [left + (offset + at * step) for left in lefts], length, step, right
                 )
+        if columns.amend:
+            columns.amend(sums, tile.column, lambda n: [left + _offset(n, self.rows.walk) for left in lefts])
         rows = arithmetic.totals(sums, len(widths))[: tile.height]
         self.finish(tile, [join(row).first(tile.width) for row in rows])
 
@@ -183,3 +190,12 @@ def walked(counters: Sequence[Size], walk: Walk) -> Size:
     for counter, (count, _) in zip(counters, walk, strict=True):
         total = total * count + counter
     return total
+
+
+def _offset(steps: Size, walk: Walk) -> Size:
+    """In bytes, after so many steps."""
+    total: Size = 0
+    for count, stride in reversed(walk[1:]):
+        steps, counter = divide(steps, count)
+        total += counter * stride
+    return total + steps * walk[0][1]

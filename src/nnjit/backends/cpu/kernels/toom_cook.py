@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from nnjit.graph import Array
 # Each tile size interpolates at 0, at plus and minus these, and at infinity. For 4, the pair on either
 # side of 1 rounds less than the usual 1 and 2.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+_WHOLE_POINTS = {2: (1.0,), 4: (1.0, 2.0)}
 
 
 class Transforms(NamedTuple):
@@ -22,12 +24,29 @@ class Transforms(NamedTuple):
     inward: Array
     filters: Array
     outward: Array
+    gain: int = 1
+    """What the results are too large by, so that all factors are whole."""
 
-    def of_filters(self, weights: Array, factor: int) -> Array:
-        """[3, 3, ...] to [span, span, ...], times `factor` along each of the two axes."""
-        filters = self.filters.astype(np.float32) * factor
+    def of_filters(self, weights: Array) -> Array:
+        """[3, 3, ...] to [span, span, ...]."""
+        filters = self.filters.astype(np.float32)
         along_rows = np.einsum("ai,ij...->aj...", filters, weights.astype(np.float32, order="C"))
         return np.asarray(np.einsum("bj,aj...->ab...", filters, along_rows))
+
+    def is_exact(self, largest_weight: int, largest_sum: int) -> bool:
+        """Whether filters fit int16, and results int32. Sums may wrap, as may the gain's odd factor."""
+        growth = int(np.abs(self.filters).sum(1).max()) ** 2
+        return growth * largest_weight < 2**15 and largest_sum << self._spare_bits < 2**31
+
+    def without_gain(self, value: Vector) -> Vector:
+        if self.gain == 1:
+            return value
+        inverse = pow(self.gain >> self._spare_bits, -1, 2**32)
+        return (value if inverse == 1 else value * inverse).binary("shr", self._spare_bits)
+
+    @property
+    def _spare_bits(self) -> int:
+        return (self.gain & -self.gain).bit_length() - 1
 
     def of_inputs(self, values: Sequence[Vector]) -> list[Vector]:
         matrix = self.inward
@@ -48,8 +67,9 @@ class Transforms(NamedTuple):
 
 
 @functools.cache
-def transforms(tile: int) -> Transforms:
-    points = np.array([0.0, *(sign * point for point in _POINTS[tile] for sign in (1, -1))])
+def transforms(tile: int, whole: bool) -> Transforms:
+    positive = (_WHOLE_POINTS if whole else _POINTS)[tile]
+    points = np.array([0.0, *(sign * point for point in positive for sign in (1, -1))])
 
     def powers(count: int) -> Array:
         return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
@@ -57,8 +77,11 @@ def transforms(tile: int) -> Transforms:
     # A row of `inward` is the polynomial with the other points as roots; the filters take its value.
     others = [np.delete(points, n) for n in range(len(points))]
     inward = np.array([*([*np.poly(roots)[::-1], 0] for roots in others), np.poly(points)[::-1]])
-    values = [*(np.prod(point - roots) for point, roots in zip(points, others, strict=True)), 1]
-    return Transforms(inward, powers(3) / np.array(values)[:, None], powers(tile).T)
+    values = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
+    gain = math.lcm(*map(int, values)) if whole else 1
+    # The point at infinity takes the gain on the way out, where numbers are wider.
+    filters = powers(3) * np.array([*(gain / value for value in values), 1])[:, None]
+    return Transforms(inward, filters, powers(tile).T * [*[1] * len(points), gain], gain**2)
 
 
 def _combine(factors: Array, values: Sequence[Vector]) -> Vector:

@@ -1,14 +1,13 @@
 """Winograd's minimal filtering for 3×3 convolution: two stages around the matrix kernel.
 
-A tile of m×m results takes (m + 2)² multiplications for each pair of channels, and not 9 m².
+A tile of m×m results takes (m + 2)² multiplications for each pair of channels, and not 9 m². Bytes are
+transformed in 16-bit integers, exactly.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-
-import numpy as np
 
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.epilogue import Writer
@@ -23,34 +22,32 @@ from nnjit.graph import Array, Dim, Shape, TensorType, dims
 from nnjit.ops.windows import Window
 from nnjit.plan.views import View
 
-_TILES = {F32: (2, 4), np.dtype(np.int16): (2,)}
 _BYTES_PER_CYCLE = 6  # at which weights arrive from memory
 
 
-def choose_tile(arithmetic: Arithmetic, window: Window, shape: Shape, weights: Array) -> int | None:
-    """The tile size with the fewest estimated cycles, if it beats direct convolution.
-
-    In 16-bit integers the smaller tile is exact. Four 8-bit products at a time are quicker without.
-    """
-    depth = weights.shape[-2]
-    tiles, is_plain = _TILES.get(arithmetic.left), window == Window.of((3, 3), pads=window.pads)
-    if not tiles or not is_plain or depth % arithmetic.group:
+def choose_tile(
+    arithmetic: Arithmetic, direct: Arithmetic, window: Window, shape: Shape, depth: int, tiles: Sequence[int]
+) -> int | None:
+    """That of `tiles` with the fewest estimated cycles, if it beats a direct convolution in `direct`."""
+    if not tiles or window != Window.of((3, 3), pads=window.pads) or depth % arithmetic.group:
         return None
     height, width, columns = map(dims.example, shape[-3:])
-    words, vectors = depth // arithmetic.group, -(-columns // arithmetic.lanes)
+    vectors = -(-columns // arithmetic.lanes)
 
-    def cycles(count: int, positions: int, transforming: float) -> float:
-        multiplying = max(count, 4) * positions * (words + 3) * vectors / 2
+    def cycles(arithmetic: Arithmetic, count: int, positions: int, transforming: float) -> float:
+        words = depth / arithmetic.group
+        multiplying = max(count, 4) * positions * (words + 3) * arithmetic.cycles * vectors
         fetching = positions * words * columns * 4 / _BYTES_PER_CYCLE
         overlapped: float = max(multiplying, fetching) + min(multiplying, fetching) / 6
         return overlapped + count * positions * transforming
 
-    transformed = vectors + -(-words // arithmetic.lanes)
+    transformed = vectors + -(-depth // arithmetic.group // arithmetic.lanes)
     options = {
-        m: cycles(-(-height // m) * -(-width // m), (m + 2) ** 2, 0.7 * (m + 1) * transformed) for m in tiles
+        m: cycles(arithmetic, -(-height // m) * -(-width // m), (m + 2) ** 2, 0.7 * (m + 1) * transformed)
+        for m in tiles
     }
     best = min(options, key=options.__getitem__)
-    return best if options[best] < 0.9 * cycles(height * width, 9, 0) else None
+    return best if options[best] < 0.9 * cycles(direct, height * width, 9, 0) else None
 
 
 class TransformTiles(Stage):
@@ -76,7 +73,7 @@ class TransformTiles(Stage):
     def emit(self, k: Frame, region: Region) -> None:
         rows, width, channels = region.epilogue.target.shape
         source, writer, span = Tensor(k, region.source), Writer(k, region.epilogue), self.tile + 2
-        inward = transforms(self.tile).of_inputs
+        inward = transforms(self.tile, self.reads != F32).of_inputs
         with k.loops([k.size(rows), k.size(width // _run(self.tile))]) as (y, x):
             for c, lanes in k.pieces(k.size(channels), [self.channel_granule]):
                 with k.loop(0, span) as j:
@@ -99,16 +96,17 @@ class MultiplyTiles(Stage):
     def __init__(self, arithmetic: Arithmetic, tile: int, weights: Array, shape: Shape) -> None:
         self.tile = self.row_granule = tile
         self.arithmetic, self.reads = arithmetic, arithmetic.left
-        self.is_integer = arithmetic.sums != F32
+        self.transforms = transforms(tile, self.reads != F32)
         self.positions, (self.depth, self.columns) = (tile + 2) ** 2, weights.shape[-2:]
         self.tiles = dims.example(dims.ceil_div(shape[-3], tile) * dims.ceil_div(shape[-2], tile))
         self.panel = self.channel_granule = self.arithmetic.panel(self.columns, self.tiles)
-        # Doubled along each axis, integer filters stay whole; the results are shifted back.
-        transformed = transforms(tile).of_filters(weights, 2 if self.is_integer else 1)
+        transformed = self.transforms.of_filters(weights)
         self.weights = View.of_array(arithmetic.pack(transformed.reshape(-1, self.columns), self.panel))
         vectors = -(-self.columns // self.arithmetic.lanes)
         self.weight_bytes = int(self.weights.nbytes)
-        self.cycles_per_pixel = self.positions / tile**2 * (self.depth / arithmetic.group + 8) * vectors / 2
+        self.cycles_per_pixel = (
+            self.positions / tile**2 * (self.depth / arithmetic.group + 8) * vectors * arithmetic.cycles
+        )
         self.tile_pixels = self.arithmetic.tile_rows(self.panel) * tile**2
 
     def source_rows(self, first: Dim, end: Dim) -> tuple[Dim, Dim]:
@@ -148,7 +146,7 @@ class MultiplyTiles(Stage):
     def _untransform(
         self, k: Frame, region: Region, products: Pointer, at: Sequence[Size], lanes: int
     ) -> None:
-        span, outward = self.tile + 2, transforms(self.tile).of_products
+        span, outward = self.tile + 2, self.transforms.of_products
         height, width, _ = region.epilogue.target.shape
         (y, x, channel), writer, sums = at, Writer(k, region.epilogue), self.arithmetic.sums
         with k.loop(0, span) as j:
@@ -159,7 +157,7 @@ class MultiplyTiles(Stage):
         always = (width % self.tile or self.tile) if isinstance(width, int) else 1
         with k.loop(0, rows) as row:
             values = outward([_slot(k, row, n, span).load(sums, lanes) for n in range(span)])
-            values = [value.binary("shr", 2) for value in values] if self.is_integer else values
+            values = [self.transforms.without_gain(value) for value in values]
             results = [([y + row, x + n, channel], value) for n, value in enumerate(values)]
             writer.write(*results[:always])
             for n in range(always, self.tile):

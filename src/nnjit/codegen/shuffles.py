@@ -49,3 +49,12 @@ def fold(vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
         if high.lanes == half
         else combine(fold(low, combine), fold(high, combine))
     )
+
+
+def sum_each(vectors: Sequence[Vector]) -> Vector:
+    """Lane `i` is the sum of vector `i`, whose lanes number a power of two. Each adds in the same order."""
+    whole, half = join(vectors), vectors[0].lanes
+    while half := half // 2:
+        low = [lane for lane in range(whole.lanes) if not lane & half]
+        whole = whole.shuffle(low) + whole.shuffle([lane + half for lane in low])
+    return whole

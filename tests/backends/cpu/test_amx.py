@@ -53,7 +53,9 @@ def tiles(compiler, monkeypatch):
     if compiler.target.name != "amx":
         monkeypatch.setattr(amx, "TileRegisters", TilesInMemory)
         monkeypatch.setattr(
-            amx, "with_tiles", lambda a, _: amx.TileArithmetic(a.target, a.left, a.right, a.sums)
+            amx.TileArithmetic,
+            "options",
+            lambda a, _: [amx.TileArithmetic(a.target, a.left, a.right, a.sums)],
         )
     calls, emit = [], amx.emit_on_tiles
     monkeypatch.setattr(amx, "emit_on_tiles", lambda *arguments: calls.append(emit(*arguments)))

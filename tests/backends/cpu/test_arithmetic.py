@@ -22,6 +22,19 @@ def test_integer_windows_with_one_word_in_each_tap(check, rng):
     check(lambda x: Conv.of(x, w, window=window), rng.integers(0, 256, (1, 6, 11, 8), np.uint8))
 
 
+@pytest.mark.parametrize(
+    ("depth", "columns", "window"),
+    [(77, 1, [(1, 1)]), (1, 1, [(1, 70), (1, 2)]), (13, 2, [(5, 5)]), (35, 3, [(2, 3), None, (1, 2)])],
+    ids=["pointwise", "one channel", "square", "dilated"],
+)
+def test_few_columns_take_vectors_along_the_depth(check, conv, normal, depth, columns, window):
+    layer, x = conv(depth, columns, *window), normal(2, 6, 81, depth)
+    guarded = check(lambda x: relu(layer(x)), x, open_axes=(1, 2), threads=2)
+    guarded.check(normal(2, 5, 70, depth))
+    if columns == 1:  # Panels would be padded to whole vectors.
+        assert max(blob.nbytes for blob in guarded.program.blobs[:-2]) == 4 * depth * window[0][1]
+
+
 def test_float16_halves_the_weights_where_the_target_multiplies_in_it(check, compiler, conv, normal):
     layer, x = conv(35, 43, (3, 3), (2, 2)), normal(1, 9, 21, 35)
     wide = check(lambda x: relu(layer(x)), x)

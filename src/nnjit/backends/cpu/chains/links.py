@@ -15,6 +15,7 @@ from nnjit.backends.cpu.kernels.dense import Dense
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.backends.cpu.kernels.sliding import Sliding
 from nnjit.backends.cpu.kernels.stage import POINTWISE, Stage
+from nnjit.backends.cpu.kernels.thin import Thin
 from nnjit.backends.cpu.kernels.toom_cook import transforms
 from nnjit.backends.cpu.kernels.weights import Blockwise, Narrow, Packed, Strided, Weights
 from nnjit.codegen.vector import F32, I32
@@ -41,7 +42,7 @@ class Linker:
         node, self.core = layer.node, core_of(layer.node)
         arity = 1 if isinstance(self.core, Pool) else 2
         self.x, self.w, self.extras = node.inputs[0], node.inputs[arity - 1], node.inputs[arity:]
-        self.is_narrow = self.x.dtype.itemsize == 1
+        self.is_narrow, self.is_dilated = self.x.dtype.itemsize == 1, layer.window.dilations[1] > 1
         dtype = I32 if self.is_narrow and arity == 2 else self.x.dtype
         self.term = node.op.epilogue if isinstance(node.op, Fused) else input_term(0, dtype)
         views = (lowering.in_memory(lowering.view(value)) for value in self.extras)
@@ -91,13 +92,15 @@ class Linker:
         return None, stage
 
     def _quickest(self, plain: Arithmetic, array: Array) -> Arithmetic:
-        arithmetic, target = plain, self.machine.target
+        target, options = self.machine.target, [plain]
         if self.is_narrow:
             options = [Arithmetic.of_integers(target, array), *Capped.options(target, array)]
-            arithmetic = min(options, key=lambda option: option.cycles / option.group)
         elif self.machine.precision == "bfloat16" and array.dtype == F32 and array.shape[2] % 2 == 0:
-            arithmetic = Arithmetic.of_bfloat16(target) or plain
-        return amx.with_tiles(arithmetic, array) if self.layer.groups == 1 else arithmetic
+            options = [Arithmetic.of_bfloat16(target) or plain]
+        if self.layer.groups == 1:
+            options += amx.TileArithmetic.options(options[0], array)
+            options += [] if self.is_narrow else Thin.options(plain, array, self.is_dilated)
+        return min(options, key=lambda option: option.cycles / option.group)
 
     def _winograd(
         self, arithmetic: Arithmetic, direct: Arithmetic, array: Array
@@ -116,13 +119,14 @@ class Linker:
         return first, winograd.MultiplyTiles(arithmetic, tile, array, shape)
 
     def _packed_weights(self, arithmetic: Arithmetic, array: Array, rows: Dim) -> Weights:
-        if arithmetic.right == F32 and (narrow := self._narrow_weights(arithmetic, array, rows)):
+        may_narrow = arithmetic.right == F32 and not isinstance(arithmetic, Thin)
+        if may_narrow and (narrow := self._narrow_weights(arithmetic, array, rows)):
             return narrow
-        if arithmetic.right == F32 and self.machine.precision == "float16":
+        if may_narrow and self.machine.precision == "float16":
             arithmetic = Arithmetic.of_float16(arithmetic.target, array) or arithmetic
             self.term = self.term.substitute({0: input_term(0, arithmetic.sums).cast(F32)})
         packed = CappedWeights if isinstance(arithmetic, Capped) else Packed
-        return packed(arithmetic, array, self.layer.groups, rows, dilated=self.layer.window.dilations[1] > 1)
+        return packed(arithmetic, array, self.layer.groups, rows, dilated=self.is_dilated)
 
     def _narrow_weights(self, arithmetic: Arithmetic, array: Array, rows: Dim) -> Weights | None:
         """The weights as the model stores them, unless they are small and used too often for that to pay."""

@@ -20,20 +20,23 @@ _LEFT, _RIGHT = 4, 6  # after the four registers of sums
 
 @dataclass(frozen=True)
 class TileArithmetic(Arithmetic):
+    @staticmethod
+    def options(vectors: Arithmetic, weights: Array) -> list[TileArithmetic]:
+        """The same arithmetic on tile registers, where the target has them and each tap fills whole ones."""
+        target, fits = (
+            vectors.target,
+            weights.shape[-2] * vectors.left.itemsize % vectors.target.vector_bytes == 0,
+        )
+        if "amx-tile" in target.features and vectors.left.name in ("uint8", "bfloat16") and fits:
+            return [TileArithmetic(target, vectors.left, vectors.right, vectors.sums)]
+        return []
+
     @property
     def cycles(self) -> float:
         return 1 / 6  # in practice, bound by the cache
 
     def panel(self, columns: int, rows: int) -> int:
         return min(2, -(-columns // self.lanes)) * self.lanes
-
-
-def with_tiles(arithmetic: Arithmetic, weights: Array) -> Arithmetic:
-    """The same arithmetic on tile registers, where the target has them and each tap fills whole ones."""
-    fits = weights.shape[-2] * arithmetic.left.itemsize % arithmetic.target.vector_bytes == 0
-    if "amx-tile" in arithmetic.target.features and arithmetic.left.name in ("uint8", "bfloat16") and fits:
-        return TileArithmetic(arithmetic.target, arithmetic.left, arithmetic.right, arithmetic.sums)
-    return arithmetic
 
 
 @dataclass(frozen=True)

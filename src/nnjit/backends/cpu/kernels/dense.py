@@ -11,6 +11,7 @@ from nnjit.backends.cpu.kernels.epilogue import Writer
 from nnjit.backends.cpu.kernels.frame import LINE, Frame, Machine, Tensor
 from nnjit.backends.cpu.kernels.matrix import Product, Rows, Tile, Walk
 from nnjit.backends.cpu.kernels.stage import Region, Stage
+from nnjit.backends.cpu.kernels.thin import Thin
 from nnjit.backends.cpu.kernels.weights import Weights
 from nnjit.codegen.index import Size, divide
 from nnjit.codegen.memory import Pointer
@@ -47,7 +48,8 @@ class Dense(Stage):
 
     def keeps_planes(self, source: View) -> bool:
         is_planar = source.strides[-2] == 1 and source.shape[-1] != 1
-        return is_planar and self.arithmetic.group == 1 and dims.example(source.shape[-1]) <= _FEW_CHANNELS
+        reads_singly = self.arithmetic.group == 1 and not isinstance(self.arithmetic, Thin)
+        return is_planar and reads_singly and dims.example(source.shape[-1]) <= _FEW_CHANNELS
 
     def working_set(self, pixels: int, source_bytes: float, share: float) -> float:
         if self.weight_bytes * share <= self._resident:
@@ -103,6 +105,8 @@ class Dense(Stage):
         )
         if self._has_tiles and pixels.even:
             amx.emit_on_tiles(k, product, pixels.even)
+        elif isinstance(self.arithmetic, Thin):
+            self.arithmetic.emit(k, product)
         else:
             product.emit(k)
 

@@ -84,19 +84,19 @@ class Product:
 
     def emit(self, k: Frame) -> None:
         if self.rows_outermost:
-            for line, row, height in self._row_tiles(k, self.columns.panel):
+            for line, row, height in self.row_tiles(k, self.columns.panel):
                 for column, width in self._panels(k):
                     self._multiply(k, Tile(line, row, height, column, width))
         else:
             for column, width in self._panels(k):
-                for line, row, height in self._row_tiles(k, width):
+                for line, row, height in self.row_tiles(k, width):
                     self._multiply(k, Tile(line, row, height, column, width))
 
     def _panels(self, k: Frame) -> Iterator[tuple[Size, int]]:
         widths = dict.fromkeys([self.columns.panel, self.arithmetic.lanes, 1])
         return k.pieces(self.columns.count, list(widths), self.columns.leftover)
 
-    def _row_tiles(self, k: Frame, width: int) -> Iterator[tuple[Size, Size, int]]:
+    def row_tiles(self, k: Frame, width: int) -> Iterator[tuple[Size, Size, int]]:
         leftover: int | None
         tallest, leftover = self.arithmetic.tile_rows(width), None
         if self.rows.multiple_of and self.rows.multiple_of[0] % tallest == 0:

@@ -1,0 +1,71 @@
+"""Products with too few columns to fill a vector. Lanes run along the depth, and are summed at the end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.frame import Frame
+from nnjit.backends.cpu.kernels.matrix import Product, Tile, walked
+from nnjit.codegen.shuffles import join, sum_each
+from nnjit.codegen.vector import Vector
+from nnjit.graph import Array
+
+_SUMMING_LANES = 3  # cycles
+
+
+@dataclass(frozen=True)
+class Thin(Arithmetic):
+    columns: int = 1
+    run: int = 1
+    """The elements that lie side by side in a window."""
+    depth: int = 1
+
+    @staticmethod
+    def options(plain: Arithmetic, weights: Array, is_dilated: bool) -> list[Thin]:
+        """For `weights` [height, width, depth, columns]."""
+        height, width, depth, columns = weights.shape
+        if columns >= plain.lanes:
+            return []
+        run, total = depth if is_dilated else width * depth, height * width * depth
+        return [Thin(plain.target, plain.left, plain.right, plain.sums, columns, run, total)]
+
+    @property
+    def cycles(self) -> float:
+        # Rows are seldom aligned, so a load from one often counts twice.
+        per_step = max(self.columns / 2, 1) * -(-self.run // self.lanes) / self.run
+        return per_step + self.columns * _SUMMING_LANES / self.depth
+
+    def tile_rows(self, columns: int) -> int:
+        return max(1, min((self.target.registers - 2) // (self.columns + 1), 8))
+
+    def pack(self, matrices: Array, panel: int) -> Array:
+        return np.ascontiguousarray(matrices.swapaxes(-1, -2), self.right).reshape(*matrices.shape[:-2], -1)
+
+    def emit(self, k: Frame, product: Product) -> None:
+        for line, row, height in product.row_tiles(k, self.columns):
+            self._multiply(k, product, Tile(line, row, height, 0, self.columns))
+
+    def _multiply(self, k: Frame, product: Product, tile: Tile) -> None:
+        size, (*outer, (count, step)) = self.sums.itemsize, product.rows.walk
+        rows = [product.rows.start(tile.line, tile.row + i) for i in range(tile.height)]
+        sums = self.zeros(k, tile.height, [self.lanes] * tile.width)
+
+        def filled(vector: Vector) -> Vector:
+            spare = self.lanes - vector.lanes
+            return join([vector, k.full(0, vector.dtype, spare)]) if spare else vector
+
+        with k.loops([n for n, _ in outer], sums) as counters:
+            offset = sum(counter * gap for counter, (_, gap) in zip(counters, outer, strict=True))
+            for at, lanes in k.pieces(count, [self.lanes], carried=sums):
+                lefts = [filled((row + (offset + at * step)).load(self.left, lanes, step)) for row in rows]
+                weights = product.columns.start + (walked(counters, outer) * count + at) * size
+                for j in range(tile.width):
+                    right = filled((weights + j * self.depth * size).load(self.right, lanes))
+                    for i, left in enumerate(lefts):
+                        sums[i * tile.width + j] = left.fma(right, sums[i * tile.width + j])
+        totals = sum_each(sums)
+        starts = range(0, totals.lanes, tile.width)
+        product.finish(tile, [totals.shuffle(range(start, start + tile.width)) for start in starts])

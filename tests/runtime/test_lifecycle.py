@@ -254,7 +254,7 @@ def test_a_worker_cannot_wait_for_another_networks_queue(make_runtime, hold):
 def test_unloading_frees_code_and_weights(rt):
     net = rt.load(layers())
     net.run(X)
-    code = weakref.ref(net._engine.variants.linked[0]._executables[0][0])
+    code = weakref.ref(net._engine.variants.linked[0]._layouts[0]._executables[0])
     blob = weakref.ref(net._engine.variants.linked[0].plan.stages[0].tasks[0].program.blobs[0])
     net.close()
     assert code() is None and blob() is None

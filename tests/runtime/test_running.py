@@ -200,7 +200,19 @@ def test_a_new_shape_builds_nothing_and_the_maps_stay_bounded(rt, monkeypatch):
         x = np.repeat(X, rows, 0)
         assert_array_equal(net.run(x)["y"], layers_of(x))
     variants, (workspace,) = net._engine.variants, net._engine.workspaces()
-    assert max(len(variants._by_shapes), len(variants.linked[0]._layouts), len(workspace.frames)) <= 64
+    assert (
+        max(len(variants._by_shapes), len(variants.linked[0]._layouts[0]._recent), len(workspace.frames))
+        <= 64
+    )
+
+
+def test_similar_sizes_share_an_arena_plan(rt, monkeypatch):
+    net, plans = rt.load(layers(), hints={"Relu": "reference"}), []
+    monkeypatch.setattr("nnjit.runtime.running.packing.validate", lambda *plan: plans.append(plan))
+    for rows in range(1000, 1100):
+        x = np.arange(4 * rows, dtype=np.float32).reshape(rows, 4)
+        assert_array_equal(net.run(x)["y"], layers_of(x))
+    assert 1 <= len(plans) <= 4
 
 
 def test_sizes_that_depend_on_data(rt, backends):

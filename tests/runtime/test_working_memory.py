@@ -111,7 +111,7 @@ def test_every_plan_is_validated(rt, monkeypatch):
     from nnjit.plan.arena import Arrangement
 
     monkeypatch.setattr(
-        "nnjit.runtime.running.layout.arrange", lambda blocks: Arrangement([0] * len(blocks), 4096)
+        "nnjit.runtime.running.packing.arrange", lambda blocks: Arrangement([0] * len(blocks), 4096)
     )
     with pytest.raises(nnjit.BackendError, match="'doubled' and 'positive'"):
         rt.load(affine(), hints={"Relu": "reference"}).run(X)

@@ -122,6 +122,11 @@ class Targets(NamedTuple):
     hints: Mapping[str, str]
     options: Options
 
+    @property
+    def homes(self) -> dict[str, str]:
+        """The memory that holds each backend's weights and temporaries."""
+        return {backend.name: backend.memories[0].name for backend in self.backends}
+
 
 @contextmanager
 def blaming(activity: str) -> Iterator[None]:

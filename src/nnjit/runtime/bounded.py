@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+SHAPES_KEPT = 64
+"""The most sets of input shapes for which a network keeps what it has worked out."""
+
 Key = TypeVar("Key")
 Item = TypeVar("Item")
 

@@ -156,7 +156,7 @@ class Runtime:
                     f"the model cannot take the shapes {dict(options.shapes)}: {error}"
                 ) from error
             if prepared:
-                variants.link(*prepared)
+                variants.link(prepared)
             elif all(backend.name != "reference" for backend in variants.targets.backends):
                 variants.foresee_placement()  # A node that fits nowhere must fail the load, not a run.
             for backend in told:
@@ -244,4 +244,4 @@ def precompile(model: str | os.PathLike[str], target: str | None = None, **optio
         prepared = open_variants(model, LoadOptions.of(**options), registry).prepare()
     finally:
         registry.close()
-    return prepared is not None and prepared[1] is not None
+    return prepared is not None and prepared.identity is not None

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from nnjit.backends.cpu import CpuCompiler, executable
+from nnjit.backends.cpu.threads import table
 from nnjit.graph import constant
 from nnjit.ops.elementwise import apply
 from nnjit.ops.products import MatMul
@@ -59,7 +60,7 @@ def test_concurrent_runs_share_the_workers_and_agree_to_the_bit(compiler, layers
 
 def test_the_walker_resumes_after_every_pause(compiler, layers, normal, monkeypatch):
     monkeypatch.setattr(executable, "_PAUSE_NS", 0)
-    monkeypatch.setattr(executable, "_FLOPS_PER_ENTRY", 1000)
+    monkeypatch.setattr(table, "_FLOPS_PER_ENTRY", 1000)
     x = normal(200, 128)
     guarded, control = Guarded(compiler, layers, x, threads=2), Control(timings=[])
     guarded.check(x)

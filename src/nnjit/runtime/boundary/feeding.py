@@ -15,7 +15,7 @@ from nnjit.plan.backend import blaming
 from nnjit.plan.memory import Memory
 from nnjit.runtime.boundary.buffer import Buffer, Resident, content_of
 from nnjit.runtime.boundary.conversion import DENSE, convert
-from nnjit.runtime.bounded import Bounded
+from nnjit.runtime.bounded import SHAPES_KEPT, Bounded
 from nnjit.runtime.loading.source import Description
 from nnjit.runtime.process.gate import Gate
 from nnjit.runtime.variants.request import Pattern, Request, fits
@@ -39,12 +39,15 @@ class Feeder:
         self._outputs = tuple(info.name for info in description.outputs)
         self._owner, self._memories = owner, memories
         self._dtypes = [info.dtype for info in description.inputs]
+        self._patterns = [info.shape for info in description.inputs]
         self._plain = default_request(description)
-        self._has_plain_inputs = all(i.kind == "tensor" and not i.dtype.hasobject for i in description.inputs)
-        self._fitting: Bounded[tuple[tuple[int, ...], ...], None] = Bounded(256)
+        self._has_plain_inputs = not description.variables and all(
+            info.kind == "tensor" and not info.dtype.hasobject for info in description.inputs
+        )
+        self._fitting: Bounded[tuple[tuple[int, ...], ...], None] = Bounded(SHAPES_KEPT)
 
     def read(self, inputs: Any) -> Feed:
-        """Arrays that need no conversion, in shapes that have fitted before, take a short cut."""
+        """Arrays that need no conversion take a short cut."""
         if type(inputs) is dict:
             arrays = [*map(inputs.get, self.inputs)] if len(inputs) == len(self._dtypes) else []
         else:
@@ -57,10 +60,9 @@ class Feeder:
                 return self.read_carefully(inputs)
             shapes += (array.shape,)
         if shapes not in self._fitting:
-            feed = self.read_carefully(inputs)
-            if self._has_plain_inputs and not self._variables:
-                self._fitting.put(shapes, None)
-            return feed
+            if not self._has_plain_inputs or not all(map(fits, shapes, self._patterns)):
+                return self.read_carefully(inputs)
+            self._fitting.put(shapes, None)
         return Feed(self._plain, arrays, shapes)
 
     def read_carefully(self, inputs: Any, *, copy: bool = False) -> Feed:
@@ -102,10 +104,10 @@ class Feeder:
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(given) != len(names):
-                advice = " A list is the sequence of inputs: wrap nested lists in another." * (
-                    len(names) == 1
-                )
-                raise InputError(f"the model takes the inputs {names}, got {len(given)} of them.{advice}")
+                problem = f"the model takes the inputs {names}, got {len(given)} of them."
+                if len(names) == 1:
+                    problem += " A list is the sequence of inputs: wrap nested lists in another."
+                raise InputError(problem)
             return dict(zip(names, given, strict=True))
         missing = [name for name, info in self.inputs.items() if name not in inputs and not info.optional]
         unknown = [name for name in inputs if name not in self.inputs and name not in self.overridable]

@@ -2,106 +2,71 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from nnjit.graph import DType, dims
-from nnjit.plan.arena import Block, arrange, validate
+from nnjit.graph import Dim, DType, dims
 from nnjit.plan.backend import Targets, blaming
 from nnjit.plan.compiler import Executable, Schedule
-from nnjit.plan.memory import ALIGNMENT
-from nnjit.plan.plan import Call, Move, Plan
+from nnjit.plan.plan import Call, Plan, Stage
+from nnjit.runtime.bounded import SHAPES_KEPT, Bounded
+from nnjit.runtime.running.packing import Packer, Packing
 
 
+@dataclass(frozen=True, eq=False)
 class Layout:
-    """Immutable, and shared by concurrent runs. Making one never compiles."""
+    """Shared by concurrent runs."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        number: int,
-        sizes: Mapping[str, int],
-        executables: Sequence[Executable | None],
-        targets: Targets,
-    ) -> None:
-        self.plan, self.number, self.sizes = plan, number, sizes
-        self.stage = stage = plan.stages[number]
-        self.resolve = functools.cache(functools.partial(dims.evaluate, values=sizes))
-        self.arenas: dict[str, int] = {}
-        """The bytes needed in each memory."""
-        self.offsets: dict[int, int] = {}
-        """Of each tensor that lies in an arena."""
-        self.schedules: dict[int, tuple[Schedule, int]] = {}
-        """For each call, by its position in the stage: its schedule and the offset of its scratch."""
+    plan: Plan
+    number: int
+    stage: Stage
+    sizes: Mapping[str, int]
+    packing: Packing
+    arenas: Mapping[str, int]
+    """The bytes needed in each memory: the packing's, and then the scratch that all calls share."""
+    schedules: Mapping[int, Schedule]
+    """For each call, by its position in the stage."""
 
-        homes = {backend.name: backend.memories[0].name for backend in targets.backends}
-        temporaries: dict[int, list[int]] = defaultdict(list)
-        for memory, placed in self._blocks(homes, targets).items():
-            blocks = [block for _, block in placed]
-            arrangement = arrange(blocks)
-            validate(blocks, arrangement)
-            self.arenas[memory] = (arrangement.nbytes // ALIGNMENT + 1) * ALIGNMENT
-            for ((is_tensor, index), _), offset in zip(placed, arrangement.offsets, strict=True):
-                if is_tensor:
-                    self.offsets[index] = offset
-                else:
-                    temporaries[index].append(offset)
-        ends = dict(self.arenas)
-        for position, (task, executable) in enumerate(zip(stage.tasks, executables, strict=True)):
-            if isinstance(task, Call) and executable:
-                with blaming(f"scheduling a partition of backend {task.backend!r}"):
-                    schedule = executable.schedule(sizes, temporaries[position])
-                home = homes[task.backend]
-                self.schedules[position] = schedule, ends.get(home, 0)
-                if schedule.scratch:
-                    self.arenas[home] = max(self.arenas.get(home, 0), ends.get(home, 0) + schedule.scratch)
+    def resolve(self, dim: Dim) -> int:
+        size: int = dims.evaluate(dim, self.sizes)
+        return size
 
     def form(self, index: int) -> tuple[tuple[int, ...], DType]:
         """The shape and the element type of one of the plan's tensors."""
         type = self.plan.tensors[index].type
-        return tuple(map(self.resolve, type.shape)), type.dtype
+        return type.resolve(self.sizes), type.dtype
 
     def nbytes(self, index: int) -> int:
         shape, dtype = self.form(index)
         return math.prod(shape) * dtype.itemsize
 
-    def _blocks(
-        self, homes: Mapping[str, str], targets: Targets
-    ) -> dict[str, list[tuple[tuple[bool, int], Block]]]:
-        """Each memory's blocks with their owners: `(True, tensor)`, or `(False, position of a call)`."""
-        blocks: dict[str, list[tuple[tuple[bool, int], Block]]] = defaultdict(list)
-        lives: dict[int, list[int]] = {}
-        """Times at which a tensor is written or read. A tensor and its exports share one list."""
-        stored: list[int] = []
-        now = 0
 
-        def alignment(memory: str) -> int:
-            return max(targets.memories[memory].alignment, ALIGNMENT)
+class Layouts:
+    """The recent layouts of one stage. Making one never compiles."""
 
-        for position, task in enumerate(self.stage.tasks):
-            last = now
-            if isinstance(task, Move):
-                touched: Sequence[int] = (task.source, task.target)
-                if task.mechanism:
-                    lives[task.target] = lives.setdefault(task.source, [])
-                else:
-                    stored.append(task.target)
-            else:
-                touched, last = (*task.inputs, *task.outputs), now + len(task.program.steps)
-                stored += task.outputs
-                home = homes[task.backend]
-                aligned = alignment(home)
-                for number, t in enumerate(task.program.temporaries):
-                    name = f"temporary {number} of partition {position}"
-                    block = Block(name, self.resolve(t.nbytes), aligned, now + t.first, now + t.last)
-                    blocks[home].append(((False, position), block))
-            for index in touched:
-                lives.setdefault(index, []).extend((now, last))
-            now = last + 1
-        for index in sorted(set(stored) - set(self.stage.lasting)):
-            tensor, times = self.plan.tensors[index], lives[index]
-            block = Block(tensor.name, self.nbytes(index), alignment(tensor.memory), min(times), max(times))
-            blocks[tensor.memory].append(((True, index), block))
-        return blocks
+    def __init__(
+        self, plan: Plan, number: int, executables: Mapping[int, Executable], targets: Targets
+    ) -> None:
+        """`executables` has one for each call, by its position in the stage."""
+        self._plan, self._number, self._executables = plan, number, executables
+        self._stage, self._homes = plan.stages[number], targets.homes
+        self._packer = Packer(plan, self._stage, targets)
+        self._recent: Bounded[tuple[int, ...], Layout] = Bounded(SHAPES_KEPT)
+
+    def at(self, sizes: Mapping[str, int]) -> Layout:
+        key = tuple(sizes.values())
+        return self._recent.get(key) or self._recent.put(key, self._make(sizes))
+
+    def _make(self, sizes: Mapping[str, int]) -> Layout:
+        packing = self._packer.pack(sizes)
+        arenas, schedules = dict(packing.arenas), {}
+        for position, task in enumerate(self._stage.tasks):
+            if isinstance(task, Call):
+                with blaming(f"scheduling a partition of backend {task.backend!r}"):
+                    offsets = packing.temporaries.get(position, ())
+                    schedule = schedules[position] = self._executables[position].schedule(sizes, offsets)
+                if schedule.scratch:
+                    home = self._homes[task.backend]
+                    arenas[home] = max(arenas.get(home, 0), packing.arenas.get(home, 0) + schedule.scratch)
+        return Layout(self._plan, self._number, self._stage, sizes, packing, arenas, schedules)

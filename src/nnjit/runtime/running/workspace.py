@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,19 +15,20 @@ from nnjit.plan.backend import Backend, Targets, blaming
 from nnjit.plan.compiler import Control, Launch
 from nnjit.plan.memory import HOST, Allocator, Memory, address_of
 from nnjit.plan.plan import Call, Move
-from nnjit.runtime.bounded import Bounded
+from nnjit.runtime.bounded import SHAPES_KEPT, Bounded
 from nnjit.runtime.running.layout import Layout
 from nnjit.runtime.running.storage import Allocation, Recycler
 
 Action: TypeAlias = Callable[[list[Any], Control | None], None]
 """Performs a task, given the run's tensors by their position in the plan."""
+Fresh: TypeAlias = tuple[int, tuple[int, ...], DType, Callable[[tuple[int, ...], DType], Any]]
+"""A tensor that each run allocates: its position, shape and type, and the function that allocates it."""
 
 
 class Frame(NamedTuple):
     """A layout in one workspace, with all worked out that does not change from run to run."""
 
-    fresh: list[tuple[int, tuple[int, ...], DType, Callable[[tuple[int, ...], DType], Any]]]
-    """The tensors that each run allocates, and how."""
+    fresh: list[Fresh]
     placed: list[tuple[int, Any]]
     """The tensors in the arenas."""
     actions: list[Action]
@@ -36,7 +38,7 @@ class Workspace:
     """An arena in each memory. It serves one run at a time."""
 
     def __init__(self, targets: Targets, allocators: Mapping[str, Allocator]) -> None:
-        self.frames: Bounded[Layout, Frame] = Bounded(32)
+        self.frames: Bounded[Layout, Frame] = Bounded(SHAPES_KEPT)
         self.arenas: dict[str, Allocation] = {}
         self.in_use = threading.Lock()
         """Held by the execution that owns this workspace, while it runs."""
@@ -48,10 +50,8 @@ class Workspace:
         for name, nbytes in layout.arenas.items():
             self._reserve(name, nbytes)
         with blaming("preparing a run's working memory"):
-            fresh = [
-                (index, *layout.form(index), self._source_of(index, layout)) for index in layout.stage.lasting
-            ]
-            placed = [(index, self._place(index, layout)) for index in layout.offsets]
+            fresh = [self._fresh(index, *layout.form(index)) for index in layout.stage.lasting]
+            placed = [(index, self._place(index, layout)) for index in layout.packing.tensors]
             actions = [
                 self._call(task, position, layout) if isinstance(task, Call) else self._move(task, layout)
                 for position, task in enumerate(layout.stage.tasks)
@@ -74,25 +74,27 @@ class Workspace:
         memory = self._memories[name]
         self.arenas[name] = Allocation(memory, self._allocators.get(name, memory), nbytes)
 
-    def _source_of(self, index: int, layout: Layout) -> Callable[[tuple[int, ...], DType], Any]:
-        is_large = layout.nbytes(index) >= Recycler.SMALLEST and not layout.form(index)[1].hasobject
-        return self._recyclers[index] if is_large else np.empty
+    def _fresh(self, index: int, shape: tuple[int, ...], dtype: DType) -> Fresh:
+        is_large = math.prod(shape) * dtype.itemsize >= Recycler.SMALLEST and not dtype.hasobject
+        return index, shape, dtype, self._recyclers[index] if is_large else np.empty
 
     def _memory_of(self, index: int, layout: Layout) -> Memory:
         return self._memories[layout.plan.tensors[index].memory]
 
     def _place(self, index: int, layout: Layout) -> Any:
         memory = self._memory_of(index, layout)
-        return memory.tensor(self.arenas[memory.name].buffer, layout.offsets[index], *layout.form(index))
+        return memory.tensor(
+            self.arenas[memory.name].buffer, layout.packing.tensors[index], *layout.form(index)
+        )
 
     def _call(self, call: Call, position: int, layout: Layout) -> Action:
         backend = self._backends[call.backend]
-        schedule, scratch = layout.schedules[position]
-        arena = self.arenas.get(backend.memories[0].name)
-        base = arena.address if arena else 0
+        home = backend.memories[0].name
+        base = self.arenas[home].address if home in self.arenas else 0
+        launch = layout.schedules[position].launcher(base, base + layout.packing.arenas.get(home, 0))
         operands = (*call.inputs, *call.outputs)
         memories = [self._memory_of(index, layout) for index in operands]
-        return _call_action(schedule.launcher(base, base + scratch), backend, operands, memories)
+        return _call_action(launch, backend, operands, memories)
 
     def _move(self, move: Move, layout: Layout) -> Action:
         source, target = self._memory_of(move.source, layout), self._memory_of(move.target, layout)

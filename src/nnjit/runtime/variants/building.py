@@ -1,4 +1,4 @@
-"""The one way from a model to a plan, and the example inputs that steer it."""
+"""The one way from a model to a plan."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ import numpy as np
 
 from nnjit import deadline
 from nnjit.errors import Error, InputError, ModelError
-from nnjit.formats.model import Emitted, Item, Model, TensorInfo
-from nnjit.formats.tracing import Example, Trace, trace
-from nnjit.graph import Array, Assumptions, Graph, Guard, NeedsInputs
-from nnjit.graph.op import example_contents
+from nnjit.formats.model import Emitted, Item, Model
+from nnjit.formats.tracing import Example, Trace, input_symbol, trace
+from nnjit.graph import Array, Assumptions, Graph, Guard, NeedsInputs, example_contents
 from nnjit.plan import progress
 from nnjit.plan.backend import Targets
 from nnjit.plan.placement import Placement, place, summarize
 from nnjit.plan.plan import Plan
 from nnjit.runtime.loading.source import Description
-from nnjit.runtime.variants.request import Family, Pattern, Request, Structure, fits, flat_names, nest
+from nnjit.runtime.variants.examples import family_of, guessed_examples
+from nnjit.runtime.variants.request import Family, Request, Structure, fits, flat_names, nest
 
-_GUESSED_SIZE = 96
 _TRIAL_SECONDS = 5.0
 """Made-up inputs may keep a loop from ending."""
 
@@ -31,6 +30,21 @@ class Build(NamedTuple):
     plan: Plan
     structure: Structure
     """Of the requested outputs. The variables follow them."""
+
+    def admitted_sizes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:
+        """The inputs' symbols, if these shapes belong to the family and the guards hold for them."""
+        if not all(map(fits, shapes, self.family.patterns)):
+            return None
+        sizes = {
+            input_symbol(index, axis): shapes[index][axis]
+            for index, pattern in enumerate(self.family.patterns)
+            for axis, size in enumerate(pattern)
+            if size is None
+        }
+        return sizes if all(guard.holds(sizes) for guard in self.plan.guards) else None
+
+    def has_pinned_content(self, arrays: Sequence[Any]) -> bool:
+        return all(_is_same(np.asarray(arrays[i]), content) for i, content in self.plan.pinned.items())
 
 
 def build(model: Model, request: Request, examples: Sequence[Example], targets: Targets) -> Build:
@@ -93,38 +107,8 @@ def evaluate(model: Model, request: Request, examples: Sequence[Example]) -> tup
     """The results for the examples themselves, which agree with every decision that the import took."""
     traced = import_graph(model, request, examples)
     with traced.assumptions.active():
-        return [
-            np.array(result, order="C") for result in example_contents(traced.graph.outputs)
-        ], traced.structure
-
-
-def family_of(request: Request, examples: Sequence[Example]) -> Family:
-    patterns = [tuple(None if i in e.open_axes else n for i, n in enumerate(e.shape)) for e in examples]
-    return Family(request, tuple(patterns))
-
-
-def real_examples(description: Description, request: Request, arrays: Sequence[Any]) -> list[Example]:
-    """An axis that the model declares fixed stays fixed, at the size that it now has."""
-    declared = {info.name: info.shape for info in (*description.inputs, *description.overridable)}
-    examples = []
-    for name, array in zip(flat_names(request.inputs, request.structure), arrays, strict=True):
-        pattern = declared.get(name, ())
-        pattern = (None,) * len(array.shape) if pattern is None else pattern
-        axes = [i for i, size in enumerate(pattern) if size is None and len(pattern) == len(array.shape)]
-        examples.append(Example(array.dtype, array.shape, frozenset(axes), content=array))
-    return examples
-
-
-def guessed_examples(description: Description, *, blind: bool = False) -> list[Example] | None:
-    """Likely inputs, with no content; `None` if not even their ranks are known.
-
-    With `blind`, every open size counts as made up, so that no result's shape comes to rest on one.
-    """
-    if any(info.shape is None or info.kind != "tensor" for info in description.inputs):
-        return None
-    labelled: dict[str, int] = {}
-    examples = [_guess(info, labelled, blind) for info in description.inputs]
-    return examples + [Example(content.dtype, content.shape) for content in description.variables.values()]
+        results = example_contents(traced.graph.outputs)
+        return [np.array(result, order="C") for result in results], traced.structure
 
 
 def _optimize(graph: Graph, targets: Targets) -> None:
@@ -135,6 +119,11 @@ def _optimize(graph: Graph, targets: Targets) -> None:
         optimize(graph)
 
 
+def _is_same(a: Array, b: Array) -> bool:
+    """Floats compare by their bits, so that NaN equals itself."""
+    return bool(a.tolist() == b.tolist()) if b.dtype.hasobject else a.tobytes() == b.tobytes()
+
+
 def _is_certain(guard: Guard) -> bool:
     """Whether it holds for all sizes from 1 up."""
     terms = guard.difference.terms
@@ -142,21 +131,3 @@ def _is_certain(guard: Guard) -> bool:
         factor > 0 and all(a.kind == "symbol" for a in atoms) for atoms, factor in terms.items() if atoms
     )
     return rises and guard.relation == ">=" and sum(terms.values()) >= 0
-
-
-def _guess(info: TensorInfo, labelled: dict[str, int], blind: bool) -> Example:
-    pattern: Pattern = info.shape or ()
-    stored = info.default_shape if info.default_shape and fits(info.default_shape, pattern) else None
-    labels = dict(enumerate(info.dim_names))
-    shape, guessed = [], set()
-    for axis, size in enumerate(pattern):
-        if size is None:
-            likely = None if blind else stored[axis] if stored else 1 if axis == 0 else None
-            size = likely or _GUESSED_SIZE
-            if (label := labels.get(axis)) and label.isidentifier():
-                size = labelled.setdefault(label, size)
-            if size != likely:
-                guessed.add(axis)
-        shape.append(size)
-    open_axes = frozenset(axis for axis, size in enumerate(pattern) if size is None)
-    return Example(info.dtype, tuple(shape), open_axes, frozenset(guessed))

@@ -48,6 +48,4 @@ def flat_names(names: Sequence[str], structure: Structure) -> Iterator[str]:
 def fits(shape: Sequence[int], pattern: Pattern | None) -> bool:
     if pattern is None:
         return True
-    return len(shape) == len(pattern) and all(
-        want in (None, n) for n, want in zip(shape, pattern, strict=True)
-    )
+    return len(shape) == len(pattern) and all(n in (None, shape[axis]) for axis, n in enumerate(pattern))

@@ -25,6 +25,8 @@ class Shelved(NamedTuple):
     build: Build
     blobs: list[Array]
     """Keeps the shared blobs in the pool for as long as the variant lives."""
+    identity: int | None
+    """Tells this plan from the others in the cache; `None` if it is not there."""
 
 
 class Shelf:
@@ -35,25 +37,25 @@ class Shelf:
         self._key = key_of(source.key, backends, sorted(targets.hints.items()), targets.options)
         self._pool: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
 
-    def find(self, family: Family, is_wanted: Callable[[Build, int], bool]) -> tuple[Shelved, int] | None:
-        """A cached plan with its identity, for which `is_wanted` holds."""
+    def find(self, family: Family, is_wanted: Callable[[Build, int], bool]) -> Shelved | None:
+        """A cached plan for which `is_wanted(build, identity)` holds."""
         for slot in range(_SLOTS):
             if entry := self._cache.read(key_of(self._key, family, slot)):
                 shelved, unseen = self._open(entry)
                 if is_wanted(shelved.build, entry.checksum):
                     if entry.is_intact(unseen.values()):
                         self._pool.update({digest: entry.blobs[index] for digest, index in unseen.items()})
-                        return shelved, entry.checksum
+                        return shelved
                     self._cache.discard(key_of(self._key, family, slot))
         return None
 
-    def keep(self, build: Build) -> tuple[Shelved, int | None]:
+    def keep(self, build: Build) -> Shelved:
         """Store `build`, and return it with its blobs mapped from the cache or shared with other variants."""
         if entry := self._write(build):
             shelved, unseen = self._open(entry)
             self._pool.update({digest: entry.blobs[index] for digest, index in unseen.items()})
-            return shelved, entry.checksum
-        return Shelved(build._replace(plan=self._share(build.plan)), []), None
+            return shelved
+        return Shelved(build._replace(plan=self._share(build.plan)), [], None)
 
     def is_deferred(self, family: Family) -> bool:
         """Whether an earlier load found that this family's plans need real inputs."""
@@ -85,7 +87,7 @@ class Shelf:
         for index, digest in enumerate(json.loads(digests)):
             shared = self._pool.get(digest)
             blobs.append(entry.blobs[unseen.setdefault(digest, index)] if shared is None else shared)
-        return Shelved(codec.decode(document, blobs), blobs), unseen
+        return Shelved(codec.decode(document, blobs), blobs, entry.checksum), unseen
 
     def _share(self, plan: Plan) -> Plan:
         def shared(blob: Array) -> Array:

@@ -3,71 +3,36 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from nnjit.backends.reference import run_node
-from nnjit.formats.tracing import input_symbol
 from nnjit.graph import Array
 from nnjit.plan.backend import Targets, blaming
 from nnjit.plan.memory import HOST
 from nnjit.plan.partition import read_only
-from nnjit.plan.plan import Call, Check, Plan
+from nnjit.plan.plan import Call, Check
 from nnjit.runtime.boundary.buffer import Resident
 from nnjit.runtime.boundary.conversion import DENSE
-from nnjit.runtime.bounded import Bounded
-from nnjit.runtime.running.layout import Layout
+from nnjit.runtime.running.layout import Layout, Layouts
 from nnjit.runtime.running.storage import Allocation
 from nnjit.runtime.running.supervision import Supervisor
 from nnjit.runtime.running.workspace import Workspace
-from nnjit.runtime.variants.building import Build
 from nnjit.runtime.variants.request import flat_names
 from nnjit.runtime.variants.shelf import Shelved
 
 
-def admitted_sizes(build: Build, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:
-    """The inputs' symbols, if the guards hold for these shapes of the build's family."""
-    sizes = {
-        input_symbol(index, axis): shape[axis]
-        for index, (shape, pattern) in enumerate(zip(shapes, build.family.patterns, strict=True))
-        for axis, size in enumerate(pattern)
-        if size is None
-    }
-    return sizes if all(guard.holds(sizes) for guard in build.plan.guards) else None
-
-
-def has_pinned_content(plan: Plan, arrays: Sequence[Any]) -> bool:
-    """Floats compare by their bits, so that NaN equals itself."""
-    for index, content in plan.pinned.items():
-        given = np.asarray(arrays[index])
-        if (
-            given.tolist() != content.tolist()
-            if content.dtype.hasobject
-            else given.tobytes() != content.tobytes()
-        ):
-            return False
-    return True
-
-
 class Variant:
-    def __init__(self, shelved: Shelved, identity: int | None, targets: Targets) -> None:
+    def __init__(self, shelved: Shelved, targets: Targets) -> None:
         self.build = build = shelved.build
         self.plan = plan = build.plan
         self.request = build.family.request
-        self.identity = identity
-        """Tells this plan from the others in the cache."""
+        self.identity = shelved.identity
         self.is_flat = all(form is True for form in build.structure)
         self._shared_blobs, self._targets = shelved.blobs, targets
-        self._layouts: Bounded[tuple[int, ...], Layout] = Bounded(64)
-        backends = {backend.name: backend for backend in targets.backends}
-
-        def link(call: Call) -> Any:
-            with blaming(f"linking a partition of backend {call.backend!r}"):
-                return backends[call.backend]._link(call.program, targets.options)
-
-        self._executables = [[link(t) if isinstance(t, Call) else None for t in s.tasks] for s in plan.stages]
+        self._layouts = [self._link(number) for number in range(len(plan.stages))]
         self._uploads: list[Allocation] = []
         inputs = len(build.family.patterns)
         self._template = [self._constant(index) for index in range(inputs, len(plan.tensors))]
@@ -87,17 +52,13 @@ class Variant:
             unclaimed.discard(index)
 
     def layout(self, stage: int, sizes: Mapping[str, int]) -> Layout:
-        key = (stage, *sizes.values())
-        known = self._layouts.get(key)
-        return known or self._layouts.put(
-            key, Layout(self.plan, stage, sizes, self._executables[stage], self._targets)
-        )
+        return self._layouts[stage].at(sizes)
 
     def run(
         self, layout: Layout, arrays: list[Any], workspace: Workspace, supervisor: Supervisor | None
     ) -> list[Any] | None:
         """The flat outputs, or `None` if a guard turns out not to hold."""
-        if self.plan.pinned and not has_pinned_content(self.plan, arrays):
+        if self.plan.pinned and not self.build.has_pinned_content(arrays):
             return None
         tensors = arrays + self._template
         for index, _ in self.request.resident_inputs:
@@ -132,8 +93,16 @@ class Variant:
     def close(self) -> None:
         for upload in self._uploads:
             upload.free()
-        self._template, self._executables, self._shared_blobs = [], [], []
-        self._layouts.clear()
+        self._template, self._layouts, self._shared_blobs = [], [], []
+
+    def _link(self, number: int) -> Layouts:
+        backends = {backend.name: backend for backend in self._targets.backends}
+        executables = {}
+        for position, task in enumerate(self.plan.stages[number].tasks):
+            if isinstance(task, Call):
+                with blaming(f"linking a partition of backend {task.backend!r}"):
+                    executables[position] = backends[task.backend]._link(task.program, self._targets.options)
+        return Layouts(self.plan, number, executables, self._targets)
 
     def _constant(self, index: int) -> Any:
         array: Array | None = self.plan.constants.get(index)

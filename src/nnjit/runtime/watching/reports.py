@@ -15,6 +15,7 @@ from nnjit.plan.plan import Call, Plan
 from nnjit.runtime.boundary.feeding import default_request
 from nnjit.runtime.running.engine import Engine
 from nnjit.runtime.variants import building
+from nnjit.runtime.variants.examples import guessed_examples
 from nnjit.runtime.variants.request import Pattern, nest
 from nnjit.runtime.variants.variants import Variants
 from nnjit.runtime.watching.debugging import in_dependency_order
@@ -65,7 +66,7 @@ def output_shapes(variants: Variants, inputs: Sequence[TensorInfo]) -> dict[str,
     description = variants.description._replace(inputs=tuple(inputs))
     request = default_request(description)
     shapes = {info.name: info.shape and (None,) * len(info.shape) for info in description.outputs}
-    if (examples := building.guessed_examples(description, blind=True)) is None:
+    if (examples := guessed_examples(description, blind=True)) is None:
         return shapes
     try:
         traced = building.import_graph(variants.source.model(), request, examples)
@@ -102,7 +103,7 @@ def placement(variants: Variants) -> tuple[Placement, ...]:
 
 def memory_use(engine: Engine) -> dict[str, MemoryUse]:
     targets = engine.variants.targets
-    homes = {backend.name: backend.memories[0].name for backend in targets.backends}
+    homes = targets.homes
     distinct: set[tuple[str, int, int]] = set()
     for plan in [variant.plan for variant in engine.variants.linked]:
         arrays = [(plan.tensors[index].memory, array) for index, array in plan.constants.items()]

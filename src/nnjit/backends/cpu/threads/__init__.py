@@ -1,1 +1,1 @@
-"""Running steps: the native step walker, and the worker threads that help it."""
+"""Running steps: their table, the native code that walks it, and the worker threads that help it."""

@@ -23,7 +23,18 @@ class Entry:
     END = 3
     JUMP = 4
     """How many entries on the walker goes if the kernel asks it to."""
-    SIZE = 5
+    STEP = 5
+    """Its index in the program, which only Python reads."""
+    SIZE = 6
+
+
+class Base:
+    """The addresses that a kernel's arguments count from."""
+
+    ZERO = 0
+    ARENA = 1
+    TENSORS = 2
+    """The inputs, and then the outputs."""
 
 
 class Lane:

@@ -15,6 +15,7 @@ from nnjit.backends.cpu.threads import layout
 from nnjit.backends.cpu.threads.layout import Lane
 from nnjit.codegen.llvm import Library
 from nnjit.graph import Array
+from nnjit.plan.memory import address_of
 
 _Binary = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
@@ -39,7 +40,7 @@ def walker_library(code: Array) -> Walker:
 def aligned_words(count: int) -> Array:
     """Zeros that begin a pair of cache lines, and share none with other data."""
     spare = np.zeros(count + 32, np.int64)
-    return spare[-spare.ctypes.data % 128 // 8 :][:count]
+    return spare[-address_of(spare) % 128 // 8 :][:count]
 
 
 class Pool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnjit.errors import UnsupportedError
@@ -28,3 +30,11 @@ PADDING_BYTES = Limit(2**30, "bytes of padding around one picture")
 UNPACKED_BYTES = Limit(2**32, "bytes of unpacked package entries")
 MANIFEST_BYTES = Limit(2**20, "bytes in a package's manifest or configuration")
 TRIPS = Limit(100_000, "trips of a loop that its data controls")
+
+
+def check_tensor(shape: Sequence[object], itemsize: int, subject: str) -> int:
+    """Returns its bytes. An open size counts as 1, and so does 0, since the other axes still make strides."""
+    RANK.check(len(shape), subject)
+    nbytes = math.prod(size for size in shape if isinstance(size, int) and size > 0) * itemsize
+    TENSOR_BYTES.check(nbytes, subject)
+    return nbytes

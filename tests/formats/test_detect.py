@@ -12,6 +12,7 @@ from PIL import Image
 
 import nnjit
 from nnjit.formats.detect import open_model
+from tests.onnx_writer import single
 from tests.tflite_cases import case, f
 
 
@@ -67,8 +68,13 @@ def test_the_content_decides_the_format(tmp_path, circle, format):
     assert nnjit.load(path).run(np.float32([2])) == {"y0": -2}
 
 
-def test_a_tflite_file_loads_no_other_format_s_packages(tmp_path):
-    (tmp_path / "model").write_bytes(case("NEG", f(1)).writer().to_bytes())
+@pytest.mark.parametrize(
+    "model",
+    [case("NEG", f(1)).writer().to_bytes(), single("Add", [np.float32([1])] * 2)[0]],
+    ids=["tflite", "onnx"],
+)
+def test_a_plain_model_loads_without_the_packages_that_are_slow_to_import(tmp_path, model):
+    (tmp_path / "model").write_bytes(model)
     program = "import sys, nnjit; nnjit.load(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program, tmp_path / "model"], text=True).split()
     assert not {"onnx", "ml_dtypes", "flatbuffers"} & set(modules)

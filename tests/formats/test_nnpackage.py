@@ -1,5 +1,6 @@
 import stat
 import struct
+import unicodedata
 import zipfile
 
 import numpy as np
@@ -175,6 +176,14 @@ def test_archives_as_macos_and_windows_write_them():
     }
     assert_runs(as_zip({f"net/{name}": content for name, content in files.items()} | extras))
     assert_runs(as_zip({name.replace("/", "\\"): content for name, content in files.items()}))
+
+
+@pytest.mark.parametrize("listed", ["NFC", "NFD"])
+@pytest.mark.parametrize("stored", ["NFC", "NFD"])
+def test_a_folder_s_names_may_have_either_unicode_form(tmp_path, listed, stored):
+    files = package_files(models=["features.tflite", unicodedata.normalize(listed, "ma tête.circle")])
+    files[unicodedata.normalize(stored, "ma tête.circle")] = files.pop("head.circle")
+    assert_runs(as_folder(files, tmp_path / "мой пакет"), ["reference"])
 
 
 def test_nothing_leads_out_of_a_zip():

@@ -51,10 +51,11 @@ def open_model(
         from nnjit.formats.tflite import TFLiteModel
 
         return TFLiteModel(data, label=label, signature=signature, custom_ops=custom_ops)
-    for pattern, verdict in _NOT_MODELS:
-        # ONNX writers begin with the IR version, field 1, after which any bytes may follow.
-        if not opening.startswith(b"\x08") and re.match(pattern, opening, re.DOTALL):
-            raise ModelError(f"{label} {verdict}.")
+    # ONNX writers begin with the IR version, field 1, after which any bytes may follow.
+    if not opening.startswith(b"\x08"):
+        for pattern, verdict in _NOT_MODELS:
+            if re.match(pattern, opening, re.DOTALL):
+                raise ModelError(f"{label} {verdict}.")
     if signature is not None:
         raise InputError(f"{label} has no signature {signature!r}: only TFLite files have signatures")
     if opening.startswith((b"PK\x03\x04", b"PK\x05\x06")):

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from nnjit.errors import UnsupportedError
 from nnjit.graph import Array, DType, Value
 
 Item: TypeAlias = "Value | list[Value] | None"
@@ -106,15 +105,3 @@ class Model(ABC):
         Called once for each import, from any thread. Each model node is built under `originating_from`,
         and a `ModelError` names it.
         """
-
-
-def unsupported(label: str, users: Mapping[str, Sequence[str]]) -> UnsupportedError:
-    """One error for all that a model needs and nnjit lacks, given the names of the nodes that need each."""
-    shown = {need: need if need.isprintable() else repr(need) for need in users}
-    width = max(map(len, shown.values()))
-    lines = [f"{label} needs {len(users)} thing{'s' * (len(users) > 1)} that nnjit does not implement:"]
-    for need, names in users.items():
-        count = f"{len(names)} nodes, first" if len(names) > 1 else "1 node,"
-        lines.append(f"  {shown[need]:{width}}   {count} {names[0]!r}")
-    lines.append("Export the model without them, or supply them with load(..., custom_ops=...).")
-    return UnsupportedError("\n".join(lines))

@@ -1,9 +1,10 @@
 """Values, nodes, types and symbolic dimensions, with use-def chains."""
 
-from nnjit.graph.assumptions import Assumptions, Guard, NeedsInputs
+from nnjit.graph.assumptions import Assumptions, Guard, NeedsInputs, example_contents
 from nnjit.graph.dims import Dim, Expr, Shape, ceil_div, equal, product
 from nnjit.graph.graph import Graph
-from nnjit.graph.op import Op, Sizes, size_tensor
+from nnjit.graph.infix import Infix
+from nnjit.graph.op import Op, Sizes, has_known_sizes, known_sizes, size_tensor
 from nnjit.graph.reading import Read, is_setting, read_constant, read_sizes
 from nnjit.graph.types import (
     UNKNOWN,
@@ -20,8 +21,9 @@ from nnjit.graph.types import (
 from nnjit.graph.values import Node, Operand, Origin, Value, constant, originating_from
 
 __all__ = [
-    "UNKNOWN", "Array", "Assumptions", "DType", "Dim", "Expr", "Graph", "Guard", "NeedsInputs", "Node", "Op",
-    "Operand", "Origin", "Read", "Shape", "Sizes", "TensorType", "Value", "broadcast_shapes", "ceil_div",
-    "constant", "equal", "integer_range", "is_float", "is_integer", "is_setting", "normalize_axis",
-    "originating_from", "product", "read_constant", "read_sizes", "same_shape", "size_tensor",
+    "UNKNOWN", "Array", "Assumptions", "DType", "Dim", "Expr", "Graph", "Guard", "Infix", "NeedsInputs",
+    "Node", "Op", "Operand", "Origin", "Read", "Shape", "Sizes", "TensorType", "Value", "broadcast_shapes",
+    "ceil_div", "constant", "equal", "example_contents", "has_known_sizes", "integer_range", "is_float",
+    "is_integer", "is_setting", "known_sizes", "normalize_axis", "originating_from", "product",
+    "read_constant", "read_sizes", "same_shape", "size_tensor",
 ]  # fmt: skip

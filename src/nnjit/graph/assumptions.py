@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from nnjit.graph import dims
 from nnjit.graph.dims import Dim, Expr, Relation
-from nnjit.graph.values import Node, Value, dependency_order
+from nnjit.graph.values import Node, Value, compute, dependency_order, inputs_behind
 
 if TYPE_CHECKING:
     from nnjit.graph.types import Array
@@ -166,3 +166,11 @@ class Assumptions:
         if solvable and newest not in self._aliases:
             self._aliases[newest] = -rest // factor
             self.is_settled = False
+
+
+def example_contents(values: Sequence[Value]) -> list[Array]:
+    """What `values` hold for the inputs of the run that this build is for."""
+    assumptions = Assumptions.current()
+    if any(leaf not in assumptions.evaluated for leaf in inputs_behind(values)):
+        raise NeedsInputs
+    return compute(values, assumptions.evaluated, assumptions.examples)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,10 +11,10 @@ import numpy as np
 
 from nnjit import limits
 from nnjit.graph import dims
-from nnjit.graph.assumptions import Assumptions, NeedsInputs
+from nnjit.graph.assumptions import Assumptions, example_contents
 from nnjit.graph.dims import Dim, Expr
 from nnjit.graph.types import UNKNOWN, Array, DType, TensorType
-from nnjit.graph.values import Node, Value, compute, constant, dependency_order
+from nnjit.graph.values import Node, Value, constant
 
 _LARGEST_SIZE_TENSOR = 64
 _WIDEST_DECODING = 32
@@ -174,26 +173,8 @@ def known_sizes(value: Value) -> Array:
     return value.array.astype(object)
 
 
-def example_contents(values: Sequence[Value]) -> list[Array]:
-    """What `values` hold for the inputs of the run that this build is for."""
-    assumptions = Assumptions.current()
-    if any(leaf not in assumptions.evaluated for leaf in inputs_behind(values)):
-        raise NeedsInputs
-    return compute(values, assumptions.evaluated, assumptions.examples)
-
-
-def inputs_behind(values: Sequence[Value]) -> list[Value]:
-    """The graph inputs that `values` depend on."""
-    roots = [value.producer for value in values if value.producer and not value.is_constant]
-    read = [v for node in dependency_order(roots, lambda v: v.is_constant) for v in node.inputs]
-    return list(dict.fromkeys(v for v in [*values, *read] if not v.producer and not v.is_constant))
-
-
 def _check_limits(result: TensorType, constants: Sequence[Value] | None) -> None:
-    """An empty tensor's other axes still make strides."""
-    nbytes = math.prod(n for n in result.shape if isinstance(n, int) and n) * result.dtype.itemsize
-    limits.RANK.check(result.rank, "a result")
-    limits.TENSOR_BYTES.check(nbytes, "a result")
+    nbytes = limits.check_tensor(result.shape, result.dtype.itemsize, "a result")
     if constants is not None and nbytes > limits.FOLDED_BYTES.most:
         sources = sum(value.type.nbytes for value in set(constants))
         if nbytes > _WIDEST_DECODING * sources:

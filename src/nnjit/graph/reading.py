@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnjit.errors import require
-from nnjit.graph.assumptions import Assumptions
+from nnjit.graph.assumptions import Assumptions, example_contents
 from nnjit.graph.dims import Dim
-from nnjit.graph.op import Op, Sizes, example_contents, inputs_behind, known_sizes
+from nnjit.graph.op import Op, Sizes, known_sizes
 from nnjit.graph.types import Array, TensorType
-from nnjit.graph.values import Node, Value, dependency_order
+from nnjit.graph.values import Node, Value, dependency_order, inputs_behind
 
 _LARGEST_SETTING = 16
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnjit.graph.dims import Dim, Shape
+from nnjit.graph.infix import Infix
 from nnjit.graph.types import Array, DType, TensorType
 
 if TYPE_CHECKING:
@@ -42,14 +43,7 @@ def originating_from(*origins: Origin) -> Iterator[None]:
         _origins.reset(token)
 
 
-def _operator(function: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
-    def method(self: Value, other: Operand) -> Value:
-        return Value.arithmetic(function, other, self) if swapped else Value.arithmetic(function, self, other)
-
-    return method
-
-
-class Value:
+class Value(Infix):
     """A tensor: a graph input, a constant, or a node's result.
 
     A result of constants is itself a constant, computed when `array` is first read. Graphs treat it as a
@@ -58,10 +52,6 @@ class Value:
     """
 
     __slots__ = ("_array", "is_constant", "name", "producer", "type", "uses")
-    __array_ufunc__ = None  # Makes `array * value` call our reflected operator.
-
-    arithmetic: ClassVar[Callable[..., Value]]
-    """Builds an element-wise node. The operator set supplies it, since this package knows no operator."""
 
     def __init__(self, type: TensorType, name: str = "", producer: Node | None = None) -> None:
         self.type, self.name, self.producer = type, name, producer
@@ -100,20 +90,6 @@ class Value:
 
     def __repr__(self) -> str:
         return f"{self.name!r} {self.type}" if self.name else str(self.type)
-
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-
-    def __neg__(self) -> Value:
-        return Value.arithmetic("neg", self)
-
-    def __invert__(self) -> Value:
-        return Value.arithmetic("not", self)
 
 
 def constant(content: Any, dtype: Any = None, name: str = "") -> Value:
@@ -163,6 +139,13 @@ def dependency_order(roots: Iterable[Node], is_leaf: Callable[[Value], bool]) ->
             if node is not None:
                 order.append(node)
     return order
+
+
+def inputs_behind(values: Sequence[Value]) -> list[Value]:
+    """The graph inputs that `values` depend on."""
+    roots = [value.producer for value in values if value.producer and not value.is_constant]
+    read = [v for node in dependency_order(roots, lambda v: v.is_constant) for v in node.inputs]
+    return list(dict.fromkeys(v for v in [*values, *read] if not v.producer and not v.is_constant))
 
 
 def compute(values: Sequence[Value], known: dict[Value, Array], sizes: Mapping[str, int]) -> list[Array]:

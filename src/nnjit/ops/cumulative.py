@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.graph import Array, Op, TensorType, Value, is_float, normalize_axis
-from nnjit.ops.elementwise import apply, cast
+from nnjit.graph import Array, Op, TensorType, Value, normalize_axis
+from nnjit.ops.elementwise import apply, cast, widened
 from nnjit.ops.functions import widen
 from nnjit.ops.movement import flip, full, move_axis, pad
 from nnjit.ops.scan import scan
@@ -34,9 +34,7 @@ class Accumulate(Op):
             total = apply(self.function, totals[0], items[0])
             return [total], [total]
 
-        items = move_axis(
-            cast(x, np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x, self.axis, 0
-        )
+        items = move_axis(widened(x), self.axis, 0)
         _, (totals,) = scan(step, [full(items.shape[1:], int(self.function == "mul"), items.dtype)], [items])
         return cast(move_axis(totals, 0, self.axis), x.dtype)
 

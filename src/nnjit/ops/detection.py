@@ -11,11 +11,10 @@ from nnjit import limits
 from nnjit.errors import require
 from nnjit.graph import Value
 from nnjit.ops.elementwise import apply, cast, where
-from nnjit.ops.indexing import gather
+from nnjit.ops.indexing import gather, positions
 from nnjit.ops.movement import Iota, broadcast, concat, full, move_axis, reshape, split, unsqueeze
 from nnjit.ops.reduction import reduce
 from nnjit.ops.scan import scan
-from nnjit.ops.scatter import positions
 from nnjit.ops.selection import arg_extreme
 
 _OUT = -math.inf

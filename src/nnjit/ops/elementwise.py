@@ -22,8 +22,10 @@ from nnjit.graph import (
     broadcast_shapes,
     constant,
     equal,
+    is_float,
     size_tensor,
 )
+from nnjit.ops.functions import map_objects
 from nnjit.ops.terms import Term, call, input_term
 
 
@@ -82,7 +84,7 @@ class Map(Op):
             return contents[0].astype(bool) if self.term.dtype == np.bool_ else contents[0]
         if self.function not in _ON_SIZES:
             return None
-        return np.array(np.frompyfunc(_ON_SIZES[self.function], len(contents), 1)(*contents), object)
+        return map_objects(_ON_SIZES[self.function], *contents)
 
     def _result_shape(self, shape: Shape) -> Shape:
         reduced = self.axes if self.axes and self.term.is_reduced else ()
@@ -107,6 +109,11 @@ def cast(x: Value, dtype: Any) -> Value:
     return x if x.dtype == dtype else Map.of(x, term=input_term(0, x.dtype).cast(dtype))
 
 
+def widened(x: Value) -> Value:
+    """A narrow float as float32."""
+    return cast(x, np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+
+
 def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     return apply("where", condition, chosen, otherwise)
 
@@ -116,8 +123,13 @@ def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
     return x if high is None else apply("min", x, high)
 
 
+def clip_magnitude(x: Value, limit: float) -> Value:
+    """A limit of 0 is none."""
+    return clip(x, -limit, limit) if limit > 0 else x
+
+
 def relu(x: Value) -> Value:
     return apply("max", x, 0)
 
 
-Value.arithmetic = staticmethod(apply)
+Value.build = apply

@@ -32,6 +32,11 @@ def convert(x: Array, dtype: DType) -> Array:
     return x.astype(dtype)
 
 
+def map_objects(function: Callable[..., Any], *arrays: Array) -> Array:
+    """`function` of each element, for arrays of strings or of dimensions."""
+    return np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
 def extremes(dtype: DType) -> tuple[float, float]:
     """The identities of maximum and minimum."""
     if dtype == np.bool_:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnjit.errors import InputError, require
-from nnjit.graph import Array, Op, TensorType, Value, normalize_axis
-from nnjit.graph.op import has_known_sizes, known_sizes
-from nnjit.ops.movement import narrow, reshape
+from nnjit.graph import Array, Op, Shape, TensorType, Value, has_known_sizes, known_sizes, normalize_axis
+from nnjit.ops.movement import Iota, narrow, reshape
 
 
 def checked_indices(indices: Array, size: int) -> Array:
@@ -41,9 +40,15 @@ class Gather(Op):
 
 def gather(x: Value, indices: Value, axis: int) -> Value:
     axis = normalize_axis(axis, x.rank)
-    if indices.size == 1 and has_known_sizes(indices):
+    if indices.size == 1 and indices.dtype.kind in "iu" and has_known_sizes(indices):
         index, size = known_sizes(indices).item(), x.shape[axis]
         require(-size <= index < size, f"index {index} is out of range for axis {axis} of {x.type}")
         item = narrow(x, axis, index + size if index < 0 else index, 1)
         return reshape(item, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     return Gather.of(x, indices, axis=axis)
+
+
+def positions(shape: Shape, axis: int) -> Value:
+    """Each element's own index on `axis`, in a shape that broadcasts to `shape`."""
+    axis = normalize_axis(axis, len(shape))
+    return reshape(Iota.of(length=shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1)))

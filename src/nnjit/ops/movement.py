@@ -200,6 +200,14 @@ def full(shape: Iterable[Dim], fill: Operand, dtype: Any) -> Value:
     return broadcast(as_value(fill, dtype), shape)
 
 
+def tile(x: Value, counts: Sequence[Dim]) -> Value:
+    require(len(counts) == x.rank, f"cannot repeat {x.type} by {list(counts)}")
+    pairs = list(zip(counts, x.shape, strict=True))
+    spaced = [n for count, size in pairs for n in ((size,) if count == 1 else (1, size))]
+    copies = [n for count, size in pairs for n in ((size,) if count == 1 else (count, size))]
+    return reshape(broadcast(reshape(x, spaced), copies), [count * size for count, size in pairs])
+
+
 def concat(parts: Sequence[Value], axis: int) -> Value:
     require(parts, "there is nothing to join")
     axis = normalize_axis(axis, parts[0].rank)
@@ -222,6 +230,11 @@ def narrow(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
 
     starts, steps = only_here(start, [0] * x.rank), only_here(step, [1] * x.rank)
     return Slice.of(x, starts=starts, steps=steps, shape=only_here(count, x.shape))
+
+
+def select(x: Value, axis: int, index: Dim) -> Value:
+    """The slice at one index, without that axis."""
+    return squeeze(narrow(x, axis, index, 1), axis)
 
 
 def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Value:

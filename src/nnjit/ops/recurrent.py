@@ -14,7 +14,7 @@ import numpy as np
 
 from nnjit.errors import require
 from nnjit.graph import Value
-from nnjit.ops.elementwise import apply, cast, clip, where
+from nnjit.ops.elementwise import apply, cast, clip_magnitude, where
 from nnjit.ops.movement import Iota, flip, narrow, reshape, split
 from nnjit.ops.products import matmul
 from nnjit.ops.reduction import normalize
@@ -25,6 +25,7 @@ Gate: TypeAlias = Literal["input", "forget", "cell", "output"]
 _Cell: TypeAlias = Callable[[Value, list[Value], Callable[[Value], Value]], list[Value]]
 
 GATES: tuple[Gate, ...] = ("input", "forget", "cell", "output")
+NORM_EPSILON = 1e-8
 sigmoid: Activation = partial(apply, "sigmoid")
 tanh: Activation = partial(apply, "tanh")
 
@@ -55,7 +56,6 @@ class LstmCell:
     peepholes: Mapping[Gate, Value] = field(default_factory=dict)
     norm_scales: Mapping[Gate, Value] = field(default_factory=dict)
     """With these, each gate is normalised and scaled, and only then gets its bias."""
-    norm_epsilon: float = 1e-8
     cell_clip: float = 0.0
     projection: Value | None = None
     """[cells, state features]"""
@@ -127,17 +127,17 @@ def lstm(x: Value, layer: Layer, hidden: Value, memory: Value, kind: LstmCell) -
             if gate in kind.peepholes:
                 total = total + memory * inner(kind.peepholes[gate])
             if gate in kind.norm_scales:
-                total = normalize(total, [-1], kind.norm_epsilon) * inner(kind.norm_scales[gate])
+                total = normalize(total, [-1], NORM_EPSILON) * inner(kind.norm_scales[gate])
             if late_biases:
                 total = total + inner(late_biases[gate])
             return kind.cell_activation(total) if gate == "cell" else kind.gate_activation(total)
 
         memory = opening("forget", memory) * memory + opening("input", memory) * opening("cell", memory)
-        memory = _limited(memory, kind.cell_clip)
+        memory = clip_magnitude(memory, kind.cell_clip)
         hidden = opening("output", memory) * kind.output_activation(memory)
         if kind.projection:
             bias = kind.projection_bias and inner(kind.projection_bias)
-            hidden = _limited(_affine(hidden, inner(kind.projection), bias), kind.projection_clip)
+            hidden = clip_magnitude(_affine(hidden, inner(kind.projection), bias), kind.projection_clip)
         return [hidden, memory]
 
     weights = [layer.recurrent, kind.projection, kind.projection_bias]
@@ -170,7 +170,3 @@ def recur(
 
 def _affine(x: Value, weights: Value, bias: Value | None) -> Value:
     return matmul(x, weights) + bias if bias else matmul(x, weights)
-
-
-def _limited(x: Value, limit: float) -> Value:
-    return clip(x, -limit, limit) if limit > 0 else x

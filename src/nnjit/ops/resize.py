@@ -14,7 +14,7 @@ from nnjit.errors import require
 from nnjit.graph import Dim, Value, integer_range, is_float
 from nnjit.ops.elementwise import apply, cast, clip, where
 from nnjit.ops.indexing import gather
-from nnjit.ops.movement import Iota, broadcast, narrow, reshape, unsqueeze
+from nnjit.ops.movement import Iota, broadcast, narrow, reshape, select, unsqueeze
 from nnjit.ops.reduction import reduce
 
 Mode = Literal["nearest", "linear", "cubic"]
@@ -187,7 +187,7 @@ def _interpolate(
         return reduce("sum", gather(x, indices, axis) * _along(weights, axis, x.rank), [axis], keep=False)
 
     def tap(number: int) -> Value:
-        index, weight = (reshape(narrow(table, 0, number, 1), [length]) for table in (indices, weights))
+        index, weight = (select(table, 0, number) for table in (indices, weights))
         return gather(x, index, axis) * _along(weight, axis, x.rank)
 
     return sum(map(tap, range(1, 2 * reach)), tap(0))

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnjit.errors import require
 from nnjit.graph import Array, DType, Graph, Op, TensorType, Value, constant, equal, same_shape
-from nnjit.ops.movement import narrow, squeeze, stack
+from nnjit.ops.movement import select, stack
 
 _LONGEST_UNROLLED = 2
 _LONGEST_FOLDED = 1000  # The reference takes up to a millisecond for a step, and a kernel a microsecond.
@@ -80,9 +80,7 @@ def scan(
     if isinstance(length, int) and 0 < length <= _LONGEST_UNROLLED:
         produced = []
         for index in range(length):
-            states, items = step(
-                [*states], [squeeze(narrow(x, 0, index, 1), 0) for x in sequences], [*shared]
-            )
+            states, items = step([*states], [select(x, 0, index) for x in sequences], [*shared])
             produced.append(items)
         return [*states], [stack(items, 0) for items in zip(*produced, strict=True)]
     carried = [Value(x.type) for x in states]

@@ -21,8 +21,8 @@ from nnjit.graph import (
     same_shape,
 )
 from nnjit.ops.functions import widen
-from nnjit.ops.indexing import Gather, checked_indices
-from nnjit.ops.movement import Broadcast, Iota, broadcast, concat, full, move_axis, narrow, reshape, squeeze
+from nnjit.ops.indexing import Gather, checked_indices, positions
+from nnjit.ops.movement import Broadcast, Iota, broadcast, concat, full, move_axis, reshape, select
 
 Combination = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -95,12 +95,6 @@ def scatter(x: Value, indices: Value, updates: Value, combination: Combination =
     return Scatter.of(x, indices, rows, combination=combination)
 
 
-def positions(shape: Shape, axis: int) -> Value:
-    """Each element's own index on `axis`, in a shape that broadcasts to `shape`."""
-    axis = normalize_axis(axis, len(shape))
-    return reshape(Iota.of(length=shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1)))
-
-
 def _rows_at(x: Value, indices: Value, batch_axes: int) -> tuple[Value, Value]:
     """`x` with its addressed axes joined into one, and the indices on that axis."""
     require(0 <= batch_axes < indices.rank, f"cannot take coordinates from {indices.type}")
@@ -108,7 +102,7 @@ def _rows_at(x: Value, indices: Value, batch_axes: int) -> tuple[Value, Value]:
     end = batch_axes + depth
     fits = end <= x.rank and same_shape(x.shape[:batch_axes], shape[:batch_axes])
     require(fits, f"coordinates {indices.type} do not fit {x.type}")
-    given = [squeeze(narrow(indices, -1, i, 1), -1) for i in range(depth)]
+    given = [select(indices, -1, i) for i in range(depth)]
     flat = _flat_indices(x.shape[:end], [*[None] * batch_axes, *given], shape)
     return reshape(x, (product(x.shape[:end]), *x.shape[end:])), flat
 

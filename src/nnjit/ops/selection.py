@@ -11,8 +11,8 @@ from nnjit.errors import require
 from nnjit.graph import UNKNOWN, Array, Dim, Op, TensorType, Value, equal, is_float, normalize_axis
 from nnjit.ops.elementwise import apply, cast, where
 from nnjit.ops.functions import widen
+from nnjit.ops.indexing import positions
 from nnjit.ops.reduction import reduce
-from nnjit.ops.scatter import positions
 
 _INDEX = np.dtype(np.int64)
 _BLOCK = 80

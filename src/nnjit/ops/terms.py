@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.errors import require
-from nnjit.graph import Array, DType
+from nnjit.errors import ModelError, require
+from nnjit.graph import Array, DType, Infix
 from nnjit.ops.functions import FUNCTIONS, REDUCTIONS, convert, reduce
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Term] = weakref.WeakValueDictionary()
@@ -22,18 +22,13 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit it in the hands 
     )
 
 
-def _operator(function: str, *, swapped: bool = False) -> Callable[[Term, Term | float], Term]:
-    return lambda self, other: call(function, other, self) if swapped else call(function, self, other)
-
-
-class Term:
+class Term(Infix):
     """A function of terms, or a leaf: "input" number `value`, or the "literal" `value`.
 
     Equal terms are one object, so shared subexpressions are computed once and comparing is free.
     """
 
     __slots__ = ("__weakref__", "args", "dtype", "function", "value")
-    __array_ufunc__ = None
     function: str
     dtype: DType
     args: tuple[Term, ...]
@@ -52,18 +47,6 @@ class Term:
         if self.args:
             return f"{self.function}({', '.join(map(repr, self.args))})"
         return f"x{self.value}" if self.function == "input" else repr(self.value)
-
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
-
-    def __neg__(self) -> Term:
-        return call("neg", self)
 
     def cast(self, dtype: Any) -> Term:
         return self if self.dtype == dtype else Term("cast", np.dtype(dtype), (self,))
@@ -137,12 +120,16 @@ def call(function: str, *operands: Term | float) -> Term:
     start = 1 if function == "where" else 0
     dtype = next(operand.dtype for operand in operands[start:] if isinstance(operand, Term))
     args = tuple(x if isinstance(x, Term) else literal(x, dtype) for x in operands)
-    types = " and ".join(arg.dtype.name for arg in args)
-    require(all(arg.dtype == dtype for arg in args[start:]), f"{function} needs one type, got {types}")
     if function in REDUCTIONS:
         require(dtype.kind != "O", f"{function} is not defined for strings")
         return Term(function, dtype, args)
     spec = FUNCTIONS[function]
+    is_uniform = all(arg.dtype == dtype for arg in args[start:])
     fits = len(args) == spec.arity and spec.accepts(dtype) and (not start or args[0].dtype == np.bool_)
-    require(fits, f"{function} is not defined for {types}")
+    if not (is_uniform and fits):
+        problem = "is not defined for" if is_uniform else "needs one type, got"
+        raise ModelError(f"{function} {problem} {' and '.join(arg.dtype.name for arg in args)}")
     return Term(function, np.dtype(np.bool_) if spec.compares else dtype, args)
+
+
+Term.build = call

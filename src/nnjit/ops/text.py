@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from nnjit.errors import InputError, require
 from nnjit.graph import UNKNOWN, Array, DType, Op, TensorType, broadcast_shapes, equal, is_float
+from nnjit.ops.functions import map_objects
 
 _STRING = np.dtype(object)
-
-
-def _each(function: Callable[..., Any], *arrays: Array) -> Array:
-    return np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
 
 def _require_strings(*types: TensorType) -> None:
@@ -31,9 +28,9 @@ class Format(Op):
 
     def reference(self, x: Array) -> Array:
         if not is_float(x.dtype):
-            return _each(lambda number: str(int(number)), x)
+            return map_objects(lambda number: str(int(number)), x)
         special = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
-        return _each(lambda number: special.get(text := f"{float(number):.8g}", text), x)
+        return map_objects(lambda number: special.get(text := f"{float(number):.8g}", text), x)
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Parse(Op):
             return int(text) if self.dtype.kind == "i" and text.lstrip("+-").isdigit() else float(text)
 
         try:
-            return _each(number, x).astype(self.dtype)
+            return map_objects(number, x).astype(self.dtype)
         except (ValueError, OverflowError) as error:
             raise InputError(f"a string is not a number of {self.dtype}: {error}") from error
 
@@ -63,7 +60,7 @@ class Join(Op):
         return a.with_shape(broadcast_shapes(a.shape, b.shape))
 
     def reference(self, a: Array, b: Array) -> Array:
-        return _each(lambda left, right: left + right, a, b)
+        return map_objects(lambda left, right: left + right, a, b)
 
 
 @dataclass(frozen=True)

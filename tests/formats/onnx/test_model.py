@@ -100,6 +100,14 @@ def test_a_faulty_graph_is_refused_with_its_cause(nodes, message):
         nnjit.load(model)
 
 
+def test_an_error_inside_a_function_shows_the_function_s_name_as_text():
+    text = """g (float[3] x) => (float[] y) { y = local.Faulty(x) }
+        <domain: "local", opset_import: ["": 21]> Faulty (a) => (b) { b = Add(a) }"""
+    with pytest.raises(nnjit.ModelError, match="cannot take 1 inputs") as caught:
+        nnjit.load(parse(text).replace(b"Faulty", b"\x1b[2Jab"))
+    assert str(caught.value).isprintable()
+
+
 @pytest.mark.parametrize("dims", [[4], [-1], [2**62, 2**62]])
 def test_weights_must_fit_their_shape(dims):
     model = onnx.load_from_string(parse(ADD, w=W))
@@ -178,6 +186,11 @@ def test_external_data_that_is_not_there_is_a_model_error(tmp_path, location, en
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(nnjit.ModelError):
         nnjit.load(with_external_data(tmp_path, location, **entries))
+
+
+def test_external_data_must_be_among_the_given_files(tmp_path):
+    with pytest.raises(nnjit.ModelError, match="'weights' is not among"):
+        OnnxModel(with_external_data(tmp_path, "weights").read_bytes(), folder={"other": W.tobytes()})
 
 
 def test_external_data_needs_a_path(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import unicodedata
 import zipfile
 from pathlib import Path
 
@@ -30,9 +31,10 @@ def pack_folder(folder: Path) -> bytes:
 
 
 def _inside(folder: Path, name: str) -> Path:
-    path = Path(os.path.realpath(folder / name))
-    require(
-        path.is_relative_to(os.path.realpath(folder)), f"{name!r} is a link that leads outside the package"
-    )
+    """macOS writes accents as characters of their own, and other systems keep them so when they unpack."""
+    stored = name if os.path.lexists(folder / name) else unicodedata.normalize("NFD", name)
+    path = Path(os.path.realpath(folder / stored))
+    is_inside = path.is_relative_to(os.path.realpath(folder))
+    require(is_inside, f"{name!r} is a link that leads outside the package")
     require(os.path.isfile(path), f"it has no file {name!r}")
     return path

@@ -1,4 +1,7 @@
-"""The ONNX importer: `syntax` reads a file, `emitter` walks it, and `operators` builds each node."""
+"""ONNX.
+
+`schema` and `syntax` read a file once, `emitter` walks a graph, and `operators` builds each node.
+"""
 
 from nnjit.formats.onnx.model import OnnxModel
 from nnjit.formats.onnx.registry import supported_operators

@@ -10,11 +10,12 @@ from typing import Any
 from nnjit import limits
 from nnjit.errors import UnsupportedError, require
 from nnjit.formats.model import CustomOp, Item
-from nnjit.formats.onnx.library import Library, blaming, standard_function
+from nnjit.formats.onnx.library import Library
 from nnjit.formats.onnx.registry import find_operator
 from nnjit.formats.onnx.subgraph import Subgraph
 from nnjit.formats.onnx.syntax import Body, Call, Reference
 from nnjit.formats.onnx.widening import Widening
+from nnjit.formats.reporting import blaming, printable
 from nnjit.graph import Origin, Value, originating_from
 from nnjit.ops.custom import Custom
 
@@ -40,7 +41,7 @@ class Emitter:
             limits.NODES.check(next(self.counter), "the model")
             is_users = self.arguments is None
             origins = (Origin(call.name, call.op), *self.origins) if is_users else self.origins
-            with blaming(call), originating_from(*origins):
+            with blaming(call.name, call.full_op), originating_from(*origins):
                 inputs = [items[name] for name in call.inputs]
                 results = self._call(call, inputs, items, body, origins)
                 require(len(results) >= len(call.outputs), f"cannot give {len(call.outputs)} outputs")
@@ -70,24 +71,24 @@ class Emitter:
         function = self.library.function(call)
         if function is None and (operator := find_operator(call)):
             if self.arguments is not None and (settings := list(operator.unimplemented(attributes))):
-                raise UnsupportedError(f"{', '.join(settings)} is not implemented")
+                raise UnsupportedError(f"{printable(', '.join(settings))} is not implemented")
             return self.widening.apply(operator, inputs, attributes, len(call.outputs))
         if function is None:
-            function = standard_function(call, inputs, attributes)
+            from nnjit.formats.onnx import standard
+
+            function = standard.function_of(call, inputs, attributes)
             self.library.check(function, "its definition")
         require(len(inputs) <= len(function.inputs), f"cannot take {len(inputs)} inputs")
         given = {**dict.fromkeys(function.inputs), **dict(zip(function.inputs, inputs, strict=False))}
         arguments = {**function.defaults, **attributes}
-        inside = replace(self, origins=origins, arguments=arguments, depth=self.depth + 1).emit(
-            function, given
-        )
+        inner = replace(self, origins=origins, arguments=arguments, depth=self.depth + 1)
+        inside = inner.emit(function, given)
         return [inside[name] for name in function.outputs]
 
     def _emit_subgraph(self, body: Body, given: Mapping[str, Item], is_run: bool) -> dict[str, Item]:
         """What a run evaluates is not kept, so it does not count as the model's nodes."""
-        return replace(self, counter=count() if is_run else self.counter, widening=Widening()).emit(
-            body, given
-        )
+        counter = count() if is_run else self.counter
+        return replace(self, counter=counter, widening=Widening()).emit(body, given)
 
     def _resolve(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         arguments = self.arguments or {}
@@ -108,6 +109,5 @@ def _custom(
     settings = {
         name: list(value) if isinstance(value, tuple) else value for name, value in attributes.items()
     }
-    return Custom(call.op, function, settings, len(call.outputs), types if is_declared else None).apply(
-        *values
-    )
+    op = Custom(call.op, function, settings, len(call.outputs), types if is_declared else None)
+    return op.apply(*values)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto
 
 from nnjit.errors import ModelError, require
 from nnjit.formats.model import CustomOp, Emitted, Folder, Item, Model, ModelNode, TensorInfo
+from nnjit.formats.onnx import schema
 from nnjit.formats.onnx.emitter import Emitter
 from nnjit.formats.onnx.library import Library
 from nnjit.formats.onnx.syntax import Reader, domain_name, tensor_info, text, versions
 from nnjit.formats.onnx.tensors import Storage
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 class OnnxModel(Model):
@@ -46,8 +49,9 @@ class OnnxModel(Model):
         require(all(body.inputs) and all(body.outputs), f"{label} has an input or output without a name")
 
         self.external_files: tuple[Path, ...] = tuple(storage.files)
-        self.inputs = tuple(tensor_info(i) for i in proto.graph.input if text(i.name) not in body.constants)
-        self.outputs = tuple(tensor_info(info, is_output=True) for info in proto.graph.output)
+        fed = (info for info in proto.graph.input if text(info.name) not in body.constants)
+        self.inputs = tuple(tensor_info(info.name, info.type) for info in fed)
+        self.outputs = tuple(tensor_info(info.name, info.type, is_output=True) for info in proto.graph.output)
         self.overridable = tuple(
             TensorInfo(name, value.array.shape, value.dtype)
             for name in body.inputs
@@ -64,7 +68,7 @@ class OnnxModel(Model):
 
 def _parse(data: bytes | memoryview, label: str) -> ModelProto:
     try:
-        proto: ModelProto = ModelProto.FromString(data)
+        proto: ModelProto = schema.Model.FromString(data)
     except (DecodeError, ValueError) as error:
         raise ModelError(f"{label} is cut short or damaged, or is not an ONNX or TFLite model.") from error
     require(proto.graph.output, f"{label} has no graph with outputs: it is damaged, or is not a model.")

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto
-
+from nnjit import limits
 from nnjit.errors import ModelError, UnsupportedError, require
 from nnjit.formats.model import TensorInfo
-from nnjit.formats.onnx.tensors import Storage, check_size, element_type
+from nnjit.formats.onnx.schema import AttributeType
+from nnjit.formats.onnx.tensors import Storage, element_type
 from nnjit.graph import TensorType, Value, constant
+
+if TYPE_CHECKING:
+    import onnx
 
 
 @dataclass(frozen=True)
@@ -80,24 +83,23 @@ def domain_name(domain: str) -> str:
     return "" if domain == "ai.onnx" else text(domain)
 
 
-def versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+def versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_name(entry.domain): entry.version for entry in imports}
 
 
-def tensor_info(info: ValueInfoProto, *, is_output: bool = False) -> TensorInfo:
+def tensor_info(name: str, type: onnx.TypeProto, *, is_output: bool = False) -> TensorInfo:
     """An output need not have a type: the import finds it."""
-    name, type = text(info.name), info.type
-    optional = type.HasField("optional_type")
+    name, optional = text(name), type.HasField("optional_type")
     type = type.optional_type.elem_type if optional else type
     is_sequence = type.HasField("sequence_type")
     type = type.sequence_type.elem_type if is_sequence else type
-    if (kind := type.WhichOneof("value")) not in ("tensor_type", None):
+    if kind := next((field.name for field, _ in type.ListFields() if field.name != "tensor_type"), None):
         raise UnsupportedError(f"{name!r} holds a {kind.replace('_', ' ')}, which nnjit does not implement")
     tensor = type.tensor_type
     require(tensor.elem_type or is_output, f"input {name!r} has no element type")
     dtype, dims = element_type(tensor.elem_type or 1), tensor.shape.dim
     shape = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims)
-    check_size([size or 0 for size in shape], dtype, repr(name))
+    limits.check_tensor(shape, dtype.itemsize, repr(name))
     return TensorInfo(
         name,
         shape if tensor.HasField("shape") else None,
@@ -113,7 +115,7 @@ class Reader:
     storage: Storage
     versions: Mapping[str, int]
 
-    def graph(self, graph: GraphProto) -> Body:
+    def graph(self, graph: onnx.GraphProto) -> Body:
         arrays = {text(tensor.name): self.storage.dense(tensor) for tensor in graph.initializer}
         arrays |= {
             text(tensor.values.name): self.storage.sparse(tensor) for tensor in graph.sparse_initializer
@@ -124,17 +126,17 @@ class Reader:
         declared = dict(_static_types([*graph.value_info, *graph.output]))
         return Body(inputs, outputs, calls, captures, constants, declared)
 
-    def function(self, function: FunctionProto) -> Body:
+    def function(self, function: onnx.FunctionProto) -> Body:
         reader = Reader(self.storage, {**self.versions, **versions(function.opset_import)})
         inputs, outputs = tuple(map(text, function.input)), tuple(map(text, function.output))
         calls, captures = _sort(reader._calls(function.node), inputs, outputs)
         require(not captures, f"function {function.name!r} reads {list(captures)}, which nothing defines")
         return Body(inputs, outputs, calls, (), defaults=reader.attributes(function.attribute_proto))
 
-    def attributes(self, attributes: Iterable[AttributeProto]) -> dict[str, Any]:
+    def attributes(self, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
         return {text(attribute.name): self._attribute(attribute) for attribute in attributes}
 
-    def _calls(self, nodes: Sequence[NodeProto]) -> list[Call]:
+    def _calls(self, nodes: Sequence[onnx.NodeProto]) -> list[Call]:
         calls: dict[str, Call] = {}
         for index, node in enumerate(nodes):
             domain, op = domain_name(node.domain), text(node.op_type)
@@ -146,32 +148,32 @@ class Reader:
             calls[name] = Call(name, domain, op, text(node.overload), version, inputs, outputs, attributes)
         return list(calls.values())
 
-    def _attribute(self, attribute: AttributeProto) -> Any:
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         if attribute.ref_attr_name:
             return Reference(text(attribute.ref_attr_name))
         match attribute.type:
-            case AttributeProto.INT:
+            case AttributeType.INT:
                 return attribute.i
-            case AttributeProto.INTS:
+            case AttributeType.INTS:
                 return tuple(attribute.ints)
-            case AttributeProto.FLOAT:
+            case AttributeType.FLOAT:
                 return attribute.f
-            case AttributeProto.FLOATS:
+            case AttributeType.FLOATS:
                 return tuple(attribute.floats)
-            case AttributeProto.STRING:
+            case AttributeType.STRING:
                 return text(attribute.s)
-            case AttributeProto.STRINGS:
+            case AttributeType.STRINGS:
                 return tuple(map(text, attribute.strings))
-            case AttributeProto.TENSOR:
+            case AttributeType.TENSOR:
                 return self.storage.dense(attribute.t)
-            case AttributeProto.TENSORS:
+            case AttributeType.TENSORS:
                 return tuple(map(self.storage.dense, attribute.tensors))
-            case AttributeProto.SPARSE_TENSOR:
+            case AttributeType.SPARSE_TENSOR:
                 return self.storage.sparse(attribute.sparse_tensor)
-            case AttributeProto.GRAPH:
+            case AttributeType.GRAPH:
                 return self.graph(attribute.g)
-            case AttributeProto.TYPE_PROTO:
-                return tensor_info(ValueInfoProto(type=attribute.tp), is_output=True)
+            case AttributeType.TYPE_PROTO:
+                return tensor_info("", attribute.tp, is_output=True)
         raise ModelError(f"attribute {attribute.name!r} is of the unknown kind {attribute.type}")
 
 
@@ -182,7 +184,7 @@ def _trimmed(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(kept)
 
 
-def _static_types(infos: Iterable[ValueInfoProto]) -> Iterator[tuple[str, TensorType]]:
+def _static_types(infos: Iterable[onnx.ValueInfoProto]) -> Iterator[tuple[str, TensorType]]:
     for info in infos:
         tensor = info.type.tensor_type
         shape = tuple(dim.dim_value for dim in tensor.shape.dim)

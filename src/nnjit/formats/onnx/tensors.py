@@ -3,33 +3,50 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from nnjit import limits
 from nnjit.errors import ModelError, UnsupportedError, require
 from nnjit.formats.model import Folder
+from nnjit.formats.onnx.schema import EXTERNAL
 from nnjit.graph import Array, DType
+
+if TYPE_CHECKING:
+    from onnx import SparseTensorProto, TensorProto
+
+_NUMPY_TYPES = {
+    1: ("float32", "float"),
+    2: ("uint8", "int32"),
+    3: ("int8", "int32"),
+    4: ("uint16", "int32"),
+    5: ("int16", "int32"),
+    6: ("int32", "int32"),
+    7: ("int64", "int64"),
+    8: ("object", "string"),
+    9: ("bool", "int32"),
+    10: ("float16", "int32"),
+    11: ("float64", "double"),
+    12: ("uint32", "uint64"),
+    13: ("uint64", "uint64"),
+}
+"""Each with the type of the field that may list its elements. Only other types need the `onnx` package."""
+_COMPLEX_TYPES = (14, 15)
 
 
 def element_type(code: int) -> DType:
-    if code in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):
+    if code in _NUMPY_TYPES:
+        return np.dtype(_NUMPY_TYPES[code][0])
+    if code in _COMPLEX_TYPES:
         raise UnsupportedError("complex tensors are not implemented")
+    from onnx import helper
+
     try:
         return np.dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise ModelError(f"{code} is not an element type that the installed onnx package knows") from None
-
-
-def check_size(shape: Sequence[int], dtype: DType, subject: str) -> None:
-    """Refuse a shape that is beyond the limits. An empty tensor's other axes still make strides."""
-    limits.RANK.check(len(shape), subject)
-    require(min(shape, default=0) >= 0, f"{subject} has a negative size in {list(shape)}")
-    limits.TENSOR_BYTES.check(math.prod(filter(None, shape)) * dtype.itemsize, subject)
 
 
 class Storage:
@@ -43,10 +60,10 @@ class Storage:
 
     def dense(self, tensor: TensorProto) -> Array:
         subject, dtype = f"tensor {tensor.name!r}", element_type(tensor.data_type)
-        check_size(tensor.dims, dtype, subject)
+        _check_shape(tuple(tensor.dims), dtype, subject)
         try:
-            is_external = tensor.data_location == TensorProto.EXTERNAL
-            array = self._external(tensor, dtype) if is_external else numpy_helper.to_array(tensor)
+            is_external = tensor.data_location == EXTERNAL
+            array = _decode(tensor, dtype, self._external(tensor, dtype) if is_external else None)
         except (ValueError, TypeError) as error:
             raise ModelError(f"the data of {subject} is not {dtype}{list(tensor.dims)}: {error}") from error
         array = np.asarray(array.view(np.uint8) != 0) if dtype == np.bool_ else np.require(array, None, "A")
@@ -56,7 +73,7 @@ class Storage:
     def sparse(self, tensor: SparseTensorProto) -> Array:
         values, indices, shape = self.dense(tensor.values), self.dense(tensor.indices), tuple(tensor.dims)
         subject = f"sparse tensor {tensor.values.name!r}"
-        check_size(shape, values.dtype, subject)
+        _check_shape(shape, values.dtype, subject)
         limits.FOLDED_BYTES.check(math.prod(shape) * values.itemsize, subject)
         array = np.zeros(shape, values.dtype)
         try:
@@ -72,18 +89,16 @@ class Storage:
         length = int(entries.get("length", 0)) or math.prod(tensor.dims) * dtype.itemsize
         inside = 0 <= offset <= len(content) and length >= 0
         require(inside and dtype.kind != "O", f"tensor {tensor.name!r} lies outside its external file")
-        data = content[offset : offset + length]
-        if dtype.kind in "biuf" and sys.byteorder == "little":
-            return data.view(dtype).reshape(tensor.dims)
-        packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
-        return numpy_helper.to_array(packed)
+        return content[offset : offset + length]
 
     def _read(self, location: str) -> Array:
         subject = f"the external data {location!r}"
         if self._folder is None:
             raise ModelError(f"{subject} cannot be found from bytes: load the model by its path")
         if not isinstance(self._folder, Path):
-            return np.frombuffer(self._folder[Path(location).as_posix()], np.uint8)
+            name = Path(location).as_posix()
+            require(name in self._folder, f"{subject} is not among the model's files")
+            return np.frombuffer(self._folder[name], np.uint8)
         named = self._folder / location
         try:
             path = named.resolve()
@@ -100,3 +115,36 @@ class Storage:
             raise ModelError(f"{subject} cannot be read: {error}") from error
         self.files[named] = None
         return self._contents[path]
+
+
+def _check_shape(shape: tuple[int, ...], dtype: DType, subject: str) -> None:
+    limits.check_tensor(shape, dtype.itemsize, subject)
+    require(min(shape, default=0) >= 0, f"{subject} has a negative size in {list(shape)}")
+
+
+def _decode(tensor: TensorProto, dtype: DType, external: Array | None) -> Array:
+    """The elements, from the `external` bytes, the tensor's own bytes or its list."""
+    if tensor.data_type not in _NUMPY_TYPES:
+        return _decode_narrow(tensor, external)
+    list_type = _NUMPY_TYPES[tensor.data_type][1]
+    listed = getattr(tensor, f"{list_type}_data")
+    if dtype.kind == "O":
+        elements = np.array([string.decode() for string in listed], object)
+    elif external is not None or tensor.HasField("raw_data"):
+        raw = np.frombuffer(tensor.raw_data, np.uint8) if external is None else external
+        elements = raw.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
+    elif dtype == np.float16:
+        elements = np.array(listed, list_type).astype(np.uint16).view(dtype)  # The list holds their bits.
+    else:
+        elements = np.array(listed, dtype if dtype.kind == "f" else list_type).astype(dtype, copy=False)
+    return elements.reshape(tensor.dims)
+
+
+def _decode_narrow(tensor: TensorProto, external: Array | None) -> Array:
+    from onnx import TensorProto, numpy_helper
+
+    if external is None:
+        return numpy_helper.to_array(TensorProto.FromString(tensor.SerializeToString()))
+    return numpy_helper.to_array(
+        TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=external.tobytes())
+    )

@@ -9,15 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from nnjit.formats.model import Item
 from nnjit.formats.onnx.registry import Operator
-from nnjit.graph import Value
+from nnjit.graph import Value, is_float
 from nnjit.ops.elementwise import cast
-
-_HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
 
 class Widening:
@@ -31,22 +28,23 @@ class Widening:
     ) -> Sequence[Item]:
         index = operator.typed_by
         model = inputs[index] if index is not None and index < len(inputs) else None
-        if not isinstance(model, Value) or model.dtype not in _HALVES:
+        if not isinstance(model, Value) or not _is_half(model):
             return operator(inputs, attributes, outputs)
         results = list(operator([*map(self._widened, inputs)], attributes, outputs))
         for position, result in enumerate(results):
-            if (
-                isinstance(result, Value)
-                and result.dtype == np.float32
-                and position not in operator.statistics
-            ):
+            is_statistic = position in operator.statistics
+            if isinstance(result, Value) and result.dtype == np.float32 and not is_statistic:
                 results[position] = rounded = cast(result, model.dtype)
                 self._wide[rounded] = result
         return results
 
     def _widened(self, item: Item) -> Item:
-        if not isinstance(item, Value) or item.dtype not in _HALVES:
+        if not isinstance(item, Value) or not _is_half(item):
             return item
         if item not in self._wide:
             self._wide[item] = cast(item, np.float32)
         return self._wide[item]
+
+
+def _is_half(x: Value) -> bool:
+    return x.dtype.itemsize == 2 and is_float(x.dtype)

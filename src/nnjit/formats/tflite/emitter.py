@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from nnjit import limits
-from nnjit.errors import Error, ModelError, UnsupportedError, require
+from nnjit.errors import ModelError, UnsupportedError, require
 from nnjit.formats.model import CustomOp
+from nnjit.formats.reporting import blaming
 from nnjit.formats.tflite import flexbuffer
 from nnjit.formats.tflite.quantization import dequantize, requantize, stored_as
 from nnjit.formats.tflite.records import File, Operator, Subgraph
@@ -63,8 +64,9 @@ class Call:
         return self.outputs[0]
 
     def tensor(self, slot: int) -> Tensor:
-        tensor = self.inputs[slot]
-        assert tensor is not None
+        tensor = self.inputs[slot] if slot < len(self.inputs) else None
+        if tensor is None:
+            raise ModelError(f"input {slot} is missing")
         return tensor
 
     def update(self, slot: int, content: Value) -> None:
@@ -103,16 +105,8 @@ class Emitter:
         self.tally.nodes += len(subgraph.operators)
         limits.NODES.check(self.tally.nodes, "the model")
         for operator in subgraph.operators:
-            where = f"node {operator.name!r}"
-            try:
-                with originating_from(Origin(operator.name, operator.op)):
-                    self._emit_operator(Call(self, operator, values))
-            except (ModelError, UnsupportedError) as error:
-                raise type(error)(f"{where}: {error}") from error.__cause__
-            except Error:
-                raise
-            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                raise ModelError(f"{where}: its inputs or options are invalid ({error})") from error
+            with blaming(operator.name, operator.op), originating_from(Origin(operator.name, operator.op)):
+                self._emit_operator(Call(self, operator, values))
         for tensor in subgraph.outputs:
             self._read(tensor, values)
         return values

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from nnjit import limits
 from nnjit.errors import InputError, ModelError, require
 from nnjit.formats.model import CustomOp, Emitted, Item, Model, ModelNode, TensorInfo
 from nnjit.formats.tflite import operators  # noqa: F401 - fills the registry
@@ -85,6 +86,8 @@ class TFLiteModel(Model):
 
 def _input_info(tensor: Tensor) -> TensorInfo:
     """An open axis with no recorded size has size 1 until it is resized."""
+    for shape in (tensor.shape, tensor.signature):
+        limits.check_tensor(shape, tensor.dtype.itemsize, f"input {tensor.name!r}")
     return dataclasses.replace(tensor.info, default_shape=tuple(1 if n < 0 else n for n in tensor.shape))
 
 

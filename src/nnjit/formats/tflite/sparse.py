@@ -28,9 +28,12 @@ class Sparsity:
     def positions(self, shape: tuple[int, ...], most: int) -> Array:
         """The flat position in the dense tensor of each stored element, of which there are at `most`."""
         positions = np.zeros(1, np.int64)
+        # Each position ends as an element or as a segment, so the file's own size bounds them.
+        bound = max(most, *(len(level.segments) for level in self.levels if level.segments is not None), 0)
         for level, (size, stride) in zip(self.levels, self._extents(shape), strict=True):
             if level.segments is None or level.indices is None:
                 require(level.dense_size == size, f"a sparse level has {level.dense_size} items, not {size}")
+                require(len(positions) * size <= bound, "a sparse tensor has more indices than elements")
                 positions = (positions[:, None] + np.arange(size) * stride).reshape(-1)
                 continue
             counts: Array = np.diff(level.segments.astype(np.int64))

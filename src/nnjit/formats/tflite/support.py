@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 
 from nnjit import limits
 from nnjit.errors import UnsupportedError, require
-from nnjit.formats.model import unsupported
+from nnjit.formats.reporting import unsupported
 from nnjit.formats.tflite.emitter import definition_of
 from nnjit.formats.tflite.records import File, Operator, Subgraph, pick
 from nnjit.formats.tflite.tensors import Tensor, dtype_named

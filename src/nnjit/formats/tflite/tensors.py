@@ -71,9 +71,8 @@ class Tensor:
     @property
     def info(self) -> TensorInfo:
         shape = tuple(None if size < 0 else size for size in self.signature)
-        quantization = (
-            self.quantization if is_integer(self.dtype) else None
-        )  # Training leaves some on floats.
+        # Training leaves a quantisation on some floats.
+        quantization = self.quantization if is_integer(self.dtype) else None
         return TensorInfo(
             self.name, shape, self.dtype, quantization, (None,) * len(shape), self.index, self.shape
         )

@@ -11,7 +11,7 @@ from nnjit.errors import UnsupportedError
 from nnjit.formats.onnx.operators.arguments import plus
 from nnjit.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.graph import Value
-from nnjit.ops import elementwise
+from nnjit.ops import activations, elementwise
 from nnjit.ops.elementwise import apply, clip, where
 
 
@@ -22,12 +22,12 @@ def relu(x: Value) -> Value:
 
 @onnx_op("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return where(x < 0, x * alpha, x)
+    return activations.leaky_relu(x, alpha)
 
 
 @onnx_op("PRelu")
 def parametric_relu(x: Value, slope: Value) -> Value:
-    return where(x < 0, x * slope, x)
+    return activations.leaky_relu(x, slope)
 
 
 @onnx_op("ThresholdedRelu")
@@ -37,7 +37,7 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @onnx_op("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return where(x < 0, (apply("exp", x) - 1) * alpha, x)
+    return activations.elu(x, alpha)
 
 
 @onnx_op("Selu")
@@ -52,12 +52,12 @@ def celu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @onnx_op("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return clip(x * alpha + beta, 0, 1)
+    return activations.hard_sigmoid(x, alpha, beta)
 
 
 @onnx_op("HardSwish")
 def hard_swish(x: Value) -> Value:
-    return x * hard_sigmoid(x, alpha=1 / 6)
+    return activations.hard_swish(x)
 
 
 @onnx_op("Softsign")
@@ -78,11 +78,7 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
 @onnx_op("Gelu")
 @onnx_op("Gelu", domain=MICROSOFT)
 def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    if approximate == "none":
-        return apply("gelu", x)
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which is shorter and does not cancel for negative x.
-    slope = 2 * math.sqrt(2 / math.pi)
-    return x * apply("sigmoid", x * (x * x * (slope * 0.044715) + slope))
+    return activations.gelu(x, by_tanh=approximate == "tanh")
 
 
 @onnx_op("BiasGelu", domain=MICROSOFT)

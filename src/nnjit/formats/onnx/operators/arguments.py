@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from nnjit import limits
 from nnjit.errors import require
 from nnjit.graph import Dim, Value, equal, is_float, normalize_axis, read_constant, read_sizes
@@ -54,7 +52,3 @@ def along(vector: Value, axis: int, rank: int) -> Value:
 
 def plus(x: Value, bias: Value | None) -> Value:
     return x + cast(bias, x.dtype) if bias else x
-
-
-def widened(x: Value) -> Value:
-    return cast(x, np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x

@@ -18,11 +18,10 @@ from nnjit.formats.onnx.subgraph import Subgraph
 from nnjit.formats.onnx.tensors import element_type
 from nnjit.graph import Dim, DType, Operand, Value, constant, equal
 from nnjit.ops.elementwise import apply, cast, where
-from nnjit.ops.indexing import gather
+from nnjit.ops.indexing import gather, positions
 from nnjit.ops.movement import broadcast, concat, move_axis, narrow, pad, reshape, split, stack, unsqueeze
 from nnjit.ops.products import Attention, MatMul
 from nnjit.ops.reduction import softmax
-from nnjit.ops.scatter import positions
 
 
 def split_heads(x: Value, heads: int) -> Value:

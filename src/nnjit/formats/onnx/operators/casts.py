@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.formats.onnx.operators.ratios import read_ratios
+from nnjit.formats.onnx.operators.ratios import Ratio, read_ratios
 from nnjit.formats.onnx.registry import onnx_op
 from nnjit.formats.onnx.tensors import element_type
 from nnjit.graph import DType, Value, integer_range, is_float, size_tensor
 from nnjit.ops.elementwise import Map, apply, cast, clip, where
+from nnjit.ops.functions import map_objects
 from nnjit.ops.terms import input_term
 from nnjit.ops.text import Format, Parse
 
@@ -35,7 +35,6 @@ def bit_cast(x: Value, *, to: int) -> Value:
     fits = dtype.itemsize == x.dtype.itemsize and "O" not in (dtype.kind, x.dtype.kind)
     require(fits, f"cannot read {x.type} as {dtype}")
     x = cast(x, np.uint8) if x.dtype == np.bool_ else x
-    x = cast(x, np.uint8) if x.dtype == np.bool_ else x
     return cast(_bits_as(x, np.uint8), dtype) if dtype == np.bool_ else _bits_as(x, dtype)
 
 
@@ -48,10 +47,12 @@ def convert(x: Value, dtype: DType, saturate: int = 1, round_mode: RoundMode = "
         x = Parse.of(x, dtype=np.dtype(np.int64 if dtype.kind in "iu" else np.float64))
     is_index = dtype.kind == "i" and dtype.itemsize >= 4
     if is_index and is_float(x.dtype) and not x.is_constant and (ratios := read_ratios(x)) is not None:
-        return size_tensor(np.frompyfunc(lambda ratio: ratio.truncated(), 1, 1)(ratios), dtype)
+        return size_tensor(map_objects(Ratio.truncated, ratios), dtype)
     if dtype.name == "float8_e8m0fnu":
         return _bits_as(_exponents(cast(x, np.float32), saturate, round_mode), dtype)
     if dtype.name.startswith("float8") and saturate:
+        import ml_dtypes
+
         largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = clip(x if x.dtype == np.float64 else cast(x, np.float32), -largest, largest)
     if is_float(x.dtype) and dtype.name in ("int2", "uint2", "int4", "uint4"):

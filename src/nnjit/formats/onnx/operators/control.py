@@ -19,10 +19,20 @@ from nnjit.formats.model import Item
 from nnjit.formats.onnx.operators.arguments import number, scalar, size
 from nnjit.formats.onnx.registry import Ints, onnx_op
 from nnjit.formats.onnx.subgraph import Subgraph
-from nnjit.graph import Array, Assumptions, NeedsInputs, Sizes, Value, constant, is_setting, size_tensor
-from nnjit.graph.op import example_contents, known_sizes
+from nnjit.graph import (
+    Array,
+    Assumptions,
+    NeedsInputs,
+    Sizes,
+    Value,
+    constant,
+    example_contents,
+    is_setting,
+    known_sizes,
+    size_tensor,
+)
 from nnjit.ops.custom import Custom
-from nnjit.ops.movement import Iota, flip, full, move_axis, narrow, squeeze, stack
+from nnjit.ops.movement import Iota, flip, full, move_axis, select, stack
 from nnjit.ops.scan import scan, settled
 
 _Step = Callable[[Subgraph, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
@@ -92,7 +102,7 @@ def scan_axes(
     def run(graphs: Sequence[Subgraph], inputs: Sequence[Value]) -> Sequence[Value]:
         states, rows = list(inputs[:count]), []
         for index in range(int(inputs[count].shape[0])):
-            states, items = step(graphs[0], states, [_item(x, index) for x in inputs[count:]])
+            states, items = step(graphs[0], states, [select(x, 0, index) for x in inputs[count:]])
             rows.append(items)
         return [*states, *_stacked(body, rows, count)]
 
@@ -119,7 +129,7 @@ def scan_batches(
     limits.NODES.check(batch := int(inputs[0].shape[0]), "its batch")
     rows = [
         scan_axes(
-            *(_item(x, i) for x in inputs),
+            *(select(x, 0, i) for x in inputs),
             body=body,
             num_scan_inputs=num_scan_inputs,
             scan_input_directions=directions,
@@ -216,10 +226,6 @@ def _has_sequences(graph: Subgraph) -> bool:
 
 def _is_true(condition: Value) -> bool:
     return condition.is_constant and bool(scalar(condition).array)
-
-
-def _item(x: Value, index: int) -> Value:
-    return squeeze(narrow(x, 0, index, 1), 0)
 
 
 def _directed(x: Value, backwards: int) -> Value:

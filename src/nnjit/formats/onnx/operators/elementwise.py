@@ -9,10 +9,10 @@ from typing import Literal
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.formats.onnx.operators.arguments import scalar, widened
+from nnjit.formats.onnx.operators.arguments import scalar
 from nnjit.formats.onnx.registry import onnx_op
 from nnjit.graph import Value, is_float
-from nnjit.ops.elementwise import Map, apply, cast, clip, where
+from nnjit.ops.elementwise import Map, apply, cast, clip, where, widened
 from nnjit.ops.reduction import Reduce, Softmax
 
 _UNARY = {

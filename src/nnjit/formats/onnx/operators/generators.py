@@ -8,15 +8,15 @@ from typing import Literal
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.formats.onnx.operators.arguments import number, scalar, size, sizes, widened
+from nnjit.formats.onnx.operators.arguments import number, scalar, size, sizes
 from nnjit.formats.onnx.operators.ratios import read_ratios
 from nnjit.formats.onnx.registry import Floats, Ints, onnx_op
 from nnjit.formats.onnx.tensors import element_type
 from nnjit.graph import Array, Dim, DType, Shape, Value, ceil_div, constant, is_float
-from nnjit.ops.elementwise import apply, cast, clip, where
+from nnjit.ops.elementwise import apply, cast, clip, where, widened
+from nnjit.ops.indexing import positions
 from nnjit.ops.movement import Iota, full, unsqueeze
 from nnjit.ops.random import Random
-from nnjit.ops.scatter import positions
 from nnjit.ops.selection import arg_extreme
 
 

@@ -12,13 +12,13 @@ from nnjit.formats.onnx.registry import onnx_op
 from nnjit.graph import Value, constant, equal, is_float, normalize_axis, product
 from nnjit.ops import indexing, scatter, selection
 from nnjit.ops.elementwise import apply, cast, where
+from nnjit.ops.indexing import positions
 from nnjit.ops.movement import broadcast, concat, full, move_axis, reshape, split, unsqueeze
-from nnjit.ops.scatter import Combination, positions
+from nnjit.ops.scatter import Combination
 
 
 @onnx_op("Gather")
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    require(indices.dtype.kind in "iu", f"indices must be integers, got {indices}")
     return indexing.gather(x, indices, axis)
 
 

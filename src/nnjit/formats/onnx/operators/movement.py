@@ -81,14 +81,7 @@ def expand(x: Value, shape: Value) -> Value:
 
 @onnx_op("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    counts = sizes(repeats)
-    require(len(counts) == x.rank, f"cannot repeat {x.type} by {list(counts)}")
-    pairs = list(zip(counts, x.shape, strict=True))
-    spaced = reshape(x, [n for count, size in pairs for n in ((size,) if count == 1 else (1, size))])
-    copies = broadcast(
-        spaced, [n for count, size in pairs for n in ((size,) if count == 1 else (count, size))]
-    )
-    return reshape(copies, [count * size for count, size in pairs])
+    return movement.tile(x, sizes(repeats))
 
 
 @onnx_op("Concat")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Literal
 
 from nnjit.errors import UnsupportedError, require
-from nnjit.formats.onnx.operators.arguments import along, plus, widened
+from nnjit.formats.onnx.operators.arguments import along, plus
 from nnjit.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.graph import Value, equal, normalize_axis, product
-from nnjit.ops.elementwise import apply, cast, where
+from nnjit.ops.elementwise import apply, cast, where, widened
 from nnjit.ops.movement import reshape
 from nnjit.ops.reduction import normalize, reduce
 from nnjit.ops.windows import Pool, Window

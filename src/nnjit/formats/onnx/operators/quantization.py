@@ -5,21 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
 from nnjit.errors import require
-from nnjit.formats.onnx.operators.arguments import plus, widened
+from nnjit.formats.onnx.operators.arguments import plus
 from nnjit.formats.onnx.operators.casts import convert
 from nnjit.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.formats.onnx.tensors import element_type
-from nnjit.graph import Dim, Value, constant, equal, is_float, normalize_axis
-from nnjit.ops.elementwise import apply, cast, clip, where
+from nnjit.graph import Dim, Value, ceil_div, constant, equal, is_float, normalize_axis
+from nnjit.ops.elementwise import apply, cast, clip, where, widened
 from nnjit.ops.indexing import gather
 from nnjit.ops.movement import Iota, narrow, reshape, transpose, unsqueeze
 from nnjit.ops.products import matmul
 from nnjit.ops.quantization import Dequantize, Quantize
 from nnjit.ops.reduction import reduce
+
+_UINT4 = 21
 
 
 @onnx_op("QuantizeLinear", typed_by=None)
@@ -38,10 +39,8 @@ def quantize(
     def build(x: Value, scale: Value, zero: Value) -> Value:
         if not is_float(zero.dtype):
             return Quantize.of(x, scale, zero)
-        steps = x / scale
-        shifted = where(
-            apply("eq", cast(zero, x.dtype), 0), steps, steps + cast(zero, x.dtype)
-        )  # Keeps -0.0.
+        steps, offset = x / scale, cast(zero, x.dtype)
+        shifted = where(apply("eq", offset, 0), steps, steps + offset)  # Adding 0 would turn -0.0 into 0.
         return convert(shifted, zero.dtype, saturate)
 
     dtype = element_type(precision) if precision else scale.dtype
@@ -99,7 +98,7 @@ def matmul_narrow_weights(
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
     require(block_size > 0 and N > 0, f"cannot split {K} by {N} weights into blocks of {block_size}")
-    blocks = -(-K // block_size)
+    blocks = ceil_div(K, block_size)
     codes = _unpacked(reshape(packed, (N, blocks, -1)), bits, block_size)
     scales = reshape(scales, (N, blocks, 1))
     if zero_points and is_float(zero_points.dtype):
@@ -109,9 +108,8 @@ def matmul_narrow_weights(
         weights = Dequantize.of(codes, scales, unsqueeze(zeros, -1))
     else:
         weights = Dequantize.of(codes, scales, constant(2 ** (bits - 1), codes.dtype))
-    return plus(
-        matmul(a, transpose(narrow(reshape(weights, (N, blocks * block_size)), 1, 0, K), (1, 0))), bias
-    )
+    rows = narrow(reshape(weights, (N, blocks * block_size)), 1, 0, K)
+    return plus(matmul(a, transpose(rows, (1, 0))), bias)
 
 
 @onnx_op("GatherBlockQuantized", domain=MICROSOFT)
@@ -143,7 +141,7 @@ def _unpacked(packed: Value, bits: int, count: Dim) -> Value:
         return narrow(packed, -1, 0, count)
     fields = apply("shr", unsqueeze(packed, -1), np.arange(0, 8, bits)) & (2**bits - 1)
     codes = narrow(reshape(fields, (*packed.shape[:-1], packed.shape[-1] * (8 // bits))), -1, 0, count)
-    return cast(codes, ml_dtypes.uint4) if codes.is_constant else codes
+    return cast(codes, element_type(_UINT4)) if codes.is_constant else codes
 
 
 def _with_parameters(

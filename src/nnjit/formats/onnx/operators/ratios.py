@@ -12,9 +12,9 @@ from math import isfinite
 
 import numpy as np
 
-from nnjit.graph import Array, Dim, Sizes, Value, ceil_div
-from nnjit.graph.op import known_sizes
+from nnjit.graph import Array, Dim, Sizes, Value, ceil_div, known_sizes
 from nnjit.ops.elementwise import Map
+from nnjit.ops.functions import map_objects
 
 _LARGEST_TENSOR = 16
 _LONGEST_CHAIN = 8
@@ -62,7 +62,7 @@ def read_ratios(x: Value, budget: int = _LONGEST_CHAIN) -> Array | None:
 
 
 def _each(function: Callable[..., Ratio | None], *arrays: Array) -> Array | None:
-    results = np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+    results = map_objects(function, *arrays)
     return None if any(result is None for result in results.flat) else results
 
 

@@ -13,7 +13,7 @@ from nnjit.formats.onnx.registry import MICROSOFT, Floats, onnx_op
 from nnjit.graph import Value, equal, same_shape
 from nnjit.ops import recurrent
 from nnjit.ops.elementwise import clip
-from nnjit.ops.movement import concat, full, move_axis, narrow, split, squeeze, stack, transpose
+from nnjit.ops.movement import concat, full, move_axis, select, split, stack, transpose
 from nnjit.ops.recurrent import Activation, Layer, LstmCell
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -130,7 +130,7 @@ def lstm(
             _clipped(gate, clip), _clipped(cell, clip), output, "forget" if input_forget else None
         )
         if peepholes:
-            by_input, by_output, by_forget = split(_item(peepholes, part.index), 0, [r.shape[-1]] * 3)
+            by_input, by_output, by_forget = split(select(peepholes, 0, part.index), 0, [r.shape[-1]] * 3)
             kind = replace(kind, peepholes={"input": by_input, "output": by_output, "forget": by_forget})
         layer = part.merged
         layer = replace(layer, input=reordered(layer.input), recurrent=reordered(layer.recurrent))
@@ -163,7 +163,8 @@ def dynamically_quantized_lstm(
 
     def real(weights: Value, scale: Value, zero: Value) -> Value:
         parts = [
-            dequantize(*(_item(y, i) for y in (weights, scale, zero)), axis=1) for i in range(int(w.shape[0]))
+            dequantize(*(select(y, 0, i) for y in (weights, scale, zero)), axis=1)
+            for i in range(int(w.shape[0]))
         ]
         return transpose(stack(parts, 0), (0, 2, 1))
 
@@ -198,17 +199,13 @@ def _each_direction(
         require(same_shape(state.shape, shape), f"needs a state of {list(shape)}, got {state.type}")
     results = []
     for index in range(count):
-        first, second = split(_item(bias, index), 0, [r.shape[1]] * 2) if bias else (None, None)
-        inner, outer = (transpose(_item(weights, index), (1, 0)) for weights in (w, r))
+        first, second = split(select(bias, 0, index), 0, [r.shape[1]] * 2) if bias else (None, None)
+        inner, outer = (transpose(select(weights, 0, index), (1, 0)) for weights in (w, r))
         layer = Layer(inner, outer, first, direction == "reverse" or index == 1, lengths)
-        results.append(run(_Pass(index, x, layer, second, [_item(state, index) for state in initial])))
+        results.append(run(_Pass(index, x, layer, second, [select(state, 0, index) for state in initial])))
     outputs, *last = zip(*results, strict=True)
     y = stack(outputs, 1)
     return move_axis(y, 2, 0) if batch_first else y, *(stack(state, int(bool(batch_first))) for state in last)
-
-
-def _item(x: Value, index: int) -> Value:
-    return squeeze(narrow(x, 0, index, 1), 0)
 
 
 def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:

@@ -17,12 +17,11 @@ from nnjit.formats.onnx.operators.windows import channels_first, channels_last, 
 from nnjit.formats.onnx.registry import Floats, Ints, onnx_op
 from nnjit.graph import Dim, Value, constant, equal, is_float, normalize_axis, product, read_constant
 from nnjit.ops.elementwise import apply, cast, clip, where
-from nnjit.ops.indexing import gather
-from nnjit.ops.movement import narrow, reshape, split, squeeze, unsqueeze
+from nnjit.ops.indexing import gather, positions
+from nnjit.ops.movement import reshape, select, split, unsqueeze
 from nnjit.ops.products import MatMul
 from nnjit.ops.regions import RoiAlign
 from nnjit.ops.resize import Coordinates, Extent, Mode, Rounding, Sampling, filter_weights, resize
-from nnjit.ops.scatter import positions
 
 _Padding = Literal["zeros", "border", "reflection"]
 
@@ -122,7 +121,7 @@ def grid_sample(
     image = x if is_float(x.dtype) else cast(x, np.float32)
     places = []
     for axis, size in enumerate(x.shape[2:]):
-        unit = cast(squeeze(narrow(grid, -1, x.rank - 3 - axis, 1), -1), image.dtype) + 1
+        unit = cast(select(grid, -1, x.rank - 3 - axis), image.dtype) + 1
         place = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
         if mode.endswith("cubic") or padding_mode == "zeros":
             places.append(place)
@@ -199,6 +198,7 @@ def unaligned_roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
+    """Before opset 16, boxes are not moved by half a pixel."""
     op = RoiAlign((output_height, output_width), spatial_scale, sampling_ratio, False, mode == "max")
     return channels_first(*op.apply(channels_last(x), regions, images))
 

@@ -11,9 +11,8 @@ from nnjit.formats.onnx.tensors import element_type
 from nnjit.graph import Value, normalize_axis
 from nnjit.ops.elementwise import apply, cast, clip, where
 from nnjit.ops.fourier import Fourier
-from nnjit.ops.indexing import gather
+from nnjit.ops.indexing import gather, positions
 from nnjit.ops.movement import Iota, narrow, unsqueeze
-from nnjit.ops.scatter import positions
 
 
 @onnx_op("DFT", since=20)

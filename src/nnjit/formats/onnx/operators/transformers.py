@@ -21,16 +21,16 @@ from nnjit.formats.onnx.operators.attention import (
     total_mask,
 )
 from nnjit.formats.onnx.operators.normalization import layer_normalization
+from nnjit.formats.onnx.operators.qlinear import scaled_integer_matmul
 from nnjit.formats.onnx.operators.quantization import dequantize
-from nnjit.formats.onnx.operators.quantized import scaled_integer_matmul
 from nnjit.formats.onnx.registry import MICROSOFT, Ints, onnx_op
 from nnjit.graph import Dim, Value, equal
 from nnjit.ops.elementwise import apply, cast, clip, where
-from nnjit.ops.indexing import gather
+from nnjit.ops.indexing import gather, positions
 from nnjit.ops.movement import Iota, full, move_axis, narrow, pad, reshape, split, squeeze, stack, unsqueeze
 from nnjit.ops.products import matmul
 from nnjit.ops.reduction import reduce
-from nnjit.ops.scatter import gather_nd, positions
+from nnjit.ops.scatter import gather_nd
 
 _LOWEST = float(np.finfo(np.float32).min)
 

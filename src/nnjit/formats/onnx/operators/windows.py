@@ -14,10 +14,10 @@ from nnjit.formats.onnx.registry import MICROSOFT, Floats, Ints, onnx_op
 from nnjit.graph import Dim, Shape, Value, product, same_shape
 from nnjit.ops import windows
 from nnjit.ops.elementwise import apply
-from nnjit.ops.indexing import gather
+from nnjit.ops.indexing import gather, positions
 from nnjit.ops.movement import Iota, broadcast, full, move_axis, pad, reshape, transpose
 from nnjit.ops.reduction import reduce
-from nnjit.ops.scatter import gather_elements, positions, scatter
+from nnjit.ops.scatter import gather_elements, scatter
 from nnjit.ops.selection import arg_extreme
 from nnjit.ops.windows import Conv, Pool, Window
 

@@ -7,7 +7,7 @@ or is interpreted in each run if its shapes change.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,10 +26,10 @@ from nnjit.graph import (
     Sizes,
     Value,
     constant,
+    example_contents,
     read_constant,
     same_shape,
 )
-from nnjit.graph.op import example_contents
 from nnjit.ops.custom import Custom
 from nnjit.ops.loop import While
 from nnjit.ops.movement import Iota, reshape
@@ -133,21 +133,18 @@ class _Loop:
         return {i: states[i] for i in kept} | dict(zip(moving, results, strict=True))
 
     def interpreted(self, states: Sequence[Value]) -> Sequence[Value]:
-        def evaluate(part: int, arrays: list[Array]) -> list[Array]:
-            """The condition (0) or the body (1), built anew from constants."""
-            loop, values = (
-                replace(self, emitter=replace(self.emitter, tally=Tally())),
-                [*map(constant, arrays)],
-            )
+        def evaluate(part: Callable[[_Loop, list[Value]], list[Value]], arrays: list[Array]) -> list[Array]:
+            """Built anew from constants, so that all of it folds. None of it counts as the model's nodes."""
+            loop = replace(self, emitter=replace(self.emitter, tally=Tally()))
             with Assumptions().active():
-                return example_contents(loop._step(values) if part else [loop._proceeds(values)])
+                return example_contents(part(loop, [*map(constant, arrays)]))
 
         def run(arrays: list[Array], attributes: object) -> list[Array]:
             trips = 0
-            while evaluate(0, arrays)[0]:
+            while evaluate(lambda loop, values: [loop._proceeds(values)], arrays)[0]:
                 limits.TRIPS.check(trips := trips + 1, "the loop")
                 deadline.check()
-                arrays = evaluate(1, arrays)
+                arrays = evaluate(_Loop._step, arrays)
             return arrays
 
         return Custom("WHILE", run, count=len(states), is_loop=True).apply(*states)

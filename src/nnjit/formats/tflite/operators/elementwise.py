@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import reduce
 
 import numpy as np
@@ -12,6 +11,7 @@ from nnjit.formats.tflite.emitter import Call
 from nnjit.formats.tflite.quantization import dequantize
 from nnjit.formats.tflite.registry import Domain, builtin, custom
 from nnjit.graph import Value, is_float
+from nnjit.ops import activations
 from nnjit.ops.elementwise import apply, cast, clip, where
 from nnjit.ops.movement import reshape
 
@@ -107,31 +107,27 @@ def erf(x: Value) -> Value:
 
 @builtin("ELU")
 def elu(x: Value) -> Value:
-    return where(x < 0, apply("exp", x) - 1, x)
+    return activations.elu(x)
 
 
 @builtin("GELU")
 def gelu(x: Value, *, approximate: bool) -> Value:
-    if approximate:
-        return 0.5 * x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return apply("gelu", x)
+    return activations.gelu(x, by_tanh=approximate)
 
 
 @builtin("HARD_SWISH")
 def hard_swish(x: Value) -> Value:
-    require(is_float(x.dtype), f"needs real numbers, got {x}")
-    return x * clip(x * (1 / 6) + 0.5, 0, 1)
+    return activations.hard_swish(x)
 
 
 @builtin("LEAKY_RELU")
 def leaky_relu(x: Value, *, alpha: float) -> Value:
-    require(is_float(x.dtype), f"needs real numbers, got {x}")
-    return where(x < 0, x * alpha, x)
+    return activations.leaky_relu(x, alpha)
 
 
 @builtin("PRELU")
 def prelu(x: Value, alpha: Value) -> Value:
-    return where(x < 0, x * alpha, x)
+    return activations.leaky_relu(x, alpha)
 
 
 @builtin("SELECT", Domain.OUTPUT)

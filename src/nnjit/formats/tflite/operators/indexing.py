@@ -11,11 +11,11 @@ from nnjit.formats.tflite.quantization import parameters
 from nnjit.formats.tflite.registry import Domain, builtin, custom
 from nnjit.graph import Value, equal, is_float, normalize_axis, product, same_shape
 from nnjit.ops.elementwise import apply, cast, clip, where
-from nnjit.ops.indexing import Gather, gather
+from nnjit.ops.indexing import Gather, gather, positions
 from nnjit.ops.movement import Iota, full, move_axis, narrow, reshape, transpose, unsqueeze
 from nnjit.ops.quantization import Dequantize
 from nnjit.ops.reduction import reduce
-from nnjit.ops.scatter import gather_nd, positions, scatter_nd
+from nnjit.ops.scatter import gather_nd, scatter_nd
 from nnjit.ops.selection import NonZero, arg_extreme, top_k
 
 

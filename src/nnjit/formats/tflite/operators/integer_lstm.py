@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from nnjit.errors import require
+from nnjit.errors import ModelError, require
 from nnjit.formats.model import Quantization
 from nnjit.formats.tflite.emitter import Call
 from nnjit.formats.tflite.fixed_point import LOWEST, ONE, sigmoid_table, tanh_table
@@ -18,11 +18,11 @@ from nnjit.formats.tflite.operators import lstm_slots as slots
 from nnjit.formats.tflite.quantization import dequantize
 from nnjit.formats.tflite.tensors import Tensor
 from nnjit.graph import Array, Value, constant, integer_range
-from nnjit.ops.elementwise import apply, cast, clip
+from nnjit.ops.elementwise import apply, cast, clip, clip_magnitude
 from nnjit.ops.indexing import gather
 from nnjit.ops.movement import concat, move_axis, reshape, split
 from nnjit.ops.products import matmul
-from nnjit.ops.recurrent import GATES, Gate, Layer, recur
+from nnjit.ops.recurrent import GATES, NORM_EPSILON, Gate, Layer, recur
 from nnjit.ops.reduction import normalize
 
 _SUM_STEP, _OPENING_STEP = np.float32(2**-12), np.float32(2**-15)
@@ -99,14 +99,16 @@ class _Cell:
 
         old = cast(memory, np.int32)
         added = _shifted(opening("input", old) * opening("cell", old), 30 - self._memory_bits)
-        new = _limited(_saturated(_shifted(opening("forget", old) * old, 15) + added), self._memory_limit)
+        new = clip_magnitude(
+            _saturated(_shifted(opening("forget", old) * old, 15) + added), self._memory_limit
+        )
         shown = opening("output", new) * _looked_up(tanh_table(15 - self._memory_bits), new)
         return [self._hidden(shown, operands), cast(new, memory.dtype)]
 
     def _normalised(self, total: Value, index: int, operands: Mapping[int, Value]) -> Value:
         """The normalised number has 10 fractional bits until it has its weight and bias."""
         weight, bias = (cast(operands[slot + index], np.int64) for slot in (slots.NORM_SCALES, slots.BIASES))
-        unit = cast(apply("round", normalize(cast(total, np.float32), [-1], 1e-8) * 1024), np.int64)
+        unit = cast(apply("round", normalize(cast(total, np.float32), [-1], NORM_EPSILON) * 1024), np.int64)
         scale = self._scale(slots.NORM_SCALES + index) / _SUM_STEP
         return _saturated(_rescaled(_shifted(unit * weight + bias, 10), scale))
 
@@ -119,7 +121,7 @@ class _Cell:
         matrix = self._weights(slots.PROJECTION, operands[slots.PROJECTION])
         total = _product(narrow, _quantization(inner), matrix, operands.get(slots.PROJECTION_BIAS))
         hidden = _requantized(total, self._scale(slots.PROJECTION) * _scale(inner), state)
-        return _limited(hidden, min(self._projection_limit, integer_range(state.dtype)[1]))
+        return clip_magnitude(hidden, min(self._projection_limit, integer_range(state.dtype)[1]))
 
     def _sum_step(self, index: int) -> np.float32:
         return _scale(self._intermediate(index)) if self.is_normalised else _SUM_STEP
@@ -131,7 +133,6 @@ class _Cell:
         return tensors[index]
 
     def _stored(self, slot: int) -> Value:
-        require(self._node.inputs[slot] is not None, f"input {slot} is missing")
         return self._node.values[self._node.tensor(slot)]
 
     def _weights(self, slot: int, stored: Value) -> Value:
@@ -143,8 +144,8 @@ class _Cell:
 
 def _quantization(tensor: Tensor) -> Quantization:
     found = tensor.quantization
-    require(found and found.axis is None and found.scale > 0, f"tensor {tensor.name!r} needs one scale")
-    assert found is not None
+    if found is None or found.axis is not None or found.scale <= 0:
+        raise ModelError(f"tensor {tensor.name!r} needs one scale")
     return found
 
 
@@ -189,7 +190,3 @@ def _looked_up(table: Array, x: Value) -> Value:
 
 def _saturated(x: Value) -> Value:
     return clip(x, LOWEST, ONE)
-
-
-def _limited(x: Value, limit: int) -> Value:
-    return clip(x, -limit, limit) if limit > 0 else x

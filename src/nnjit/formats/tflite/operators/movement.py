@@ -114,12 +114,7 @@ def broadcast_to(x: Value, shape: Value) -> Value:
 
 @builtin("TILE", Domain.STORED)
 def tile(x: Value, multiples: Value) -> Value:
-    for axis, count in enumerate(sizes(multiples, x.rank)):
-        if count != 1:
-            before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-            copies = broadcast(unsqueeze(x, axis), (*before, count, size, *after))
-            x = reshape(copies, (*before, count * size, *after))
-    return x
+    return movement.tile(x, sizes(multiples, x.rank))
 
 
 @builtin("CONCATENATION", Domain.OUTPUT)

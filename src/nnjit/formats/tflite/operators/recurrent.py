@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from nnjit.errors import require
+from nnjit.errors import ModelError, require
 from nnjit.formats.tflite.emitter import Call, activate
 from nnjit.formats.tflite.operators import lstm_slots as slots
 from nnjit.formats.tflite.operators.integer_lstm import integer_lstm
@@ -36,17 +36,8 @@ def sequence_rnn(
 def rnn_step(
     x: Value, w: Value, recurrent: Value, bias: Value, state: Value, *, cell_activation: str, node: Call
 ) -> Value:
-    outputs = sequence_rnn(
-        unsqueeze(x, 0),
-        w,
-        recurrent,
-        bias,
-        state,
-        time_major=True,
-        cell_activation=cell_activation,
-        node=node,
-    )
-    return squeeze(outputs, 0)
+    inputs = unsqueeze(x, 0), w, recurrent, bias, state
+    return squeeze(sequence_rnn(*inputs, time_major=True, cell_activation=cell_activation, node=node), 0)
 
 
 @builtin("LSTM", kernel_type=(0,))
@@ -126,6 +117,6 @@ def _lstm(
 
 def _required(inputs: Sequence[Value | None], slot: int) -> Value:
     x = inputs[slot] if slot < len(inputs) else None
-    require(x is not None, f"input {slot} is missing")
-    assert x is not None
+    if x is None:
+        raise ModelError(f"input {slot} is missing")
     return x

@@ -10,7 +10,7 @@ from nnjit.errors import require
 from nnjit.formats.onnx.operators import activations, products, windows
 from nnjit.formats.onnx.operators.arguments import plus
 from nnjit.formats.onnx.operators.quantization import dequantize, dynamic_quantize, per_axis, quantize
-from nnjit.formats.onnx.operators.reduction import over_trailing_axes
+from nnjit.formats.onnx.operators.reductions import over_trailing_axes
 from nnjit.formats.onnx.operators.windows import AutoPad
 from nnjit.formats.onnx.registry import MICROSOFT, Ints, onnx_op
 from nnjit.graph import Value, constant

@@ -15,9 +15,9 @@ from nnjit.graph import Value, is_float
 from nnjit.ops import reduction
 from nnjit.ops.cumulative import accumulate
 from nnjit.ops.elementwise import apply, cast, where
+from nnjit.ops.indexing import positions
 from nnjit.ops.movement import reshape, squeeze
 from nnjit.ops.reduction import reduce
-from nnjit.ops.scatter import positions
 from nnjit.ops.selection import arg_extreme
 
 

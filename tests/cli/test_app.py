@@ -1,14 +1,17 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import onnx
 import pytest
+import typer
 
 import nnjit
+from nnjit.cli.app import _build_app
 from nnjit.cli.commands import COMMANDS
 from tests.sample_models import onnx_model
 
@@ -61,6 +64,20 @@ def test_names_from_a_model_stay_text(cli, arguments):
     assert r"[bold]\x1b[2J:smile:\n\u202e[/x]" in result.out
     assert "\x1b" not in result.out
     assert json.dumps(name) in cli(*arguments, "names.onnx", "--json").out
+
+
+@pytest.mark.parametrize(
+    "arguments", [["run"], ["verify"], ["inspect"], ["compile"], ["bench", "--seconds=0"]], ids=" ".join
+)
+def test_json_has_a_version(cli, onnx_classifier, arguments):
+    assert cli(*arguments, onnx_classifier, "--json").json["format_version"] == 1
+
+
+def test_the_manual_names_every_option():
+    page = (Path(__file__).parents[2] / "docs/command-line.md").read_text(encoding="utf-8")
+    commands = typer.main.get_command(_build_app()).commands.values()
+    options = {name for command in commands for p in command.params for name in p.opts if name[0] == "-"}
+    assert "--threads" in options and options <= set(re.findall(r"--?\w+", page))
 
 
 def test_a_path_with_spaces_and_another_script(cli, onnx_classifier):

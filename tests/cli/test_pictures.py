@@ -91,6 +91,11 @@ def test_refusals(read, tmp_path):
     for shape in [(1, 640), (1, 16, 16, 16), None]:
         with pytest.raises(InputError, match="is a picture, but input 'x'"):
             read(PIXELS, shape)
+    with pytest.raises(InputError, match="has the type bool"):
+        read(PIXELS, dtype="bool", scale=Scale.unit)
+    for dtype in (np.float32, np.int32):
+        with pytest.raises(InputError, match="no fixed range"):
+            read(GREY.astype(dtype), saving={"format": "TIFF"})
     with pytest.raises(InputError, match="one per channel"):
         read(GREY, (6, 8), scale=Scale.imagenet)
     (tmp_path / "cut.png").write_bytes((tmp_path / "p.png").read_bytes()[:50])

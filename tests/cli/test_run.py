@@ -66,6 +66,9 @@ def test_says_when_only_some_inputs_are_random(cli, subtract):
         (["--shape=c=3"], "no input 'c'"),
         (["--shape=1,2"], "fits no input"),
         (["--shape=a=-1"], "needs sizes"),
+        (["--shape=" + "9" * 20], "nnjit's limit"),
+        (["a=1", "b=1", "--shape=" + "9" * 20], "nnjit's limit"),
+        (["a=a.npz"], "without a name"),
         (["cut.npy", "a.npy"], "cannot read cut.npy"),
         (["cut.npz"], "cannot read cut.npz"),
         (["objects.npy", "a.npy"], "cannot read objects.npy"),
@@ -112,6 +115,13 @@ def test_saves_outputs_and_inner_tensors(cli, onnx_classifier, rng):
     assert "Save to .npz" in cli("run", onnx_classifier, *both, "--save=all.npy").error
 
 
+@pytest.mark.parametrize(("type", "number"), [("bfloat16", 16), ("float8e5m2", 19), ("int4", 22)])
+def test_saves_types_that_numpy_lacks_in_wider_ones(cli, type, number):
+    model = save_onnx("cast.onnx", f"g (float[1] x) => ({type}[1] y) {{ y = Cast<to={number}>(x) }}")
+    assert cli("run", model, "x=-3", "--save=y.npy").status == 0
+    assert np.load("y.npy").tolist() == [-3]
+
+
 def test_nan_is_null_in_json(cli, subtract):
     assert values(cli("run", subtract, "a=nan", "b=1", "--json")) == [None]
 
@@ -130,7 +140,9 @@ def test_label_files_as_editors_write_them(cli, scores, encoding, end):
 @pytest.mark.parametrize("labels", [LABELS[1:], ["nothing", *LABELS]], ids=["in the model", "in the file"])
 def test_a_background_class_on_one_side_only(cli, scores, labels):
     Path("labels.txt").write_text("\n".join(labels), encoding="utf-8")
-    (ranking,) = cli(*scores, "--labels=labels.txt", "--json").json["outputs"]["y"]["top"]
+    result = cli(*scores, "--labels=labels.txt", "--json")
+    assert f"note: {len(labels)} labels for 4 classes" in result.err
+    (ranking,) = result.json["outputs"]["y"]["top"]
     assert [entry["label"] for entry in ranking[:2]] == ["één", "three"]
 
 

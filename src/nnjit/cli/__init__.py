@@ -1,4 +1,8 @@
-"""The command line: one module for each command, and a few that read inputs and print results."""
+"""The command line.
+
+`app` joins the modules of `commands`. `loading` and `feeding` are the options that they share, and `output`
+prints. The rest read pictures, rank classes, draw steps and report on quantisation.
+"""
 
 
 def main() -> None:

@@ -31,9 +31,8 @@ def execute(arguments: Sequence[str]) -> int:
         except MemoryError as error:
             complain("error", f"out of memory. {error}")
         except OSError as error:
-            complain(
-                "error", f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)
-            )
+            message = f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)
+            complain("error", message)
         except Exception as error:
             # Usage errors come from click or from typer's own copy of it, depending on typer's version.
             if not hasattr(error, "format_message"):
@@ -80,9 +79,7 @@ def _with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def regrouped(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(
-                **{field.name: values.pop(field.name) for field in dataclasses.fields(group)}
-            )
+            values[name] = group(**{each.name: values.pop(each.name) for each in dataclasses.fields(group)})
         command(**values)
 
     regrouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from nnjit import Network
-from nnjit.cli.output import abridge
+from nnjit.cli.output import abridge, escape_controls
 from nnjit.measure.steps import StepTime
 from nnjit.runtime.watching.debugging import in_dependency_order
 
@@ -45,6 +45,6 @@ def _edges(network: Network, steps: Sequence[StepTime]) -> Iterator[tuple[str, s
 
 def _quote(*lines: str) -> str:
     """Graphviz reads backslashes and HTML entities even inside quotes."""
-    texts = (line if line.isprintable() else ascii(line)[1:-1] for line in lines if line)
+    texts = (escape_controls(line) for line in lines if line)
     escaped = (text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for text in texts)
     return '"' + "\\n".join(escaped) + '"'

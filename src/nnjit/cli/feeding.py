@@ -91,10 +91,11 @@ class Feeding:
         if _starts_with(path, _NPY):
             with _reading(path):
                 return np.asarray(np.load(path))
-        options = PictureOptions(
-            self.scale, _numbers("--mean", self.mean), _numbers("--std", self.std), self.bgr
-        )
-        return read_picture(path, info, shape, options)
+        if _starts_with(path, _NPZ):
+            raise InputError(f"{path} is an archive, which names its own arrays. Give it without a name")
+        mean, std = _numbers("--mean", self.mean), _numbers("--std", self.std)
+        options = PictureOptions(self.scale, mean, std, self.bgr)
+        return read_picture(path, info, shape and sample_shape(info, shape), options)
 
 
 def _starts_with(path: Path, magic: bytes) -> bool:
@@ -125,7 +126,7 @@ def _parse_number(text: str) -> float | None:
 
 
 def _fill(info: TensorInfo, shape: tuple[int, ...] | None, number: float) -> Array:
-    shape = sample_shape(info) if shape is None else shape
+    shape = sample_shape(info, shape)
     with suppress(OverflowError, ValueError):
         value = np.array(number, info.dtype)
         if info.dtype.kind not in "biu" or value == number:

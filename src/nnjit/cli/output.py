@@ -14,12 +14,18 @@ from nnjit.plan.progress import reporting_to
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
+_FORMAT_VERSION = 1
+"""Of every command's JSON. It rises when a key goes or changes its meaning, not when one is added."""
+
+
+def escape_controls(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
 
 def printable(text: object) -> str:
     """`text` with control characters, and those that the terminal's encoding lacks, as Python escapes."""
-    shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
     encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return escape_controls(str(text)).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(line: str = "") -> None:
@@ -31,9 +37,9 @@ def complain(kind: str, message: str) -> None:
     print(f"{kind}: {printable(line)}", file=sys.stderr)
 
 
-def print_json(result: object) -> None:
+def print_json(result: dict[str, Any]) -> None:
     """Strict JSON, in which NaN and the infinities are `null`."""
-    print(json.dumps(_plain(result), indent=2, default=str))
+    print(json.dumps(_plain({"format_version": _FORMAT_VERSION} | result), indent=2, default=str))
 
 
 def _plain(item: Any) -> Any:

@@ -52,6 +52,8 @@ def read_picture(
     from PIL.Image import Resampling
 
     image = _open_upright(path)
+    if not (is_float(info.dtype) or info.dtype.kind in "iu"):
+        raise InputError(f"{path} is a picture, but input {info.name!r} has the type {info.dtype}")
     declared = shape or info.shape or ()
     axes = _name_axes(declared)
     if axes is None:
@@ -85,11 +87,14 @@ def _open_upright(path: Path) -> Image:
 
     try:
         with Image.open(path) as file:
-            return ImageOps.exif_transpose(file)
+            image = ImageOps.exif_transpose(file)
     except UnidentifiedImageError:
         raise InputError(f"{path} is neither a picture nor a .npy or .npz file") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the picture {path}: {error}") from None
+    if file.mode == "F" or (file.mode == "I" and file.format == "TIFF"):
+        raise InputError(f"{path} has float or signed pixels, with no fixed range. Give them as a .npy file")
+    return image
 
 
 def _in_mode(image: Image, mode: str) -> Image:
@@ -107,9 +112,8 @@ def _convert(pixels: Array, info: TensorInfo, options: PictureOptions) -> Array:
     """With no scaling given, floats run from 0 to 1 and an integer type takes the pixels as they are."""
     if not is_float(info.dtype) and not (options.scale or options.mean or options.std):
         return (pixels.astype(np.int16) - (128 if info.dtype == np.int8 else 0)).astype(info.dtype)
-    mean, std = _MEAN_AND_DEVIATION[
-        options.scale or (Scale.raw if options.mean or options.std else Scale.unit)
-    ]
+    scale = options.scale or (Scale.raw if options.mean or options.std else Scale.unit)
+    mean, std = _MEAN_AND_DEVIATION[scale]
     if options.bgr:
         mean, std = mean[::-1], std[::-1]
     mean, std, channels = options.mean or mean, options.std or std, pixels.shape[-1]

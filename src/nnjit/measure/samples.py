@@ -8,12 +8,20 @@ import numpy as np
 
 from nnjit import InputError, TensorInfo
 from nnjit.graph import Array, is_float
+from nnjit.limits import check_tensor
 
 _OPEN_SIZE = 64
 
 
-def sample_shape(info: TensorInfo) -> tuple[int, ...]:
-    """The declared shape. An open axis gets the file's own size, or else 1 if it is the first, or 64."""
+def sample_shape(info: TensorInfo, wanted: Sequence[int] | None = None) -> tuple[int, ...]:
+    """`wanted`, or else the declared shape with its open axes filled in. Refuses one that is too large."""
+    shape = _filled_shape(info) if wanted is None else tuple(wanted)
+    check_tensor(shape, info.dtype.itemsize, f"input {info.name!r}")
+    return shape
+
+
+def _filled_shape(info: TensorInfo) -> tuple[int, ...]:
+    """An open axis gets the file's own size, or else 1 if it is the first, or 64."""
     if info.shape is None or info.kind != "tensor":
         raise InputError(f"cannot make up input {info.name!r}, as the model does not give its shape")
     sizes = (size if size is not None else _OPEN_SIZE if axis else 1 for axis, size in enumerate(info.shape))
@@ -49,7 +57,5 @@ def complete_inputs(
         if info.name in given:
             inputs[info.name] = given[info.name]
         elif not info.optional:
-            inputs[info.name] = sample(
-                info, shapes[info.name] if info.name in shapes else sample_shape(info), rng
-            )
+            inputs[info.name] = sample(info, sample_shape(info, shapes.get(info.name)), rng)
     return {**inputs, **given}

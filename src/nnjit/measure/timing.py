@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from threading import Barrier
+from threading import Barrier, Event
 
 import numpy as np
 
@@ -41,21 +41,25 @@ class Timings:
 
 def time_calls(calls: Sequence[Call], inputs: Arrays, seconds: float) -> Timings:
     """Repeat each of `calls` on a thread of its own, after one run that warms the caches."""
-    repeat = partial(_repeat, inputs=inputs, seconds=seconds, start=Barrier(len(calls)))
+    stop = Event()
+    repeat = partial(_repeat, inputs=inputs, seconds=seconds, start=Barrier(len(calls)), stop=stop)
     with ThreadPoolExecutor(len(calls)) as pool:
         others = pool.map(repeat, calls[1:])
-        each = [repeat(calls[0]), *others]
+        try:
+            each = [repeat(calls[0]), *others]
+        finally:  # After Ctrl-C or an error, the pool must not wait for the others' time to run out.
+            stop.set()
     durations = [duration for timings in each for duration in timings.calls]
     return Timings(durations, len(durations) / sum(timings.throughput for timings in each))
 
 
-def _repeat(call: Call, inputs: Arrays, seconds: float, start: Barrier) -> Timings:
+def _repeat(call: Call, inputs: Arrays, seconds: float, start: Barrier, stop: Event) -> Timings:
     start.wait()
     clock = time.perf_counter
     deadline = clock() + seconds
     call(inputs)
     marks = [clock()]
-    while len(marks) == 1 or marks[-1] < deadline:
+    while len(marks) == 1 or (marks[-1] < deadline and not stop.is_set()):
         call(inputs)
         marks.append(clock())
     return Timings(np.diff(marks).tolist(), marks[-1] - marks[0])

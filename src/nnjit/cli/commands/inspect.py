@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from nnjit import Network, TensorInfo
+from nnjit import TensorInfo
 from nnjit.cli.drawing import draw
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
 from nnjit.cli.output import AsJson, abridge, describe_type, print_json, print_table, progress, say
-from nnjit.cli.quantization import float_leftovers, is_quantized
+from nnjit.cli.quantization import float_leftovers, is_built, is_quantized
 from nnjit.measure.steps import time_steps
 
 
@@ -39,11 +39,10 @@ def inspect(
             if dot:
                 dot.write_text(draw(network, found), encoding="utf-8")
         result["placement"] = list(map(asdict, network.placement))
-        if is_quantized(network) and _is_built(network):
+        if is_quantized(network) and is_built(network):
             with progress("Looking for float arithmetic"):
-                result["in_float"] = [
-                    {"node": n, "reason": why} for n, why in float_leftovers(network, inputs)
-                ]
+                leftovers = float_leftovers(network, inputs)
+            result["in_float"] = [{"node": node, "reason": reason} for node, reason in leftovers]
     if as_json:
         print_json(result)
         return
@@ -60,19 +59,15 @@ def inspect(
         _show_leftovers(result["in_float"])
 
 
-def _is_built(network: Network) -> bool:
-    return bool(network._engine.variants.linked)
-
-
 def _describe(info: TensorInfo) -> dict[str, Any]:
-    quantization = info.quantization and asdict(info.quantization)
-    fields = {
+    return {
+        "name": info.name,
+        "dtype": info.dtype.name,
         "shape": info.shape,
         "dim_names": info.dim_names,
         "kind": info.kind,
-        "quantization": quantization,
+        "quantization": info.quantization and asdict(info.quantization),
     }
-    return {"name": info.name, "dtype": info.dtype.name, **fields}
 
 
 def _show_ends(result: dict[str, Any]) -> None:
@@ -83,12 +78,10 @@ def _show_ends(result: dict[str, Any]) -> None:
         ]
         type = ("sequence of " if info["kind"] == "sequence" else "") + describe_type(info["dtype"], shape)
         if quantization := info["quantization"]:
-            per_tensor = quantization["axis"] is None
-            type += (
-                ", scale {scale:.6g}, zero point {zero_point}"
-                if per_tensor
-                else ", a scale for each of axis {axis}"
-            ).format(**quantization)
+            if quantization["axis"] is None:
+                type += ", scale {scale:.6g}, zero point {zero_point}".format(**quantization)
+            else:
+                type += f", a scale for each of axis {quantization['axis']}"
         return [side, info["name"], type]
 
     print_table(

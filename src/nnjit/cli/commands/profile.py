@@ -12,6 +12,7 @@ from nnjit.cli.loading import Loading
 from nnjit.cli.output import AsJson, abridge, figure, print_json, print_table, progress, say
 from nnjit.measure.steps import profile_steps
 
+_HEADINGS = ">step", "label", ">ms", ">of run", ">GFLOP/s", ">GB/s", "limit", ">of limit", ">lost ms", "nodes"
 _LIMITS = (
     "The limits are {} × one core's: {flops:.0f} GFLOP/s, {integer_ops:.0f} G 8-bit operations/s,"
     " {cache_bandwidth:.0f} GB/s from cache, {memory_bandwidth:.0f} GB/s from memory."
@@ -52,19 +53,7 @@ def profile(
 
 
 def show_profile(result: dict[str, Any], order: Order, top: int | None) -> None:
-    headings = [
-        ">step",
-        "label",
-        ">ms",
-        ">of run",
-        ">GFLOP/s",
-        ">GB/s",
-        "limit",
-        ">of limit",
-        ">lost ms",
-        "nodes",
-    ]
-    print_table(headings, map(_cells, _chosen(result["steps"], order, top)))
+    print_table(_HEADINGS, map(_cells, _chosen(result["steps"], order, top)))
     shares: dict[str, float] = defaultdict(float)
     for step in result["steps"]:
         shares[step["backend"]] += step["share_of_run"]

@@ -1,6 +1,5 @@
 """`nnjit run`"""
 
-import codecs
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,11 +8,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from nnjit import InputError, Quantization
+from nnjit import InputError
+from nnjit.cli.classes import best_classes, class_scores, read_labels
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
 from nnjit.cli.output import AsJson, describe_type, print_json, progress, say
-from nnjit.graph import Array
+from nnjit.graph import Array, is_float
 
 _SHOWN_VALUES, _JSON_VALUES = 8, 1024
 
@@ -32,7 +32,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a model once and show its outputs."""
-    names = _read_labels(labels) if labels else []
+    names = read_labels(labels) if labels else []
     with loading.load() as network:
         inputs = feeding.arrays(network.inputs)
         with progress("Running"):
@@ -42,25 +42,13 @@ def run(
         _save(save, arrays)
     reports = {name: _describe(array) for name, array in arrays.items()}
     if top or labels:
-        for name, scores in _class_scores(arrays, names).items():
-            reports[name]["top"] = _rank(_dequantize(scores, quantizations.get(name)), top or 5, names)
+        for name, scores in class_scores(arrays, names).items():
+            reports[name]["top"] = best_classes(scores, quantizations.get(name), names, top or 5)
     if as_json:
         print_json({"outputs": reports})
     else:
         for name, report in reports.items():
             _show(name, report)
-
-
-def _read_labels(path: Path) -> list[str]:
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        labels = [line.strip() for line in data.decode(encoding).rstrip().splitlines()]
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from None
-    if not labels:
-        raise InputError(f"{path} holds no labels")
-    return labels
 
 
 def _flatten(results: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
@@ -72,8 +60,7 @@ def _flatten(results: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
 
 
 def _save(path: Path, arrays: Mapping[str, Array]) -> None:
-    # Strings are saved as text, which needs no pickle to read back.
-    arrays = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}
+    arrays = {name: _in_numpy_type(array) for name, array in arrays.items()}
     if path.suffix.lower() != ".npy":
         with zipfile.ZipFile(path, "w") as archive:  # `np.savez` would take some names for its own options.
             for name, array in arrays.items():
@@ -86,6 +73,15 @@ def _save(path: Path, arrays: Mapping[str, Array]) -> None:
         raise InputError(f"a .npy file holds one array, but there are {len(arrays)} outputs. Save to .npz")
 
 
+def _in_numpy_type(array: Array) -> Array:
+    """`np.load` would need a pickle for strings, and would give raw bytes for bfloat16 and its kin."""
+    if array.dtype.hasobject:
+        return array.astype(str)
+    if array.dtype.type.__module__ != "numpy":
+        return array.astype(np.float32 if is_float(array.dtype) else np.int8)
+    return array
+
+
 def _describe(array: Array) -> dict[str, Any]:
     report: dict[str, Any] = {"dtype": array.dtype.name, "shape": array.shape}
     if array.size and array.dtype.kind not in "OUc":
@@ -95,42 +91,11 @@ def _describe(array: Array) -> dict[str, Any]:
     return report | ({"values": array} if array.size <= _JSON_VALUES else {})
 
 
-def _class_scores(arrays: Mapping[str, Array], labels: list[str]) -> dict[str, Array]:
-    """The outputs with one score for each class of each sample, as matrices."""
-    vectors = {
-        name: array.reshape(len(array) if array.ndim > 1 else 1, -1)
-        for name, array in arrays.items()
-        if array.size > 1 and array.dtype.kind not in "OUc" and sum(size > 1 for size in array.shape[1:]) <= 1
-    }
-    # Some classifiers put a background class first, and some label files do.
-    fitting = {n: v for n, v in vectors.items() if not labels or abs(v.shape[1] - len(labels)) <= 1}
-    if not fitting:
-        found = ", ".join(f"{name!r} {list(array.shape)}" for name, array in arrays.items())
-        raise InputError(f"no output holds scores for {len(labels) or 'a list of'} classes; there is {found}")
-    return fitting
-
-
-def _dequantize(scores: Array, quantization: Quantization | None) -> Array:
-    values = scores.astype(np.float64)
-    return (values - quantization.zero_point) * quantization.scale if quantization else values
-
-
-def _rank(scores: Array, count: int, labels: list[str]) -> list[list[dict[str, Any]]]:
-    names = ["background", *labels][-scores.shape[1] :] if labels else [None] * scores.shape[1]
-    return [
-        [{"index": i, "label": names[i], "score": row[i]} for i in np.argsort(-row, kind="stable")[:count]]
-        for row in scores
-    ]
-
-
 def _show(name: str, report: Mapping[str, Any]) -> None:
     parts = [name, describe_type(report["dtype"], report["shape"])]
     if "values" in report and report["values"].size <= _SHOWN_VALUES:
-        parts.append(
-            " ".join(
-                f"{v:.6g}" if isinstance(v, float) else repr(v) for v in report["values"].ravel().tolist()
-            )
-        )
+        values = report["values"].ravel().tolist()
+        parts.append(" ".join(f"{v:.6g}" if isinstance(v, float) else repr(v) for v in values))
     elif "top" not in report:
         parts += [f"{key} {report[key]:.6g}" for key in ("min", "max", "mean") if key in report]
     say("  ".join(parts))

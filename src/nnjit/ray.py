@@ -23,12 +23,12 @@ class Predictor:
 
     def __init__(self, model: Any, *, columns: Mapping[str, str] | None = None, **options: Any) -> None:
         options.setdefault("threads", _threads_of_actor())
-        self.network = nnjit.load(model, **options)
-        self._columns = {info.name: info.name for info in self.network.inputs}
+        self._network = nnjit.load(model, **options)
+        self._columns = {info.name: info.name for info in self._network.inputs}
         if unknown := (columns or {}).keys() - self._columns.keys():
             raise nnjit.InputError(f"the model has no input {min(unknown)!r}; it has {list(self._columns)}")
         self._columns |= columns or {}
-        first_sizes = (info.shape[0] for info in self.network.inputs if info.shape)
+        first_sizes = (info.shape[0] for info in self._network.inputs if info.shape)
         self._fixed_batch = next(filter(None, first_sizes), None)
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
@@ -38,14 +38,10 @@ class Predictor:
         rows = len(next(iter(inputs.values())))
         size = self._fixed_batch or rows
         parts = [self._run(inputs, slice(start, start + size), size) for start in range(0, rows, size or 1)]
-        outputs = (
-            {name: np.concatenate([part[name] for part in parts])[:rows] for name in parts[0]}
-            if parts
-            else {}
-        )
-        return {
-            name: column for name, column in batch.items() if name not in self._columns.values()
-        } | outputs
+        result = {name: column for name, column in batch.items() if name not in self._columns.values()}
+        for name in parts[0] if parts else ():
+            result[name] = np.concatenate([part[name] for part in parts])[:rows]
+        return result
 
     def _run(self, inputs: Mapping[str, Array], rows: slice, size: int) -> dict[str, Array]:
         """A model with a fixed batch size gets its last batch filled up with repeated rows."""
@@ -53,7 +49,7 @@ class Predictor:
         full = {
             name: a if len(a) == size else np.resize(a, (size, *a.shape[1:])) for name, a in chosen.items()
         }
-        results: dict[str, Array] = self.network.run(full)
+        results: dict[str, Array] = self._network.run(full)
         for name, result in results.items():
             if np.shape(result)[:1] != (size,):
                 raise nnjit.InputError(

@@ -1,4 +1,7 @@
-"""Drop-ins for other runtimes' Python packages: `onnxruntime`, `litert` and `pyarmnn`."""
+"""Drop-ins for other runtimes' Python packages: `onnxruntime`, `litert` and `pyarmnn`.
+
+Each makes public only names that the real package has. Of the modules within them, only `errors` is public.
+"""
 
 import importlib.util
 import sys

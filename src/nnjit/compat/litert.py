@@ -78,8 +78,7 @@ class Interpreter:
         return list(map(self._main.details, self._main.network.outputs))
 
     def get_tensor_details(self, subgraph_index: int = 0) -> list[Details]:
-        if subgraph_index != 0:
-            raise ValueError("only the tensors of subgraph 0 are listed")
+        _require_main(subgraph_index)
         return [self._main.details(tensor.info) for tensor in self._main.tensors]
 
     def num_subgraphs(self) -> int:
@@ -91,7 +90,8 @@ class Interpreter:
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         self._main.write(self._main.input(tensor_index), value)
 
-    def get_tensor(self, tensor_index: int) -> Array:
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
+        _require_main(subgraph_index)
         return self._main.read(tensor_index).copy()
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
@@ -264,6 +264,11 @@ class _Subgraph:
     def _require_allocated(self, error: type[Exception]) -> None:
         if not self._is_allocated:
             raise error("call allocate_tensors() first")
+
+
+def _require_main(subgraph_index: int) -> None:
+    if subgraph_index != 0:
+        raise ValueError(f"only the tensors of subgraph 0 can be reached, not those of {subgraph_index}")
 
 
 def _zeros(info: nnjit.TensorInfo, shape: Sequence[Any]) -> Array:

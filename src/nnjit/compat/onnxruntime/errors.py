@@ -2,6 +2,11 @@
 
 import nnjit
 
+__all__ = [
+    "EPFail", "EngineError", "Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "NoModel",
+    "NoSuchFile", "NotImplemented", "RuntimeException",
+]  # fmt: skip
+
 Fail = RuntimeException = nnjit.Error
 EPFail = EngineError = nnjit.BackendError
 InvalidArgument = nnjit.InputError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import nnjit
 from nnjit.compat._shared import as_runtime_error, usable_backends
@@ -43,6 +43,10 @@ class OptimizerOptions:
     m_ReduceFp32ToFp16: bool = False
     m_Debug: bool = False
     m_ReduceFp32ToBf16: bool = False
+
+    @property
+    def _precision(self) -> Literal["float16", "bfloat16"] | None:
+        return "float16" if self.m_ReduceFp32ToFp16 else "bfloat16" if self.m_ReduceFp32ToBf16 else None
 
 
 class INetworkProperties:
@@ -91,16 +95,12 @@ class IRuntime:
     def LoadNetwork(
         self, network: IOptimizedNetwork, properties: INetworkProperties | None = None
     ) -> tuple[int, str]:
-        parsed, options = network.network, network.options
+        parsed = network.network
         with as_runtime_error():
             loaded = self._runtime.load(
                 parsed.path,
                 network.backends,
-                precision="float16"
-                if options.m_ReduceFp32ToFp16
-                else "bfloat16"
-                if options.m_ReduceFp32ToBf16
-                else None,
+                precision=network.options._precision,
                 shapes={name: tuple(info.GetShape()) for name, info in parsed.inputs.items()},
             )
         self._parsed[loaded.id] = parsed

@@ -34,8 +34,8 @@ def test_descriptions(dtype):
     assert dlpack.describe(whole[:, 0, ::2].__dlpack__()).strides == (4, 2)
 
 
-@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "misaligned"])
-def test_tensors_are_used_in_place_and_can_be_rebound(net, torch, offset):
+@pytest.mark.parametrize(("offset", "expected"), [(0, "direct"), (1, "copy")], ids=["aligned", "misaligned"])
+def test_tensors_are_used_in_place_and_can_be_rebound(net, torch, offset, expected):
     execution, held = net.execution(), []
     for factor in (1, 2, 3):
         x, y = (torch.zeros(X.size + offset, device="cuda")[offset:].view(X.shape) for _ in range(2))
@@ -44,7 +44,7 @@ def test_tensors_are_used_in_place_and_can_be_rebound(net, torch, offset):
         execution.set_output("y", y)
         execution.run()
         np.testing.assert_array_equal(y.cpu(), layers_of(X * factor))
-        assert [transfer.strategy for transfer in execution.transfers] == ["direct", "direct"]
+        assert [transfer.strategy for transfer in execution.transfers] == 2 * [expected]
 
 
 @pytest.mark.parametrize("how", ["imported", "default stream", "other stream"])

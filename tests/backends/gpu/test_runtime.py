@@ -1,5 +1,6 @@
 """The GPU backends behind the public API."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -117,6 +118,18 @@ def test_precision_narrows_only_the_inside(runtime, backend, precision):
     error = np.abs(result - layers_of(x)).max() / np.abs(result).max()
     assert result.dtype == np.float32
     assert 1e-6 < error < {"float16": 2.0**-10, "bfloat16": 2.0**-7}[precision]
+
+
+def test_names_from_a_model_never_enter_the_source(runtime, backend, cache_dir, monkeypatch):
+    units, join = [], source.translation_unit
+    monkeypatch.setattr(source, "translation_unit", lambda *given: units.append(join(*given)) or units[-1])
+    text = """g (float[SIZE____, 4] INPUT___, int64[2] i) => (float[2, 4] OUTPUT__) {
+        [NODE____] INNER___ = Softmax<axis=0>(INPUT___)  OUTPUT__ = Gather(INNER___, i)
+    }"""
+    content = re.sub(rb"([A-Z]{4})[A-Z_]{3}_", rb'\1\n#"}', model(text))
+    net = runtime.load(content, backends=[backend])
+    assert net.inputs[0].name == 'INPU\n#"}' and net.run([rows(3), [0, 2]])['OUTP\n#"}'].shape == (2, 4)
+    assert units and not any('#"}' in unit for unit in units)
 
 
 def test_a_failed_compile_is_an_error_that_the_process_survives(runtime, backend, cache_dir):

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from nnjit.backends.gpu.device import MOST_ELEMENTS
 from nnjit.errors import BackendError, InputError
-from nnjit.graph import Array, dims
-from nnjit.plan.memory import address_of
+from nnjit.graph import dims
 from nnjit.plan.program import Address, Program, Repeat
 
 _CALLS_PER_BATCH = 1024
 _FLOPS_PER_BATCH = 1 << 40
-
-Upload = TypeVar("Upload")
 
 
 class KernelInfo(NamedTuple):
@@ -121,24 +117,3 @@ class Agenda:
     """Of each input and output."""
     inputs: int
     arena_bytes: int
-
-
-class Uploads(Generic[Upload]):
-    """Weights on a device. The variants of a network share their blobs, and so share these."""
-
-    def __init__(self, upload: Callable[[Array], Upload]) -> None:
-        self._upload = upload
-        self._known: weakref.WeakValueDictionary[tuple[int, int], _Uploaded[Upload]] = (
-            weakref.WeakValueDictionary()
-        )
-
-    def get(self, blob: Array) -> _Uploaded[Upload]:
-        key = address_of(blob), blob.nbytes
-        return self._known.get(key) or self._known.setdefault(key, _Uploaded(blob, self._upload(blob)))
-
-
-@dataclass(frozen=True, eq=False)
-class _Uploaded(Generic[Upload]):
-    blob: Array
-    """Held, so that no other blob can come to lie at its address."""
-    buffer: Upload

@@ -57,6 +57,12 @@ class GpuLowering(Lowering):
         self.extents.update(x.size for node in graph.nodes for x in (*node.inputs, *node.outputs))
         super().lower(graph)
 
+    def lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+        """A copy that a loop's body makes is of no use after the loop."""
+        outer = dict(self._padded)
+        super().lower_graph(graph, inputs, outputs)
+        self._padded = outer
+
     def temporary(self, value: Value) -> View:
         dtype = self.narrow if self.narrow and is_activation(value) else value.dtype
         return View.temporary(TensorType(dtype, value.shape))
@@ -191,12 +197,6 @@ class GpuLowering(Lowering):
         )
         flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
         self._add(k, "attention", op.name, flops, [q, keys, values, target, *masks])
-
-    def lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
-        """A copy that a loop's body makes is of no use after the loop."""
-        outer = dict(self._padded)
-        super().lower_graph(graph, inputs, outputs)
-        self._padded = outer
 
     def _add(
         self, k: Kernel, stem: str, label: str, flops: Dim, views: Sequence[View], is_on: Dim = 1

@@ -90,9 +90,8 @@ def _right(lowering: GpuLowering, w: Value, view: View, summed: int, channels: D
         view.dtype != dtype or view.shape[-1] != channels or widest_access(view, -1) == 1
     ):
         view = lowering.padded_copy(view, dtype, channels)
-    flat = lowering.in_memory(view).reshape(shape) or lowering.padded_copy(
-        view, view.dtype, channels
-    ).reshape(shape)
+    flat = lowering.in_memory(view).reshape(shape)
+    flat = flat or lowering.padded_copy(view, view.dtype, channels).reshape(shape)
     assert flat
     return flat
 

@@ -18,7 +18,7 @@ RESULT_PADDING = 8
 _MOST_ROWS_PER_THREAD = 16  # Each costs the loader a few registers.
 _REGISTERS_PER_UNIT = 1 << 16
 
-Shape: TypeAlias = tuple[int, int, int, int, int]
+TileShape: TypeAlias = tuple[int, int, int, int, int]
 """Rows, columns, and the warps or threads down, across and along the depth."""
 WARP_GROUP_SHAPES = (
     (256, 64, 8, 1, 1), (192, 192, 12, 1, 1), (192, 96, 12, 1, 1), (128, 256, 8, 1, 1), (128, 192, 8, 1, 1),
@@ -153,7 +153,7 @@ def candidates(device: Device, problem: Problem) -> Iterator[Tiling]:
 @functools.cache
 def _unsplit(device: Device, dtype: DType) -> list[Tiling]:
     def combine(
-        shapes: Sequence[Shape], depths: Sequence[int], stages: Sequence[int], least: int
+        shapes: Sequence[TileShape], depths: Sequence[int], stages: Sequence[int], least: int
     ) -> list[Tiling]:
         choices = itertools.product(shapes, depths, stages)
         return [Tiling(dtype, *shape, depth, n) for shape, depth, n in choices if depth >= least * shape[-1]]

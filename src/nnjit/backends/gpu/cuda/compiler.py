@@ -6,12 +6,12 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nnjit.backends.gpu.calls import Uploads
 from nnjit.backends.gpu.compiler import GpuCompiler
 from nnjit.backends.gpu.cuda.driver import Context
 from nnjit.backends.gpu.cuda.executable import CudaExecutable
 from nnjit.backends.gpu.cuda.memory import CudaMemory, Span
 from nnjit.backends.gpu.cuda.nvrtc import Nvrtc
+from nnjit.backends.gpu.uploads import Uploads
 from nnjit.graph import Array
 from nnjit.plan.compiler import Options
 from nnjit.plan.program import Program

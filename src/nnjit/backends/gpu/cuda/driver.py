@@ -43,9 +43,8 @@ class Context:
         if number >= (count := self.call(driver.cuDeviceGetCount)):
             raise BackendError(f"there is no CUDA device {number}; this machine has {count}")
         self._device = self.call(driver.cuDeviceGet, number)
-        self.capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
-            "COMPUTE_CAPABILITY_MINOR"
-        )
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.capability = 10 * major + minor
         self.limits = Device(
             name=self.call(driver.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode(),
             units=self._attribute("MULTIPROCESSOR_COUNT"),

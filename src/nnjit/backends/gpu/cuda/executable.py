@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nnjit.backends.gpu.calls import Agenda, Contents, Uploads
+from nnjit.backends.gpu.calls import Agenda, Contents
 from nnjit.backends.gpu.cuda.driver import Context
 from nnjit.backends.gpu.cuda.graphs import Replay
 from nnjit.backends.gpu.cuda.memory import CudaMemory, Span
 from nnjit.backends.gpu.device import VECTOR_BYTES
+from nnjit.backends.gpu.uploads import Uploads
 from nnjit.plan.backend import check_deadline
 from nnjit.plan.compiler import Control, Launch
 from nnjit.plan.memory import address_of

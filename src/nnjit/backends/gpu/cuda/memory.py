@@ -13,6 +13,7 @@ import numpy as np
 
 from nnjit.backends.gpu.cuda import dlpack
 from nnjit.backends.gpu.cuda.driver import Context
+from nnjit.backends.gpu.device import VECTOR_BYTES
 from nnjit.errors import InputError
 from nnjit.graph import Array, DType
 from nnjit.plan.memory import Memory
@@ -35,6 +36,7 @@ class CudaMemory(Memory):
     """Its streams, like those of runs, wait for the default stream, on which PyTorch and CuPy work."""
 
     alignment = 256
+    _operand_alignment = VECTOR_BYTES
 
     def __init__(self, context: Context) -> None:
         self.name, self._context = f"cuda:{context.number}", context
@@ -62,7 +64,7 @@ class CudaMemory(Memory):
     def tensor(self, buffer: Any, offset: int, shape: tuple[int, ...], dtype: DType) -> Span:
         return Span(self._span(buffer).address + offset, math.prod(shape) * dtype.itemsize, buffer)
 
-    def address(self, tensor: Span) -> int:
+    def _address(self, tensor: Span) -> int:
         return tensor.address
 
     def export_tensor(self, tensor: Span, mechanism: str) -> int:

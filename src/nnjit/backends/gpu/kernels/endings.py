@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,20 +28,15 @@ class Corner:
     columns: Dim
 
 
-class Ending:
+class Ending(ABC):
     """Make it before the multiplication: the epilogue's operands then arrive meanwhile, if they are few."""
 
     def __init__(self, cores: Cores, writer: Writer, corner: Corner) -> None:
-        self.k, self.tiling, self.cores, self.writer, self.corner = (
-            cores.k,
-            cores.tiling,
-            cores,
-            writer,
-            corner,
-        )
+        self.k, self.tiling = cores.k, cores.tiling
+        self.cores, self.writer, self.corner = cores, writer, corner
 
-    def emit(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def emit(self) -> None: ...
 
     def _fetch(self, row: Index, column: Index) -> list[Lanes]:
         """Places beyond the result repeat its last, so that these loads need no condition."""

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnjit.backends.gpu.calls import Uploads
 from nnjit.backends.gpu.compiler import GpuCompiler
 from nnjit.backends.gpu.opencl.driver import Context
 from nnjit.backends.gpu.opencl.executable import OpenClExecutable
 from nnjit.backends.gpu.opencl.memory import DeviceMemory, SharedMemory
+from nnjit.backends.gpu.uploads import Uploads
 from nnjit.graph import Array
 from nnjit.plan.compiler import Options
 from nnjit.plan.program import Program

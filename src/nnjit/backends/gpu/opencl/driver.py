@@ -34,11 +34,11 @@ class Context:
             self.handle = pyopencl.Context([device])
             self.shares_host_memory = bool(device.host_unified_memory)
             self.description = f"{device.platform.version} {device.driver_version}"
+            most_threads = min(device.max_work_group_size, device.max_work_item_sizes[0], 256)
             self.limits = Device(
                 name=device.name.strip(),
                 units=device.max_compute_units,
-                threads=1
-                << min(device.max_work_group_size, device.max_work_item_sizes[0], 256).bit_length() - 1,
+                threads=1 << (most_threads.bit_length() - 1),
                 shared_bytes=min(device.local_mem_size, 32 << 10),
                 largest_buffer=device.max_mem_alloc_size,
                 has_float64="cl_khr_fp64" in device.extensions,
@@ -66,9 +66,7 @@ class Context:
 
     def _devices(self) -> list[Any]:
         devices: list[Any] = []
-        with suppress(
-            self.api.Error
-        ):  # A machine with no platform, or a platform with no device, is an error.
+        with suppress(self.api.Error):  # To OpenCL, having no platform or no device is an error.
             for platform in self.api.get_platforms():
                 with suppress(self.api.Error):
                     devices += platform.get_devices()

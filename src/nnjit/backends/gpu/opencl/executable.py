@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.backends.gpu.calls import Agenda, Call, Contents, Uploads
+from nnjit.backends.gpu.calls import Agenda, Call, Contents
 from nnjit.backends.gpu.opencl.driver import Context
 from nnjit.backends.gpu.opencl.memory import DeviceMemory, SharedMemory
+from nnjit.backends.gpu.uploads import Uploads
 from nnjit.plan.backend import check_deadline
 from nnjit.plan.compiler import Control, Launch, Timing
 from nnjit.plan.program import Program

@@ -59,7 +59,7 @@ class DeviceMemory(Memory):
     def tensor(self, buffer: Region, offset: int, shape: tuple[int, ...], dtype: DType) -> Region:
         return Region(buffer.address + offset, math.prod(shape) * dtype.itemsize)
 
-    def address(self, tensor: Region) -> int:
+    def _address(self, tensor: Region) -> int:
         return tensor.address
 
     def upload(self, array: Array, tensor: Region) -> None:

@@ -5,9 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+
+import nnjit
 
 ROOT = Path(__file__).parent.parent
 
@@ -43,6 +46,11 @@ def scripts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("environment")
     call(sys.executable, "-m", "venv", folder)
     return folder / ("Scripts" if os.name == "nt" else "bin")
+
+
+def test_the_package_and_its_metadata_have_one_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert project["version"] == nnjit.__version__
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

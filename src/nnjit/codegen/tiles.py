@@ -1,7 +1,8 @@
-"""Intel's AMX: eight registers of 16 × 16 words, and the product of two of them added to a third."""
+"""Intel's AMX: eight registers of up to 16 × 16 words, and the product of two of them added to a third."""
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,18 +11,22 @@ from nnjit.codegen.kernel import Kernel
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import Element
 
-# Palette 1, then 64 bytes in a row and 16 rows for each register.
-_CONFIGURATION = (1, 0, 0x0040004000400040, 0x0040004000400040, 0, 0, 0x1010101010101010, 0)
+LEFTS, RIGHTS = (4, 5), (6, 7)  # after the four registers of sums
+_SIDE = 16
 
 
 class TileRegisters:
-    def __init__(self, k: Kernel) -> None:
-        self.k = k
+    def __init__(self, k: Kernel, words: int) -> None:
+        """The operands are `words` deep."""
+        self.k, self.words = k, words
 
     @contextmanager
     def in_use(self, room: Pointer) -> Iterator[None]:
         """`room` is 64 spare bytes. Released registers cost a thread switch nothing."""
-        for index, word in enumerate(_CONFIGURATION):
+        row_bytes = [4 * (self.words if tile in LEFTS else _SIDE) for tile in range(8)]
+        rows = [self.words if tile in RIGHTS else _SIDE for tile in range(8)]
+        configuration = struct.pack("<B15x8H16x8B8x", 1, *row_bytes, *rows)  # of palette 1
+        for index, word in enumerate(struct.unpack("<8q", configuration)):
             (room + 8 * index).set_word(word)
         self._do("ldtilecfg", [], ("ptr", room.register.text))
         yield

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from nnjit.backends.cpu.kernels import amx
+from nnjit.backends.cpu.kernels.capped import Capped
 from nnjit.codegen import dots
 from nnjit.codegen.vector import I32
 from nnjit.graph import constant
@@ -15,7 +16,8 @@ from nnjit.plan.views import View
 
 
 class TilesInMemory:
-    def __init__(self, k):
+    def __init__(self, k, words):
+        self.words = words
         self.k, self.side, self.size = k, k.target.lanes, k.target.vector_bytes
         self.start = k.pointer(View(k.scratch(8 * self.side * self.size), I32, (), ()))
 
@@ -30,15 +32,16 @@ class TilesInMemory:
             self.row(tile, i).store(self.k.full(0, I32, self.side))
 
     def load(self, tile, start, stride):
-        with self.k.loop(0, self.side) as i:
-            self.row(tile, i).store((start + i * stride).load(I32, self.side))
+        rows, lanes = (self.side, self.words) if tile in amx.LEFTS else (self.words, self.side)
+        with self.k.loop(0, rows) as i:
+            self.row(tile, i).store((start + i * stride).load(I32, lanes))
 
     def store(self, tile, start, stride):
         with self.k.loop(0, self.side) as i:
             (start + i * stride).store(self.row(tile, i).load(I32, self.side))
 
     def multiply(self, sums, left, right, element):
-        with self.k.loops([self.side, self.side]) as (i, n):
+        with self.k.loops([self.side, self.words]) as (i, n):
             word, total = (self.row(left, i) + 4 * n).load(I32, self.side, 0), self.row(sums, i)
             total.store(
                 dots.dot(total.load(I32, self.side), word, self.row(right, n).load(I32, self.side), element)
@@ -52,6 +55,7 @@ def tiles(compiler, monkeypatch):
         pytest.skip("only x86 has tile registers")
     if compiler.target.name != "amx":
         monkeypatch.setattr(amx, "TileRegisters", TilesInMemory)
+        monkeypatch.setattr(Capped, "options", lambda *_: [])
         monkeypatch.setattr(
             amx.TileArithmetic,
             "options",
@@ -73,20 +77,21 @@ def test_any_number_of_rows(check, rng, tiles, dtype):
 
 
 @pytest.mark.parametrize(
-    ("size", "columns", "window"),
+    ("size", "depth", "columns", "window"),
     [
-        ((7, 7), 48, [(3, 2), None, None, [(1, 1), (1, 0)]]),
-        ((13, 15), 700, [(3, 3), (2, 2), None, [(1, 1), (1, 1)]]),
-        ((14, 14), 33, [(1, 1), (2, 2)]),
-        ((9, 40), 16, [(2, 3), None, (2, 2)]),
+        ((7, 7), 64, 48, [(3, 2), None, None, [(1, 1), (1, 0)]]),
+        ((13, 15), 64, 700, [(3, 3), (2, 2), None, [(1, 1), (1, 1)]]),
+        ((14, 14), 96, 33, [(1, 1), (2, 2)]),
+        ((9, 40), 44, 16, [(2, 3), None, (2, 2)]),
+        ((12, 45), 3, 20, [(7, 7), (2, 2), None, [(3, 3), (3, 3)]]),
     ],
 )
-def test_convolution_skips_the_rows_between_lines(check, rng, tiles, size, columns, window):
+def test_convolution_skips_the_rows_between_lines(check, rng, tiles, size, depth, columns, window):
     window = Window.of(*window)
-    w = constant(rng.integers(-128, 128, (*window.kernel, 64, columns), np.int8))
+    w = constant(rng.integers(-128, 128, (*window.kernel, depth, columns), np.int8))
     check(
         lambda x: Conv.of(x, w, window=window, fill=9),
-        rng.integers(0, 256, (2, *size, 64), np.uint8),
+        rng.integers(0, 256, (2, *size, depth), np.uint8),
         threads=2,
     )
     assert tiles

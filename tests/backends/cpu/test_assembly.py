@@ -32,7 +32,6 @@ SAME = Window.of((3, 3), None, None, [(1, 1), (1, 1)])
 FMA = "vfmadd|fmla .*\\.4s"
 BY_ELEMENT = r" .*\.[hs4b]+\[\d\]"
 INTEGER_INSTRUCTIONS = {
-    "amx": "tdpbusd",
     "avx512-bf16": "vpdpbusd",
     "avx512-vnni": "vpdpbusd",
     "avx512": "vpmaddwd",
@@ -91,10 +90,18 @@ def test_float_product(target):
     assert_tight_float_product(target, product(target, "f"))
 
 
-@every_target
-def test_integer_product(target):
-    least, share = (4, 0.1) if target.name == "amx" else (32, 0.6) if target.is_arm else (8, 0.2)
-    assert_tight(target, product(target, "int8"), INTEGER_INSTRUCTIONS[target.name], least, share)
+@pytest.mark.parametrize("name", INTEGER_INSTRUCTIONS)
+def test_integer_product(name):
+    target = TARGETS[name]
+    least, share = (32, 0.6) if target.is_arm else (8, 0.2)
+    assert_tight(target, product(target, "int8"), INTEGER_INSTRUCTIONS[name], least, share)
+
+
+def test_integer_product_on_tiles():
+    """Its loop branches to finish the block before, so it is no single basic block."""
+    lines = [line.strip() for line in assembly(TARGETS["amx"], product(TARGETS["amx"], "int8")).splitlines()]
+    assert [count(lines, name) for name in ("tdpbusd", "tileloadd", "tilestored")] == [4, 4, 4]
+    assert not spills(lines)
 
 
 @pytest.mark.parametrize("name", ["avx512", "avx2", "baseline"])

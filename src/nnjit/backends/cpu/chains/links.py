@@ -98,7 +98,9 @@ class Linker:
         elif self.machine.precision == "bfloat16" and array.dtype == F32 and array.shape[2] % 2 == 0:
             options = [Arithmetic.of_bfloat16(target) or plain]
         if self.layer.groups == 1:
-            options += amx.TileArithmetic.options(options[0], array)
+            _, width, depth, _ = array.shape
+            joins_columns = depth % options[0].group and not self.is_dilated
+            options += amx.TileArithmetic.options(options[0], width * depth if joins_columns else depth)
             options += [] if self.is_narrow else Thin.options(plain, array, self.is_dilated)
         return min(options, key=lambda option: option.cycles / option.group)
 

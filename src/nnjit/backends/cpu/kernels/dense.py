@@ -146,7 +146,7 @@ class _Pixels:
         down, across = views[0].strides[:2]
         is_forward = all(isinstance(n, int) and n > 0 for n in (down, across, width))
         if joined or (is_forward and not self._wrap and down % across == 0 and down >= width * across):
-            pitch = k.size(0 if joined else down // across)
+            pitch = 0 if joined else int(down // across)
             self.even = amx.EvenRows(
                 self._corners.at(), self._corners.strides[1], self.lines, self.count, pitch
             )

@@ -36,7 +36,7 @@ def placed(memory, arrays):
     tensors = [memory.tensor(buffer, 0, x.shape, x.dtype) for buffer, x in zip(buffers, wholes, strict=True)]
     for whole, tensor in zip(wholes, tensors, strict=True):
         memory.upload(whole, tensor)
-    yield [memory.address(tensor) + FENCE for tensor in tensors]
+    yield [memory._address(tensor) + FENCE for tensor in tensors]
     for array, whole, tensor, buffer in zip(arrays, wholes, tensors, buffers, strict=True):
         memory.download(tensor, whole)
         memory.free(buffer)

@@ -17,11 +17,12 @@ from nnjit.formats.model import Quantization, TensorInfo
 from nnjit.plan.backend import BACKEND_API, Backend
 from nnjit.plan.memory import Memory, empty
 from nnjit.runtime.boundary.buffer import Buffer
+from nnjit.runtime.default import load
 from nnjit.runtime.network import Network
-from nnjit.runtime.runtime import Runtime, load
+from nnjit.runtime.runtime import Runtime
 
 if typing.TYPE_CHECKING:
-    from nnjit.runtime.builder import Graph
+    from nnjit.runtime.builder.graph import Graph
     from nnjit.runtime.execution import Execution
 
 __version__ = "0.1.0"
@@ -32,8 +33,12 @@ __all__ = [
     "UnsupportedError", "Warning", "empty", "load",
 ]  # fmt: skip
 
-_ON_DEMAND = {"Execution": "nnjit.runtime.execution", "Graph": "nnjit.runtime.builder"}
+_ON_DEMAND = {"Execution": "nnjit.runtime.execution", "Graph": "nnjit.runtime.builder.graph"}
 """Imported when they are first named, which keeps a plain start quick."""
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> typing.Any:

@@ -7,19 +7,25 @@ A model from the command line has random inputs, with sizes from 1 to 48 on all 
 
 import argparse
 import asyncio
+import faulthandler
 import gc
 import random
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.testing import assert_array_equal
 
 import nnjit
 from tests.runtime import support
+
+_LONGEST_ROUND = 600
+"""Seconds after which a round counts as a hang."""
 
 
 class Subject(NamedTuple):
@@ -27,22 +33,26 @@ class Subject(NamedTuple):
     options: dict
     feeds: list
     can_resize: bool = False
-
-
-class Report(NamedTuple):
-    runs: int
-    loads: int
+    answers: list | None = None
+    """If `None`, each feed's first answer is the right one."""
 
 
 def small_models():
-    rng = np.random.default_rng(0)
-    rows = [{"x": rng.standard_normal((n, 4), np.float32)} for n in (1, 2, 3, 50, 700, 20_000)]
-    signs = [{"x": np.float32(x)} for x in ([0, 0], [1, -1, 2], rng.standard_normal(99))]
+    """They have more shapes than a network remembers, and the reference backend gives their answers."""
+
+    def subject(model, options, arrays, can_resize=False):
+        feeds = [{"x": np.float32(x)} for x in arrays]
+        with nnjit.load(model, ["reference"]) as net:
+            return Subject(model, options, feeds, can_resize, [by_execution(net, feed) for feed in feeds])
+
+    rng = np.random.default_rng(0)  # Small whole numbers, whose sums are exact in any order.
+    rows = [rng.integers(-9, 10, (n, 4)) for n in (*range(1, 80), *range(100, 20_000, 1000))]
+    signs = [[0, 0], *(rng.integers(-9, 10, n) for n in range(1, 80))]
     return [
-        Subject(support.layers(), {"threads": 2}, rows),
-        Subject(support.layers(), {"hints": {"Relu": "reference"}}, rows),
-        Subject(support.affine(), {}, rows[:3], can_resize=True),
-        Subject(support.NONZERO, {}, signs),
+        subject(support.layers(), {"threads": 2}, rows),
+        subject(support.layers(), {"hints": {"Relu": "reference"}}, rows),
+        subject(support.affine(), {"custom_ops": {"Unused": print}}, rows[:2], True),  # Never cached.
+        subject(support.NONZERO, {}, signs),
     ]
 
 
@@ -69,45 +79,60 @@ def by_execution(net, feed, in_background=False):
 
 
 class Soak:
+    """Each subject has two networks: one that is replaced again and again, and one that lives to the end."""
+
     def __init__(self, subjects, runtime):
         self.subjects, self.runtime = subjects, runtime
-        self.nets = [runtime.load(subject.model, **subject.options) for subject in subjects]
-        self.answers = [
-            [by_execution(n, f) for f in s.feeds] for n, s in zip(self.nets, subjects, strict=True)
-        ]
-        self.runs, self.loads = sum(map(len, self.answers)), len(subjects)
-        self.lock = threading.Lock()
+        self.counts, self.lock = Counter(), threading.Lock()
+        self.lasting = [self.load(subject) for subject in subjects]
+        self.passing = [self.load(subject) for subject in subjects]
+        self.answers = [s.answers or self.first_answers(i) for i, s in enumerate(subjects)]
+
+    def count(self, what):
+        with self.lock:
+            self.counts[what] += 1
+
+    def load(self, subject):
+        self.count("loads")
+        return self.runtime.load(subject.model, **subject.options)
+
+    def first_answers(self, which):
+        self.counts["runs"] += len(self.subjects[which].feeds)
+        return [by_execution(self.lasting[which], feed) for feed in self.subjects[which].feeds]
 
     def act(self, rng):
-        which = rng.randrange(len(self.subjects))
-        subject, net = self.subjects[which], self.nets[which]
-        number, roll = rng.randrange(len(subject.feeds)), rng.random()
+        which, roll = rng.randrange(len(self.subjects)), rng.random()
+        net = rng.choice([self.lasting, self.passing])[which]
         try:
-            if roll < 0.08:
+            if roll < 0.04:
                 self.reload(which)
-            elif roll < 0.15:
+            elif roll < 0.05:
                 net.release_memory()
             else:
-                net.profiler.enabled = roll < 0.17
+                net.profiler.enabled = roll < 0.07
                 net.profiler.clear()
-                outputs = self.run(net, subject, subject.feeds[number], rng)
-                assert all(
-                    np.array_equal(outputs[k], y, equal_nan=True)
-                    for k, y in self.answers[which][number].items()
-                )
-                with self.lock:
-                    self.runs += 1
-        except (CancelledError, TimeoutError):
-            pass
+                self.check_a_run(net, which, rng)
+        except CancelledError:
+            self.count("cancellations")
+        except TimeoutError:
+            self.count("timeouts")
         except nnjit.StateError:
             assert support.is_refusing(net)
+            self.count("refusals by a closed network")
 
     def reload(self, which):
-        new = self.runtime.load(self.subjects[which].model, **self.subjects[which].options)
+        new = self.load(self.subjects[which])
         with self.lock:
-            old, self.nets[which] = self.nets[which], new
-            self.loads += 1
+            old, self.passing[which] = self.passing[which], new
         old.close()
+
+    def check_a_run(self, net, which, rng):
+        subject = self.subjects[which]
+        number = rng.randrange(len(subject.feeds))
+        outputs = self.run(net, subject, subject.feeds[number], rng)
+        for name, expected in self.answers[which][number].items():
+            assert_array_equal(outputs[name], expected, f"feed {number} of {net}", strict=True)
+        self.count("runs")
 
     def run(self, net, subject, feed, rng):
         way = (
@@ -133,12 +158,12 @@ def soak(subjects, threads, rounds, goes_on=lambda: False):
         state, generators = Soak(subjects, runtime), [random.Random(seed) for seed in range(threads)]
         while True:
             list(pool.map(lambda rng: [state.act(rng) for _ in range(rounds)], generators))
-            assert len(runtime.networks) == len(subjects)
+            assert len(runtime.networks) == 2 * len(subjects)
             if not goes_on():
                 break
     counted = [runtime.counters[name] for name in ("inferences", "loads", "unloads")]
-    assert counted == [state.runs, state.loads, state.loads], counted
-    return Report(state.runs, state.loads)
+    assert counted == [state.counts[name] for name in ("runs", "loads", "loads")], counted
+    return state.counts
 
 
 def anonymous_megabytes():
@@ -158,13 +183,18 @@ def main():
     end = time.monotonic() + 60 * arguments.minutes
 
     def goes_on():
+        faulthandler.dump_traceback_later(_LONGEST_ROUND, exit=True)
         samples.append(anonymous_megabytes())
         return time.monotonic() < end or len(samples) < 4
 
-    report = soak(subjects, arguments.threads, 100, goes_on)
+    faulthandler.dump_traceback_later(_LONGEST_ROUND, exit=True)
+    counts = soak(subjects, arguments.threads, 100, goes_on)
     quarters = [float(np.median(part)) for part in np.array_split(samples, 4)]
-    print(f"{report.runs:,} runs and {report.loads:,} loads with no wrong answer")
-    print("memory by quarter:", ", ".join(f"{megabytes:.0f} MB" for megabytes in quarters))
+    print("no wrong answer in", ", ".join(f"{count:,} {what}" for what, count in counts.most_common()))
+    print("median memory by quarter:", ", ".join(f"{megabytes:.1f} MB" for megabytes in quarters))
+    print(
+        f"{len(samples)} samples: first {samples[0]:.1f}, most {max(samples):.1f}, last {samples[-1]:.1f} MB"
+    )
     if quarters[3] > 1.05 * quarters[1] + 2:
         sys.exit("memory grew after the warm-up")
 

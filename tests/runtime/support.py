@@ -139,8 +139,8 @@ class Device(nnjit.Memory):
     def tensor(self, buffer, offset, shape, dtype):
         return Opaque(super().tensor(buffer.hidden, offset, shape, dtype))
 
-    def address(self, tensor):
-        return super().address(tensor.hidden)
+    def _address(self, tensor):
+        return super()._address(tensor.hidden)
 
     def upload(self, array, tensor):
         self.uploads += 1

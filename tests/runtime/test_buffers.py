@@ -129,6 +129,20 @@ def test_device_buffers_are_used_in_place(make_runtime):
     assert y.tolist() == [*affine_of(x).flat, 0, 0] and {t.strategy for t in ex.transfers} == {"direct"}
 
 
+@pytest.mark.parametrize(("skipped", "expected"), [(4, ("direct", "")), (1, ("copy", "it is misaligned"))])
+def test_a_device_tensor_that_its_backend_must_realign_counts_as_copied(make_runtime, skipped, expected):
+    device = Device("device")
+    device._operand_alignment = 16
+    ex = make_runtime(mock_backend("mock", memories=[device])).load(affine(), ["mock"]).execution()
+    x, y = (nnjit.empty(4 + skipped)[skipped:].reshape(1, 4) for _ in range(2))
+    x[...] = X
+    ex.set_input(0, Opaque(x))
+    ex.set_output(0, Opaque(y))
+    ex.run()
+    assert_array_equal(y, affine_of(X))
+    assert [(t.strategy, t.reason) for t in ex.transfers] == [expected] * 2
+
+
 def test_device_buffers_serve_host_backends_by_copies(make_runtime):
     rt = make_runtime(mock_backend("mock", (), [Device("device")]))
     net, doubled, where = (

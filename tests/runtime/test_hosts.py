@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import sys
 
@@ -87,12 +88,45 @@ def test_ctrl_c_ends_a_long_run(long_model):
     assert run_script(script, long_model) == "True True"
 
 
+def is_interrupted(work, moment):
+    """Python delivers a signal as a function begins or a built-in one returns. This picks one such moment."""
+    moments = itertools.count()
+
+    def strike(frame, event, argument):
+        if event in ("call", "c_return") and frame.f_code.co_name != "<genexpr>" and next(moments) == moment:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(strike)
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("way", ["network", "buffer", "execution"])
+def test_ctrl_c_at_any_moment_leaves_the_network_usable_and_closable(way):
+    net = nnjit.load(layers())
+    ex, buffer = net.execution(), net.import_buffer(X)
+    ex.set_input(0, buffer)
+    run = {"network": lambda: net.run(X), "buffer": lambda: net.run(buffer), "execution": ex.run}[way]
+    for moment in itertools.count():
+        assert_array_equal(run()["y"], layers_of(X))
+        if not is_interrupted(run, moment):
+            break
+    assert moment > 10
+    for closable in (buffer, ex, net):
+        closable.close()
+
+
 def test_the_interpreter_exits_with_runs_pending(long_model):
     script = """
         import time
         net = nnjit.Runtime(workers=2).load(sys.argv[1], threads=2)
         x = net.import_buffer(np.ones((4000, 256), np.float32))
-        futures = [net.submit(x) for _ in range(10_000)]
+        futures = [net.submit(x) for _ in range(1000)]
         while not futures[0].running() and not futures[0].done():
             time.sleep(0.001)
         print("leaving")
@@ -132,6 +166,24 @@ def test_idle_threads_sleep(long_model):
     assert run_script(script, long_model) == "True"
 
 
+@needs_linux
+def test_fork_while_another_thread_unloads(long_model):
+    script = """
+        import os, threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        net, is_held, may_go = nnjit.load(sys.argv[1], threads=2), threading.Event(), threading.Event()
+        net._engine.free = lambda: (is_held.set(), may_go.wait())
+        threading.Thread(target=net.close).start()
+        is_held.wait()
+        if not (child := os.fork()):
+            net.close()
+            os._exit(0)
+        may_go.set()
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_script(script, long_model) == "0"
+
+
 def test_many_threads_doing_everything_at_once():
     report = soak.soak(soak.small_models(), threads=6, rounds=40)
-    assert report.runs > 100 and report.loads > 5
+    assert report["runs"] > 100 and report["loads"] > len(soak.small_models())

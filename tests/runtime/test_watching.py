@@ -57,6 +57,7 @@ def test_summary_and_trace(rt, tmp_path, backends):
     net.profiler.save(tmp_path / "trace.json")
     spans = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert len(spans) == len(net.profiler.events) and all(s["ph"] == "X" and s["dur"] >= 0 for s in spans)
+    assert any("\x1b[2Jx" in s["args"]["nodes"] for s in spans)
 
 
 def test_every_kind_of_run_is_profiled(rt, threads):

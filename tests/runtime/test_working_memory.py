@@ -9,10 +9,12 @@ from tests.runtime.support import (
     PATIENCE,
     WEIGHTS,
     Allocator,
+    Device,
     X,
     affine,
     layers,
     layers_of,
+    mock_backend,
     model,
 )
 
@@ -31,6 +33,22 @@ def test_arenas_come_from_the_allocator_at_the_first_run(make_runtime):
     assert len(allocator.given) <= 2
     net.close()
     assert allocator.is_balanced
+
+
+@pytest.mark.parametrize("name", ["Host", "cpu", "cuda", "devise", 0])
+def test_an_allocator_for_an_unknown_memory_is_refused(make_runtime, name):
+    closed = []
+    backend = mock_backend("mock", memories=[Device("device")], close=lambda self: closed.append(self))
+    with pytest.raises(nnjit.InputError, match=rf"\[{name!r}\].*\['host', 'device'\]"):
+        make_runtime(backend, allocators={name: Allocator()})
+    assert len(closed) == 1
+
+
+def test_an_allocator_may_serve_a_plug_in_or_an_absent_device(make_runtime):
+    backend, allocators = mock_backend("mock", memories=[Device("device")]), {"device": Device("other")}
+    rt = make_runtime(backend, allocators=allocators | {"cuda:7": Allocator()})
+    assert_array_equal(rt.load(layers(), ["mock"]).run(X)["y"], layers_of(X))
+    assert allocators["device"].live == 1
 
 
 def test_a_steady_run_allocates_no_tensor(rt):
@@ -56,9 +74,8 @@ def test_release_memory_frees_one_networks_arenas(make_runtime):
         run()
     assert not allocator.freed
     net.release_memory()
-    assert (len(allocator.freed), net.memory["host"].arena_bytes) == (2, 0) and other.memory[
-        "host"
-    ].arena_bytes
+    assert (len(allocator.freed), net.memory["host"].arena_bytes) == (2, 0)
+    assert other.memory["host"].arena_bytes
     assert_array_equal(ex.run()["y"], layers_of(X))
     assert len(allocator.given) == 4
     rt.close()

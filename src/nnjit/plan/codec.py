@@ -95,9 +95,9 @@ class _Encoder:
         tag = f"{type(item).__module__}:{type(item).__qualname__}"
         if _record_class(tag) is not type(item):
             raise NotPlain(tag)
-        return tag, item if isinstance(item, tuple) else [
-            getattr(item, f.name) for f in dataclasses.fields(item)
-        ]
+        if isinstance(item, tuple):
+            return tag, item
+        return tag, [getattr(item, field.name) for field in dataclasses.fields(item)]
 
 
 @functools.cache

@@ -7,7 +7,7 @@ once for a set of sizes, and once for a set of working memory.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from nnjit.graph import Graph, Node
@@ -36,7 +36,7 @@ class Control:
 
     deadline: float | None = None
     """Raise `TimeoutError` between steps once `time.monotonic()` is past this."""
-    timings: list[Timing] | None = field(default=None)
+    timings: list[Timing] | None = None
     """If a list, it receives the time of each step."""
 
 

@@ -13,10 +13,10 @@ from nnjit.errors import InputError
 from nnjit.graph import Array, DType
 
 HOST = "host"
-_HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
 """What every backend may assume of an arena, a blob, or an array from `empty`."""
 
+_HUGE_PAGE = 2 << 20
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__
 
@@ -78,10 +78,6 @@ class Memory:
     def tensor(self, buffer: Any, offset: int, shape: tuple[int, ...], dtype: DType) -> Any:
         return np.ndarray(shape, dtype, buffer, offset)
 
-    def address(self, tensor: Any) -> int:
-        """How generated code refers to a tensor."""
-        return address_of(tensor)
-
     def upload(self, array: Array, tensor: Any) -> None:
         """Copy a dense host array into a tensor of the same shape and type."""
         np.copyto(tensor, array)
@@ -100,3 +96,12 @@ class Memory:
     def import_dlpack(self, source: Any) -> tuple[Any, tuple[int, ...], DType] | None:
         """A buffer over a device's DLPack object, with its shape and type; `None` if it lies elsewhere."""
         return None
+
+    # The rest is between the runtime and the built-in backends.
+
+    _operand_alignment = 1
+    """A backend works on its own copy of a caller's tensor whose address is no multiple of this."""
+
+    def _address(self, tensor: Any) -> int:
+        """How generated code refers to a tensor."""
+        return address_of(tensor)

@@ -2,93 +2,79 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
-from threading import TIMEOUT_MAX, Lock, RLock, get_ident
-from typing import TYPE_CHECKING, Any, Self
+from threading import TIMEOUT_MAX, Lock, RLock
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from nnjit.errors import StateError, expect
-from nnjit.runtime.boundary.bindings import ArrayLayout, Key, Transfer
+from nnjit.runtime.boundary.bindings import ArrayLayout, Key
 from nnjit.runtime.boundary.feeding import Feed
-from nnjit.runtime.boundary.ports import Copies, Ports
+from nnjit.runtime.boundary.ports import Ports
+from nnjit.runtime.boundary.transfers import Copies, Transfer, transfers_of
 from nnjit.runtime.process import host
-from nnjit.runtime.process.gate import Admission, Gate
+from nnjit.runtime.process.gate import Gate, through
 from nnjit.runtime.running.engine import Outputs
 from nnjit.runtime.running.supervision import Supervisor
-from nnjit.runtime.variants.request import Pattern, Request
+from nnjit.runtime.variants.request import Pattern
 from nnjit.runtime.variants.variant import Variant
 
 if TYPE_CHECKING:
     from nnjit.runtime.network import Network
+
+T = TypeVar("T")
 
 
 class Execution:
     """Made by `Network.execution`. A `key` is the name or the index of an input or an output."""
 
     def __init__(self, network: Network) -> None:
-        self._network, self._engine = network, network._engine
+        self._network = network  # The default runtime frees a network that nobody holds.
+        self._engine = network._engine
         self._ports = Ports(self._engine, network.outputs)
         self._workspace = self._engine.new_workspace(is_owned=True)
         self._state = self._engine.feeder.initial_state
         self._gate, self._turn = Gate("the execution"), RLock()
         self._last: _Run | None = None
-        self._last_route: tuple[Request, Copies, Variant | None] | None = None
+        self._last_route: tuple[Sequence[str], Copies, Variant | None] | None = None
         host.reset_after_fork(self)
 
     def set_input(
         self, key: Key, array: Any, layout: ArrayLayout | None = None, *, quantization: Any = None
     ) -> None:
         """Bind `array` by reference, or clear the binding with `None`."""
-        with self._turn, self._admission(needs_rest=True):
-            self._ports.bind_input(key, array, layout, quantization)
+        self._at_rest(self._ports.bind_input, key, array, layout, quantization)
 
     def set_output(
         self, key: Key, array: Any, layout: ArrayLayout | None = None, *, quantization: Any = None
     ) -> None:
         """Have runs write into `array`, or allocate the output again with `None`."""
-        with self._turn, self._admission(needs_rest=True):
-            self._ports.bind_output(key, array, layout, quantization)
+        self._at_rest(self._ports.bind_output, key, array, layout, quantization)
 
     def set_input_shape(self, key: Key, shape: Sequence[int]) -> None:
         """Resize an input for this execution, even one that the model declares fixed."""
-        with self._turn, self._admission(needs_rest=True):
-            self._ports.resize(key, shape)
+        self._at_rest(self._ports.resize, key, shape)
 
     def input_shape(self, key: Key) -> Pattern | None:
-        with self._turn, self._admission():
-            return self._ports.shapes.get(self._ports.input_name(key))
+        """In the model's layout."""
+        return self._in_turn(self._ports.input_shape, key)
 
     def output_shape(self, key: Key) -> Pattern | None:
         """In the model's layout. A size that depends on data is `None` until a run ends."""
-        with self._turn, self._admission():
-            return self._ports.output_shape(self._ports.output_name(key))
+        return self._in_turn(self._ports.output_shape, key)
 
     def reset(self) -> None:
         """Give the model's variables their initial content."""
-        with self._turn, self._admission(needs_rest=True):
-            self._state = self._engine.feeder.initial_state
+        self._at_rest(self._reset)
 
     def run(self) -> Outputs:
-        with self._turn, self._admission(needs_rest=True):
-            self._last = run = _Run()
-            try:
-                feed, copies = self._ports.feed(self._state)
-                with Admission([buffer._gate for buffer in feed.buffers], get_ident()):
-                    return dict(self._execute(run, feed, copies))
-            except BaseException as error:
-                run.end(error)
-                raise
+        """Run on the bound arrays' current content."""
+        return self._at_rest(self._run)
 
     def start(self) -> None:
         """Check the bindings and begin a run in the background."""
-        with self._turn, self._admission(needs_rest=True):
-            feed, copies = self._ports.feed(self._state)
-            gates, run = [self._gate, *(buffer._gate for buffer in feed.buffers)], _Run()
-            future = self._engine.enqueue(lambda: self._execute(run, feed, copies), gates, "medium")
-            self._last = run
-            cancelled = StateError("the run was cancelled")
-            future.add_done_callback(lambda f: run.end(cancelled if f.cancelled() else f.exception()))
+        self._at_rest(self._start)
 
     def wait(self, timeout: float | None = None) -> Outputs:
         """The outputs of the last run, or its error. After a `TimeoutError` the run goes on."""
@@ -105,17 +91,13 @@ class Execution:
 
     def output(self, key: Key) -> Any:
         """One output of the last run: a view of the bound array, if there is one."""
-        with self._turn, self._admission():
-            name = self._ports.output_name(key)
-            if self._last is None or self._last.outputs is None:
-                raise StateError(f"output {name!r} has no content until a run succeeds")
-            return self._last.outputs[name]
+        return self._in_turn(self._output, key)
 
     @property
     def transfers(self) -> tuple[Transfer, ...]:
         """Each input and output of the last successful run, with the reason for any copy."""
         route = self._last_route
-        return self._ports.transfers(*route) if route else ()
+        return transfers_of(*route) if route else ()
 
     def close(self) -> None:
         """Wait for a run in flight, and free the working memory."""
@@ -126,11 +108,51 @@ class Execution:
         self._last_route = None
 
     def __enter__(self) -> Self:
-        self._check_open()
+        self._gate.check()
+        self._engine.gate.check()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
+        with self._turn:
+            result: T = self._engine.gate.call(self._gate.call, work, *arguments)
+            return result
+
+    def _at_rest(self, work: Callable[..., T], *arguments: Any) -> T:
+        with self._turn:
+            if self._last is not None and not self._last.has_ended:
+                raise StateError("a run of this execution is in flight: wait for it first")
+            result: T = self._engine.gate.call(self._gate.call, work, *arguments)
+            return result
+
+    def _reset(self) -> None:
+        self._state = self._engine.feeder.initial_state
+
+    def _output(self, key: Key) -> Any:
+        name = self._ports.output_name(key)
+        if self._last is None or self._last.outputs is None:
+            raise StateError(f"output {name!r} has no content until a run succeeds")
+        return self._last.outputs[name]
+
+    def _run(self) -> Outputs:
+        run = _Run()
+        try:
+            self._last = run
+            feed, copies = self._ports.feed(self._state)
+            return dict(through(feed.gates, self._execute, run, feed, copies))
+        except BaseException as error:
+            run.end(error)
+            raise
+
+    def _start(self) -> None:
+        feed, copies = self._ports.feed(self._state)
+        run, cancelled = _Run(), StateError("the run was cancelled")
+        work = partial(self._execute, run, feed, copies)
+        future = self._engine.enqueue(work, [self._gate, *feed.gates], "medium")
+        future.add_done_callback(lambda f: run.end(cancelled if f.cancelled() else f.exception()))
+        self._last = run
 
     def _execute(self, run: _Run, feed: Feed, copies: Copies) -> Outputs:
         placed: dict[str, Any] = {}
@@ -140,20 +162,10 @@ class Execution:
             finish = partial(self._ports.deliver, placed)
             outputs, flat, variant = self._engine.run(feed, self._workspace, supervisor, finish)
         self._state = flat[len(flat) - len(self._state) :]
-        self._last_route = feed.request, copies, variant
+        self._last_route = feed.request.outputs, copies, variant
         run.outputs = outputs
         run.end(None)
         return outputs
-
-    def _check_open(self) -> None:
-        self._gate.check()
-        self._engine.gate.check()
-
-    def _admission(self, *, needs_rest: bool = False) -> Admission:
-        """Call with the turn taken."""
-        if needs_rest and self._last is not None and not self._last.has_ended:
-            raise StateError("a run of this execution is in flight: wait for it first")
-        return Admission((self._engine.gate, self._gate), get_ident())
 
     def _after_fork(self) -> None:
         self._turn, self._workspace.in_use = RLock(), Lock()
@@ -181,9 +193,8 @@ class _Run:
 
     def wait(self, timeout: float | None) -> Outputs:
         if not self.has_ended:
-            if not self._in_flight.acquire(
-                timeout=-1 if timeout is None else min(max(timeout, 0), TIMEOUT_MAX)
-            ):
+            seconds = -1 if timeout is None else min(max(timeout, 0), TIMEOUT_MAX)
+            if not self._in_flight.acquire(timeout=seconds):
                 raise TimeoutError(f"the run is still going after {timeout} s")
             self._in_flight.release()
         if self._error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from threading import get_ident
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +11,6 @@ from nnjit.plan.edges import Edge
 from nnjit.plan.placement import Placement
 from nnjit.runtime.boundary.buffer import Buffer
 from nnjit.runtime.loading.options import LoadOptions
-from nnjit.runtime.process.gate import Admission
 from nnjit.runtime.process.workers import Priority, check_priority
 from nnjit.runtime.running.engine import Engine, Outputs
 from nnjit.runtime.watching import debugging, reports
@@ -44,15 +42,8 @@ class Network:
 
         `outputs` may name any of the model's tensors. After `timeout` seconds, raises `TimeoutError`.
         """
-        engine, thread = self._engine, get_ident()
-        engine.gate.enter(thread)
-        try:
-            feed = engine.feeder.read(inputs)
-            if outputs is None and timeout is None and not feed.buffers:
-                return engine.run(feed)[0]
-            return engine.run_selected(feed, outputs, timeout)
-        finally:
-            engine.gate.leave(thread)
+        engine = self._engine
+        return engine.gate.call(engine.run_inputs, inputs, outputs, timeout)
 
     def submit(self, inputs: Any, priority: Priority = "medium") -> Future[Outputs]:
         """Check and copy the inputs, and queue a run. It can be cancelled until it begins."""
@@ -60,9 +51,7 @@ class Network:
         engine.gate.check()
         check_priority(priority)
         feed = engine.feeder.read_carefully(inputs, copy=True)
-        return engine.enqueue(
-            lambda: engine.run(feed)[0], [buffer._gate for buffer in feed.buffers], priority
-        )
+        return engine.enqueue(lambda: engine.run(feed)[0], feed.gates, priority)
 
     async def run_async(self, inputs: Any, priority: Priority = "medium") -> Outputs:
         """`submit` for asyncio. Cancelling the task cancels a run that is still queued."""
@@ -71,20 +60,17 @@ class Network:
         return await asyncio.wrap_future(self.submit(inputs, priority))
 
     def execution(self) -> Execution:
+        """A new set of working memory, bindings and state."""
         from nnjit.runtime.execution import Execution
 
         self._engine.gate.check()
         return Execution(self)
 
-    def import_buffer(self, source: Any) -> Buffer:
+    def import_buffer(self, source: Any, /) -> Buffer:
         """Register a NumPy array, a buffer-protocol object or a DLPack tensor, for use in many runs."""
-        engine = self._engine
-        with Admission([engine.gate], get_ident()):
-            buffer = Buffer(source, engine.gate, engine.variants.targets.memories.values())
-            engine.buffers.add(buffer)
-        return buffer
+        return self._engine.gate.call(self._engine.import_buffer, source)
 
-    def set_debug_callback(self, callback: debugging.Callback | None) -> None:
+    def set_debug_callback(self, callback: debugging.Callback | None, /) -> None:
         """Have each run call `callback(node, slot, array)` for every tensor of the model."""
         self._engine.gate.check()
         expect(callback is None or callable(callback), "the debug callback", "a function or None", callback)
@@ -92,11 +78,12 @@ class Network:
 
     @property
     def placement(self) -> tuple[Placement, ...]:
-        with Admission([self._engine.gate], get_ident()):
-            return reports.placement(self._engine.variants)
+        """Where each of the model's nodes runs, and why."""
+        return self._engine.gate.call(reports.placement, self._engine.variants)
 
     @property
     def edges(self) -> tuple[Edge, ...]:
+        """How each tensor that leaves a partition reaches its readers."""
         self._engine.gate.check()
         plan = reports.main_plan(self._engine.variants)
         return plan.edges if plan else ()
@@ -109,10 +96,10 @@ class Network:
 
     def release_memory(self) -> None:
         """Free the arenas that no run is using. The next run allocates them again."""
-        with Admission([self._engine.gate], get_ident()):
-            self._engine.release_memory()
+        self._engine.gate.call(self._engine.release_memory)
 
     def close(self) -> None:
+        """Wait for the accepted runs, and free the network's memory and code."""
         self._runtime.unload(self)
 
     def __enter__(self) -> Self:
@@ -128,7 +115,7 @@ class Network:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy is loaded from the model's bytes, on the default runtime."""
-        from nnjit.runtime.runtime import reload
+        from nnjit.runtime.default import load_with
 
         self._engine.gate.check()
-        return reload, (self._engine.variants.source.files, self._options)
+        return load_with, (self._engine.variants.source.files, self._options)

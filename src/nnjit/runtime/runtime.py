@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from types import MappingProxyType
@@ -21,14 +20,15 @@ from nnjit.runtime.loading.options import LoadOptions, is_count
 from nnjit.runtime.loading.registry import BackendInfo, Registry
 from nnjit.runtime.network import Network
 from nnjit.runtime.process import host
-from nnjit.runtime.process.gate import Admission, Gate
+from nnjit.runtime.process.gate import Gate
 from nnjit.runtime.process.workers import Workers, is_worker
 from nnjit.runtime.running.engine import Engine, Services, tell
+from nnjit.runtime.variants.variants import Variants
 from nnjit.runtime.watching import reports
 from nnjit.runtime.watching.timeline import Timeline, message
 
 if TYPE_CHECKING:
-    from nnjit.runtime.builder import Graph
+    from nnjit.runtime.builder.graph import Graph
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Graph"
 
@@ -67,6 +67,7 @@ class Runtime:
 
     @property
     def backends(self) -> Mapping[str, BackendInfo]:
+        """The backends that work here, by name."""
         self._gate.check()
         return MappingProxyType(self._registry.describe())
 
@@ -90,11 +91,10 @@ class Runtime:
         shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> Network:
         """Load a model from a path, from bytes or from a `Graph`. The content decides the format."""
-        return self._load(
-            model, LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes)
-        )
+        options = LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes)
+        return self._load(model, options)
 
-    def unload(self, network: Network | int) -> None:
+    def unload(self, network: Network | int, /) -> None:
         """Refuse new runs, wait for the accepted ones, and then free the network's memory and code."""
         expect(isinstance(network, Hashable), "network", "a network or its id", network)
         found = network if isinstance(network, Network) else self.networks.get(network)
@@ -125,18 +125,25 @@ class Runtime:
 
     def _start(self) -> None:
         self._registry.find_plugins()
+        try:
+            self._registry.check_memories(self._services.allocators)
+        except InputError:
+            self._registry.close()
+            raise
 
     def _load(self, model: object, options: LoadOptions) -> Network:
         if snapshot := getattr(model, "_snapshot", None):  # A `Graph`, whose module most loads never need.
             model, options = snapshot(options)
-        with Admission([self._gate], threading.get_ident()):
-            try:
-                variants = open_variants(model, options, self._registry)
-                network = self._prepare(Engine(next(self._ids), variants, self._services), options)
-            except MemoryError as error:
-                raise failure("the load", error) from error
-            self.counters._add("loads")
-            self.timeline._announce(lambda: self._add(network), lambda: reports.structure(network._engine))
+        return self._gate.call(self._open, model, options)
+
+    def _open(self, model: object, options: LoadOptions) -> Network:
+        try:
+            variants = open_variants(model, options, self._registry)
+            network = self._prepare(Engine(next(self._ids), variants, self._services), options)
+        except MemoryError as error:
+            raise failure("the load", error) from error
+        self.counters._add("loads")
+        self.timeline._announce(lambda: self._add(network), lambda: reports.structure(network._engine))
         return network
 
     def _prepare(self, engine: Engine, options: LoadOptions) -> Network:
@@ -147,18 +154,7 @@ class Runtime:
                 with blaming(f"before_load of backend {backend.name!r}"):
                     backend.before_load(engine.number)
                 told.append(backend)
-            try:
-                prepared = variants.prepare()
-            except ModelError as error:
-                if not options.shapes:
-                    raise
-                raise InputError(
-                    f"the model cannot take the shapes {dict(options.shapes)}: {error}"
-                ) from error
-            if prepared:
-                variants.link(prepared)
-            elif all(backend.name != "reference" for backend in variants.targets.backends):
-                variants.foresee_placement()  # A node that fits nowhere must fail the load, not a run.
+            _link_first_variant(variants, options)
             for backend in told:
                 with blaming(f"after_load of backend {backend.name!r}"):
                     backend.after_load(engine.number)
@@ -181,22 +177,17 @@ class Runtime:
         return any(network._engine.gate.holds_this_thread for network in self.networks.values())
 
 
-class _DefaultRuntime(Runtime):
-    """Nobody can close it, so a network that its user drops is freed, unless a plug-in expects its hooks."""
-
-    def _start(self) -> None:
-        """Looking for plug-ins can wait until a name calls for one."""
-        self._networks = weakref.WeakValueDictionary()
-        self._with_plugins: dict[int, Network] = {}
-
-    def _add(self, network: Network) -> None:
-        super()._add(network)
-        if any(backend._fingerprint is None for backend in network._engine.variants.targets.backends):
-            self._with_plugins[network.id] = network
-
-    def _remove(self, engine: Engine) -> None:
-        super()._remove(engine)
-        self._with_plugins.pop(engine.number, None)
+def _link_first_variant(variants: Variants, options: LoadOptions) -> None:
+    try:
+        prepared = variants.prepare()
+    except ModelError as error:
+        if not options.shapes:
+            raise
+        raise InputError(f"the model cannot take the shapes {dict(options.shapes)}: {error}") from error
+    if prepared:
+        variants.link(prepared)
+    elif all(backend.name != "reference" for backend in variants.targets.backends):
+        variants.foresee_placement()  # A node that fits nowhere must fail the load, not a run.
 
 
 def _free(engine: Engine, backends: Sequence[Backend]) -> None:
@@ -205,33 +196,6 @@ def _free(engine: Engine, backends: Sequence[Backend]) -> None:
     engine.free()
     for backend in backends:
         tell(backend, "after_unload", engine.number)
-
-
-_default: dict[None, Runtime] = {}
-
-
-def _default_runtime() -> Runtime:
-    """`setdefault` settles a race without a lock."""
-    return _default.get(None) or _default.setdefault(None, _DefaultRuntime())
-
-
-def load(
-    model: ModelLike,
-    backends: Sequence[str] | None = None,
-    threads: int | None = None,
-    precision: Precision | None = None,
-    *,
-    hints: Mapping[str, str] | None = None,
-    custom_ops: Mapping[str, CustomOp] | None = None,
-    signature: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-) -> Network:
-    """`Runtime.load` on a runtime that is made on first use."""
-    return reload(model, LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes))
-
-
-def reload(model: object, options: LoadOptions) -> Network:
-    return _default_runtime()._load(model, options)
 
 
 def precompile(model: str | os.PathLike[str], target: str | None = None, **options: Any) -> bool:

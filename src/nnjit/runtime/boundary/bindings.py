@@ -13,27 +13,14 @@ from nnjit.errors import InputError, OutputSizeError
 from nnjit.formats.model import Quantization, TensorInfo
 from nnjit.graph import Array, DType, is_float, is_integer
 from nnjit.plan.backend import blaming
-from nnjit.plan.edges import Strategy
-from nnjit.plan.memory import HOST, Memory
-from nnjit.plan.plan import Move
+from nnjit.plan.memory import Memory
 from nnjit.runtime.boundary import conversion
 from nnjit.runtime.boundary.buffer import Buffer, Resident, content_of
 from nnjit.runtime.process.gate import Gate
 from nnjit.runtime.variants.request import Pattern
-from nnjit.runtime.variants.variant import Variant
 
 Key: TypeAlias = str | int
 ArrayLayout: TypeAlias = Literal["NHWC", "NCHW"]
-
-
-@dataclass(frozen=True)
-class Transfer:
-    """How an input reached the backends in the last run, or how an output left them."""
-
-    key: str
-    direction: Literal["input", "output"]
-    strategy: Strategy
-    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,26 +35,6 @@ class Binding:
     """The caller's axes in the model's order, if the layouts differ."""
     quantization: Quantization | None
     memories: Collection[Memory]
-
-    @staticmethod
-    def of(
-        source: Any,
-        key: Key,
-        info: TensorInfo,
-        what: str,
-        owner: Gate,
-        layouts: tuple[str | None, str],
-        quantization: Any,
-        memories: Collection[Memory],
-    ) -> Binding:
-        """`layouts` are the caller's and the model's."""
-        given, own = layouts
-        if given not in (None, "NHWC", "NCHW"):
-            raise InputError(f"layout must be 'NHWC', 'NCHW' or None, got {given!r}")
-        if given and info.shape is not None and len(info.shape) != 4:
-            raise InputError(f"a layout needs 4 axes, and {what} has the shape {list(info.shape)}")
-        order = None if given in (None, own) else tuple(map(str(given).index, own))
-        return Binding(source, key, info, what, owner, order, as_quantization(quantization), memories)
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -111,9 +78,8 @@ class Binding:
             return content
         array, info = np.asarray(content), self.info
         is_rescaled = self._is_rescaled(array.dtype)
-        array = (
-            conversion.dequantize(array, self.quantization) if is_rescaled and self.quantization else array
-        )
+        if is_rescaled and self.quantization:
+            array = conversion.dequantize(array, self.quantization)
         array = array.transpose(self.order) if self.order else array
         if is_rescaled and info.quantization and self._is_quantised:
             array = conversion.quantize(array, info.quantization, info.dtype)
@@ -132,11 +98,9 @@ class Binding:
             raise OutputSizeError(problem, self.key, wanted, count * content.dtype.itemsize)
         if len(content.shape) != 1:
             raise InputError(problem)
-        return (
-            replace(content, shape=wanted)
-            if isinstance(content, Resident)
-            else content[:count].reshape(wanted)
-        )
+        if isinstance(content, Resident):
+            return replace(content, shape=wanted)
+        return content[:count].reshape(wanted)
 
     def write(self, result: Array, window: Array | Resident) -> None:
         """Convert an output and copy it into its `window`."""
@@ -166,6 +130,15 @@ class Binding:
         return tuple(shape[axis] for axis in np.argsort(self.order)) if self.order else tuple(shape)
 
 
+def axis_order(given: str | None, own: str, info: TensorInfo, what: str) -> tuple[int, ...] | None:
+    """The axes of the caller's layout in the order of the model's `own`; `None` if that is the same."""
+    if given not in (None, "NHWC", "NCHW"):
+        raise InputError(f"layout must be 'NHWC', 'NCHW' or None, got {given!r}")
+    if given and info.shape is not None and len(info.shape) != 4:
+        raise InputError(f"a layout needs 4 axes, and {what} has the shape {list(info.shape)}")
+    return None if given is None or given == own else tuple(map(given.index, own))
+
+
 def overlap(a: Array | Resident, b: Array | Resident) -> bool:
     if isinstance(a, Resident) and isinstance(b, Resident) and a.memory.name == b.memory.name:
         (start, length), (other, other_length) = a.memory.extent(a.buffer), b.memory.extent(b.buffer)
@@ -176,51 +149,3 @@ def overlap(a: Array | Resident, b: Array | Resident) -> bool:
         return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
-
-
-def transfer(
-    name: str,
-    direction: Literal["input", "output"],
-    reason: str,
-    variant: Variant | None,
-    position: int | None,
-) -> Transfer:
-    """`reason` is why the binding itself made a copy. The plan may add moves for the flat `position`."""
-    if reason or variant is None or position is None:
-        return Transfer(name, direction, "copy" if reason else "direct", reason)
-    plan = variant.plan
-    moves = [task for stage in plan.stages for task in stage.tasks if isinstance(task, Move)]
-    if direction == "input":
-        if position in dict(variant.request.resident_inputs) and plan.tensors[position].memory == HOST:
-            return Transfer(name, direction, "copy", "the host reads it")
-        ends = [(move.target, move) for move in moves if move.source == position]
-    elif (home := dict(variant.request.resident_outputs).get(name, HOST)) != plan.tensors[
-        plan.outputs[position]
-    ].memory:
-        return Transfer(name, direction, "copy", f"the plan cannot write it in memory {home!r}")
-    elif position in variant.copied:
-        return Transfer(
-            name,
-            direction,
-            "copy",
-            "it is also an input, a constant, another output or a data-dependent result",
-        )
-    else:
-        ends = [(move.source, move) for move in moves if move.target == plan.outputs[position]]
-    if copied := [plan.tensors[end].memory for end, move in ends if not move.mechanism]:
-        return Transfer(name, direction, "copy", f"a backend uses it in memory {copied[0]!r}")
-    return Transfer(name, direction, "export" if ends else "direct")
-
-
-def as_quantization(given: Any) -> Quantization | None:
-    """From a `Quantization`, or a tuple of its fields."""
-    if given is None:
-        return None
-    try:
-        found = given if isinstance(given, Quantization) else Quantization(*given)
-        is_valid = bool(np.all(np.isfinite(found.scale) & (np.asarray(found.scale) > 0)))
-    except TypeError:
-        is_valid = False
-    if not is_valid:
-        raise InputError(f"quantization must be a positive scale and a zero point, got {given!r}")
-    return found

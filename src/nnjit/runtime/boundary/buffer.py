@@ -35,6 +35,11 @@ class Resident:
     def tensor(self) -> Any:
         return self.memory.tensor(self.buffer, 0, self.shape, self.dtype)
 
+    @property
+    def is_misaligned(self) -> bool:
+        alignment = self.memory._operand_alignment
+        return alignment > 1 and 0 not in self.shape and self.memory.extent(self.buffer)[0] % alignment != 0
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array = np.empty(self.shape, self.dtype)
         with blaming(f"copying from memory {self.memory.name!r}"):

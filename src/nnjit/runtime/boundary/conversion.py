@@ -69,6 +69,20 @@ def why_not_in_place(array: Array, dtype: DType) -> str:
     return "" if array.flags.aligned else "it is misaligned"
 
 
+def as_quantization(given: Any) -> Quantization | None:
+    """From a `Quantization`, or a tuple of its fields."""
+    if given is None:
+        return None
+    try:
+        found = given if isinstance(given, Quantization) else Quantization(*given)
+        is_valid = bool(np.all(np.isfinite(found.scale) & (np.asarray(found.scale) > 0)))
+    except TypeError:
+        is_valid = False
+    if not is_valid:
+        raise InputError(f"quantization must be a positive scale and a zero point, got {given!r}")
+    return found
+
+
 def quantize(real: Array, quantization: Quantization, dtype: DType) -> Array:
     """Round to the nearest step, halves to even, then clamp. NaN becomes the zero point."""
     scale, zero_point = _parameters(quantization, real)
@@ -83,10 +97,8 @@ def dequantize(stored: Array, quantization: Quantization) -> Array:
 
 
 def _parameters(quantization: Quantization, array: Array) -> tuple[Array, Array]:
-    scale, zero_point = (
-        np.asarray(quantization.scale, np.float32),
-        np.asarray(quantization.zero_point, np.int64),
-    )
+    scale = np.asarray(quantization.scale, np.float32)
+    zero_point = np.asarray(quantization.zero_point, np.int64)
     axis = quantization.axis
     length = array.shape[axis] if axis is not None and -array.ndim <= axis < array.ndim else 1
     if not {scale.size, zero_point.size} <= {1, length}:

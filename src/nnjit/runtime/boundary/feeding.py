@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,8 @@ class Feed:
     arrays: list[Any]
     """Flat and dense, each of its input's type: an array or a `Resident`."""
     shapes: tuple[tuple[int, ...], ...]
-    buffers: Sequence[Buffer] = ()
+    gates: Sequence[Gate] = ()
+    """Those of the imported buffers that the run uses."""
 
 
 class Feeder:
@@ -97,7 +98,9 @@ class Feeder:
         arrays = [a for item in given for a in (item if isinstance(item, list) else [item]) if a is not None]
         resident = tuple((i, a.memory.name) for i, a in enumerate(arrays) if isinstance(a, Resident))
         request = Request((*items, *self._variables), structure, self._outputs, resident_inputs=resident)
-        return Feed(request, arrays, tuple([array.shape for array in arrays]), buffers)
+        return Feed(
+            request, arrays, tuple(array.shape for array in arrays), [buffer._gate for buffer in buffers]
+        )
 
     def _by_name(self, inputs: Any) -> dict[str, Any]:
         names = list(self.inputs)
@@ -112,9 +115,7 @@ class Feeder:
         missing = [name for name, info in self.inputs.items() if name not in inputs and not info.optional]
         unknown = [name for name in inputs if name not in self.inputs and name not in self.overridable]
         if missing or unknown:
-            problems = [
-                f"{kind}: {found}" for kind, found in [("missing", missing), ("unknown", unknown)] if found
-            ]
+            problems = [f"missing: {missing}"] * bool(missing) + [f"unknown: {unknown}"] * bool(unknown)
             raise InputError(f"the model takes the inputs {names}; {'; '.join(problems)}")
         return {name: inputs.get(name) for name in [*names, *(n for n in self.overridable if n in inputs)]}
 
@@ -125,7 +126,7 @@ def default_request(description: Description) -> Request:
     return Request(inputs, (True,) * len(inputs), tuple(info.name for info in description.outputs))
 
 
-def map_item(given: Any, info: TensorInfo, tensor: Any) -> Any:
+def map_item(given: Any, info: TensorInfo, tensor: Callable[[Any, TensorInfo], Any]) -> Any:
     """Apply `tensor(part, info)` to a tensor, or to each item of a sequence."""
     if given is None and not info.optional:
         raise InputError(f"input {info.name!r} is not optional, got None")

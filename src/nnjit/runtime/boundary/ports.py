@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,20 +14,21 @@ from nnjit.formats.model import TensorInfo
 from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import HOST
-from nnjit.runtime.boundary.bindings import ArrayLayout, Binding, Key, Transfer, overlap, transfer
+from nnjit.runtime.boundary.bindings import ArrayLayout, Binding, Key, axis_order, overlap
 from nnjit.runtime.boundary.buffer import Buffer, Resident
+from nnjit.runtime.boundary.conversion import as_quantization
 from nnjit.runtime.boundary.feeding import Feed, check_shape, checked_shape, map_item
+from nnjit.runtime.boundary.transfers import Copies, Direction
 from nnjit.runtime.running.engine import Engine, Outputs
-from nnjit.runtime.variants.request import Pattern, Request, flat_names
-from nnjit.runtime.variants.variant import Variant
+from nnjit.runtime.variants.request import Pattern
 from nnjit.runtime.watching import reports
 
+_Shapes: TypeAlias = dict[str, Pattern | None]
 
-class Copies(NamedTuple):
-    """Why bindings copied in one run, by name; empty where they did not."""
 
-    inputs: dict[str, str]
-    outputs: dict[str, str]
+class _Prediction(NamedTuple):
+    inputs: _Shapes
+    outputs: _Shapes
 
 
 class _Steady(NamedTuple):
@@ -44,26 +45,23 @@ class Ports:
         self._engine, self._description = engine, engine.variants.description
         self._declared = {**engine.feeder.inputs, **engine.feeder.overridable}
         self._output_infos = {info.name: info for info in outputs}
-        self.shapes = {name: info.shape for name, info in engine.feeder.inputs.items()}
+        self._shapes = {name: info.shape for name, info in engine.feeder.inputs.items()}
         """Each input's current shape."""
         self._allowed = {name: info.shape for name, info in self._declared.items()}
         """The declared shapes, with the fixed sizes that have been changed."""
         self._inputs: dict[str, list[Binding] | Binding] = {}
         self._outputs: dict[str, Binding] = {}
-        self._predicted: tuple[object, dict[str, Pattern | None]] = (
-            dict(self.shapes),
-            {i.name: i.shape for i in outputs},
-        )
+        self._predicted = _Prediction(dict(self._shapes), {info.name: info.shape for info in outputs})
         self._steady: _Steady | None = None
 
-    def input_name(self, key: Key) -> str:
-        return _name(key, list(self.shapes), self._declared, "input")
+    def _input_name(self, key: Key) -> str:
+        return _name(key, list(self._shapes), self._declared, "input")
 
     def output_name(self, key: Key) -> str:
         return _name(key, [info.name for info in self._description.outputs], self._output_infos, "output")
 
     def bind_input(self, key: Key, source: Any, layout: ArrayLayout | None, quantization: Any) -> None:
-        name, self._steady = self.input_name(key), None
+        name, self._steady = self._input_name(key), None
         if source is None:
             self._inputs.pop(name, None)
             return
@@ -71,11 +69,11 @@ class Ports:
         def bind(part: Any, info: TensorInfo) -> Binding:
             current = info if info.shape == self._allowed[name] else replace(info, shape=self._allowed[name])
             binding = self._binding(part, key, current, "input", layout, quantization)
-            content = binding.content(self.shapes.get(name, info.shape))
+            content = binding.content(self._shapes.get(name, info.shape))
             binding.check_type(content.dtype)
             check_shape(info, self._allowed[name], binding.input_shape(content), content.dtype)
-            if name in self.shapes and info.kind == "tensor":
-                self.shapes[name] = binding.input_shape(content)
+            if name in self._shapes and info.kind == "tensor":
+                self._shapes[name] = binding.input_shape(content)
             return binding
 
         self._inputs[name] = map_item(source, self._declared[name], bind)
@@ -99,43 +97,45 @@ class Ports:
         self._outputs[name] = binding
 
     def resize(self, key: Key, shape: Sequence[int]) -> None:
-        name, self._steady = self.input_name(key), None
-        if name not in self.shapes or self._declared[name].kind != "tensor":
+        name, self._steady = self._input_name(key), None
+        if name not in self._shapes or self._declared[name].kind != "tensor":
             raise InputError(f"{name!r} is not one of the model's input tensors, so it cannot be resized")
         new, declared = checked_shape(shape, name), self._declared[name].shape
         try:
-            self._predict(self.shapes | {name: new})
+            self._predict(self._shapes | {name: new})
         except InputError as error:
             # Inputs that must agree are resized one at a time, so the others may be about to follow.
             try:
-                self._predict({n: _following(s, self.shapes[name], new) for n, s in self.shapes.items()})
+                self._predict({n: _following(s, self._shapes[name], new) for n, s in self._shapes.items()})
             except InputError:
                 raise error from error.__cause__
-        self.shapes[name] = new
+        self._shapes[name] = new
         if declared is not None:
             is_open = [size is None for size in declared] if len(declared) == len(new) else [False] * len(new)
             self._allowed[name] = tuple(
                 None if free else size for free, size in zip(is_open, new, strict=True)
             )
 
-    def output_shape(self, name: str) -> Pattern | None:
-        return self._predict(self.shapes)[name]
+    def input_shape(self, key: Key) -> Pattern | None:
+        return self._shapes.get(self._input_name(key))
+
+    def output_shape(self, key: Key) -> Pattern | None:
+        name = self.output_name(key)
+        return self._predict(self._shapes)[name]
 
     def feed(self, state: Sequence[Array]) -> tuple[Feed, Copies]:
         """The bound arrays' current content, checked and converted."""
         steady = self._steady
-        if steady and steady.forms == [(a.shape, a.strides, a.dtype) for a in steady.watched]:
+        if steady and steady.forms == _forms(steady.watched):
             known = steady.feed
             arrays = [*known.arrays[: len(known.arrays) - len(state)], *state]
-            return Feed(known.request, arrays, known.shapes, known.buffers), steady.copies
+            return Feed(known.request, arrays, known.shapes, known.gates), steady.copies
         with blaming("reading the bound arrays"):
             feed, copies = self._feed_carefully(state)
-        bindings = [*self._input_bindings(), *self._outputs.values()]
-        if not any(copies.inputs.values()) and all(
-            isinstance(b.source, np.ndarray | Buffer) for b in bindings
-        ):
-            watched = [b.source for b in bindings if isinstance(b.source, np.ndarray)]
-            self._steady = _Steady(feed, copies, watched, [(a.shape, a.strides, a.dtype) for a in watched])
+        sources = [binding.source for binding in self._bindings()]
+        if not any(copies.inputs.values()) and all(isinstance(s, np.ndarray | Buffer) for s in sources):
+            watched = [source for source in sources if isinstance(source, np.ndarray)]
+            self._steady = _Steady(feed, copies, watched, _forms(watched))
         return feed, copies
 
     def destination(
@@ -160,10 +160,8 @@ class Ports:
     def deliver(self, placed: dict[str, Any], results: Outputs) -> None:
         """Fill the bound arrays that no kernel wrote, once it is known that all are large enough."""
         shapes = {name: getattr(item, "shape", None) for name, item in results.items()}
-        self._predicted = (
-            dict(self.shapes),
-            shapes,
-        )  # Sizes that depend on data hold until an input is resized.
+        # Sizes that depend on data hold until an input is resized.
+        self._predicted = _Prediction(dict(self._shapes), shapes)
         bound = {name: b for name, b in self._outputs.items() if results[name] is not None}
         windows = {name: binding.window(results[name].shape) for name, binding in bound.items()}
         for name, window in windows.items():
@@ -177,39 +175,25 @@ class Ports:
         self._inputs.clear()
         self._outputs.clear()
 
-    def transfers(self, request: Request, copies: Copies, variant: Variant | None) -> tuple[Transfer, ...]:
-        request = variant.request if variant else request
-        inputs = _positions(flat_names(request.inputs, request.structure))
-        outputs = _positions(flat_names(request.outputs, variant.build.structure) if variant else ())
-        return (
-            *(transfer(n, "input", why, variant, inputs.get(n)) for n, why in copies.inputs.items()),
-            *(
-                transfer(n, "output", copies.outputs.get(n, ""), variant, outputs.get(n))
-                for n in self._output_infos
-            ),
-        )
-
     def _feed_carefully(self, state: Sequence[Array]) -> tuple[Feed, Copies]:
-        copies = Copies({}, {})
+        copies = Copies({}, {}, set())
         buffers = [buffer for binding in self._outputs.values() for buffer in binding.buffers]
 
         def read(binding: Binding) -> Array | Resident:
             name = binding.info.name
-            shape = self.shapes.get(name, binding.info.shape)
+            shape = self._shapes.get(name, binding.info.shape)
             content = binding.content(shape)
             binding.check_type(content.dtype)
             check_shape(binding.info, shape, binding.input_shape(content), content.dtype)
             buffers.extend(binding.buffers)
             copies.inputs[name] = copies.inputs.get(name) or binding.why_copied(content)
+            if isinstance(content, Resident) and content.is_misaligned:
+                copies.misaligned.add(("input", name))
             return binding.read(content)
 
-        if unbound := [n for n in self.shapes if n not in self._inputs and not self._declared[n].optional]:
+        if unbound := [n for n in self._shapes if n not in self._inputs and not self._declared[n].optional]:
             raise InputError(f"no array is bound to the inputs {unbound}")
-        bound = {
-            name: self._inputs.get(name)
-            for name in self._declared
-            if name in self.shapes or name in self._inputs
-        }
+        bound = {n: self._inputs.get(n) for n in self._declared if n in self._shapes or n in self._inputs}
         items = {n: [*map(read, b)] if isinstance(b, list) else b and read(b) for n, b in bound.items()}
         feed = self._engine.feeder.assemble(items, state, buffers)
         on_devices = []
@@ -219,6 +203,8 @@ class Ports:
             copies.outputs[name] = binding.why_copied(content)
             if isinstance(content, Resident) and not copies.outputs[name]:
                 on_devices.append((name, content.memory.name))
+                if content.is_misaligned:
+                    copies.misaligned.add(("output", name))
         if on_devices:
             feed.request = feed.request._replace(resident_outputs=tuple(on_devices))
         return feed, copies
@@ -228,38 +214,39 @@ class Ports:
         source: Any,
         key: Key,
         info: TensorInfo,
-        side: str,
+        side: Direction,
         layout: ArrayLayout | None,
         quantization: Any,
     ) -> Binding:
-        layouts, memories = (
-            (layout, self._description.layout),
-            self._engine.variants.targets.memories.values(),
-        )
-        return Binding.of(
-            source, key, info, f"{side} {info.name!r}", self._engine.gate, layouts, quantization, memories
-        )
+        what, engine = f"{side} {info.name!r}", self._engine
+        order = axis_order(layout, self._description.layout, info, what)
+        memories = engine.variants.targets.memories.values()
+        return Binding(source, key, info, what, engine.gate, order, as_quantization(quantization), memories)
 
-    def _input_bindings(self) -> list[Binding]:
-        return [b for bound in self._inputs.values() for b in (bound if isinstance(bound, list) else [bound])]
+    def _bindings(self) -> Iterator[Binding]:
+        for bound in (*self._inputs.values(), *self._outputs.values()):
+            yield from bound if isinstance(bound, list) else [bound]
 
     def _check_apart(self, output: Binding) -> None:
+        """A closed buffer fails the run, but must not stop others from being bound."""
         content = output.content()
-        for other in (*self._input_bindings(), *self._outputs.values()):
-            with suppress(
-                StateError
-            ):  # A closed buffer fails the run, and must not stop others from being bound.
+        for other in self._bindings():
+            with suppress(StateError):
                 if other.what != output.what and overlap(content, other.content()):
                     raise InputError(f"the array for {output.what} overlaps the one for {other.what}")
 
-    def _predict(self, shapes: dict[str, Pattern | None]) -> dict[str, Pattern | None]:
-        if self._predicted[0] != shapes:
+    def _predict(self, shapes: _Shapes) -> _Shapes:
+        if self._predicted.inputs != shapes:
             inputs = [replace(info, shape=shapes[info.name]) for info in self._description.inputs]
-            self._predicted = dict(shapes), reports.output_shapes(self._engine.variants, inputs)
-        return self._predicted[1]
+            self._predicted = _Prediction(dict(shapes), reports.output_shapes(self._engine.variants, inputs))
+        return self._predicted.outputs
 
 
-def _name(key: Key, indexed: Sequence[str], named: Any, side: Literal["input", "output"]) -> str:
+def _forms(arrays: Sequence[Array]) -> list[tuple[object, ...]]:
+    return [(array.shape, array.strides, array.dtype) for array in arrays]
+
+
+def _name(key: Key, indexed: Sequence[str], named: Container[str], side: Direction) -> str:
     if isinstance(key, str) and key in named:
         return key
     if isinstance(key, int | np.integer) and 0 <= key < len(indexed):
@@ -273,7 +260,3 @@ def _following(shape: Pattern | None, old: Pattern | None, new: tuple[int, ...])
         return new if shape == old else shape
     changes = {(axis, before): after for axis, (before, after) in enumerate(zip(old, new, strict=False))}
     return tuple(changes.get(pair, pair[1]) for pair in enumerate(shape))
-
-
-def _positions(names: Any) -> dict[str, int]:
-    return {name: position for position, name in reversed(list(enumerate(names)))}

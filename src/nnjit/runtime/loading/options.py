@@ -40,28 +40,18 @@ class LoadOptions(NamedTuple):
             is_list = isinstance(backends, Sequence) and all(isinstance(name, str) for name in backends)
             expect(is_list and backends, "backends", "a list of at least one name", backends)
         expect(threads is None or is_count(threads), "threads", "at least 1, or None", threads)
-        expect(
-            precision in (None, *get_args(Precision)), "precision", f"one of {get_args(Precision)}", precision
-        )
+        precisions = get_args(Precision)
+        expect(precision in (None, *precisions), "precision", f"one of {precisions}", precision)
         expect(signature is None or isinstance(signature, str), "signature", "a name", signature)
         for name, given in [("hints", hints), ("custom_ops", custom_ops), ("shapes", shapes)]:
-            is_named = given is None or (
-                isinstance(given, Mapping) and all(isinstance(k, str) for k in given)
-            )
-            expect(is_named, name, "a mapping by name", given)
+            is_named = isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
+            expect(given is None or is_named, name, "a mapping by name", given)
         hints, custom_ops = dict(hints or {}), dict(custom_ops or {})
         expect(all(isinstance(name, str) for name in hints.values()), "hints", "names of backends", hints)
         expect(all(map(callable, custom_ops.values())), "custom_ops", "functions", custom_ops)
         shapes = {name: checked_shape(shape, name) for name, shape in (shapes or {}).items()}
-        return LoadOptions(
-            backends and tuple(backends),
-            threads and int(threads),
-            precision,
-            hints,
-            custom_ops,
-            signature,
-            shapes,
-        )
+        backends, threads = backends and tuple(backends), threads and int(threads)
+        return LoadOptions(backends, threads, precision, hints, custom_ops, signature, shapes)
 
 
 def is_count(number: object) -> bool:

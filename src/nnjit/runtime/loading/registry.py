@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from nnjit.backends.reference import ReferenceBackend
 from nnjit.errors import BackendError, InputError
 from nnjit.plan.backend import Backend, CompilingBackend
+from nnjit.plan.memory import HOST
 from nnjit.runtime.loading import plugins
 from nnjit.runtime.process import host
-from nnjit.runtime.watching.timeline import Counters
+from nnjit.runtime.watching.counters import Counters
 
 _COMPILERS = {
     "cpu": ("nnjit.backends.cpu", "CpuCompiler"),
@@ -47,14 +48,13 @@ class Registry:
         from nnjit import __version__
 
         self.start_all()
-        names = [name for name in dict.fromkeys([*_BUILT_IN, *self._usable]) if name in self._usable]
-        return {
-            name: BackendInfo(
-                backend.device, __version__ if origin == "built-in" else backend.version, origin
-            )
-            for name in names
-            for backend, origin in [self._usable[name]]
-        }
+        described = {}
+        for name in self._known_names():
+            if name in self._usable:
+                backend, origin = self._usable[name]
+                version = __version__ if origin == "built-in" else backend.version
+                described[name] = BackendInfo(backend.device, version, origin)
+        return described
 
     def choose(self, names: Sequence[str], optional: Sequence[str] = ()) -> tuple[Backend, ...]:
         """Those of `optional` and then of `names` that work here. Only the latter are missed aloud."""
@@ -76,10 +76,17 @@ class Registry:
         with self._lock:
             folders, self._unsearched = self._unsearched, None
             if folders is not None:
-                for backend, origin in plugins.discover(
-                    folders, lambda n: _is_built_in(n) or n in self._usable
-                ):
+                for backend, origin in plugins.discover(folders, self._is_taken):
                     self._register(backend, origin)
+
+    def check_memories(self, names: Iterable[object]) -> None:
+        """Starts no driver, so it takes any number for a built-in backend's device."""
+        offered = [memory.name for backend, _ in self._usable.values() for memory in backend.memories]
+        known = list(dict.fromkeys([HOST, *offered]))
+        if unknown := [name for name in names if name not in known and not _is_device(str(name))]:
+            raise InputError(
+                f"allocators names {unknown}, but the memories are {known} and devices such as 'cuda:0'"
+            )
 
     def start_all(self) -> None:
         if not self._is_closed:
@@ -103,7 +110,7 @@ class Registry:
             if not _is_built_in(name):
                 self.find_plugins()
                 if name not in self._usable:
-                    known = list(dict.fromkeys([*_BUILT_IN, *self._usable]))
+                    known = self._known_names()
                     raise InputError(f"there is no backend named {name!r}; the known ones are {known}")
             elif name not in self._usable and name not in self.unavailable:
                 try:
@@ -117,10 +124,14 @@ class Registry:
             return ReferenceBackend()
         kind, _, device = name.partition(":")
         module, attribute = _COMPILERS[kind]
-        if not importlib.util.find_spec(module):
-            raise BackendError("this version of nnjit does not include it")
         compiler = getattr(importlib.import_module(module), attribute)
         return CompilingBackend(name, compiler(self._cpu_target if kind == "cpu" else int(device or 0)))
+
+    def _known_names(self) -> list[str]:
+        return list(dict.fromkeys([*_BUILT_IN, *self._usable]))
+
+    def _is_taken(self, name: str) -> bool:
+        return _is_built_in(name) or name in self._usable
 
     def _register(self, backend: Backend, origin: str) -> None:
         self._usable[backend.name] = backend, origin
@@ -135,5 +146,10 @@ def canonical_name(name: str) -> str:
 
 
 def _is_built_in(name: str) -> bool:
-    kind, _, device = name.partition(":")
-    return name in _BUILT_IN or (kind in ("cuda", "opencl") and device.isdecimal())
+    return name in _BUILT_IN or _is_device(name)
+
+
+def _is_device(name: str) -> bool:
+    """A built-in backend on a numbered device, and that device's memory, have such a name."""
+    kind, _, number = name.partition(":")
+    return kind in ("cuda", "opencl") and number.isdecimal()

@@ -31,11 +31,9 @@ class Snapshot:
             stamp = _stamp(status)
             if (known := cache.read(stamp)) and (entry := cache.read(digest := known.document.decode())):
                 return Snapshot(digest, None, entry, path.absolute())
-            is_settled = max(status.st_mtime_ns, status.st_ctime_ns) < time.time_ns() - _SETTLED_AFTER_NS
+            is_old = max(status.st_mtime_ns, status.st_ctime_ns) < time.time_ns() - _SETTLED_AFTER_NS
             data = file.read()
-            is_settled = (
-                is_settled and len(data) == status.st_size and _stamp(os.fstat(file.fileno())) == stamp
-            )
+            is_settled = is_old and len(data) == status.st_size and _stamp(os.fstat(file.fileno())) == stamp
         snapshot = Snapshot(digest_of(data), data, None, path.absolute())
         if is_settled:
             cache.write(stamp, snapshot.digest.encode())

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from threading import Condition, get_ident
+from typing import Any, TypeVar
 
 from nnjit.errors import StateError
 from nnjit.runtime.process import host
 from nnjit.runtime.process.workers import is_worker
+
+T = TypeVar("T")
 
 
 class Gate:
@@ -21,23 +25,38 @@ class Gate:
         self.is_closed = False
         self._what = what
         self._tickets: list[object] = []
-        self._emptied = threading.Condition()
+        self._emptied = Condition()
         host.reset_after_fork(self)
 
-    def enter(self, ticket: object) -> None:
-        self._tickets.append(ticket)
-        if self.is_closed:
-            self.leave(ticket)
-            self.check()
-            self.enter(ticket)  # The attempt to close was withdrawn.
+    def call(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Do `work` inside the gate.
 
-    def leave(self, ticket: object) -> None:
-        self._tickets.remove(ticket)
+        A context manager would not do: Ctrl-C can strike as its methods begin, and strand the ticket.
+        """
+        tickets, thread = self._tickets, get_ident()
+        try:
+            tickets.append(thread)
+            if self.is_closed:
+                self.check()
+            return work(*arguments)
+        finally:
+            tickets.remove(thread)
+            if self.is_closed:
+                self._wake_closers()
+
+    def reserve(self, ticket: object) -> None:
+        """For a queued run. Call `release` even if this raises."""
+        self._tickets.append(ticket)
+        self.check()
+
+    def release(self, ticket: object) -> None:
+        with suppress(ValueError):
+            self._tickets.remove(ticket)
         if self.is_closed:
-            with self._emptied:
-                self._emptied.notify_all()
+            self._wake_closers()
 
     def check(self) -> None:
+        """Looks again under the lock, because an attempt to close may be withdrawn."""
         if self.is_closed:
             with self._emptied:
                 if self.is_closed:
@@ -45,7 +64,7 @@ class Gate:
 
     @property
     def holds_this_thread(self) -> bool:
-        return threading.get_ident() in self._tickets
+        return get_ident() in self._tickets
 
     def close(self, *, inside_a_run: bool = False) -> None:
         """A thread that is itself inside a run must not wait, since what it waits for may need it."""
@@ -56,32 +75,17 @@ class Gate:
                 raise StateError(f"{self._what} is in use, and a callback cannot wait for it to close")
             self._emptied.wait_for(lambda: not self._tickets)
 
+    def _wake_closers(self) -> None:
+        with self._emptied:
+            self._emptied.notify_all()
+
     def _after_fork(self) -> None:
-        self._tickets = [ticket for ticket in self._tickets if ticket == threading.get_ident()]
-        self._emptied = threading.Condition()
+        self._tickets[:] = [ticket for ticket in self._tickets if ticket == get_ident()]
+        self._emptied = Condition()
 
 
-class Admission:
-    """Passes all of `gates` or none. A `with` block leaves them at its end."""
-
-    __slots__ = ("_gates", "_ticket")
-
-    def __init__(self, gates: Iterable[Gate], ticket: object) -> None:
-        self._gates: list[Gate] = []
-        self._ticket = ticket
-        try:
-            for gate in gates:
-                gate.enter(ticket)
-                self._gates.append(gate)
-        except BaseException:
-            self.leave()
-            raise
-
-    def leave(self, *exception: object) -> None:
-        while self._gates:
-            self._gates.pop().leave(self._ticket)
-
-    def __enter__(self) -> None:
-        pass
-
-    __exit__ = leave
+def through(gates: Iterable[Gate], work: Callable[..., T], *arguments: Any) -> T:
+    """Do `work` inside all of `gates`."""
+    for gate in gates:
+        work, arguments = gate.call, (work, *arguments)
+    return work(*arguments)

@@ -26,7 +26,7 @@ class Job(NamedTuple):
     future: Future[Any]
     work: Callable[[], Any]
     finish: Callable[[], None]
-    """Called once, after the future has its outcome or was cancelled."""
+    """Called after the future has its outcome. A job that is cancelled never gets that far."""
 
 
 class Queues:
@@ -62,8 +62,6 @@ class Workers:
         host.reset_after_fork(self)
 
     def submit(self, job: Job, priority: Priority) -> None:
-        finish = job.finish
-        job.future.add_done_callback(lambda future: finish() if future.cancelled() else None)
         with self._changed:
             if len(self._queues) >= self._idle and len(self._threads) < self._count:
                 thread = _Worker(target=self._serve, name="nnjit worker", daemon=True)

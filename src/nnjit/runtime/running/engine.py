@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from nnjit import deadline
 from nnjit.errors import expect
-from nnjit.plan.backend import Backend, failure
+from nnjit.plan.backend import Backend, blaming, failure
 from nnjit.plan.memory import Allocator
 from nnjit.runtime.boundary.buffer import Buffer
 from nnjit.runtime.boundary.feeding import Feed, Feeder
 from nnjit.runtime.process import host
-from nnjit.runtime.process.gate import Admission, Gate
+from nnjit.runtime.process.gate import Gate, through
 from nnjit.runtime.process.workers import Job, Priority, Workers
 from nnjit.runtime.running.supervision import Recorder, Supervisor
 from nnjit.runtime.running.workspace import Workspace
@@ -26,8 +26,9 @@ from nnjit.runtime.variants.request import nest
 from nnjit.runtime.variants.variant import Variant
 from nnjit.runtime.variants.variants import Variants
 from nnjit.runtime.watching import debugging
+from nnjit.runtime.watching.counters import Counters
 from nnjit.runtime.watching.profiler import Profiler
-from nnjit.runtime.watching.timeline import Counters, Event, Timeline, message, span_messages
+from nnjit.runtime.watching.timeline import Event, Timeline, message, span_messages
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -51,17 +52,19 @@ class Engine:
         self.number, self.variants = number, variants
         self.guid = os.urandom(16).hex()
         self.gate = Gate(f"network {number}")
-        self.unloading = threading.RLock()
         self.feeder = Feeder(variants.description, self.gate, variants.targets.memories.values())
         self.profiler = Profiler()
         self.debug_callback: debugging.Callback | None = None
-        self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._services, self._timeline, self._counters = services, services.timeline, services.counters
         self._idle: list[Workspace] = []
-        self._workspaces: list[weakref.ref[Workspace]] = []
+        self._lent: list[weakref.ref[Workspace]] = []
+        """The workspaces that runs borrow, idle or not. The others each belong to an execution."""
         self._owned: list[weakref.ref[Workspace]] = []
         self._runs = itertools.count()
         self._hooked = [b for b in variants.targets.backends if type(b).after_run is not Backend.after_run]
+        self._after_fork()
+        host.reset_after_fork(self)
 
     def run(
         self,
@@ -92,23 +95,21 @@ class Engine:
         self._counters._add("inferences")
         return outcome
 
-    def run_selected(self, feed: Feed, names: Sequence[str] | None, timeout: float | None) -> Outputs:
-        """A run with any of its rarer options."""
+    def run_inputs(self, inputs: Any, names: Sequence[str] | None, timeout: float | None) -> Outputs:
+        """`Network.run`, inside the gate."""
+        feed = self.feeder.read(inputs)
+        if names is None and timeout is None and not feed.gates:
+            return self.run(feed)[0]
         if names is not None:
             names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
             expect(all(isinstance(name, str) for name in names), "outputs", "names of tensors", names)
             if not set(names) <= set(feed.request.outputs):
                 feed.request = feed.request._replace(outputs=tuple(names))
-        expect(
-            timeout is None or (isinstance(timeout, Real) and timeout >= 0),
-            "timeout",
-            "0 or more seconds",
-            timeout,
-        )
+        is_valid = timeout is None or (isinstance(timeout, Real) and timeout >= 0)
+        expect(is_valid, "timeout", "0 or more seconds", timeout)
         end = None if timeout is None else time.monotonic() + float(timeout)
-        gates = [buffer._gate for buffer in feed.buffers]
-        with Admission(gates, threading.get_ident()), deadline.imposed(end):
-            outputs = self.run(feed, None, None if end is None else Supervisor(end))[0]
+        with deadline.imposed(end):
+            outputs = through(feed.gates, self.run, feed, None, None if end is None else Supervisor(end))[0]
         return outputs if names is None else {name: outputs[name] for name in names}
 
     def enqueue(
@@ -118,22 +119,36 @@ class Engine:
         from concurrent.futures import Future
 
         future: Future[Outputs] = Future()
-        admission = Admission([self.gate, *gates], object())
+        held, ticket = [self.gate, *gates], object()
+
+        def release() -> None:
+            for gate in held:
+                gate.release(ticket)
+
+        future.add_done_callback(lambda done: release() if done.cancelled() else None)
         try:
-            self._services.workers.submit(Job(future, work, admission.leave), priority)
-        except RuntimeError as error:
+            for gate in held:
+                gate.reserve(ticket)
+            with blaming("starting a worker thread"):
+                self._services.workers.submit(Job(future, work, release), priority)
+        except BaseException:
             future.cancel()
-            raise failure("starting a worker thread", error) from error
+            raise
         return future
+
+    def import_buffer(self, source: Any) -> Buffer:
+        buffer = Buffer(source, self.gate, self.variants.targets.memories.values())
+        self._buffers.add(buffer)
+        return buffer
 
     def new_workspace(self, *, is_owned: bool) -> Workspace:
         workspace = Workspace(self.variants.targets, self._services.allocators)
-        known = self._owned if is_owned else self._workspaces
+        known = self._owned if is_owned else self._lent
         known.append(weakref.ref(workspace, known.remove))
         return workspace
 
     def workspaces(self) -> list[Workspace]:
-        return [workspace for ref in self._workspaces + self._owned if (workspace := ref())]
+        return [workspace for ref in self._lent + self._owned if (workspace := ref())]
 
     def release_memory(self) -> None:
         for _ in range(len(self._idle)):
@@ -150,7 +165,7 @@ class Engine:
 
     def free(self) -> None:
         """Call once the gate is closed."""
-        for buffer in list(self.buffers):
+        for buffer in list(self._buffers):
             buffer.close()
         for workspace in self.workspaces():
             workspace.release()
@@ -193,6 +208,9 @@ class Engine:
             end = time.perf_counter_ns()
             emit(Event("run", run, "run", (), "", thread, start, end - start))
             publish(message("run_end", self.guid, time=end, run=run, thread=thread, error=problem))
+
+    def _after_fork(self) -> None:
+        self.unloading = threading.RLock()
 
 
 def tell(backend: Backend, hook: str, network: int) -> None:

@@ -125,7 +125,7 @@ def _call_action(
     if not backend._is_native:
         return lambda tensors, control: launch([tensors[index] for index in operands], control)
     locators = [
-        (index, address_of if memory.name == HOST else memory.address)
+        (index, address_of if memory.name == HOST else memory._address)
         for index, memory in zip(operands, memories, strict=True)
     ]
     return lambda tensors, control: launch([locate(tensors[index]) for index, locate in locators], control)

@@ -73,9 +73,8 @@ class Shelf:
             return None
         document = json.dumps([digest_of(blob.data) for blob in blobs]).encode() + b"\n" + document
         keys = [key_of(self._key, build.family, slot) for slot in range(_SLOTS)]
-        key = next(
-            (key for key in keys if not self._cache.read(key)), keys[1 + hash(document) % (_SLOTS - 1)]
-        )
+        evicted = keys[1 + hash(document) % (_SLOTS - 1)]  # Any but the first, which loads look for.
+        key = next((key for key in keys if not self._cache.read(key)), evicted)
         entry = self._cache.write(key, document, blobs)
         return entry if entry and entry.document == document else None  # Another process may have won.
 
@@ -90,10 +89,11 @@ class Shelf:
         return Shelved(codec.decode(document, blobs), blobs, entry.checksum), unseen
 
     def _share(self, plan: Plan) -> Plan:
+        """For a plan that is not cached: the same, with the blobs of live variants in place of equal ones."""
+
         def shared(blob: Array) -> Array:
-            return self._pool.setdefault(
-                key_of(digest_of(codec.raw_bytes(blob).data), blob.dtype, blob.shape), blob
-            )
+            key = key_of(digest_of(codec.raw_bytes(blob).data), blob.dtype, blob.shape)
+            return self._pool.setdefault(key, blob)
 
         def with_shared_blobs(call: Call) -> Call:
             program = dataclasses.replace(call.program, blobs=tuple(map(shared, call.program.blobs)))

@@ -63,14 +63,13 @@ class Variant:
         tensors = arrays + self._template
         for index, _ in self.request.resident_inputs:
             resident: Resident = arrays[index]
-            tensors[index] = (
-                np.asarray(resident) if self.plan.tensors[index].memory == HOST else resident.tensor
-            )
+            is_read_by_host = self.plan.tensors[index].memory == HOST
+            tensors[index] = np.asarray(resident) if is_read_by_host else resident.tensor
         while True:
             frame = workspace.frames.get(layout) or workspace.bind(layout)
             if supervisor:
                 supervisor.run_stage(layout, frame, tensors, self._writable)
-            else:
+            else:  # `run_stage` without its options, which would slow a small model down.
                 for index, shape, dtype, allocate in frame.fresh:
                     tensors[index] = allocate(shape, dtype)
                 for index, tensor in frame.placed:
@@ -127,9 +126,8 @@ class Variant:
         results = run_node(check.op, check.origins, inputs, [type.dtype for type in types], sizes)
         observed = check.op.observe(inputs, results)
         if supervisor and supervisor.recorder and check.outputs:
-            supervisor.recorder.step(
-                check.op.name, check.origins, "reference", start, time.perf_counter_ns() - start
-            )
+            duration = time.perf_counter_ns() - start
+            supervisor.recorder.step(check.op.name, check.origins, "reference", start, duration)
         if [*map(len, observed)] != [*map(len, check.learns)]:
             return None
         learnt = dict(sizes)

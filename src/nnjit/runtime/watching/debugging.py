@@ -40,10 +40,8 @@ def in_dependency_order(nodes: Sequence[ModelNode]) -> list[ModelNode]:
     pending = list(reversed(nodes))
     while pending:
         node = pending.pop()
-        if needed := next(
-            (name for name in node.inputs if name in unwritten and name not in node.outputs), None
-        ):
-            waiting.setdefault(needed, []).append(node)
+        if needed := [name for name in node.inputs if name in unwritten and name not in node.outputs]:
+            waiting.setdefault(needed[0], []).append(node)
             continue
         order.append(node)
         for name in node.outputs:

@@ -1,11 +1,11 @@
-"""The one stream of events, and the counters."""
+"""The one stream of events, and its subscribers."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
@@ -86,7 +86,7 @@ class Timeline:
         self._lock = threading.RLock()
         host.reset_after_fork(self)
 
-    def subscribe(self, function: Callable[[Message], object]) -> Subscription:
+    def subscribe(self, function: Callable[[Message], object], /) -> Subscription:
         """Call `function` with the structure of each loaded network, and then with each event."""
         expect(callable(function), "a subscriber", "a function", function)
         subscription = Subscription(self, function)
@@ -110,34 +110,3 @@ class Timeline:
         self._lock = threading.RLock()
         for subscription in self._subscriptions:
             subscription._delivering = threading.Lock()
-
-
-class Counters(Mapping[str, int]):
-    """`register_all` starts the backends that the runtime has not needed yet, so that they count."""
-
-    def __init__(self, register_all: Callable[[], None]) -> None:
-        names = ["loads", "unloads", "backends_registered", "backends_unregistered", "inferences"]
-        self._counts, self._register_all = dict.fromkeys(names, 0), register_all
-        self._after_fork()
-        host.reset_after_fork(self)
-
-    def __getitem__(self, name: str) -> int:
-        if name == "backends_registered":
-            self._register_all()
-        return self._counts[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._counts)
-
-    def __len__(self) -> int:
-        return len(self._counts)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
-
-    def _add(self, name: str) -> None:
-        with self._lock:
-            self._counts[name] += 1
-
-    def _after_fork(self) -> None:
-        self._lock = threading.Lock()

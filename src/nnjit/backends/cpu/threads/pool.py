@@ -47,7 +47,7 @@ class Pool:
     def __init__(self) -> None:
         self._words = aligned_words(layout.Pool.LANES + layout.MOST_WORKERS * Lane.SIZE)
         self._words[layout.Pool.CLOCK : layout.Pool.RELEASE + 1] = _host_functions()
-        self.address: int = self._words.ctypes.data
+        self.address = address_of(self._words)
         self.size = 0
         self._threads: list[threading.Thread] = []
         self._growing = threading.Lock()
@@ -60,21 +60,21 @@ class Pool:
             while len(self._threads) < size and self._finalizer.alive:
                 lane = _lane(self._words, len(self._threads))
                 lane[Lane.LOCK] = _held_lock()
-                arguments = self.address, lane.ctypes.data
-                thread = threading.Thread(
-                    target=_work, args=(self._words, *arguments), name="nnjit-cpu", daemon=True
-                )
+                arguments = self._words, address_of(lane)
+                thread = threading.Thread(target=_work, args=arguments, name="nnjit-cpu", daemon=True)
+                self._threads.append(thread)  # First, so that Ctrl-C cannot leave two threads on one lane.
                 try:
                     thread.start()
                 except RuntimeError:  # The system has no more threads. Runs finish without.
+                    self._threads.pop()
                     break
-                self._threads.append(thread)
+            if self._finalizer.alive:
                 self._words[layout.Pool.WORKERS] = len(self._threads)
             self.size = max(self.size, size)
 
     def close(self) -> None:
         with self._growing:
-            threads = list(self._threads)
+            threads = [thread for thread in self._threads if thread.is_alive()]
             self._finalizer()
         for thread in threads:
             thread.join()
@@ -103,15 +103,15 @@ def _lane(words: Array, index: int) -> Array:
     return words[layout.Pool.LANES + index * Lane.SIZE :][: Lane.SIZE]
 
 
-def _work(words: Array, pool: int, lane: int) -> None:
+def _work(words: Array, lane: int) -> None:
     """The frame keeps `words` alive for as long as the native loop reads them."""
-    _walkers[0].work(pool, lane)
+    _walkers[0].work(address_of(words), lane)
 
 
 def _stop_workers(words: Array, threads: list[threading.Thread]) -> None:
     words[layout.Pool.WORKERS] = 0
     for index in range(len(threads)):
-        _walkers[0].stop(words.ctypes.data, _lane(words, index).ctypes.data)
+        _walkers[0].stop(address_of(words), address_of(_lane(words, index)))
 
 
 def _python(name: str, result: Any, *arguments: Any) -> Any:

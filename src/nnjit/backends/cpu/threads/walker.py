@@ -101,10 +101,8 @@ def _gather_team(k: Kernel, run: _Words, pool: _Words, own: _Words) -> Index:
     with k.loop(0, workers, 1, size) as worker, k.when(less(size[0] - 1, run[Run.HELPERS]), size):
         lane = _Words(pool.address + (Pool.LANES + worker * Lane.SIZE) * 8)
         with k.when(less(lane.at(Lane.TAKEN).update("xchg", 1), 1), size):
-            lane[Lane.RUN], lane[Lane.SCRATCH] = (
-                run.address,
-                run[Run.SCRATCH] + size[0] * run[Run.SCRATCH_EACH],
-            )
+            lane[Lane.RUN] = run.address
+            lane[Lane.SCRATCH] = run[Run.SCRATCH] + size[0] * run[Run.SCRATCH_EACH]
             run[Run.TEAM + size[0]] = lane.address
             size[0] = k.variable(size[0] + 1)
     run[Run.TEAM_SIZE] = size[0]
@@ -157,9 +155,8 @@ def _work(k: Kernel) -> None:
 def _steal(k: Kernel, run: _Words, entry: _Words, own: _Words) -> Size:
     done = [k.variable(0)]
     with k.loop(0, run[Run.TEAM_SIZE], 1, done) as member:
-        done[0] = k.variable(
-            done[0] + _drain(k, run, entry, _Words(run[Run.TEAM + member]), own, stealing=True)
-        )
+        victim = _Words(run[Run.TEAM + member])
+        done[0] = k.variable(done[0] + _drain(k, run, entry, victim, own, stealing=True))
     return done[0]
 
 
@@ -197,9 +194,8 @@ def _spin(k: Kernel, pool: _Words, spins: Index) -> Index:
 def _sleep(k: Kernel, pool: _Words, lane: _Words) -> None:
     """Whoever clears ASLEEP releases the lock once. If work came meanwhile, the worker wakes itself."""
     lane.at(Lane.ASLEEP).update("xchg", 1)
-    with k.when(
-        less(0, k.select(_has_tasks(lane.at(Lane.TASKS).acquire()), 1, lane.at(Lane.STOP).acquire()))
-    ):
+    is_wanted = k.select(_has_tasks(lane.at(Lane.TASKS).acquire()), 1, lane.at(Lane.STOP).acquire())
+    with k.when(less(0, is_wanted)):
         _wake(k, pool, lane)
     k.call(pool[Pool.ACQUIRE], lane[Lane.LOCK], 1)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -35,6 +37,7 @@ _FLOAT_INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "round": "roundeven"} | {
 }
 
 
+@functools.cache
 def element_type(dtype: Element) -> str:
     if dtype.kind == "f":
         return {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
@@ -42,15 +45,18 @@ def element_type(dtype: Element) -> str:
 
 
 class Vector:
-    __slots__ = ("dtype", "function", "lanes", "literal", "register")
+    __slots__ = ("dtype", "function", "lanes", "literal", "llvm_type", "register")
 
     def __init__(self, function: Function, register: Register, dtype: Element, lanes: int) -> None:
         self.function, self.register, self.dtype, self.lanes = function, register, dtype, lanes
+        self.llvm_type = f"<{lanes} x {element_type(dtype)}>"
         self.literal: float | None = None
 
     @staticmethod
     def full(function: Function, value: float, dtype: Element, lanes: int) -> Vector:
-        result = Vector(function, Register(f"splat ({_literal(value, dtype)})"), dtype, lanes)
+        result = Vector(
+            function, Register(f"splat ({_literal(value, math.copysign(1, value), dtype)})"), dtype, lanes
+        )
         result.literal = value
         return result
 
@@ -64,10 +70,6 @@ class Vector:
 
         ramp = Vector(function, Register(f"<{', '.join(f'i64 {i}' for i in range(lanes))}>"), I64, lanes)
         return splat(start) + ramp * splat(step)
-
-    @property
-    def llvm_type(self) -> str:
-        return f"<{self.lanes} x {element_type(self.dtype)}>"
 
     @property
     def typed(self) -> str:
@@ -208,7 +210,9 @@ class Vector:
         return Vector(self.function, self.function.emit(instruction), dtype or self.dtype, self.lanes)
 
 
-def _literal(value: float, dtype: Element) -> str:
+@functools.lru_cache(maxsize=256)
+def _literal(value: float, sign: float, dtype: Element) -> str:
+    """`sign` keeps the two zeros apart in the cache."""
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             rounded = float(dtype.type(value))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
 from typing import NamedTuple
 
 from nnjit.backends.cpu.chains.driver import Chain, Link
@@ -53,16 +53,14 @@ class _Part(NamedTuple):
     """Of its channels."""
     rows: float
     source_share: float
-    source_rows: float
-
-    @property
-    def source_bytes(self) -> float:
-        return self.source_rows * self.level.source_row_bytes * self.source_share
+    source_bytes: float
 
 
 class Cost:
     def __init__(self, machine: Machine, chain: Chain) -> None:
         self.machine, last = machine, chain.links[-1]
+        # Many choices share these.
+        self._parts, self.working_set = functools.cache(self._find_parts), functools.cache(self._working_set)
         itemsizes = [chain.source.dtype.itemsize, *(link.stage.reads.itemsize for link in chain.links[1:])]
         self._levels = list(map(_Level.of, chain.links, chain.shapes, itemsizes))
         self.images = max(1, dims.example(dims.product(last.shape[:-3])))
@@ -82,7 +80,7 @@ class Cost:
         # Threads never run quite level, and smaller tasks let the others make up for it.
         return each * (-(-tasks // threads) + 0.1) + _PER_SHARED_STEP
 
-    def working_set(self, block: int, band: int) -> float:
+    def _working_set(self, block: int, band: int) -> float:
         total = 0.0
         for part in self._parts(block, band):
             pixels = int(part.rows * part.level.width)
@@ -127,11 +125,13 @@ class Cost:
 
         return source * price(self.source_bytes) + result * price(self.height * self._result_row_bytes)
 
-    def _parts(self, block: int, rows: float) -> Iterator[_Part]:
+    def _find_parts(self, block: int, rows: float) -> list[_Part]:
         """From the last level back."""
-        share = block / self.channels
+        share, parts = block / self.channels, []
         for level in reversed(self._levels):
             source_share = share if level.stage.is_channelwise else 1.0
             source_rows = rows * level.rows_per_row + level.overlap
-            yield _Part(level, share, rows, source_share, source_rows)
+            source_bytes = source_rows * level.source_row_bytes * source_share
+            parts.append(_Part(level, share, rows, source_share, source_bytes))
             share, rows = source_share, min(source_rows, level.source_rows)
+        return parts

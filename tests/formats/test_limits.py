@@ -101,6 +101,27 @@ def test_a_model_past_a_limit_is_refused_in_little_memory(makers, arguments, uni
         assert peak < 2**26
 
 
+@pytest.mark.parametrize("backends", [["reference"], None], ids=["reference", "default"])
+@pytest.mark.parametrize("runs_before", [0, 1])
+def test_a_size_that_comes_from_data_meets_the_limit_too(backends, runs_before):
+    net = nnjit.load(parse("g (float[n] x, int64[2] p) => (float[] y) { y = Pad(x, p) }"), backends)
+    for _ in range(runs_before):
+        assert net.run([np.float32([7]), np.int64([1, 1])])["y"].tolist() == [0, 7, 0]
+    with pytest.raises(nnjit.UnsupportedError, match="bytes in one tensor"):
+        net.run([np.float32([7]), np.int64([2**63 - 1, 2**62])])
+
+
+def test_an_inner_tensor_with_an_open_size_meets_the_limit_too():
+    text = "g (float[n] x) => (float[] y) { [wide] t = Pad(x, p) y = ReduceSum(t) }"
+    with pytest.raises(nnjit.UnsupportedError, match=r"'wide' needs .* bytes in one tensor"):
+        nnjit.load(parse(text, p=[2**62, 2**62])).run(np.float32([7]))
+
+
+def test_sizes_that_are_only_guessed_do_not_count_against_a_model():
+    model = parse("g (float[a, b, c, d, e, f, g] x) => (float[] y) { y = Neg(x) }")
+    assert run(model, np.ones([1] * 7, "f"))[0].item() == -1
+
+
 @pytest.mark.parametrize("make", [onnx_calls, tflite_calls])
 def test_nesting_below_the_limit_runs(make):
     assert run(make(63, 1), np.float32([1, -2]))[0].tolist() == [-1, 2]

@@ -150,6 +150,7 @@ def test_other_versions_and_vendor_binaries_are_refused(changes, problem):
     [
         ("# nothing\nOTHER=1\nNUM_THREADS=-1\nFP16_ENABLE=0", Settings()),
         ("\ufeff BACKENDS = bcq; ruy;xnnpack # fast\r\nNUM_THREADS=3\r\n", Settings(("cpu",), 3)),
+        ("backends='cpu'\nNum_Threads=2\nFP16_ENABLE='0'", Settings(("cpu",), 2)),
         ("BACKENDS=acl_cl;cpu\nFP16_ENABLE=1", Settings(("cuda", "opencl", "cpu"), None, "float16")),
     ],
 )

@@ -28,3 +28,15 @@ def test_a_data_dependent_node_stays_only_if_something_rests_on_it(use):
     traced = trace(emit, {"x": Example(x.dtype, x.shape, content=x)}, ["y"])
     assert len(traced.graph.checks) == checks
     assert bool(traced.assumptions.guards) == bool(checks)
+
+
+def test_a_node_that_only_an_unused_one_reads_goes_with_it():
+    positive = Custom("positive", lambda arrays, _: [arrays[0][arrays[0] > 0]], count=1)
+
+    def emit(inputs):
+        positive.apply(*positive.apply(inputs["x"]))
+        return Emitted({"y": positive.apply(*positive.apply(-inputs["x"]))[0]})
+
+    x = np.array([1, -1, 2], "f")
+    traced = trace(emit, {"x": Example(x.dtype, x.shape, content=x)}, ["y"])
+    assert len(traced.graph.checks) == len(traced.assumptions.guards) == 2

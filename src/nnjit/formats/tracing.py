@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from nnjit.errors import InputError
+from nnjit import limits
+from nnjit.errors import InputError, UnsupportedError
 from nnjit.formats.model import Emitted, Item
-from nnjit.graph import Array, Assumptions, DType, Graph, TensorType, Value, constant
+from nnjit.graph import Array, Assumptions, DType, Graph, NeedsInputs, TensorType, Value, constant
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def trace(
     values += emitted.variables.values()
     assumptions.drop_unused_checks(values)
     graph = Graph(flat, values, assumptions.checks)
+    _check_open_sizes(graph, assumptions)
     return Trace(graph, assumptions, structure)
 
 
@@ -91,3 +93,16 @@ def _make_inputs(
         for name, given in inputs.items()
     }
     return flat, items
+
+
+def _check_open_sizes(graph: Graph, assumptions: Assumptions) -> None:
+    """An operator checks only its fixed sizes against the limits. Made-up sizes prove nothing."""
+    producers = {value.type: node for node in graph.nodes for value in node.outputs}
+    for type, node in producers.items():
+        shape = type.resolve(assumptions.examples)
+        try:
+            limits.check_tensor(shape, type.dtype.itemsize, f"node {node.name!r}")
+        except UnsupportedError:
+            if assumptions.rests_on_guess(type.shape):
+                raise NeedsInputs from None
+            raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -112,18 +112,29 @@ class Assumptions:
 
     def drop_unused_checks(self, outputs: Sequence[Value]) -> None:
         """Forget each data-dependent node of which neither a result nor a size matters to `outputs`."""
-        producers = [value.producer for value in outputs if value.producer] if self.checks else []
-        live = set(dependency_order(producers, lambda value: value.is_constant))
-        for check in reversed([node for node in self.checks if node.outputs and node not in live]):
+        if not self.checks:
+            return
+        needed: set[Node] = set()
+        used = {name for guard in self.guards if not _is_nonempty(guard) for name in guard.difference.symbols}
+
+        def need(roots: Iterable[Node]) -> None:
+            for node in dependency_order(roots, lambda value: value.is_constant or value.producer in needed):
+                needed.add(node)
+                used.update(node.op.symbols())
+
+        need(value.producer for value in outputs if value.producer)
+        forgotten: set[str] = set()
+        for check in reversed(self.checks):
             names = {name for group in check.learns for name in group}
-            own = {Guard(size, ">=") for name in names if isinstance(size := dims.symbol(name) - 1, Expr)}
-            if any(guard.difference.symbols & names for guard in self.guards.keys() - own):
-                continue
-            others = [node for node in self.checks if node is not check]
-            needed = dependency_order([*others, *producers], lambda value: value.is_constant)
-            if not any(node is check or node.op.symbols() & names for node in needed):
-                self.checks = others
-                self.guards = {guard: None for guard in self.guards if guard not in own}
+            if check in needed or not check.outputs or names & used:
+                need([check])
+            else:
+                forgotten |= names
+        self.checks = [check for check in self.checks if check in needed]
+        self.guards = {guard: None for guard in self.guards if not guard.difference.symbols & forgotten}
+
+    def rests_on_guess(self, sizes: Iterable[Dim]) -> bool:
+        return bool(dims.symbols_in(sizes) & self._guessed)
 
     def example(self, dim: Dim) -> int:
         return int(dims.evaluate(dim, self.examples))
@@ -140,7 +151,7 @@ class Assumptions:
         return holds
 
     def pin(self, dim: Expr) -> int:
-        if dim.symbols & self._guessed:
+        if self.rests_on_guess([dim]):
             raise NeedsInputs
         value = self.example(dim)
         dims.equal(dim, value)
@@ -171,6 +182,11 @@ class Assumptions:
 def example_contents(values: Sequence[Value]) -> list[Array]:
     """What `values` hold for the inputs of the run that this build is for."""
     assumptions = Assumptions.current()
-    if any(leaf not in assumptions.evaluated for leaf in inputs_behind(values)):
+    if inputs_behind(values, assumptions.evaluated):
         raise NeedsInputs
     return compute(values, assumptions.evaluated, assumptions.examples)
+
+
+def _is_nonempty(guard: Guard) -> bool:
+    """Whether it says only what `Assumptions.size` says of every new axis."""
+    return guard.relation == ">=" and guard.difference + 1 == dims.symbol(min(guard.difference.symbols))

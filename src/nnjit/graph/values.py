@@ -6,7 +6,7 @@ depend on it. So a rewrite can build its replacement aside and drop it without a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -141,11 +141,15 @@ def dependency_order(roots: Iterable[Node], is_leaf: Callable[[Value], bool]) ->
     return order
 
 
-def inputs_behind(values: Sequence[Value]) -> list[Value]:
-    """The graph inputs that `values` depend on."""
-    roots = [value.producer for value in values if value.producer and not value.is_constant]
-    read = [v for node in dependency_order(roots, lambda v: v.is_constant) for v in node.inputs]
-    return list(dict.fromkeys(v for v in [*values, *read] if not v.producer and not v.is_constant))
+def inputs_behind(values: Sequence[Value], known: Container[Value] = ()) -> list[Value]:
+    """The graph inputs that it takes to compute `values`, given those that are `known`."""
+
+    def is_known(value: Value) -> bool:
+        return value.is_constant or value in known
+
+    roots = [value.producer for value in values if value.producer and not is_known(value)]
+    read = [value for node in dependency_order(roots, is_known) for value in node.inputs]
+    return list(dict.fromkeys(v for v in [*values, *read] if not v.producer and not is_known(v)))
 
 
 def compute(values: Sequence[Value], known: dict[Value, Array], sizes: Mapping[str, int]) -> list[Array]:

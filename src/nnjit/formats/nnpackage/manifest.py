@@ -74,7 +74,7 @@ def parse_manifest(content: bytes) -> Manifest:
 def parse_config(content: bytes) -> Settings:
     lines = content.decode(json.detect_encoding(content), errors="replace").splitlines()
     pairs = (line.partition("#")[0].partition("=") for line in lines)
-    config = {key.strip(): value.strip() for key, _, value in pairs}
+    config = {key.strip().upper(): value.strip().strip("\"'") for key, _, value in pairs}
     threads = config.get("NUM_THREADS") or "-1"
     require(re.fullmatch(r"[-+]?\d{1,9}", threads), f"NUM_THREADS must be a number, got {threads!r}")
     backends = (

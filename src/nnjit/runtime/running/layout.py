@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nnjit import limits
 from nnjit.graph import Dim, DType, dims
 from nnjit.plan.backend import Targets, blaming
 from nnjit.plan.compiler import Executable, Schedule
@@ -59,6 +60,8 @@ class Layouts:
         return self._recent.get(key) or self._recent.put(key, self._make(sizes))
 
     def _make(self, sizes: Mapping[str, int]) -> Layout:
+        for type in (self._plan.tensors[index].type for index in self._stage.lasting):
+            limits.check_tensor(type.resolve(sizes), type.dtype.itemsize, "a result")
         packing = self._packer.pack(sizes)
         arenas, schedules = dict(packing.arenas), {}
         for position, task in enumerate(self._stage.tasks):

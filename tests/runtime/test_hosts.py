@@ -147,9 +147,15 @@ def test_running_out_of_memory_raises(long_model):
                 attempt()
             except nnjit.BackendError as error:
                 print("out of memory" in str(error), end=" ")
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 30_000_000, resource.RLIM_INFINITY))
+        try:
+            nnjit.load(sys.argv[1], threads=2)
+        except nnjit.BackendError as error:
+            print("too little is left for the compiler" in str(error), end=" ")
         print(np.array_equal(net.run(x[:8])["t16"], expected))
     """
-    assert run_script(script, long_model) == "True True True True"
+    assert run_script(script, long_model) == "True True True True True"
 
 
 @needs_linux

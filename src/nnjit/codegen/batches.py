@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Self
@@ -29,11 +30,28 @@ class BatchedModule(Module):
     def add(self, function: Function, stem: str) -> str:
         name = super().add(function, stem)
         if len(text := self.text(self._submitted)) >= _BATCH_CHARACTERS:
-            with suppress(RuntimeError):  # No thread can start, so `objects` will compile these too.
-                self._batches.append(self._thread.submit(llvm.compile_object, text, self.target))
-                self._submitted = len(self.names)
+            self._batches.append(self._compile(text))
+            self._submitted = len(self.names)
         return name
 
     def objects(self) -> list[bytes]:
         done = [batch.result() for batch in self._batches]
         return [*done, llvm.compile_object(self.text(self._submitted), self.target)]
+
+    def _compile(self, text: str) -> Future[bytes]:
+        if not _is_memory_capped():
+            with suppress(RuntimeError):  # No thread can start.
+                return self._thread.submit(llvm.compile_object, text, self.target)
+        done: Future[bytes] = Future()
+        done.set_result(llvm.compile_object(text, self.target))
+        return done
+
+
+def _is_memory_capped() -> bool:
+    """Then packing weights could take the memory that LLVM counts on, which would abort the process."""
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    caps = resource.RLIMIT_AS, resource.RLIMIT_DATA
+    return any(resource.getrlimit(cap)[0] != resource.RLIM_INFINITY for cap in caps)

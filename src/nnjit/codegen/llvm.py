@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import mmap
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +16,7 @@ from nnjit.errors import BackendError
 
 VERSION = ".".join(map(str, binding.llvm_version_info))
 
+_HEADROOM = 64 << 20
 _serial = itertools.count()
 
 if hasattr(os, "register_at_fork"):
@@ -39,6 +41,7 @@ class Library:
     """Linked object code. Dropping it frees the code."""
 
     def __init__(self, objects: Iterable[bytes], names: Iterable[str]) -> None:
+        _require_headroom()
         # The process's symbols serve processors that round or copy through the C library.
         builder = binding.JITLibraryBuilder().add_current_process()
         for code in objects:
@@ -53,7 +56,16 @@ class Library:
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in names}
 
 
+def _require_headroom() -> None:
+    """LLVM aborts the process when an allocation fails, so it starts only with memory to spare."""
+    try:
+        mmap.mmap(-1, _HEADROOM, access=mmap.ACCESS_COPY).close()
+    except OSError as error:
+        raise MemoryError("too little is left for the compiler") from error
+
+
 def _parse(text: str) -> Any:
+    _require_headroom()
     try:
         module = binding.parse_assembly(text)
         module.verify()

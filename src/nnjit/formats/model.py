@@ -97,6 +97,8 @@ class Model(ABC):
     variables: Mapping[str, Array] = {}
     """The initial content of each tensor that lasts from one run of an execution to the next."""
     settings: Settings = Settings()
+    external_files: tuple[Path, ...] = ()
+    """The files that it read from its folder."""
 
     @abstractmethod
     def emit(self, inputs: Mapping[str, Item]) -> Emitted:

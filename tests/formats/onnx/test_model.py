@@ -154,6 +154,15 @@ def test_external_data_is_read_once_at_load(tmp_path):
         assert net.run(W)["y"].tolist() == [2, 4, 6]
 
 
+def test_paths_may_have_spaces_other_scripts_and_any_extension(tmp_path, monkeypatch):
+    path = with_external_data(tmp_path / "мои модели", "./重み 1.BIN")
+    (path.parent / "重み 1.BIN").write_bytes(W.tobytes())
+    path.rename(path.with_name("my net.TFLITE"))
+    monkeypatch.chdir(tmp_path)
+    for _ in ("parsed", "recalled"):
+        assert run("мои модели/my net.TFLITE", W)[0].tolist() == [2, 4, 6]
+
+
 def test_external_data_may_be_packed(tmp_path):
     text = "g (float[3] x) => (float[3] y) { t = Cast<to = 1>(w) y = Add(x, t) }"
     path = with_external_data(tmp_path, "weights", text, np.zeros(3, ml_dtypes.int4))

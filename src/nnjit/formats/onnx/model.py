@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
@@ -48,7 +47,7 @@ class OnnxModel(Model):
         require(len(set(body.inputs)) == len(body.inputs), f"{label} has two inputs of one name")
         require(all(body.inputs) and all(body.outputs), f"{label} has an input or output without a name")
 
-        self.external_files: tuple[Path, ...] = tuple(storage.files)
+        self.external_files = tuple(storage.files)
         fed = (info for info in proto.graph.input if text(info.name) not in body.constants)
         self.inputs = tuple(tensor_info(info.name, info.type) for info in fed)
         self.outputs = tuple(tensor_info(info.name, info.type, is_output=True) for info in proto.graph.output)

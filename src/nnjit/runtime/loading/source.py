@@ -126,7 +126,6 @@ class Source:
 
     def _describe(self, key: str) -> Description:
         model = self.model()
-        external: tuple[Path, ...] = getattr(model, "external_files", ())
         description = Description(
             model.layout,
             tuple(model.inputs),
@@ -136,7 +135,7 @@ class Source:
             tuple(model.nodes),
             dict(model.metadata),
             model.settings,
-            tuple(path.relative_to(self.files.folder or "").as_posix() for path in external),
+            tuple(path.relative_to(self.files.folder or "").as_posix() for path in model.external_files),
         )
         self._read_external(description)
         if self._cache.capacity:

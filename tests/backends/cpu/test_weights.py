@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from nnjit.graph import constant
-from nnjit.ops.elementwise import cast
+from nnjit.ops.elementwise import cast, relu
 from nnjit.ops.movement import reshape, transpose
 from nnjit.ops.products import MatMul
 from nnjit.ops.quantization import Dequantize
@@ -56,3 +56,19 @@ def test_bfloat16_is_used_only_where_the_target_has_it(compiler, normal, depth):
     else:
         wanted = x.astype("d") @ w
     np.testing.assert_allclose(guarded.run(x)[0], wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
+
+
+def test_results_between_bfloat16_products_are_stored_narrow(check, compiler, conv, normal):
+    first, second, third = (
+        conv(6, 38, (1, 1)),
+        conv(38, 38, (2, 3), None, None, [(1, 0), (1, 1)]),
+        conv(38, 5, (1, 1)),
+    )
+
+    def residual_block(x):
+        y = relu(first(x))
+        return third(second(y) + y)
+
+    guarded = check(residual_block, normal(1, 9, 13, 6), precision="bfloat16", tolerance=2**-6)
+    itemsize = 2 if "avx512bf16" in compiler.target.features else 4
+    assert {temporary.nbytes for temporary in guarded.program.temporaries} == {9 * 13 * 38 * itemsize}

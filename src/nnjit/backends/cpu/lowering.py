@@ -10,6 +10,7 @@ import numpy as np
 from nnjit.backends.cpu.chains.driver import Chain, Link, Tiling
 from nnjit.backends.cpu.chains.layers import Layer
 from nnjit.backends.cpu.chains.links import Linker
+from nnjit.backends.cpu.chains.rounding import stored_type
 from nnjit.backends.cpu.chains.sequences import cut
 from nnjit.backends.cpu.kernels import loops
 from nnjit.backends.cpu.kernels.attention import emit_attention
@@ -63,11 +64,16 @@ class CpuLowering(Lowering):
         else:
             source, links = layer.picture(self.view(node.inputs[0])).broadcast(layer.source_shape), []
         links += Linker(self.machine, self, layer).links()
-        if self._is_continued(node.output, layer, graph):
-            self._waiting[node.output] = source, links
+        result, stored = node.output, stored_type(self.machine, graph, node.output)
+        links[-1] = replace(links[-1], term=links[-1].term.cast(stored))
+        if self._is_continued(result, layer, graph):
+            self._waiting[result] = source, links
             return
-        target = layer.picture(self.destination(node.output, dense_rows=True))
-        for chain, tiling in cut(self.machine, source, links, target):
+        if stored == result.dtype:
+            target = self.destination(result, dense_rows=True)
+        else:
+            target = self.place(result, View.temporary(TensorType(stored, result.shape)))
+        for chain, tiling in cut(self.machine, source, links, layer.picture(target)):
             self._emit_chain(chain, tiling)
 
     def _emit_chain(self, chain: Chain, tiling: Tiling) -> None:

@@ -47,6 +47,12 @@ class Linker:
         self.term = node.op.epilogue if isinstance(node.op, Fused) else input_term(0, dtype)
         views = (lowering.in_memory(lowering.view(value)) for value in self.extras)
         self.operands = [layer.picture(view.broadcast(node.output.shape)) for view in views]
+        self.term = self.term.substitute(
+            {
+                index: input_term(index, view.dtype).cast(value.dtype)
+                for index, (view, value) in enumerate(zip(self.operands, self.extras, strict=True), 1)
+            }
+        )
 
     def links(self) -> list[Link]:
         layer, node = self.layer, self.layer.node

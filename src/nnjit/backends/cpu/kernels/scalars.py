@@ -9,6 +9,7 @@ import numpy as np
 
 from nnjit.backends.cpu.kernels.frame import Frame, stored_as
 from nnjit.backends.cpu.kernels.requantize import shorten
+from nnjit.codegen import bfloat16
 from nnjit.codegen.target import Target
 from nnjit.codegen.vector import BOOL, F32, Vector
 from nnjit.graph import DType, is_float
@@ -16,7 +17,6 @@ from nnjit.ops.functions import REDUCTIONS
 from nnjit.ops.maths import EXPANSIONS, expand
 from nnjit.ops.terms import Term
 
-_U16, _U32 = np.dtype(np.uint16), np.dtype(np.uint32)
 _ON_ANY_TYPE = {
     "input",
     "literal",
@@ -117,16 +117,14 @@ def apply(function: str, *args: Vector) -> Vector:
 
 
 def to_stored(value: Vector, dtype: DType) -> Vector:
-    if dtype.name != "bfloat16":
-        return value.cast(dtype) if dtype == np.float16 else value
-    bits = value.bitcast(_U32)
-    rounded = bits + bits.binary("shr", 16).binary("and", 1) + 0x7FFF
-    return value.binary("ne", value).where(bits.binary("or", 0x400000), rounded).binary("shr", 16).cast(_U16)
+    if dtype.name == "bfloat16":
+        return bfloat16.narrow(value)
+    return value.cast(dtype) if dtype == np.float16 else value
 
 
 def _from_stored(value: Vector, dtype: DType) -> Vector:
     if dtype.name == "bfloat16":
-        return value.cast(_U32).binary("shl", 16).bitcast(F32)
+        return bfloat16.widen(value)
     return value.cast(F32) if dtype == np.float16 else value
 
 

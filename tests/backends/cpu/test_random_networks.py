@@ -45,7 +45,7 @@ class Network:
         return options[self.rng.integers(len(options))]
 
     def channels(self):
-        return self.pick(1, 5, 8, 16, 16, 19, 24, 32, 32, 40, 64, 64, 67, 96, 128)
+        return self.pick(1, 2, 5, 8, 16, 16, 19, 24, 32, 32, 40, 64, 64, 67, 96, 128)
 
     def node(self, op, *inputs, **attributes):
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
@@ -66,8 +66,10 @@ class Network:
     def weights(self, shape, depth, axis):
         if not self.narrow and self.rng.random() < 0.8:
             return (self.rng.standard_normal(shape) / depth**0.5).astype(self.pick("f", "f", "e")).astype("f")
-        scale = np.full(shape[axis], 2.0 ** -round(np.log2(74 * depth**0.5)), "f")
-        return self.node("DequantizeLinear", self.rng.integers(-128, 128, shape, np.int8), scale, axis=axis)
+        spread = self.pick(18, 32, 90)  # It decides how x86 without VNNI multiplies.
+        steps = np.clip(self.rng.normal(0, spread, shape), -128, 127).astype(np.int8)
+        scale = np.full(shape[axis], 2.0 ** -round(np.log2(spread * depth**0.5)), "f")
+        return self.node("DequantizeLinear", steps, scale, axis=axis)
 
     def window(self, sizes, keeps_size, is_pool):
         kernel = np.array(self.pick([1, 1], [1, 1], [3, 3], [3, 3], [5, 5], self.rng.integers(1, 5, 2)))

@@ -8,6 +8,7 @@ from nnjit.backends.cpu.kernels.toom_cook import transforms
 from nnjit.graph import constant
 from nnjit.ops.elementwise import apply, clip, relu
 from nnjit.ops.movement import concat, transpose
+from nnjit.ops.products import MatMul
 from nnjit.ops.windows import Conv, Pool, Window
 
 SAME = [(1, 1), (1, 1)]
@@ -101,3 +102,26 @@ def test_ragged_bands_before_a_window_one_row_high(check, conv, normal, monkeypa
     monkeypatch.setattr(Estimate, "tiling", Tiling(12, None, None))
     first, second = conv(32, 64, (1, 1)), conv(64, 64, *window, groups=64)
     assert ">" in check(lambda x: second(first(x)), normal(1, 51, 49, 32)).program.steps[0].label
+
+
+def test_a_feed_forward_pair_keeps_its_hidden_layer_in_cache(check, normal):
+    up, down = constant(normal(21, 301) / 4), constant(normal(301, 19) / 16)
+    guarded = check(
+        lambda x: MatMul.of(apply("gelu", MatMul.of(x, up)), down),
+        normal(2, 2000, 21),
+        open_axes=(1,),
+        threads=2,
+    )
+    assert not guarded.program.temporaries
+    guarded.check(normal(2, 7, 21))
+
+
+def test_products_of_variable_matrices_chain_at_any_size(check, normal):
+    def inputs(rows, hidden):
+        return normal(3, rows, 5), normal(3, 5, hidden), normal(3, hidden, 9)
+
+    guarded = check(
+        lambda x, a, b: MatMul.of(MatMul.of(x, a), b), *inputs(900, 300), open_axes=[(1,), (2,), (1,)]
+    )
+    assert ">" in guarded.program.steps[0].label
+    guarded.check(*inputs(13, 701))

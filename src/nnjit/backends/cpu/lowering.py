@@ -22,7 +22,7 @@ from nnjit.graph import Dim, Graph, Node, TensorType, Value, dims, product
 from nnjit.ops.elementwise import Map
 from nnjit.ops.fused import core_of
 from nnjit.ops.loop import While
-from nnjit.ops.products import Attention
+from nnjit.ops.products import Attention, MatMul
 from nnjit.ops.terms import Term, input_term
 from nnjit.ops.windows import Conv, Pool
 from nnjit.plan.lowering import Lowering
@@ -87,7 +87,7 @@ class CpuLowering(Lowering):
 
     def _is_continued(self, value: Value, layer: Layer, graph: Graph) -> bool:
         reader = graph.only_user(value)
-        if reader is None or len(value.uses) > 1 or not isinstance(core_of(reader), Conv | Pool):
+        if reader is None or len(value.uses) > 1 or not isinstance(core_of(reader), Conv | MatMul | Pool):
             return False
         reads_pixels = reader.inputs[0] is value and 0 not in reader.output.shape
         return reads_pixels and Layer.of(reader).source_shape == layer.shape

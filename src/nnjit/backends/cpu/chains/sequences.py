@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
 from nnjit.backends.cpu.chains.driver import Chain, Link, Tiling
@@ -34,7 +33,7 @@ def cut(
     for end in range(1, len(links) + 1):
         options = []
         for start in range(max(0, end - _LONGEST), end):
-            if _may_chain(links[start:end]):
+            if all(link.stage.row_granule == 1 for link in links[start : end - 1]):  # Bands suit the last.
                 chain = _flattened(_staged(machine, Chain(views[start], tuple(links[start:end]), views[end])))
                 estimate = Estimate(machine, chain)
                 options.append(_Cut(best[start].cycles + estimate.cycles, start, (chain, estimate)))
@@ -44,14 +43,6 @@ def cut(
         chosen.append(latest.last)
         latest = best[latest.start]
     return ((chain, estimate.tiling) for chain, estimate in reversed(chosen))
-
-
-def _may_chain(links: Sequence[Link]) -> bool:
-    """Only the last stage may need whole groups of rows, and two products gain nothing from each other."""
-    return all(
-        a.stage.row_granule == 1 and (a.stage.is_channelwise or b.stage.is_channelwise)
-        for a, b in pairwise(links)
-    )
 
 
 def _staged(machine: Machine, chain: Chain) -> Chain:

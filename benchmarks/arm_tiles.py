@@ -10,6 +10,7 @@ import subprocess
 import numpy as np
 
 from benchmarks.hot_loops import count, hottest, spills
+from nnjit.backends.cpu.kernels import integers
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import Frame, Machine
 from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows
@@ -32,9 +33,9 @@ _WEIGHTS = np.zeros((DEPTH, 1), np.int8)
 KINDS = [  # with the instruction, and the multiply-adds in it
     ("float32", Arithmetic.plain(TARGETS["neon"], F32), "fmla", 4),
     ("float16", Arithmetic.of_float16(TARGETS["neon-dot"], _WEIGHTS), "fmla", 8),
-    ("int8", Arithmetic.of_integers(TARGETS["neon"], _WEIGHTS), "smlal", 4),
-    ("int8", Arithmetic.of_integers(TARGETS["neon-dot"], _WEIGHTS), "sdot", 16),
-    ("int8", Arithmetic.of_integers(TARGETS["neon-i8mm"], _WEIGHTS), "smmla", 32),
+    ("int8", integers.of_int16(TARGETS["neon"]), "smlal", 4),
+    ("int8", integers.of_bytes(TARGETS["neon-dot"], _WEIGHTS)[0], "sdot", 16),
+    ("int8", integers.of_bytes(TARGETS["neon-i8mm"], _WEIGHTS)[0], "smmla", 32),
 ]
 
 

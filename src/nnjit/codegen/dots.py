@@ -17,10 +17,6 @@ def byte_operands(target: Target) -> tuple[Element, Element] | None:
     return (_I8, _I8) if "dotprod" in target.features else None
 
 
-def has_only_pair_sums(target: Target) -> bool:
-    return target.is_x86 and not _has_vnni(target)
-
-
 def is_fused(target: Target, left: Element) -> bool:
     """Whether `dot` is one instruction, and so needs no spare register."""
     return _has_vnni(target) or target.is_arm or left != I16

@@ -5,8 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from nnjit.backends.cpu.kernels import amx
-from nnjit.backends.cpu.kernels.capped import Capped
+from nnjit.backends.cpu.kernels import amx, integers
 from nnjit.codegen import dots
 from nnjit.codegen.vector import I32
 from nnjit.graph import constant
@@ -55,7 +54,7 @@ def tiles(compiler, monkeypatch):
         pytest.skip("only x86 has tile registers")
     if compiler.target.name != "amx":
         monkeypatch.setattr(amx, "TileRegisters", TilesInMemory)
-        monkeypatch.setattr(Capped, "options", lambda *_: [])
+        monkeypatch.setattr(integers, "of_bytes", lambda *_: [])
         monkeypatch.setattr(
             amx.TileArithmetic,
             "options",
@@ -94,4 +93,12 @@ def test_convolution_skips_the_rows_between_lines(check, rng, tiles, size, depth
         rng.integers(0, 256, (2, *size, depth), np.uint8),
         threads=2,
     )
+    assert tiles
+
+
+def test_a_few_weights_beyond_a_byte_are_added_afterwards(check, rng, tiles):
+    w = rng.integers(-128, 128, (2, 3, 64, 43), np.int16)
+    w.flat[rng.integers(w.size, size=9)] = rng.choice([-255, 255, 128], 9)
+    x = rng.integers(0, 256, (1, 8, 40, 64), np.uint8)
+    check(lambda x: Conv.of(x, constant(w), window=Window.of((2, 3), (2, 2))), x)
     assert tiles

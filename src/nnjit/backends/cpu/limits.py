@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnjit.backends.cpu.kernels import integers
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.codegen import llvm
 from nnjit.codegen.function import Module
@@ -33,7 +34,7 @@ class Limits(NamedTuple):
 @functools.cache
 def measure_limits() -> Limits:
     target = choose_target()
-    kinds = Arithmetic.plain(target, F32), Arithmetic.of_integers(target, np.zeros((8, 1), np.int8))
+    kinds = Arithmetic.plain(target, F32), _of_integers(target)
     rates = [
         2
         * _SUMS
@@ -45,6 +46,13 @@ def measure_limits() -> Limits:
     ]
     sizes = 4 * host_caches().l2, 256 << 20
     return Limits(*rates, *(n / _seconds(target, functools.partial(_read, n), n) for n in sizes))
+
+
+def _of_integers(target: Target) -> Arithmetic:
+    """The one that multiplies any weights at full speed."""
+    weights = np.zeros((8, 1), np.int8)
+    options = [*integers.of_bytes(target, weights), integers.of_int16(target)]
+    return next(option for option in options if option.keeps_all(weights))
 
 
 def _multiply(arithmetic: Arithmetic, k: Kernel, data: Pointer) -> None:

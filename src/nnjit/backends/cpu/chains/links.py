@@ -8,10 +8,10 @@ import numpy as np
 
 from nnjit.backends.cpu.chains.driver import Link
 from nnjit.backends.cpu.chains.layers import Layer
-from nnjit.backends.cpu.kernels import amx, winograd
+from nnjit.backends.cpu.kernels import amx, integers, winograd
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
-from nnjit.backends.cpu.kernels.capped import Capped, CappedWeights
 from nnjit.backends.cpu.kernels.dense import Dense
+from nnjit.backends.cpu.kernels.excess import WithExcess, with_excess
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.backends.cpu.kernels.sliding import Sliding
 from nnjit.backends.cpu.kernels.stage import POINTWISE, Stage
@@ -100,7 +100,7 @@ class Linker:
     def _quickest(self, plain: Arithmetic, array: Array) -> Arithmetic:
         target, options = self.machine.target, [plain]
         if self.is_narrow:
-            options = [Arithmetic.of_integers(target, array), *Capped.options(target, array)]
+            options = [*integers.of_bytes(target, array), integers.of_int16(target)]
         elif self.machine.precision == "bfloat16" and array.dtype == F32 and array.shape[2] % 2 == 0:
             options = [Arithmetic.of_bfloat16(target) or plain]
         if self.layer.groups == 1:
@@ -108,6 +108,7 @@ class Linker:
             joins_columns = depth % options[0].group and not self.is_dilated
             options += amx.TileArithmetic.options(options[0], width * depth if joins_columns else depth)
             options += [] if self.is_narrow else Thin.options(plain, array, self.is_dilated)
+        options = [with_excess(option, array) for option in options]
         return min(options, key=lambda option: option.cycles / option.group)
 
     def _winograd(
@@ -117,7 +118,7 @@ class Linker:
         if window.kernel != (3, 3) or self.layer.groups > 1 or not (self.is_narrow or array.dtype == F32):
             return None
         if self.is_narrow:
-            arithmetic = Arithmetic.of_int16(arithmetic.target)
+            arithmetic = integers.of_int16(arithmetic.target)
             largest = max(int(array.max()), -int(array.min())), self._largest_sum()
             tiles = [tile for tile in tiles if transforms(tile, True).is_exact(*largest)]
         if not (tile := winograd.choose_tile(arithmetic, direct, window, shape, array.shape[2], tiles)):
@@ -133,7 +134,7 @@ class Linker:
         if may_narrow and self.machine.precision == "float16":
             arithmetic = Arithmetic.of_float16(arithmetic.target, array) or arithmetic
             self.term = self.term.substitute({0: input_term(0, arithmetic.sums).cast(F32)})
-        packed = CappedWeights if isinstance(arithmetic, Capped) else Packed
+        packed = Packed if arithmetic.keeps_all(array) else WithExcess
         return packed(arithmetic, array, self.layer.groups, rows, dilated=self.is_dilated)
 
     def _narrow_weights(self, arithmetic: Arithmetic, array: Array, rows: Dim) -> Weights | None:

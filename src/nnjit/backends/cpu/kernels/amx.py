@@ -34,7 +34,7 @@ class TileArithmetic(Arithmetic):
         return [TileArithmetic(vectors.target, vectors.left, vectors.right, vectors.sums, step)]
 
     @property
-    def cycles(self) -> float:
+    def own_cycles(self) -> float:
         return _CYCLES / self.step
 
     def panel(self, columns: int, rows: int) -> int:
@@ -187,5 +187,6 @@ class _Blocks:
                 line, place = divide(row, rows.pitch) if rows.pitch else (0, row)
                 with k.when(less(first - 1, row)), k.when(not rows.pitch or less(place, rows.width)):
                     at = self.results + (half * self.side + index) * self.stride
-                    sums = at.load(self.product.arithmetic.sums, self.width)
-                    self.product.finish(Tile(line, place, 1, column, self.width), [sums])
+                    size, dtype = k.target.vector_bytes, self.product.arithmetic.sums
+                    sums = [(at + j * size).load(dtype, self.side) for j in range(self.vectors)]
+                    self.product.complete(Tile(line, place, 1, column, self.width), sums)

@@ -5,9 +5,8 @@ instruction multiplies and sums. So floats and integers share the kernel, the ti
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -17,15 +16,15 @@ from nnjit.codegen.index import Size
 from nnjit.codegen.kernel import Kernel
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.target import Target
-from nnjit.codegen.vector import I16, I32, I64, Vector
+from nnjit.codegen.vector import Vector
 from nnjit.graph import Array, DType
 
 Right = Callable[[int, int], Vector]
 """Loads the right operand: takes a step along the depth, and which of the tile's vectors."""
 
-_TALLEST = 12
+TALLEST = 12
 _CROWDED = 28
-_SLACK = 2  # Arm registers left free. LLVM loads ahead for in-order cores, and would spill without them.
+ARM_SLACK = 2  # Registers left free. LLVM loads ahead for in-order cores, and would spill without them.
 
 
 @dataclass(frozen=True)
@@ -34,24 +33,17 @@ class Arithmetic:
     left: DType
     right: DType
     sums: DType
+    _: KW_ONLY
+    run: int = 1
+    """The words that are multiplied together."""
+    excess_cycles: float = 0
+    """What the weights that it does not keep add to `cycles`."""
     shuffles_per_row: ClassVar[float] = 0
     """The instructions that prepare a word of one row, which a wider tile makes better use of."""
 
     @staticmethod
     def plain(target: Target, dtype: DType) -> Arithmetic:
         return Arithmetic(target, dtype, dtype, dtype)
-
-    @staticmethod
-    def of_integers(target: Target, weights: Array) -> Arithmetic:
-        """The target's own exact way to multiply 8-bit activations by `weights` [..., depth, columns]."""
-        if not (operands := dots.byte_operands(target)) or not fits_a_byte(weights):
-            return Arithmetic.of_int16(target)
-        fills_pairs = "i8mm" in target.features and weights.shape[-2] % I64.itemsize == 0
-        return (Paired if fills_pairs else Arithmetic)(target, *operands, I32)
-
-    @staticmethod
-    def of_int16(target: Target) -> Arithmetic:
-        return (Widening if target.is_arm else Arithmetic)(target, I16, I16, I32)
 
     @staticmethod
     def of_float16(target: Target, weights: Array) -> Arithmetic | None:
@@ -87,6 +79,10 @@ class Arithmetic:
     @property
     def cycles(self) -> float:
         """About what one word times one vector takes."""
+        return self.own_cycles + self.excess_cycles
+
+    @property
+    def own_cycles(self) -> float:
         return 0.5 if self.group == 1 or dots.is_fused(self.target, self.left) else 2 / 3
 
     @property
@@ -94,13 +90,20 @@ class Arithmetic:
         """Arm loads four words of a row at once. With SSE, unrolled sums change registers and spill."""
         return 4 if self.target.is_arm else 2 if self.target.has_fma else 1
 
+    def keeps_all(self, weights: Array) -> bool:
+        return self.right.itemsize > 1 or fits_a_byte(weights)
+
+    def kept(self, runs: Array) -> Array:
+        """As much of int16 weights [count, words, elements, columns] as it can multiply by, as bytes."""
+        return np.clip(runs, -128, 127)
+
     def tile_rows(self, columns: int) -> int:
         """As many as the registers hold beside the operands."""
         vectors = -(-columns // self.lanes)
         is_fused = self.target.has_fma if self.group == 1 else dots.is_fused(self.target, self.left)
         free = self.target.registers - vectors - (not is_fused)
-        rows = (free - _SLACK) // (vectors + 1) if self.target.is_arm else (free - 1) // vectors
-        return max(1, min(rows, _TALLEST if self.target.registers > 16 else 8))
+        rows = (free - ARM_SLACK) // (vectors + 1) if self.target.is_arm else (free - 1) // vectors
+        return max(1, min(rows, TALLEST if self.target.registers > 16 else 8))
 
     def panel(self, columns: int, rows: int) -> int:
         """The panel width that wastes the fewest cycles on this shape."""
@@ -162,87 +165,15 @@ class Arithmetic:
     def _words(self, row: Pointer, count: int, stride: Size) -> Callable[[int], Vector]:
         """A function that gives each of a row's words in all lanes."""
         if self.target.is_arm:
-            return _by_element(row, self.sums, count, stride, self.lanes)
+            return by_element(row, self.sums, count, stride, self.lanes)
         return lambda step: (row + step * stride).load(self.sums, self.lanes, 0)
-
-
-@dataclass(frozen=True)
-class Widening(Arithmetic):
-    """Plain NEON has no dot product, but multiplies half a vector of int16 by one element into int32.
-
-    So a packed vector holds the first elements of its words, and then the second ones.
-    """
-
-    @property
-    def cycles(self) -> float:
-        return 1
-
-    def pack(self, matrices: Array, panel: int) -> Array:
-        packed = super().pack(matrices, panel)
-        return packed.reshape(-1, self.lanes, 2).swapaxes(1, 2).reshape(packed.shape)
-
-    def multiply(
-        self, sums: list[Vector], rows: Sequence[Pointer], count: int, stride: Size, right: Right
-    ) -> None:
-        vectors = len(sums) // len(rows)
-        lefts = [_by_element(row, self.left, count, stride, self.lanes, 2) for row in rows]
-        for step in range(count):
-            rights = [right(step, index).bitcast(self.right) for index in range(vectors)]
-            for half, (i, left) in itertools.product((0, 1), enumerate(lefts)):
-                element = left(2 * step + half)
-                for j, vector in enumerate(rights, i * vectors):
-                    sums[j] = dots.add_long_product(sums[j], element, vector, half)
-
-
-@dataclass(frozen=True)
-class Paired(Arithmetic):
-    """`smmla` multiplies two rows by two columns, eight bytes deep. So each sum is a square of 2 × 2."""
-
-    shuffles_per_row = 0.5
-
-    @property
-    def word(self) -> DType:
-        return I64
-
-    def tile_rows(self, columns: int) -> int:
-        # A pair of rows takes two registers of words and two for each vector of sums.
-        pairs = (self.target.registers - 2 - _SLACK) // (2 * -(-columns // self.lanes) + 2)
-        return max(2, min(2 * pairs, _TALLEST))
-
-    def zeros(self, k: Kernel, height: int, widths: Sequence[int]) -> list[Vector]:
-        return super().zeros(k, height + height % 2, widths)
-
-    def multiply(
-        self, sums: list[Vector], rows: Sequence[Pointer], count: int, stride: Size, right: Right
-    ) -> None:
-        pairs = list(zip(rows[::2], [*rows[1::2], rows[-1]], strict=False))  # A lone row is its own partner.
-        squares = len(sums) // len(pairs)
-        for first in range(0, count, 2):
-            steps = min(2, count - first)
-            loaded = [[(row + first * stride).load(I64, steps, stride) for row in pair] for pair in pairs]
-            lefts = [[upper.shuffle([n, steps + n], lower) for upper, lower in loaded] for n in range(steps)]
-            for n, index in itertools.product(range(steps), range(squares // 2)):
-                vector = right(first + n, index)
-                for half, (i, left) in itertools.product((0, 1), enumerate(lefts[n])):
-                    j = i * squares + 2 * index + half
-                    sums[j] = self.accumulate(sums[j], left, vector.shuffle([2 * half, 2 * half + 1]))
-
-    def totals(self, sums: list[Vector], vectors: int) -> list[list[Vector]]:
-        return [
-            [a.shuffle(lanes, b) for a, b in zip(pair[::2], pair[1::2], strict=True)]
-            for pair in super().totals(sums, 2 * vectors)
-            for lanes in ([0, 1, 4, 5], [2, 3, 6, 7])
-        ]
-
-    def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
-        return dots.add_square_product(sums, left, right)
 
 
 def fits_a_byte(weights: Array) -> bool:
     return weights.dtype == np.int8 or bool(weights.min() >= -128 and weights.max() <= 127)
 
 
-def _by_element(
+def by_element(
     row: Pointer, dtype: DType, count: int, stride: Size, lanes: int, group: int = 1
 ) -> Callable[[int], Vector]:
     """Gives each element of `count` words in all lanes. NEON multiplies by a lane, so they share loads."""

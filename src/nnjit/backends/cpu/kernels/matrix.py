@@ -92,6 +92,17 @@ class Product:
                 for line, row, height in self.row_tiles(k, width):
                     self._multiply(k, Tile(line, row, height, column, width))
 
+    def complete(self, tile: Tile, sums: list[Vector]) -> None:
+        """For a tile that has been multiplied by its panel."""
+        if self.columns.amend:
+            lefts, walk = self._lefts(tile), self.rows.walk
+            self.columns.amend(sums, tile.column, lambda word: [left + _offset(word, walk) for left in lefts])
+        rows = self.arithmetic.totals(sums, -(-tile.width // self.arithmetic.lanes))[: tile.height]
+        self.finish(tile, [join(row).first(tile.width) for row in rows])
+
+    def _lefts(self, tile: Tile) -> list[Pointer]:
+        return [self.rows.start(tile.line, tile.row + i) for i in range(tile.height)]
+
     def _panels(self, k: Frame) -> Iterator[tuple[Size, int]]:
         widths = dict.fromkeys([self.columns.panel, self.arithmetic.lanes, 1])
         return k.pieces(self.columns.count, list(widths), self.columns.leftover)
@@ -116,8 +127,7 @@ class Product:
         panel = columns.start + tile.column * (
             _narrowed(word * depth, columns.bits) if columns.stride is None else word
         )
-        lefts = [self.rows.start(tile.line, tile.row + i) for i in range(tile.height)]
-        sums = arithmetic.zeros(k, tile.height, widths)
+        lefts, sums = self._lefts(tile), arithmetic.zeros(k, tile.height, widths)
         prefetch = self._prefetcher(
             panel, _narrowed(stride, columns.bits), depth, tile.line * self.rows.count + tile.row, tile.height
         )
@@ -136,10 +146,7 @@ class Product:
                 arithmetic.multiply(
                     sums, [left + (offset + at * step) for left in lefts], length, step, right
                 )
-        if columns.amend:
-            columns.amend(sums, tile.column, lambda n: [left + _offset(n, self.rows.walk) for left in lefts])
-        rows = arithmetic.totals(sums, len(widths))[: tile.height]
-        self.finish(tile, [join(row).first(tile.width) for row in rows])
+        self.complete(tile, sums)
 
     def _load(
         self,

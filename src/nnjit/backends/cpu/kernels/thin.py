@@ -19,7 +19,7 @@ _SUMMING_LANES = 3  # cycles
 @dataclass(frozen=True)
 class Thin(Arithmetic):
     columns: int = 1
-    run: int = 1
+    stretch: int = 1
     """The elements that lie side by side in a window."""
     depth: int = 1
 
@@ -29,13 +29,13 @@ class Thin(Arithmetic):
         height, width, depth, columns = weights.shape
         if columns >= plain.lanes:
             return []
-        run, total = depth if is_dilated else width * depth, height * width * depth
-        return [Thin(plain.target, plain.left, plain.right, plain.sums, columns, run, total)]
+        stretch, total = depth if is_dilated else width * depth, height * width * depth
+        return [Thin(plain.target, plain.left, plain.right, plain.sums, columns, stretch, total)]
 
     @property
-    def cycles(self) -> float:
+    def own_cycles(self) -> float:
         # Rows are seldom aligned, so a load from one often counts twice.
-        per_step = max(self.columns / 2, 1) * -(-self.run // self.lanes) / self.run
+        per_step = max(self.columns / 2, 1) * -(-self.stretch // self.lanes) / self.stretch
         return per_step + self.columns * _SUMMING_LANES / self.depth
 
     def tile_rows(self, columns: int) -> int:

@@ -131,6 +131,18 @@ def test_a_size_that_depends_on_data_is_known_after_a_run(rt):
     assert ex.output_shape("where") == (1, 2) and room.tolist() == [2, 4, -1, -1, -1]
 
 
+def test_resizing_within_a_plan_imports_nothing(rt, monkeypatch):
+    text = "g (float[n, 4] a, float[n, 4] b) => (float[m, 4] y) { s = Add(a, b) y = Concat<axis = 0>(s, a) }"
+    net = rt.load(model(text))
+    net.run([np.ones((3, 4), np.float32)] * 2)
+    monkeypatch.delattr("nnjit.runtime.variants.building.import_graph")
+    with net.execution() as ex:
+        for rows in (5, 9):
+            ex.set_input_shape("a", (rows, 4))
+            ex.set_input_shape("b", (rows, 4))
+            assert ex.output_shape("y") == (2 * rows, 4)
+
+
 def test_layouts_of_an_onnx_model(rt, backends):
     ex, y = rt.load(affine("1, 2, 3, 4"), backends).execution(), np.empty((1, 3, 4, 2), np.float32)
     ex.set_input(0, IMAGE.transpose(0, 2, 3, 1).copy(), "NHWC")

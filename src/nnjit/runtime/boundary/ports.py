@@ -101,14 +101,7 @@ class Ports:
         if name not in self._shapes or self._declared[name].kind != "tensor":
             raise InputError(f"{name!r} is not one of the model's input tensors, so it cannot be resized")
         new, declared = checked_shape(shape, name), self._declared[name].shape
-        try:
-            self._predict(self._shapes | {name: new})
-        except InputError as error:
-            # Inputs that must agree are resized one at a time, so the others may be about to follow.
-            try:
-                self._predict({n: _following(s, self._shapes[name], new) for n, s in self._shapes.items()})
-            except InputError:
-                raise error from error.__cause__
+        self._check_resizable(name, new)
         self._shapes[name] = new
         if declared is not None:
             is_open = [size is None for size in declared] if len(declared) == len(new) else [False] * len(new)
@@ -235,10 +228,26 @@ class Ports:
                 if other.what != output.what and overlap(content, other.content()):
                     raise InputError(f"the array for {output.what} overlaps the one for {other.what}")
 
+    def _check_resizable(self, name: str, new: tuple[int, ...]) -> None:
+        """Inputs that must agree are resized one at a time, so the others may be about to follow."""
+        alone = self._shapes | {name: new}
+        together = {n: _following(shape, self._shapes[name], new) for n, shape in self._shapes.items()}
+        if any(reports.planned_shapes(self._engine.variants, shapes) for shapes in (alone, together)):
+            return
+        try:
+            self._predict(alone)
+        except InputError as error:
+            try:
+                self._predict(together)
+            except InputError:
+                raise error from error.__cause__
+
     def _predict(self, shapes: _Shapes) -> _Shapes:
         if self._predicted.inputs != shapes:
+            variants = self._engine.variants
             inputs = [replace(info, shape=shapes[info.name]) for info in self._description.inputs]
-            self._predicted = _Prediction(dict(shapes), reports.output_shapes(self._engine.variants, inputs))
+            outputs = reports.planned_shapes(variants, shapes) or reports.output_shapes(variants, inputs)
+            self._predicted = _Prediction(dict(shapes), outputs)
         return self._predicted.outputs
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from nnjit.errors import InputError, ModelError
 from nnjit.formats.model import ModelNode, TensorInfo
@@ -59,6 +60,26 @@ def declared_outputs(variants: Variants) -> tuple[TensorInfo, ...]:
         else replace(info, shape=_pattern(type.shape), dtype=type.dtype)
         for info, type in zip(outputs, types, strict=True)
     )
+
+
+def planned_shapes(
+    variants: Variants, inputs: Mapping[str, Pattern | None]
+) -> dict[str, Pattern | None] | None:
+    """The outputs' shapes, if a linked plan serves all inputs of these shapes. Costs no import."""
+    known = [shape for shape in inputs.values() if shape is not None and None not in shape]
+    if len(known) < len(inputs):
+        return None
+    request = default_request(variants.description)
+    shapes: list[Any] = [*known, *(content.shape for content in variants.description.variables.values())]
+    for variant in variants.linked:
+        plan = variant.plan
+        is_plain = (
+            variant.request == request and variant.is_flat and len(plan.stages) == 1 and not plan.pinned
+        )
+        if is_plain and (sizes := variant.build.admitted_sizes(shapes)) is not None:
+            outputs = zip(request.outputs, plan.outputs, strict=False)
+            return {name: plan.tensors[index].type.resolve(sizes) for name, index in outputs}
+    return None
 
 
 def output_shapes(variants: Variants, inputs: Sequence[TensorInfo]) -> dict[str, Pattern | None]:

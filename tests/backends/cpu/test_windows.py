@@ -23,6 +23,13 @@ def test_winograd(check, conv, normal, shape, columns):
     assert "Winograd" in guarded.program.steps[0].label
 
 
+@pytest.mark.parametrize(("depth", "columns", "groups"), [(74, 96, 2), (15, 48, 3)])
+def test_winograd_in_groups(check, conv, normal, monkeypatch, depth, columns, groups):
+    monkeypatch.setattr(winograd, "choose_tile", lambda *_: 4)
+    layer = conv(depth, columns, (3, 3), None, None, SAME, groups=groups)
+    check(layer, normal(1, 7, 13, depth), threads=4)
+
+
 @pytest.mark.parametrize("tile", [2, 4])
 @pytest.mark.parametrize(("left", "right", "largest"), [("uint8", "int8", 127), ("int8", "int16", 226)])
 def test_integer_winograd_is_exact_on_full_range_data(check, rng, monkeypatch, tile, left, right, largest):
@@ -54,7 +61,9 @@ def test_planar_input_and_concatenated_output_need_no_copy(check, conv, normal):
 @pytest.mark.parametrize("width", [4, 8])
 def test_a_prime_number_of_narrow_groups_stays_apart(check, conv, normal, width):
     channels = 13 * width
-    guarded = check(conv(channels, channels, (3, 3), None, None, SAME, groups=13), normal(1, 6, 15, channels))
+    guarded = check(
+        conv(channels, channels, (3, 3), (2, 2), None, SAME, groups=13), normal(1, 6, 15, channels)
+    )
     assert sum(blob.nbytes for blob in guarded.program.blobs[:-2]) == 4 * channels * (9 * width + 1)
 
 

@@ -115,17 +115,18 @@ class Linker:
         self, arithmetic: Arithmetic, direct: Arithmetic, array: Array
     ) -> tuple[Link, Stage] | None:
         window, shape, fill, tiles = self.layer.window, self.layer.shape, self.layer.fill, [2, 4]
-        if window.kernel != (3, 3) or self.layer.groups > 1 or not (self.is_narrow or array.dtype == F32):
+        if not winograd.suits(window) or not (self.is_narrow or array.dtype == F32):
             return None
         if self.is_narrow:
             arithmetic = integers.of_int16(arithmetic.target)
             largest = max(int(array.max()), -int(array.min())), self._largest_sum()
             tiles = [tile for tile in tiles if transforms(tile, True).is_exact(*largest)]
-        if not (tile := winograd.choose_tile(arithmetic, direct, window, shape, array.shape[2], tiles)):
+        groups = self.layer.groups
+        if not (tile := winograd.choose_tile(arithmetic, direct, shape, array.shape[2], groups, tiles)):
             return None
-        inward = winograd.TransformTiles(arithmetic, tile, window, shape, array.shape[2], fill)
+        inward = winograd.TransformTiles(arithmetic, tile, window, shape, array.shape[2] * groups, fill)
         first = Link(inward, inward.shape, input_term(0, arithmetic.left), label="Winograd")
-        return first, winograd.MultiplyTiles(arithmetic, tile, array, shape)
+        return first, winograd.MultiplyTiles(arithmetic, tile, array, groups, shape)
 
     def _packed_weights(self, arithmetic: Arithmetic, array: Array, rows: Dim) -> Weights:
         may_narrow = arithmetic.right == F32 and not isinstance(arithmetic, Thin)

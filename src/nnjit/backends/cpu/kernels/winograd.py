@@ -7,6 +7,7 @@ transformed in 16-bit integers, exactly.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
@@ -25,11 +26,16 @@ from nnjit.plan.views import View
 _BYTES_PER_CYCLE = 6  # at which weights arrive from memory
 
 
+def suits(window: Window) -> bool:
+    return window == Window.of((3, 3), pads=window.pads)
+
+
 def choose_tile(
-    arithmetic: Arithmetic, direct: Arithmetic, window: Window, shape: Shape, depth: int, tiles: Sequence[int]
+    arithmetic: Arithmetic, direct: Arithmetic, shape: Shape, depth: int, groups: int, tiles: Sequence[int]
 ) -> int | None:
     """That of `tiles` with the fewest estimated cycles, if it beats a direct convolution in `direct`."""
-    if not tiles or window != Window.of((3, 3), pads=window.pads) or depth % arithmetic.group:
+    splits_a_vector = groups > 1 and shape[-1] // groups % arithmetic.lanes != 0
+    if not tiles or depth % arithmetic.group or splits_a_vector:
         return None
     height, width, columns = map(dims.example, shape[-3:])
     vectors = -(-columns // arithmetic.lanes)
@@ -41,7 +47,7 @@ def choose_tile(
         overlapped: float = max(multiplying, fetching) + min(multiplying, fetching) / 6
         return overlapped + count * positions * transforming
 
-    transformed = vectors + -(-depth // arithmetic.group // arithmetic.lanes)
+    transformed = vectors + -(-depth * groups // arithmetic.group // arithmetic.lanes)
     options = {
         m: cycles(arithmetic, -(-height // m) * -(-width // m), (m + 2) ** 2, 0.7 * (m + 1) * transformed)
         for m in tiles
@@ -93,13 +99,15 @@ class MultiplyTiles(Stage):
 
     needs_place = True
 
-    def __init__(self, arithmetic: Arithmetic, tile: int, weights: Array, shape: Shape) -> None:
+    def __init__(self, arithmetic: Arithmetic, tile: int, weights: Array, groups: int, shape: Shape) -> None:
         self.tile = self.row_granule = tile
         self.arithmetic, self.reads = arithmetic, arithmetic.left
         self.transforms = transforms(tile, self.reads != F32)
         self.positions, (self.depth, self.columns) = (tile + 2) ** 2, weights.shape[-2:]
         self.tiles = dims.example(dims.ceil_div(shape[-3], tile) * dims.ceil_div(shape[-2], tile))
-        self.panel = self.channel_granule = self.arithmetic.panel(self.columns, self.tiles)
+        self.groups, width = groups, self.columns // groups
+        panel = arithmetic.panel(width, self.tiles)
+        self.panel = self.channel_granule = panel if groups == 1 else math.gcd(panel, width)
         transformed = self.transforms.of_filters(weights)
         self.weights = View.of_array(arithmetic.pack(transformed.reshape(-1, self.columns), self.panel))
         vectors = -(-self.columns // self.arithmetic.lanes)
@@ -119,7 +127,7 @@ class MultiplyTiles(Stage):
         source, (_, _, channels) = region.source, region.epilogue.target.shape
         across = source.shape[1] // _run(self.tile)
         tiles = source.shape[0] * across
-        positions = TensorType(self.reads, (tiles, _run(self.tile), self.depth))
+        positions = TensorType(self.reads, (tiles, _run(self.tile), source.shape[-1]))
         left = Tensor(k, View.dense(source.storage, positions, source.offset))
         capacity = region.source_capacity * across
         room = TensorType(self.arithmetic.sums, (capacity, _run(self.tile), self.panel))
@@ -129,11 +137,13 @@ class MultiplyTiles(Stage):
         lanes, count = self.arithmetic.lanes, k.size(tiles)
         for column, width in k.pieces(k.size(channels), [self.panel], self.columns % self.panel):
             padded = -(-width // lanes) * lanes
+            group = divide(k.size(region.channel) + column, self.columns // self.groups)[0]
+            first = group * self.depth if self.groups > 1 else 0
             with k.loop(0, self.positions) as position:
                 panel = weights + (column * self.positions + position * padded) * (words * 4)
                 Product(
                     self.arithmetic,
-                    Rows(count, functools.partial(_row, left, position), [(words, 4)]),
+                    Rows(count, functools.partial(_row, left, position, first), [(words, 4)]),
                     Columns(padded, panel, padded),
                     functools.partial(_keep, products, position),
                     prefetch_for=count if isinstance(count, int) else min(self.tiles, 12),
@@ -165,8 +175,8 @@ class MultiplyTiles(Stage):
                     writer.write(results[n])
 
 
-def _row(tiles: Tensor, position: Size, line: Size, tile: Size) -> Pointer:
-    return tiles.at(tile, position)
+def _row(tiles: Tensor, position: Size, channel: Size, line: Size, tile: Size) -> Pointer:
+    return tiles.at(tile, position, channel)
 
 
 def _keep(products: Tensor, position: Size, tile: Tile, sums: list[Vector]) -> None:

@@ -91,14 +91,14 @@ SUITES = {
     # Other families, which show whether the rules carry over. Replace a model once it has guided tuning.
     "unseen": [
         _timm("efficientnet_b0"),
-        _timm("convnext_atto"),
+        _timm("poolformer_s12"),
         _timm("vit_tiny_patch16_224"),
         _timm("resnext26ts"),
         _timm("densenet121"),
+        _timm("inception_v3"),
         _corpus("super_resolution.onnx"),
         _corpus("yunet_n_dynamic.onnx", shapes={"input": (1, 3, 320, 320)}),
         _corpus("dtln_1.onnx"),
-        _corpus("basic_pitch_f32.tflite"),
         _corpus("mediapipe_selfie_segmentation_fp16.tflite"),
     ],
     "unseen-int8": [

@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,6 +14,7 @@ import numpy as np
 import nnjit
 from nnjit.compat._shared import as_runtime_error
 from nnjit.graph import Array
+from nnjit.lazy import cached_property
 
 if TYPE_CHECKING:
     from nnjit.formats.tflite.tensors import Tensor

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
 from nnjit.graph import Array, DType, Expr, Graph, Node, Origin, Value
+from nnjit.lazy import cached_property
 from nnjit.plan.compiler import Options, Precision
 
 

@@ -10,7 +10,6 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from types import UnionType
 from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -18,6 +17,7 @@ from nnjit.errors import ModelError, require
 from nnjit.formats.model import Item
 from nnjit.formats.onnx.subgraph import Subgraph
 from nnjit.formats.onnx.syntax import Body, Call, Reference
+from nnjit.lazy import cached_property
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]

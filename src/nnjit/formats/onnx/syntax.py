@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from nnjit import limits
@@ -13,6 +12,7 @@ from nnjit.formats.model import TensorInfo
 from nnjit.formats.onnx.schema import AttributeType
 from nnjit.formats.onnx.tensors import Storage, element_type
 from nnjit.graph import TensorType, Value, constant
+from nnjit.lazy import cached_property
 
 if TYPE_CHECKING:
     import onnx

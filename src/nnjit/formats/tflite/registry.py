@@ -6,11 +6,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 from typing import Any, TypeVar
 
 from nnjit.errors import require
 from nnjit.graph import Value
+from nnjit.lazy import cached_property
 
 F = TypeVar("F", bound=Callable[..., Any])
 

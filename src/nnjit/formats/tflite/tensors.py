@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +13,7 @@ from nnjit.errors import UnsupportedError, require
 from nnjit.formats.model import Quantization, TensorInfo
 from nnjit.formats.tflite.sparse import Sparsity
 from nnjit.graph import Array, DType, is_integer
+from nnjit.lazy import cached_property
 
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 _EXTENSION_TYPES = (*_PACKED_BITS, "bfloat16", "float8_e4m3fn", "float8_e5m2")

@@ -25,7 +25,7 @@ def is_built(network: Network) -> bool:
 
 def float_leftovers(network: Network, inputs: Mapping[str, Array] | None) -> list[tuple[str, str]]:
     """Each product of quantised tensors that computes in float, and why. Optimises the model anew."""
-    from nnjit.optimize import integer, optimize
+    from nnjit import optimize
 
     variants = network._engine.variants
     if inputs is None:
@@ -38,5 +38,5 @@ def float_leftovers(network: Network, inputs: Mapping[str, Array] | None) -> lis
     assert examples is not None, "a network that is built has example inputs"
     traced = building.import_graph(variants.source.model(), request, examples)
     with traced.assumptions.active():
-        optimize(traced.graph)
-        return integer.float_leftovers(traced.graph)
+        optimize.optimize(traced.graph)
+        return optimize.float_leftovers(traced.graph)

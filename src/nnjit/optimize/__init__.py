@@ -1,6 +1,11 @@
-"""Rewrites that serve every backend: simplification, layout, patterns, integer operators and fusion."""
+"""Rewrites that serve every backend.
 
-from nnjit.optimize.integer import float_leftovers
+`optimize` applies the `rules` to a whole graph. Then `fuse` groups a backend's partition into kernels, by
+those in `fusion`. `pipeline` has the order, and `driver` the loop. `matching`, `reshaping` and `weights`
+serve the rules.
+"""
+
 from nnjit.optimize.pipeline import fuse, optimize
+from nnjit.optimize.rules.integer import float_leftovers
 
 __all__ = ["float_leftovers", "fuse", "optimize"]

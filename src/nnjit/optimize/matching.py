@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
+from functools import lru_cache
 
 import numpy as np
 
 from nnjit.graph import Graph, Node, Op, Shape, Value, is_float
+from nnjit.graph.dims import example
 from nnjit.graph.values import dependency_order
 from nnjit.ops.elementwise import Map
-from nnjit.ops.movement import Broadcast
+from nnjit.ops.movement import Broadcast, Reshape, Slice, Transpose
 from nnjit.ops.quantization import Dequantize, Quantize
+from nnjit.ops.terms import Term
 
 _LARGEST_INSPECTED = 1 << 16
 _FARTHEST_LOOK = 64
 _MOST_FOLLOWERS = 48
+
+_CHEAP = {"add", "sub", "mul", "fma", "neg", "abs", "max", "min", "cast", "bitcast", "round", "floor", "ceil"}
+_CHEAP |= {"eq", "ne", "lt", "le", "and", "or", "xor", "not", "shl", "shr", "where", "sign"}
 
 
 def producer(value: Value, *kinds: type[Op]) -> Node | None:
@@ -53,6 +59,14 @@ def unbroadcast(value: Value) -> Value:
     return value.producer.inputs[0] if value.producer and isinstance(value.op, Broadcast) else value
 
 
+def view_of(value: Value) -> Node | None:
+    """The reshape, the transpose or the slight crop that gives `value`."""
+    view = producer(value, Reshape, Transpose, Slice)
+    if view and isinstance(view.op, Slice) and 2 * example(value.size) <= example(view.inputs[0].size):
+        return None
+    return view
+
+
 def uniform(value: Value) -> float | None:
     """The number that fills a constant."""
     if not value.is_constant or value.dtype.kind in "OcUS" or not 0 < value.size <= _LARGEST_INSPECTED:
@@ -71,6 +85,19 @@ def scalar_multiple(value: Value) -> tuple[Value, float] | None:
     return None
 
 
+def is_literal(value: Value) -> bool:
+    return value.is_constant and value.size == 1 and value.dtype.kind not in "OcUS"
+
+
+@lru_cache(1024)
+def operations(term: Term) -> tuple[str, ...]:
+    return tuple(part.function for part in term.walk() if part.args)
+
+
+def is_cheap(term: Term) -> bool:
+    return _CHEAP.issuperset(operations(term))
+
+
 def is_elementwise(node: Node | None) -> bool:
     return node is not None and (is_plain_map(node) or isinstance(node.op, Quantize | Dequantize))
 
@@ -82,11 +109,11 @@ def is_plain_map(node: Node | None) -> bool:
 
 def is_private(graph: Graph, value: Value) -> bool:
     """Whether one node alone needs `value`."""
-    uses = value.uses
-    return bool(uses) and all(use is uses[0] for use in uses) and not graph.is_output(value)
+    return bool(value.uses) and is_enclosed(graph, value, value.uses[:1])
 
 
 def is_enclosed(graph: Graph, value: Value, readers: Collection[Node]) -> bool:
+    """Whether nothing but `readers` needs `value`."""
     return all(use in readers for use in value.uses) and not graph.is_output(value)
 
 

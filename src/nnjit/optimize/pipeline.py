@@ -7,43 +7,45 @@ from collections.abc import Callable
 from nnjit.graph import Graph
 from nnjit.ops.loop import While
 from nnjit.ops.scan import Scan
-from nnjit.optimize import (
+from nnjit.optimize.checks import check_padding
+from nnjit.optimize.driver import Refusal, Rule, rewrite
+from nnjit.optimize.fusion import decomposing, epilogues, merging
+from nnjit.optimize.rules import (
     arithmetic,
+    attention,
+    duplicates,
     folding,
     hoisting,
     integer,
     layout,
-    lowering,
-    merging,
     patterns,
     quantized,
+    siblings,
+    substitutes,
+    tables,
     views,
+    windows,
 )
-from nnjit.optimize.attention import recognize_attention, separate_heads
-from nnjit.optimize.driver import Refusal, Rule, rewrite
-from nnjit.optimize.duplicates import duplicate_merger, fold_constants
-from nnjit.optimize.epilogues import attach_epilogue
-from nnjit.optimize.siblings import merge_siblings
-from nnjit.optimize.tables import look_up_in_table
 
 
 def optimize(graph: Graph) -> list[Refusal]:
     """The rewrites that serve every backend, in place. Returns what was declined, and why."""
 
     def simplify(*rules: Rule) -> list[Refusal]:
-        return rewrite(graph, [fold_constants, duplicate_merger(), *views.RULES, *arithmetic.RULES, *rules])
+        return rewrite(graph, [*duplicates.fresh_rules(), *views.RULES, *arithmetic.RULES, *rules])
 
+    on_integers = [*quantized.RULES, *integer.RULES, tables.look_up_in_table]
     refusals = [
-        *rewrite(graph, [lowering.spell_out, folding.drop_taps_in_padding]),
+        *rewrite(graph, [substitutes.spell_out, windows.drop_taps_in_padding]),
         *_in_bodies(graph, optimize),
         # Patterns need to know every reader of a value, so the duplicates go first.
         *simplify(*patterns.RULES),
-        *rewrite(graph, [recognize_attention, separate_heads]),
-        *simplify(arithmetic.compute_in_float32, arithmetic.multiply_by_reciprocal, *layout.RULES),
-        *simplify(*quantized.RULES, *integer.RULES, look_up_in_table, *hoisting.RULES, *folding.RULES),
-        *rewrite(graph, [merge_siblings]),
+        *rewrite(graph, attention.RULES),
+        *simplify(substitutes.compute_in_float32, arithmetic.multiply_by_reciprocal, *layout.RULES),
+        *simplify(*on_integers, *hoisting.RULES, *windows.RULES, *folding.RULES),
+        *rewrite(graph, [siblings.merge_siblings]),
     ]
-    folding.check_padding(graph)
+    check_padding(graph)
     return refusals
 
 
@@ -54,9 +56,9 @@ def fuse(graph: Graph) -> list[Refusal]:
     """
     return [
         *_in_bodies(graph, fuse),
-        *rewrite(graph, lowering.RULES, backwards=True),
+        *rewrite(graph, decomposing.RULES, backwards=True),
         *rewrite(graph, [*views.RULES, *hoisting.RULES]),
-        *rewrite(graph, [attach_epilogue], backwards=True),
+        *rewrite(graph, [epilogues.attach_epilogue], backwards=True),
         *rewrite(graph, [*merging.RULES, layout.raise_transpose, *views.RULES], backwards=True),
     ]
 

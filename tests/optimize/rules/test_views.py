@@ -4,7 +4,7 @@ from nnjit.graph import constant
 from nnjit.graph.dims import symbol
 from nnjit.ops.indexing import Gather
 from nnjit.ops.movement import concat, flip, reshape, slice_axis, transpose
-from nnjit.optimize.views import axis_groups
+from nnjit.optimize.reshaping import axis_groups
 from tests.optimize.support import optimized
 
 N = symbol("n")

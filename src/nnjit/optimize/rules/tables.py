@@ -10,9 +10,8 @@ from nnjit.ops.elementwise import Map
 from nnjit.ops.indexing import Gather
 from nnjit.ops.movement import reshape
 from nnjit.ops.quantization import Quantize
-from nnjit.optimize.composing import is_cheap, is_literal
 from nnjit.optimize.driver import Declined, Outcome, rule
-from nnjit.optimize.matching import is_8_bit, is_elementwise
+from nnjit.optimize.matching import is_8_bit, is_cheap, is_elementwise, is_literal
 
 _ENTRIES = 256
 _LONGEST_CHAIN = 32

@@ -21,7 +21,7 @@ from nnjit.optimize.matching import (
     unbroadcast,
     uniform,
 )
-from nnjit.optimize.views import before_reshape, permuted, reshaped
+from nnjit.optimize.reshaping import before_reshape, permuted, reshaped
 
 _SWALLOWS_ANY_SCORE = -1e30
 _MOST_STEPS = 8
@@ -155,3 +155,6 @@ def _attend_in_batch(
             return None
         moved.append(regrouped)
     return _attend(op, [reshaped(x, (*batch, *x.shape[-2:])) for x in qkv], moved)
+
+
+RULES = (recognize_attention, separate_heads)

@@ -11,8 +11,7 @@ from nnjit.ops.quantization import Dequantize, Quantize
 from nnjit.ops.reduction import Reduce
 from nnjit.ops.windows import Pool
 from nnjit.optimize.driver import Declined, Outcome, rule
-from nnjit.optimize.hoisting import view_of
-from nnjit.optimize.matching import aligned, is_private, producer, uniform
+from nnjit.optimize.matching import aligned, is_private, producer, uniform, view_of
 
 _SELECTING = (Reshape, Transpose, Slice, Broadcast, Concat, Pad, Gather, Pool, Reduce)
 

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from nnjit.graph import Dim, Graph, Node, Value
-from nnjit.graph.dims import example
 from nnjit.ops.elementwise import Map
-from nnjit.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose, narrow
+from nnjit.ops.movement import Broadcast, Concat, Slice, Transpose, narrow
 from nnjit.ops.products import MatMul
 from nnjit.ops.windows import Conv, Pool
 from nnjit.optimize.driver import Declined, Outcome, rule
-from nnjit.optimize.matching import aligned, is_enclosed, is_plain_map, is_private, producer, stretches
-from nnjit.optimize.views import before_reshape, inverse, permuted, reshaped
+from nnjit.optimize.matching import (
+    aligned,
+    is_enclosed,
+    is_plain_map,
+    is_private,
+    producer,
+    stretches,
+    view_of,
+)
+from nnjit.optimize.reshaping import before_reshape, inverse, permuted, reshaped
 
 _MOST_VIEWS_PASSED = 4
-
-
-def view_of(value: Value) -> Node | None:
-    """The reshape, the transpose or the slight crop that gives `value`."""
-    view = producer(value, Reshape, Transpose, Slice)
-    if view and isinstance(view.op, Slice) and 2 * example(value.size) <= example(view.inputs[0].size):
-        return None
-    return view
 
 
 def _can_absorb(graph: Graph, value: Value) -> bool:

@@ -18,8 +18,8 @@ def fold_constants(graph: Graph, node: Node, op: Op) -> Outcome:
     return dict(zip(node.outputs, op.apply(*node.inputs), strict=True))
 
 
-def duplicate_merger() -> Rule:
-    """A rule that remembers the nodes that it has seen, so each rewrite needs a new one."""
+def fresh_rules() -> tuple[Rule, ...]:
+    """They remember the nodes that they have seen, so each rewrite needs new ones."""
     seen: dict[Hashable, Node] = {}
 
     @rule(Op)
@@ -36,7 +36,7 @@ def duplicate_merger() -> Rule:
         seen[key] = node
         return None
 
-    return merge_duplicates
+    return fold_constants, merge_duplicates
 
 
 def identity(value: Value) -> Hashable:

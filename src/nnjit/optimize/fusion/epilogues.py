@@ -8,8 +8,8 @@ from nnjit.ops.fused import Fused
 from nnjit.ops.products import MatMul
 from nnjit.ops.terms import input_term
 from nnjit.ops.windows import Conv, Pool
-from nnjit.optimize.composing import Group, compose, is_widening
 from nnjit.optimize.driver import Outcome, rule
+from nnjit.optimize.fusion.composing import Group, compose, is_widening
 from nnjit.optimize.matching import stretches
 
 

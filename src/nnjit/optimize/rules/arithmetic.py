@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nnjit.graph import DType, Graph, Node, Op, Value, constant, integer_range, is_float, is_integer
+from nnjit.graph import DType, Graph, Node, Value, constant, integer_range, is_float, is_integer
 from nnjit.ops.elementwise import Map, apply, cast
 from nnjit.ops.functions import extremes
 from nnjit.ops.movement import broadcast
 from nnjit.ops.products import Attention, MatMul
 from nnjit.ops.reduction import Reduce
-from nnjit.ops.windows import Conv, Pool
+from nnjit.ops.windows import Conv
 from nnjit.optimize.driver import Declined, Outcome, rule
 from nnjit.optimize.matching import (
     function_of,
@@ -150,14 +150,6 @@ def _without_repeats(x: Value) -> Value:
     return (
         constant(x.array.flat[0], x.dtype) if x.is_constant and x.size > 1 and uniform(x) is not None else x
     )
-
-
-@rule(Conv, MatMul, Pool, Attention)
-def compute_in_float32(graph: Graph, node: Node, op: Op) -> Outcome:
-    dtype = node.output.dtype
-    if not is_float(dtype) or dtype.itemsize >= 4:
-        return None
-    return cast(op.apply(*(cast(x, np.float32) for x in node.inputs))[0], dtype)
 
 
 RULES = (

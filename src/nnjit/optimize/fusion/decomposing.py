@@ -5,12 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from nnjit.graph import Graph, Node, Op, Value, constant, integer_range
-from nnjit.ops.cumulative import Accumulate
 from nnjit.ops.elementwise import Map, apply, cast, clip, where
 from nnjit.ops.movement import reshape
 from nnjit.ops.quantization import Dequantize, Quantize
 from nnjit.ops.reduction import AlongAxes
-from nnjit.ops.regions import RoiAlign
 from nnjit.ops.terms import input_term
 from nnjit.optimize.driver import Outcome, rule
 from nnjit.optimize.matching import function_of, is_private, operands, producer, uniform, with_constant
@@ -24,14 +22,8 @@ def decompose(graph: Graph, node: Node, op: Op) -> Outcome:
     return result and reshape(result, node.output.shape)
 
 
-@rule(Accumulate, RoiAlign)
-def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:
-    """No code generator knows these, but each knows their parts."""
-    return op.decompose(*node.inputs)
-
-
 @rule(Dequantize)
-def lower_dequantize(graph: Graph, node: Node, op: Dequantize) -> Outcome:
+def dequantize_as_map(graph: Graph, node: Node, op: Dequantize) -> Outcome:
     """One `Map`, which its readers can repeat. float32 holds the difference of 16-bit integers exactly."""
     x, scale, zero_point = node.inputs
     if x.dtype.itemsize > 2 or x.dtype.kind not in "iu" or scale.dtype != np.float32:
@@ -43,7 +35,7 @@ def lower_dequantize(graph: Graph, node: Node, op: Dequantize) -> Outcome:
 
 
 @rule(Quantize)
-def lower_quantize(graph: Graph, node: Node, op: Quantize) -> Outcome:
+def quantize_as_maps(graph: Graph, node: Node, op: Quantize) -> Outcome:
     """Clamps before it join its own, and its division joins the multipliers of an integer computation."""
     x, scale, zero_point = node.inputs
     if zero_point.dtype.itemsize > 2 or x.dtype != np.float32:
@@ -107,4 +99,4 @@ def _stems_from_integers(x: Value, depth: int) -> bool:
     return bool(node and depth and any(_stems_from_integers(source, depth - 1) for source in node.inputs))
 
 
-RULES = (lower_quantize, lower_dequantize, decompose)
+RULES = (quantize_as_maps, dequantize_as_map, decompose)

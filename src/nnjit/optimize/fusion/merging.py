@@ -9,16 +9,9 @@ from nnjit.ops.elementwise import Map
 from nnjit.ops.functions import REDUCTIONS
 from nnjit.ops.fused import Fused
 from nnjit.ops.movement import reshape
-from nnjit.optimize.composing import (
-    Group,
-    compose,
-    is_cheap,
-    is_literal,
-    is_widening,
-    operations,
-)
 from nnjit.optimize.driver import Outcome, rule
-from nnjit.optimize.matching import aligned, is_enclosed, producer
+from nnjit.optimize.fusion.composing import Group, compose, is_widening
+from nnjit.optimize.matching import aligned, is_cheap, is_enclosed, is_literal, operations, producer
 
 
 def _full_shape(node: Node) -> Shape:

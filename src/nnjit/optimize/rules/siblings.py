@@ -9,8 +9,8 @@ from nnjit.ops.movement import broadcast, concat, reshape, split
 from nnjit.ops.products import MatMul
 from nnjit.ops.windows import Conv
 from nnjit.optimize.driver import Declined, Outcome, rule
-from nnjit.optimize.duplicates import identity
 from nnjit.optimize.matching import is_elementwise, is_per_channel, stretches, with_constant
+from nnjit.optimize.rules.duplicates import identity
 from nnjit.optimize.weights import is_stored_narrow
 
 _WIDEST_MERGED_CONV = 16

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
 
 import numpy as np
 
@@ -11,27 +10,15 @@ from nnjit.graph import Node, Value, integer_range
 from nnjit.graph.values import dependency_order
 from nnjit.ops.elementwise import Map
 from nnjit.ops.terms import Term, call, input_term, literal
-from nnjit.optimize.matching import is_plain_map
+from nnjit.optimize.matching import is_literal, is_plain_map, operations
 
 _MOST_OPERATIONS = 64
 _MOST_INPUTS = 10
-
-_CHEAP = {"add", "sub", "mul", "fma", "neg", "abs", "max", "min", "cast", "bitcast", "round", "floor", "ceil"}
-_CHEAP |= {"eq", "ne", "lt", "le", "and", "or", "xor", "not", "shl", "shr", "where", "sign"}
-
-
-@lru_cache(1024)
-def operations(term: Term) -> tuple[str, ...]:
-    return tuple(part.function for part in term.walk() if part.args)
 
 
 def term_of(node: Node) -> Term:
     assert isinstance(node.op, Map)
     return node.op.term
-
-
-def is_cheap(term: Term) -> bool:
-    return _CHEAP.issuperset(operations(term))
 
 
 def is_widening(node: Node) -> bool:
@@ -41,10 +28,6 @@ def is_widening(node: Node) -> bool:
     steps = operations(term_of(node))
     is_short = len(steps) <= 3 and {"cast", "add", "sub", "mul"}.issuperset(steps)
     return is_short and all(x.is_constant or x.size == 1 for x in node.inputs[1:])
-
-
-def is_literal(value: Value) -> bool:
-    return value.is_constant and value.size == 1 and value.dtype.kind not in "OcUS"
 
 
 class Group:

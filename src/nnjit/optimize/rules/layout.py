@@ -15,7 +15,7 @@ from nnjit.ops.reduction import AlongAxes
 from nnjit.ops.windows import Conv, Pool
 from nnjit.optimize.driver import Declined, Outcome, rule
 from nnjit.optimize.matching import is_elementwise, is_private, producer, reaches
-from nnjit.optimize.views import axis_groups, inverse, permuted, reshaped
+from nnjit.optimize.reshaping import axis_groups, inverse, permuted, reshaped
 
 _ANY_LAYOUT = (Map, Quantize, Dequantize, AlongAxes, Concat, Slice, Pad, Broadcast)
 

@@ -27,8 +27,8 @@ from nnjit.optimize.matching import (
     uniform,
     with_constant,
 )
-from nnjit.optimize.quantized import grid
-from nnjit.optimize.views import reshaped
+from nnjit.optimize.reshaping import reshaped
+from nnjit.optimize.rules.quantized import grid
 from nnjit.optimize.weights import LARGEST_STEP, integer_weights, is_dequantized
 
 _LARGEST_SUM = 2**31 - 1

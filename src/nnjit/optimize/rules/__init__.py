@@ -1,0 +1,1 @@
+"""The rules of `optimize`, by subject. `fuse` applies some of them again."""

@@ -10,10 +10,10 @@ import subprocess
 import numpy as np
 
 from benchmarks.hot_loops import count, hottest, spills
-from nnjit.backends.cpu.kernels import integers
-from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import Frame, Machine
-from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows
+from nnjit.backends.cpu.kernels.products import integers
+from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.products.matrix import Columns, Product, Rows
 from nnjit.codegen import llvm
 from nnjit.codegen.function import Module
 from nnjit.codegen.memory import Pointer

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from nnjit.backends.cpu.kernels import amx, integers
+from nnjit.backends.cpu.kernels.products import amx, integers
 from nnjit.codegen import dots
 from nnjit.codegen.vector import I32
 from nnjit.graph import constant

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from nnjit.backends.cpu.chains.links import Linker
-from nnjit.backends.cpu.kernels import integers
-from nnjit.backends.cpu.kernels.excess import with_excess
+from nnjit.backends.cpu.chains import methods
+from nnjit.backends.cpu.kernels.products import integers
+from nnjit.backends.cpu.kernels.products.excess import with_excess
 from nnjit.codegen.target import TARGETS
 from nnjit.graph import constant
 from nnjit.ops.products import MatMul
@@ -16,10 +16,10 @@ def forced(request, compiler, monkeypatch):
     if request.param >= len(integers.of_bytes(compiler.target, np.zeros((8, 8), np.int16))):
         pytest.skip("the target has no such product")
 
-    def quickest(self, plain, weights):
+    def quickest(machine, layer, weights):
         return integers.of_bytes(compiler.target, weights)[: request.param + 1][-1]
 
-    monkeypatch.setattr(Linker, "_quickest", quickest)
+    monkeypatch.setattr(methods, "quickest_arithmetic", quickest)
 
 
 def extremes(rng, shape, dtype):

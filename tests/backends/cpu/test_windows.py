@@ -3,8 +3,8 @@ import pytest
 
 from nnjit.backends.cpu.chains.driver import Tiling
 from nnjit.backends.cpu.chains.tiling import Estimate
-from nnjit.backends.cpu.kernels import winograd
-from nnjit.backends.cpu.kernels.toom_cook import transforms
+from nnjit.backends.cpu.kernels.stages import winograd
+from nnjit.backends.cpu.kernels.stages.toom_cook import transforms
 from nnjit.graph import constant
 from nnjit.ops.elementwise import apply, clip, relu
 from nnjit.ops.movement import concat, transpose

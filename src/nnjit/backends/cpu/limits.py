@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnjit.backends.cpu.kernels import integers
-from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.products import integers
+from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
 from nnjit.codegen import llvm
 from nnjit.codegen.function import Module
 from nnjit.codegen.kernel import Kernel
@@ -34,18 +34,21 @@ class Limits(NamedTuple):
 @functools.cache
 def measure_limits() -> Limits:
     target = choose_target()
-    kinds = Arithmetic.plain(target, F32), _of_integers(target)
-    rates = [
-        2
-        * _SUMS
-        * _ROUNDS
-        * kind.lanes
-        * kind.group
-        / _seconds(target, functools.partial(_multiply, kind), 4096)
-        for kind in kinds
-    ]
-    sizes = 4 * host_caches().l2, 256 << 20
-    return Limits(*rates, *(n / _seconds(target, functools.partial(_read, n), n) for n in sizes))
+    return Limits(
+        flops=_rate(Arithmetic.plain(target, F32)),
+        integer_ops=_rate(_of_integers(target)),
+        cache_bandwidth=_bandwidth(target, 4 * host_caches().l2),
+        memory_bandwidth=_bandwidth(target, 256 << 20),
+    )
+
+
+def _rate(arithmetic: Arithmetic) -> float:
+    operations = 2 * _SUMS * _ROUNDS * arithmetic.lanes * arithmetic.group
+    return operations / _seconds(arithmetic.target, functools.partial(_multiply, arithmetic), 4096)
+
+
+def _bandwidth(target: Target, nbytes: int) -> float:
+    return nbytes / _seconds(target, functools.partial(_read, nbytes), nbytes)
 
 
 def _of_integers(target: Target) -> Arithmetic:

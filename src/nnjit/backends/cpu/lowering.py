@@ -52,19 +52,22 @@ class CpuLowering(Lowering):
         self._add(k, "nest", tasks, label, flops, sum(view.nbytes for view in (*sources, target)))
 
     def emit_node(self, node: Node, graph: Graph) -> None:
-        if isinstance(node.op, Attention):
-            self._emit_attention(node.op, node)
-            return
-        if isinstance(node.op, While):
-            self._emit_loop(node.op.body, node)
-            return
-        layer = Layer.of(node)
-        if node.inputs[0] in self._waiting:
-            source, links = self._waiting.pop(node.inputs[0])
+        match node.op:
+            case Attention() as op:
+                self._emit_attention(op, node)
+            case While(body):
+                self._emit_loop(body, node)
+            case _:
+                self._emit_layer(Layer.of(node), graph)
+
+    def _emit_layer(self, layer: Layer, graph: Graph) -> None:
+        if layer.x in self._waiting:
+            source, links = self._waiting.pop(layer.x)
         else:
-            source, links = layer.picture(self.view(node.inputs[0])).broadcast(layer.source_shape), []
+            source, links = layer.picture(self.view(layer.x)).broadcast(layer.source_shape), []
         links += Linker(self.machine, self, layer).links()
-        result, stored = node.output, stored_type(self.machine, graph, node.output)
+        result = layer.node.output
+        stored = stored_type(self.machine, graph, result)
         links[-1] = replace(links[-1], term=links[-1].term.cast(stored))
         if self._is_continued(result, layer, graph):
             self._waiting[result] = source, links

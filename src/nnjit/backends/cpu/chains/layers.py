@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nnjit.backends.cpu.kernels.stage import POINTWISE
-from nnjit.graph import Node, Shape
+from nnjit.backends.cpu.kernels.stages.stage import POINTWISE
+from nnjit.graph import Dim, Node, Op, Shape, Value, product
 from nnjit.ops.fused import core_of
+from nnjit.ops.products import MatMul
 from nnjit.ops.windows import Conv, Pool, Window
 from nnjit.plan.views import View
 
@@ -46,8 +48,46 @@ class Layer:
         )
 
     @property
+    def core(self) -> Op:
+        return core_of(self.node)
+
+    @property
+    def x(self) -> Value:
+        return self.node.inputs[0]
+
+    @property
+    def w(self) -> Value:
+        """A pool has none."""
+        return self.node.inputs[1]
+
+    @property
+    def extras(self) -> Sequence[Value]:
+        """What the epilogue reads beside the sums."""
+        return self.node.inputs[1 if isinstance(self.core, Pool) else 2 :]
+
+    @property
+    def has_bytes(self) -> bool:
+        return self.x.dtype.itemsize == 1
+
+    @property
+    def is_dilated(self) -> bool:
+        """Whether the pixels in a row of the window lie apart."""
+        return self.window.dilations[1] > 1
+
+    @property
     def is_depthwise(self) -> bool:
-        return self.groups > 1 and self.node.inputs[0].shape[-1] == self.groups == self.node.output.shape[-1]
+        return self.groups > 1 and self.x.shape[-1] == self.groups == self.node.output.shape[-1]
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether pictures have weights of their own."""
+        return isinstance(self.core, MatMul) and product(self.w.shape[:-2]) != 1
+
+    @property
+    def rows(self) -> Dim:
+        """The pixels that one matrix product can span."""
+        spans_images = self.window == POINTWISE and not self.is_batched
+        return product(self.shape[:-1] if spans_images else self.shape[-3:-1])
 
     @property
     def shape(self) -> Shape:
@@ -55,7 +95,7 @@ class Layer:
 
     @property
     def source_shape(self) -> Shape:
-        return (*self.shape[:-3], *self._picture_shape(self.node.inputs[0].shape)[-3:])
+        return (*self.shape[:-3], *self._picture_shape(self.x.shape)[-3:])
 
     def picture(self, view: View) -> View:
         result = view.reshape(self._picture_shape(view.shape))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nnjit.backends.cpu.chains.driver import Chain, Link, Tiling
 from nnjit.backends.cpu.chains.tiling import Estimate
 from nnjit.backends.cpu.kernels.frame import Machine
-from nnjit.backends.cpu.kernels.stage import POINTWISE, Copy
+from nnjit.backends.cpu.kernels.stages.stage import POINTWISE, Copy
 from nnjit.graph import TensorType, product
 from nnjit.ops.terms import input_term
 from nnjit.plan.views import View, reshape_all

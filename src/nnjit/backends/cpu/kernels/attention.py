@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 
 from nnjit.backends.cpu.kernels import scalars
-from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import Frame, Tensor
-from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows, Tile
 from nnjit.backends.cpu.kernels.nest import Nest
+from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.products.matrix import Columns, Product, Rows, Tile
 from nnjit.codegen.index import Size, less
 from nnjit.codegen.shuffles import join
 from nnjit.codegen.vector import F32, Vector

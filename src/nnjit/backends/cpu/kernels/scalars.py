@@ -17,21 +17,9 @@ from nnjit.ops.functions import REDUCTIONS
 from nnjit.ops.maths import EXPANSIONS, expand
 from nnjit.ops.terms import Term
 
-_ON_ANY_TYPE = {
-    "input",
-    "literal",
-    "cast",
-    "bitcast",
-    "where",
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "neg",
-    "abs",
-    "sign",
-}
-_ON_ANY_TYPE |= {"max", "min", "eq", "ne", "lt", "le", *REDUCTIONS}
+_ARITHMETIC = {"add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min"}
+_COMPARISONS = {"eq", "ne", "lt", "le"}
+_ON_ANY_TYPE = {"input", "literal", "cast", "bitcast", "where", *_ARITHMETIC, *_COMPARISONS, *REDUCTIONS}
 _ON_FLOATS = {"fma", "floor", "ceil", "round", "sqrt"}
 _ON_INTEGERS = {"rem", "mod", "and", "or", "xor", "not", "shl", "shr"}
 

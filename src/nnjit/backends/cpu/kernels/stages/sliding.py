@@ -5,7 +5,7 @@ from __future__ import annotations
 from nnjit.backends.cpu.kernels import scalars
 from nnjit.backends.cpu.kernels.epilogue import Writer
 from nnjit.backends.cpu.kernels.frame import Frame, Machine, Tensor
-from nnjit.backends.cpu.kernels.stage import Region, Stage
+from nnjit.backends.cpu.kernels.stages.stage import Region, Stage
 from nnjit.codegen.index import Size
 from nnjit.codegen.vector import Vector
 from nnjit.graph import Dim, DType, dims

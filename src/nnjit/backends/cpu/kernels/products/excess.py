@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import Frame
-from nnjit.backends.cpu.kernels.matrix import Columns
-from nnjit.backends.cpu.kernels.weights import Packed
+from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.products.matrix import Columns
+from nnjit.backends.cpu.kernels.products.weights import Packed
 from nnjit.codegen.index import Size, divide
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import I32, I64, Vector

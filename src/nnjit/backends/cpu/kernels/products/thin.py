@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import Frame
-from nnjit.backends.cpu.kernels.matrix import Product, Tile, walked
+from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.products.matrix import Product, Tile, each_run
 from nnjit.codegen.shuffles import join, sum_each
 from nnjit.codegen.vector import Vector
 from nnjit.graph import Array
@@ -49,7 +49,7 @@ class Thin(Arithmetic):
             self._multiply(k, product, Tile(line, row, height, 0, self.columns))
 
     def _multiply(self, k: Frame, product: Product, tile: Tile) -> None:
-        size, (*outer, (count, step)) = self.sums.itemsize, product.rows.walk
+        size, (count, step) = self.sums.itemsize, product.rows.walk[-1]
         rows = [product.rows.start(tile.line, tile.row + i) for i in range(tile.height)]
         sums = self.zeros(k, tile.height, [self.lanes] * tile.width)
 
@@ -57,11 +57,11 @@ class Thin(Arithmetic):
             spare = self.lanes - vector.lanes
             return join([vector, k.full(0, vector.dtype, spare)]) if spare else vector
 
-        with k.loops([n for n, _ in outer], sums) as counters:
-            offset = sum(counter * gap for counter, (_, gap) in zip(counters, outer, strict=True))
+        with each_run(k, product.rows.walk, sums) as run:
             for at, lanes in k.pieces(count, [self.lanes], carried=sums):
-                lefts = [filled((row + (offset + at * step)).load(self.left, lanes, step)) for row in rows]
-                weights = product.columns.start + (walked(counters, outer) * count + at) * size
+                offset = run.offset + at * step
+                lefts = [filled((row + offset).load(self.left, lanes, step)) for row in rows]
+                weights = product.columns.start + (run.position + at) * size
                 for j in range(tile.width):
                     right = filled((weights + j * self.depth * size).load(self.right, lanes))
                     for i, left in enumerate(lefts):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnjit.backends.cpu.kernels.arithmetic import (
+from nnjit.backends.cpu.kernels.products.arithmetic import (
     ARM_SLACK,
     TALLEST,
     Arithmetic,

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import LINE, Frame
-from nnjit.backends.cpu.kernels.matrix import Product, Tile, walked
+from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.products.matrix import Product, Tile, each_run
 from nnjit.codegen.index import Size, divide, larger, less, smaller
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.tiles import LEFTS, RIGHTS, TileRegisters
@@ -80,8 +80,9 @@ def emit_on_tiles(k: Frame, product: Product, rows: EvenRows) -> None:
             product.emit(k)
     if too_few is True:
         return
-    run = product.rows.walk[-1][0]
+    run, stride = product.rows.walk[-1]
     assert isinstance(run, int), "the weights are constant"
+    assert run == 1 or stride == 4, "a tile's words lie side by side"
     registers, room = TileRegisters(k, _step(run, side)), k.scratch(4 * side * k.target.vector_bytes)
     results = k.pointer(View(room, product.arithmetic.sums, (), ()))
     panels, rest = divide(columns.count, columns.panel)
@@ -154,10 +155,8 @@ class _Blocks:
         unfinished = k.select(less(0, block), self.side, 0)
         for i, j in sums:
             registers.clear(2 * i + j)
-        *outer, (count, _) = walk
-        with k.loops([n for n, _ in outer]) as counters, k.loop(0, count, registers.words) as at:
-            offset = sum(counter * gap for counter, (_, gap) in zip(counters, outer, strict=True)) + at * 4
-            position = walked(counters, outer) * count + at
+        with each_run(k, walk) as run, k.loop(0, walk[-1][0], registers.words) as at:
+            offset, position = run.offset + at * 4, run.position + at
             for i, j in sums:
                 if j == 0:
                     registers.load(LEFTS[i], rows.start + (tiles[i][1] * rows.stride + offset), rows.stride)

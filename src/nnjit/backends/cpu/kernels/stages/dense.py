@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nnjit.backends.cpu.kernels import amx
 from nnjit.backends.cpu.kernels.epilogue import Writer
 from nnjit.backends.cpu.kernels.frame import LINE, Frame, Machine, Tensor
-from nnjit.backends.cpu.kernels.matrix import Product, Rows, Tile, Walk
-from nnjit.backends.cpu.kernels.stage import Region, Stage
-from nnjit.backends.cpu.kernels.thin import Thin
-from nnjit.backends.cpu.kernels.weights import Weights
+from nnjit.backends.cpu.kernels.products import amx
+from nnjit.backends.cpu.kernels.products.matrix import Product, Rows, Tile, Walk
+from nnjit.backends.cpu.kernels.products.thin import Thin
+from nnjit.backends.cpu.kernels.products.weights import Weights
+from nnjit.backends.cpu.kernels.stages.stage import Region, Stage
 from nnjit.codegen.index import Size, divide
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import Vector

@@ -9,11 +9,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import LINE, Frame
+from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
 from nnjit.codegen.index import Size, divide
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.shuffles import join
@@ -58,6 +59,16 @@ class Columns:
     decode: Decode | None = None
     amend: Amend | None = None
     """Adds the products of weights that the panels leave out."""
+
+
+class Run(NamedTuple):
+    """Where the innermost loop of a walk starts."""
+
+    counters: Sequence[Size]
+    offset: Size
+    """In bytes."""
+    position: Size
+    """The words that come before."""
 
 
 class Tile(NamedTuple):
@@ -133,18 +144,17 @@ class Product:
         )
         self.begin(tile)
 
-        *outer, (count, step) = self.rows.walk
+        count, step = self.rows.walk[-1]
         unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else arithmetic.unroll
         unroll = max(unroll, 8 // columns.bits)  # The steps that share a byte go together.
-        with k.loops([n for n, _ in outer], sums) as counters:
-            offset = sum(counter * gap for counter, (_, gap) in zip(counters, outer, strict=True))
+        with each_run(k, self.rows.walk, sums) as run:
             for at, length in k.pieces(count, [unroll, 1], carried=sums):
-                position = walked(counters, outer) * count + at
+                position = run.position + at
                 prefetch(position, length)
                 start = panel + position * _narrowed(stride, columns.bits)
-                right = functools.partial(self._load, start, stride, counters, tile.column, widths)
+                right = functools.partial(self._load, start, stride, run.counters, tile.column, widths)
                 arithmetic.multiply(
-                    sums, [left + (offset + at * step) for left in lefts], length, step, right
+                    sums, [left + (run.offset + at * step) for left in lefts], length, step, right
                 )
         self.complete(tile, sums)
 
@@ -191,12 +201,16 @@ def _narrowed(nbytes: Size, bits: int) -> Size:
     return nbytes if bits == 32 else nbytes * bits // 32
 
 
-def walked(counters: Sequence[Size], walk: Walk) -> Size:
-    """The number of steps that come before these counters."""
-    total: Size = 0
-    for counter, (count, _) in zip(counters, walk, strict=True):
-        total = total * count + counter
-    return total
+@contextmanager
+def each_run(k: Frame, walk: Walk, carried: list[Vector] | None = None) -> Iterator[Run]:
+    """All loops of a walk but the innermost."""
+    *outer, (length, _) = walk
+    with k.loops([count for count, _ in outer], carried) as counters:
+        offset: Size = 0
+        number: Size = 0
+        for counter, (count, stride) in zip(counters, outer, strict=True):
+            offset, number = offset + counter * stride, number * count + counter
+        yield Run(counters, offset, number * length)
 
 
 def _offset(steps: Size, walk: Walk) -> Size:

@@ -10,12 +10,12 @@ import functools
 import math
 from collections.abc import Sequence
 
-from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.epilogue import Writer
 from nnjit.backends.cpu.kernels.frame import Frame, Tensor
-from nnjit.backends.cpu.kernels.matrix import Columns, Product, Rows, Tile
-from nnjit.backends.cpu.kernels.stage import Region, Stage
-from nnjit.backends.cpu.kernels.toom_cook import transforms
+from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.products.matrix import Columns, Product, Rows, Tile
+from nnjit.backends.cpu.kernels.stages.stage import Region, Stage
+from nnjit.backends.cpu.kernels.stages.toom_cook import transforms
 from nnjit.codegen.index import Size, divide, less, smaller
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import F32, Vector

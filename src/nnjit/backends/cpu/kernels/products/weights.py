@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnjit.backends.cpu.kernels.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.frame import Frame, Tensor
-from nnjit.backends.cpu.kernels.matrix import Columns, Decode
+from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
+from nnjit.backends.cpu.kernels.products.matrix import Columns, Decode
 from nnjit.codegen.index import Size, divide
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import F32, I32, Vector

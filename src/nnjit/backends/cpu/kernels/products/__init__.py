@@ -1,0 +1,1 @@
+"""The matrix product: its loops, the instructions that it multiplies with, and the forms of its weights."""

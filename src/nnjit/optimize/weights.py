@@ -73,6 +73,8 @@ def integer_weights(w: Value) -> IntegerWeights | Declined:
         stored, scale, zero_point = (x.array for x in source.producer.inputs)
         if stored.itemsize > 1:
             return Declined(f"the weights are {stored.dtype}")
+        if not np.isfinite(scale).all():
+            return Declined("the weights' scale is not finite")
         is_ready = stored.dtype == np.int8 and not zero_point.any()
         steps[source] = stored if is_ready else stored.astype(np.int16) - zero_point.astype(np.int16)
         scales[source] = np.broadcast_to(scale, stored.shape)

@@ -61,6 +61,7 @@ def test_zeros_of_either_sign_are_not_duplicates():
         (np.int64, np.float64, False),
         (np.int8, np.uint32, False),
         (np.int32, bool, False),
+        (np.int8, ml_dtypes.float8_e5m2, False),
         (np.float16, ml_dtypes.bfloat16, False),
     ],
 )

@@ -52,6 +52,16 @@ def test_attention(form):
     assert attention.op.zero_nan == (form == "guard")
 
 
+@pytest.mark.parametrize("added", [LOWEST, -np.inf])
+@pytest.mark.parametrize("inverted", [False, True])
+def test_a_fill_replaces_the_masks_before_it(added, inverted):
+    def network(q, k, v, m, keep):
+        s = scores(q, k) + where(m < 0, added, m)
+        return MatMul.of(softmax(where(~keep, LOWEST, s) if inverted else where(keep, s, LOWEST), -1), v)
+
+    assert attend(network).kinds["Attention"] == 1
+
+
 @pytest.mark.parametrize("masked", [True, False])
 def test_heads_merged_into_the_batch(masked):
     def network(q, k, v, mask):
@@ -94,6 +104,9 @@ LOOK_ALIKES = {
     "other axis": lambda q, k, v, m, keep: MatMul.of(softmax(scores(q, k), -2), v),
     "log": lambda q, k, v, m, keep: MatMul.of(softmax(scores(q, k), -1, log=True), v),
     "mild fill": lambda q, k, v, m, keep: MatMul.of(softmax(where(keep, scores(q, k), -4), -1), v),
+    "fill over a regrouped mask": lambda q, k, v, m, keep: MatMul.of(
+        softmax(where(keep, merged(scores(q, k) + where(m < 0, LOWEST, m)), LOWEST), -1), merged(v)
+    ),
     "scale per key": lambda q, k, v, m, keep: MatMul.of(softmax(scores(q, k) * weights(7), -1), v),
     "weights returned": lambda q, k, v, m, keep: [p := softmax(scores(q, k), -1), MatMul.of(p, v)],
     "scores returned": lambda q, k, v, m, keep: [s := scores(q, k), MatMul.of(softmax(s + m, -1), v)],

@@ -37,6 +37,11 @@ def test_a_scale_that_is_not_one_finite_factor_per_channel_stays(scale):
     assert optimized(lambda x: conv(x, 4) * scale(), IMAGE).kinds == {"Conv": 1, "mul": 1}
 
 
+def test_a_scale_that_could_overflow_the_weights_stays():
+    result = optimized(lambda x: MatMul.of(x, weights(4, 3) * 99) * 1e38, np.full((2, 4), 1e-9, np.float32))
+    assert result.kinds == {"MatMul": 1, "mul": 1}
+
+
 def test_a_scale_that_widens_one_channel_stays():
     assert optimized(lambda x: conv(x, 1) * weights(4), IMAGE).kinds == {"Conv": 1, "mul": 1}
 

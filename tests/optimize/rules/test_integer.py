@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nnjit.graph import Origin, constant, originating_from
-from nnjit.ops.elementwise import Map, apply, clip, relu
+from nnjit.ops.elementwise import Map, apply, cast, clip, relu
 from nnjit.ops.fused import Fused
 from nnjit.ops.indexing import Gather
 from nnjit.ops.movement import concat, pad, reshape, transpose
@@ -15,6 +15,7 @@ from tests.optimize.support import conv, dequantize, fused, optimized, pool, qua
 
 IMAGE = (np.uint8, ("n", 5, 5, 4))
 ALL_BYTES = np.arange(256, dtype=np.uint8)
+LOWEST = np.finfo(np.float32).min
 
 
 def quantized_weights(*shape, dtype=np.int8, zero_point=0):
@@ -48,6 +49,31 @@ def test_a_bias_off_the_grid_is_added_as_a_float():
         lambda x: conv(dequantize(x, 0.5), 3, w=quantized_weights(1, 1, 4, 3)) + weights(3), IMAGE
     )
     assert result.nodes[-1].op.function == "add" and result.only(Conv).output.dtype == np.int32
+
+
+@pytest.mark.parametrize(("offset", "biases"), [(2**31 - 2**20, 1), (0, 5)])
+def test_biases_never_overflow_the_integer_sum(offset, biases):
+    def network(x):
+        operands = (less_zero_point(y, None) for y in (x, weights(4, 3, dtype=np.int8)))
+        y = cast(MatMul.of(*operands) + offset, np.float32) * 0.5
+        return sum([2.0**28 - 1024] * biases, y)
+
+    assert "overflow" in optimized(network, IMAGE).reason("add_bias_as_integers")
+
+
+def test_scales_stay_apart_if_their_product_overflows():
+    def network(x):
+        return MatMul.of(dequantize(x, 4), dequantize(weights(4, 3, dtype=np.int8), 4)) * LOWEST
+
+    assert optimized(network, np.zeros((2, 4), np.uint8)).kinds["mul"] == 2
+
+
+@pytest.mark.parametrize("scale", [np.nan, np.inf])
+def test_weights_without_a_finite_scale_stay_in_float(scale):
+    def network(x):
+        return MatMul.of(dequantize(x, 1), dequantize(weights(4, 2, dtype=np.int8), [1, scale]))
+
+    assert "finite" in optimized(network, IMAGE).reason("multiply_integers")
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -203,6 +229,14 @@ def test_a_function_of_two_tensors_is_no_table():
 def test_a_lone_quantize_divides_so_that_ties_go_to_even():
     ties = (np.arange(-300, 300, dtype=np.float32) + 0.5) * np.float32(0.3)
     assert "div" in fused(lambda x: quantize(relu(x), 0.3, -5, np.int8), ties, tolerance=0).nodes[0].op.name
+
+
+@pytest.mark.parametrize("masked", [lambda m: dequantize(m, 1) * LOWEST, lambda m: dequantize(m, LOWEST)])
+def test_a_division_joins_no_factor_that_it_would_overflow(masked):
+    def network(x, mask):
+        return quantize(dequantize(x, 0.1) + masked(mask), 0.1)
+
+    assert "div" in fused(network, ALL_BYTES, ALL_BYTES % 2, tolerance=0).nodes[-1].op.name
 
 
 @pytest.mark.parametrize(("low", "high"), [(-99, 99), (2, 1), (50, 60), (-60, -50), (0.26, 0.74)])

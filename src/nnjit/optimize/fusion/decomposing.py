@@ -63,8 +63,10 @@ def quantize_as_maps(graph: Graph, node: Node, op: Quantize) -> Outcome:
 def _divided(graph: Graph, x: Value, step: float, depth: int) -> Value | None:
     """`x / step` at no cost, by changing the constants that scale integers on the way to `x`."""
 
-    def over_step(c: Value) -> Value:
-        return constant(c.array.astype(np.float64) / step, np.float32)
+    def over_step(c: Value) -> Value | None:
+        with np.errstate(over="ignore"):
+            quotient = constant(c.array.astype(np.float64) / step, np.float32)
+        return quotient if (np.isfinite(quotient.array) == np.isfinite(c.array)).all() else None
 
     def inner(operand: Value) -> Value | None:
         return _divided(graph, operand, step, depth - 1)
@@ -73,14 +75,15 @@ def _divided(graph: Graph, x: Value, step: float, depth: int) -> Value | None:
         return over_step(x)
     if (node := producer(x, Dequantize)) and node.inputs[1].is_constant:
         stored, scale, zero_point = node.inputs
-        return Dequantize.of(stored, over_step(scale), zero_point)
+        return (factor := over_step(scale)) and Dequantize.of(stored, factor, zero_point)
     if not depth or not is_private(graph, x) or not (node := producer(x, Map)):
         return None
     function, inputs = function_of(node), node.inputs
     if function == "mul":
         a, b = inputs
         if b.is_constant:
-            return a * over_step(b) if _stems_from_integers(a, depth) else None
+            factor = over_step(b) if _stems_from_integers(a, depth) else None
+            return factor and a * factor
         if first := inner(a):
             return first * b
         return (second := inner(b)) and a * second

@@ -47,33 +47,48 @@ def _regrouped(value: Value) -> Value | None:
 def _scores(value: Value, steps: int = _MOST_STEPS) -> _Scores | None:
     if product := producer(value, MatMul):
         return _Scores(product, path=[value])
-    for inner, factor, mask in _readings(value) if steps else ():
-        if scores := _scores(inner, steps - 1):
-            scores.scale *= factor
-            if factor != 1:
-                scores.masks = [(earlier * factor, batch) for earlier, batch in scores.masks]
-            if mask is not None:
-                scores.masks.append((mask, value.shape[:-2]))
+    for read in (_scaled_scores, _masked_scores, _filled_scores) if steps else ():
+        if scores := read(value, steps - 1):
             scores.path.append(value)
             return scores
     return None
 
 
-def _readings(value: Value) -> list[tuple[Value, float, Value | None]]:
-    """The ways to read `value` as `inner * factor + mask`."""
-    if inner := _regrouped(value):
-        return [(inner, 1.0, None)]
-    if scaled := scalar_multiple(value):
-        return [(*scaled, None)]
-    sums = list(either_way(value, "add"))
-    if choice := operands(value, "where"):
-        condition, chosen, otherwise = choice
-        zero = constant(0, value.dtype)
-        if _swallows(otherwise):
-            sums.append((chosen, where(condition, zero, otherwise)))
-        elif _swallows(chosen):
-            sums.append((otherwise, where(condition, chosen, zero)))
-    return [(inner, 1.0, unbroadcast(mask)) for inner, mask in sums if inner.shape == value.shape]
+def _scaled_scores(value: Value, steps: int) -> _Scores | None:
+    """Scores that are regrouped, or multiplied by a number."""
+    inner, factor = scalar_multiple(value) or (_regrouped(value), 1.0)
+    scores = _scores(inner, steps) if inner else None
+    if scores and factor != 1:
+        scores.scale *= factor
+        scores.masks = [(mask * factor, batch) for mask, batch in scores.masks]
+    return scores
+
+
+def _masked_scores(value: Value, steps: int) -> _Scores | None:
+    for inner, mask in either_way(value, "add"):
+        if inner.shape == value.shape and (scores := _scores(inner, steps)):
+            scores.masks.append((unbroadcast(mask), value.shape[:-2]))
+            return scores
+    return None
+
+
+def _filled_scores(value: Value, steps: int) -> _Scores | None:
+    """A fill replaces the earlier masks too. Added to them, it could give -inf where the model has none."""
+    if not (choice := operands(value, "where")) or not any(map(_swallows, choice[1:])):
+        return None
+    condition, chosen, otherwise = choice
+    inner, batch = chosen if _swallows(otherwise) else otherwise, value.shape[:-2]
+    scores = _scores(inner, steps) if inner.shape == value.shape else None
+    if not scores or any(own != batch for _, own in scores.masks):
+        return None
+    kept = _total([mask for mask, _ in scores.masks] or [constant(0, value.dtype)])
+    mask = where(condition, kept, otherwise) if inner is chosen else where(condition, chosen, kept)
+    scores.masks = [(mask, batch)]
+    return scores
+
+
+def _total(masks: Sequence[Value]) -> Value:
+    return sum(masks[1:], masks[0])
 
 
 def _swallows(fill: Value) -> bool:
@@ -141,7 +156,7 @@ def separate_heads(graph: Graph, node: Node, op: Attention) -> Outcome:
 
 
 def _attend(op: Attention, qkv: Sequence[Value], masks: Sequence[Value]) -> Value:
-    return op.apply(*qkv, *([sum(masks[1:], masks[0])] if masks else []))[0]
+    return op.apply(*qkv, *([_total(masks)] if masks else []))[0]
 
 
 def _attend_in_batch(

@@ -6,29 +6,16 @@ import numpy as np
 
 from nnjit.graph import Graph, Node, Value, is_float
 from nnjit.ops.elementwise import Map
-from nnjit.ops.movement import (
-    Concat,
-    Reshape,
-    Transpose,
-    broadcast,
-    concat,
-    reshape,
-    split,
-    transpose,
-)
+from nnjit.ops.movement import Concat, Reshape, Transpose, broadcast, concat, reshape, split, transpose
 from nnjit.ops.products import MatMul
 from nnjit.ops.windows import Conv, Window
 from nnjit.optimize.driver import Declined, Outcome, rule
-from nnjit.optimize.matching import (
-    aligned,
-    is_per_channel,
-    is_private,
-    producer,
-    unbroadcast,
-    with_constant,
-)
+from nnjit.optimize.matching import aligned, is_per_channel, is_private, producer, unbroadcast, with_constant
 from nnjit.optimize.reshaping import axis_groups, inverse, reshaped
 from nnjit.optimize.weights import is_dequantized, is_stored_narrow
+
+_LARGEST_FOLDED_SCALE = 2.0**32
+"""Far above what a normalisation gives. A mask's factor, such as -3e38, would overflow the weights."""
 
 
 def _biased_product(graph: Graph, value: Value) -> tuple[Node, Value | None] | None:
@@ -49,8 +36,8 @@ def fold_scale_into_weights(graph: Graph, node: Node, op: Map) -> Outcome:
     x, w = core.inputs
     if not w.is_constant or is_stored_narrow(w):
         return Declined("the weights are narrow, or not constant")
-    if not is_per_channel(scale) or not np.isfinite(scale.array).all():
-        return Declined(f"{scale.type} is not one finite factor for each output channel")
+    if not is_per_channel(scale) or not (np.abs(scale.array.astype(float)) <= _LARGEST_FOLDED_SCALE).all():
+        return Declined(f"{scale.type} is not one moderate factor for each output channel")
     (result,) = core.op.apply(x, w * reshape(scale, [-1]))
     return result if bias is None else result + bias * scale
 

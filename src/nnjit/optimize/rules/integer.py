@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from nnjit.graph import Graph, Node, Value, constant, is_float, product
+from nnjit.graph import Graph, Node, Op, Value, constant, is_float, product
 from nnjit.ops.elementwise import Map, cast
 from nnjit.ops.loop import While
 from nnjit.ops.movement import pad
@@ -32,7 +31,7 @@ from nnjit.optimize.rules.quantized import grid
 from nnjit.optimize.weights import LARGEST_STEP, integer_weights, is_dequantized
 
 _LARGEST_SUM = 2**31 - 1
-_LARGEST_BIAS = 2**29
+_ROOM_FOR_A_BIAS = 2**29
 _NO_INTEGER_FORM = "it has no integer form"
 
 
@@ -74,8 +73,7 @@ def multiply_integers(graph: Graph, node: Node, op: Conv | MatMul) -> Outcome:
         return weights
     steps = weights.steps
     summed = tuple(range(steps.ndim - 1)) if isinstance(op, Conv) else (steps.ndim - 2,)
-    largest = LARGEST_STEP * (128 if steps.dtype == np.int8 else LARGEST_STEP)
-    if math.prod(steps.shape[axis] for axis in summed) * largest > _LARGEST_SUM - _LARGEST_BIAS:
+    if _largest_total(op, constant(steps)) > _LARGEST_SUM - _ROOM_FOR_A_BIAS:
         return Declined("its sums may overflow 32 bits")
 
     zero = uniform(zero_point)
@@ -93,6 +91,12 @@ def multiply_integers(graph: Graph, node: Node, op: Conv | MatMul) -> Outcome:
     return cast(total, np.float32) * (_scalar_if_single(scale) * constant(weights.scale))
 
 
+def _largest_total(op: Op, w: Value) -> int:
+    """A bound on the magnitude of a product of 8-bit integers with the steps `w`."""
+    depth = product(w.shape[:-1]) if isinstance(op, Conv) else w.shape[-2]
+    return int(depth) * LARGEST_STEP * (128 if w.dtype == np.int8 else LARGEST_STEP)
+
+
 def _scalar_if_single(x: Value) -> Value:
     return reshaped(x, ()) if x.size == 1 else x
 
@@ -107,14 +111,20 @@ def add_bias_as_integers(graph: Graph, node: Node, op: Map) -> Outcome:
         return None
     total, offset = with_constant(inner[0], "add") or (inner[0], None)
     core = producer(total, Conv, MatMul)
-    if not core or not is_8_bit(core.inputs[0]) or not all(is_private(graph, x) for x in (real, steps)):
+    if not core or not is_8_bit(core.inputs[0]) or not core.inputs[1].is_constant:
+        return None
+    if not all(is_private(graph, x) for x in (real, steps)):
         return None
     with np.errstate(all="ignore"):
         exact = (bias.array.astype(np.float64) / scale.array).ravel()
         whole = np.rint(exact)
-        is_whole = (np.abs(exact - whole) <= np.abs(exact) * 2**-21) & (np.abs(exact) < _LARGEST_BIAS)
+        is_whole = np.abs(exact - whole) <= np.abs(exact) * 2**-21
     if real.dtype != np.float32 or not is_whole.all():
         return Declined("the bias is not on the product's grid")
+    addends = [whole] if offset is None else [whole, offset.array.astype(np.float64)]
+    room = _LARGEST_SUM - _largest_total(core.op, core.inputs[1])
+    if sum(np.abs(x).max(initial=0) for x in addends) > room:
+        return Declined("the sum may overflow 32 bits")
     added = constant(whole, np.int32)
     return cast(total + (added if offset is None else offset + added), np.float32) * scale
 
@@ -150,7 +160,10 @@ def merge_integer_scales(graph: Graph, node: Node, op: Map) -> Outcome:
     total, _ = with_constant(source[0], "add") or (source[0], None)
     is_sum = total.dtype == np.int32 and producer(total, Conv, MatMul, Pool)
     is_small = inner[1].size == 1 or is_per_channel(outer[1])
-    return inner[0] * (inner[1] * outer[1]) if is_sum and is_small and outer[0].dtype == np.float32 else None
+    if not is_sum or not is_small or outer[0].dtype != np.float32:
+        return None
+    scale = inner[1] * outer[1]
+    return inner[0] * scale if np.isfinite(scale.array).all() else Declined("the joint scale is not finite")
 
 
 def float_leftovers(graph: Graph) -> list[tuple[str, str]]:

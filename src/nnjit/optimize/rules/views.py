@@ -19,10 +19,8 @@ def merge_reshapes(graph: Graph, node: Node, op: Reshape) -> Outcome:
 @rule(Transpose)
 def merge_transposes(graph: Graph, node: Node, op: Transpose) -> Outcome:
     (x,) = node.inputs
-    simplifies = (
-        producer(x, Transpose) or keeps_memory_order(x.shape, op.order) or repeated_source(x, op.order)
-    )
-    return permuted(x, op.order) if simplifies else None
+    moves_nothing = keeps_memory_order(x.shape, op.order) or repeated_source(x, op.order)
+    return permuted(x, op.order) if producer(x, Transpose) or moves_nothing else None
 
 
 @rule(Slice)

@@ -7,16 +7,10 @@ from dataclasses import replace
 
 from nnjit.graph import Graph, Node, dims
 from nnjit.ops.functions import extremes
-from nnjit.ops.movement import (
-    Pad,
-    narrow,
-)
+from nnjit.ops.movement import Pad, narrow
 from nnjit.ops.windows import Conv, Pool, Window
 from nnjit.optimize.driver import Declined, Outcome, rule
-from nnjit.optimize.matching import (
-    producer,
-    uniform,
-)
+from nnjit.optimize.matching import producer, uniform
 
 
 @rule(Conv, Pool)

@@ -18,6 +18,9 @@ MEASUREMENTS = {
     for name in ("speed", "steps", "startup", "overhead", "callers", "generation")
 }
 
+FORMAT_VERSION = 1
+"""Of the JSON. It rises when a key goes or changes its meaning, not when one is added."""
+
 ENVIRONMENT = """environment:
   NNJIT_CORPUS         the folder of the model corpus
   NNJIT_MODELS         where exported and downloaded models are kept
@@ -61,6 +64,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return args
 
 
+def as_json(result: dict) -> str:
+    """Strict JSON, in which NaN and the infinities are `null`."""
+    finite = json.loads(json.dumps(result), parse_constant=lambda name: None)
+    return json.dumps({"format_version": FORMAT_VERSION} | finite, indent=1) + "\n"
+
+
 def main(arguments: list[str]) -> int:
     args = parse(arguments)
     measurement = MEASUREMENTS[args.measurement]
@@ -82,7 +91,7 @@ def main(arguments: list[str]) -> int:
     except (Error, Unavailable) as error:
         raise SystemExit(f"error: {error}") from None
     if args.json:
-        args.json.write_text(json.dumps(result, indent=1) + "\n")
+        args.json.write_text(as_json(result))
     if args.chart:
         args.chart.write_text(chart.draw(result), encoding="utf-8")
     return int(result.get("failed", False))

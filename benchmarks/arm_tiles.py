@@ -81,12 +81,10 @@ def main():
                 f"**{tile}**" if columns == arithmetic.panel(768, 840) else tile,
             ]
             cells.append(str(len(spills(loop))))
+            work = count(loop, instruction) * each
             for core, best in CORES.items():
                 runs = arithmetic.target.features <= TARGETS[best].features
-                rate = runs and count(loop, instruction) * each / cycles(
-                    program, loop, core, arithmetic.target
-                )
-                cells.append(f"{rate:.1f}" if runs else "")
+                cells.append(f"{work / cycles(program, loop, core, arithmetic.target):.1f}" if runs else "")
             print(f"| {' | '.join(cells)} |")
 
 

@@ -53,16 +53,22 @@ def save(model, inputs, outputs, path, open_axes=None):
     )
 
 
-def make_lifelike(model, size):
+@torch.no_grad()
+def disturb_vectors(model):
     """Fresh networks start with zeros and ones that an exporter would merge and an engine could skip."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter += 0.1 * torch.randn_like(parameter)
-        for module in model.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                module.momentum = 1.0
-        model.train()(torch.rand(8, *size))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.1 * torch.randn_like(parameter)
+
+
+@torch.no_grad()
+def make_lifelike(model, size):
+    """Disturb the vectors, and give each batch normalisation the statistics of one batch."""
+    disturb_vectors(model)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    model.train()(torch.rand(8, *size))
 
 
 def export_timm(name, path, batch, random_weights):
@@ -75,26 +81,22 @@ def export_timm(name, path, batch, random_weights):
     save(model, {"image": torch.rand(batch, *size)}, ["scores"], path)
 
 
-def export_minilm(path):
+def random_minilm(attention):
     """The architecture of all-MiniLM-L6-v2, with random weights."""
     from transformers import BertConfig, BertModel
 
-    config = BertConfig(
-        hidden_size=384,
-        num_hidden_layers=6,
-        num_attention_heads=12,
-        intermediate_size=1536,
-        attn_implementation="eager",
-    )
-    model = BertModel(config, add_pooling_layer=False)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.1 * torch.randn_like(parameter)
+    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+    model = BertModel(BertConfig(**sizes, attn_implementation=attention), add_pooling_layer=False)
+    disturb_vectors(model)
+    return model
+
+
+def export_minilm(path):
     names = ["input_ids", "attention_mask", "token_type_ids"]
     inputs = {name: torch.ones(2, 16, dtype=torch.int64) for name in names}
     inputs["attention_mask"][1, 8:] = 0  # With no padding, the trace would leave the mask out.
     axes = {name: {0: "batch", 1: "length"} for name in [*names, "last_hidden_state"]}
-    save(Encoder(model), inputs, ["last_hidden_state"], path, axes)
+    save(Encoder(random_minilm("eager")), inputs, ["last_hidden_state"], path, axes)
 
 
 def export_distilgpt2(path, random_weights):

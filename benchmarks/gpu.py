@@ -26,15 +26,8 @@ class Encoder(torch.nn.Module):
     """The architecture of all-MiniLM-L6-v2. It widens its own mask, which a CUDA graph can capture."""
 
     def __init__(self, attention):
-        from transformers import BertConfig, BertModel
-
         super().__init__()
-        sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12}
-        config = BertConfig(**sizes, intermediate_size=1536, attn_implementation=attention)
-        self.model = BertModel(config, add_pooling_layer=False)
-        for parameter in self.parameters():
-            if parameter.ndim == 1:
-                parameter.data += 0.1 * torch.randn_like(parameter)
+        self.model = export.random_minilm(attention)
 
     def forward(self, input_ids, attention_mask, token_type_ids):
         dtype = self.model.dtype

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import chart
-from benchmarks.__main__ import main
+from benchmarks.__main__ import as_json, main
 from benchmarks.suites import select
 
 
@@ -27,12 +27,17 @@ def test_speed_skips_what_this_machine_lacks(measure, onnx_classifier, tmp_path,
     result = measure(
         onnx_classifier, "yolox_nano", "--peers=onnxruntime", "--batch=2", f"--chart={tmp_path / 'c.svg'}"
     )
+    assert result["format_version"] == 1
     (row,) = result["rows"]
     times = {name: engine["median_ms"] for name, engine in row["engines"].items()}
     assert row["ratio"] == pytest.approx(times["onnxruntime"] / times["nnjit"])
     assert result["geometric_means"]["all"] == pytest.approx(row["ratio"])
     assert "yolox_nano: set NNJIT_CORPUS" in capsys.readouterr().out
     assert f">{row['ratio']:.2f}<" in (tmp_path / "c.svg").read_text(encoding="utf-8")
+
+
+def test_the_json_is_strict():
+    assert json.loads(as_json({"errors": [float("nan"), float("inf"), 0.5]}))["errors"] == [None, None, 0.5]
 
 
 def test_a_model_that_fails_fails_the_run(tmp_path, capsys):

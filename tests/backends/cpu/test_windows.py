@@ -5,7 +5,8 @@ from nnjit.backends.cpu.chains.driver import Tiling
 from nnjit.backends.cpu.chains.tiling import Estimate
 from nnjit.backends.cpu.kernels.stages import winograd
 from nnjit.backends.cpu.kernels.stages.toom_cook import transforms
-from nnjit.graph import constant
+from nnjit.formats.tracing import input_symbol
+from nnjit.graph import constant, dims
 from nnjit.ops.elementwise import apply, clip, relu
 from nnjit.ops.movement import concat, transpose
 from nnjit.ops.products import MatMul
@@ -134,3 +135,12 @@ def test_products_of_variable_matrices_chain_at_any_size(check, normal):
     )
     assert ">" in guarded.program.steps[0].label
     guarded.check(*inputs(13, 701))
+
+
+def test_scratch_follows_the_height_where_rows_have_any_length(check, conv, normal):
+    """A band that suits the example's short rows would be far taller than this picture."""
+    guarded = check(conv(4, 16, (3, 2), None, None, SAME), normal(1, 4, 4, 4), open_axes=(1, 2))
+    wide = normal(1, 2, 5000, 4)
+    sizes = {input_symbol(0, axis): size for axis, size in enumerate(wide.shape)}
+    assert 0 < max(dims.evaluate(step.scratch, sizes) for step in guarded.program.steps) < 4 * wide.nbytes
+    guarded.check(wide)

@@ -87,7 +87,7 @@ class _Task:
         self.height = chain.target.shape[-3]
         self.task_rows = self.height if tiling.task_rows is None else tiling.task_rows
         # For each level: this task's channels, and the most rows at a time.
-        self.channels, self.capacities = [channels], [tiling.band or self.task_rows]
+        self.channels, self.capacities = [channels], [self._tallest_band()]
         for link, source in zip(reversed(chain.links), reversed(chain.shapes[:-1]), strict=True):
             self.channels.insert(0, self.channels[0] if link.stage.is_channelwise else (0, source[-1]))
             low, high = link.stage.source_rows(0, self.capacities[0])
@@ -106,6 +106,12 @@ class _Task:
             return
         with k.loop(first, end, band, self.held) as row:
             self._produce(last, row, row + band if rows % band == 0 else smaller(row + band, end))
+
+    def _tallest_band(self) -> Dim:
+        """Rows of open length may far outgrow the example's, so buffers hold no more than a task has."""
+        band = self.tiling.band or self.task_rows
+        has_fixed_rows = all(isinstance(size, int) for shape in self.chain.shapes for size in shape[-2:])
+        return band if has_fixed_rows else dims.minimum(dims.minimum(band, self.height), self.task_rows)
 
     def _produce(self, level: int, first: Size, end: Size, buffer: View | None = None) -> None:
         """Compute these rows of a level, after those that they need of the level before."""

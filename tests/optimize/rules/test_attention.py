@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from nnjit.graph import constant
 from nnjit.ops.elementwise import apply, where
 from nnjit.ops.movement import broadcast, move_axis, reshape, unsqueeze
 from nnjit.ops.products import Attention, MatMul
@@ -70,6 +71,14 @@ def test_heads_merged_into_the_batch(masked):
         return reshape(MatMul.of(softmax(s, -1), merged(v)), v.shape)
 
     assert optimized(network, HEADS, HEADS, HEADS, ("n", 1, "t", "t")).kinds == {"Attention": 1}
+
+
+def test_a_fill_replaces_a_mask_that_was_added_to_merged_heads():
+    def network(q, k, v, m):
+        s = reshape(scores(merged(q), merged(k)) + where(m < 0, LOWEST, m), (2, 3, 7, 7))
+        return MatMul.of(softmax(where(constant(KEEP), s, LOWEST), -1), v)
+
+    assert optimized(network, *[(2, 3, 7, 4)] * 3, (6, 7, 7)).kinds["Attention"] == 1
 
 
 def test_masks_for_heads_and_for_windows():

@@ -79,9 +79,9 @@ def _filled_scores(value: Value, steps: int) -> _Scores | None:
     condition, chosen, otherwise = choice
     inner, batch = chosen if _swallows(otherwise) else otherwise, value.shape[:-2]
     scores = _scores(inner, steps) if inner.shape == value.shape else None
-    if not scores or any(own != batch for _, own in scores.masks):
+    if not scores or (earlier := _masks_in_batch(scores.masks, batch)) is None:
         return None
-    kept = _total([mask for mask, _ in scores.masks] or [constant(0, value.dtype)])
+    kept = _total(earlier or [constant(0, value.dtype)])
     mask = where(condition, kept, otherwise) if inner is chosen else where(condition, chosen, kept)
     scores.masks = [(mask, batch)]
     return scores
@@ -163,13 +163,19 @@ def _attend_in_batch(
     op: Attention, qkv: Sequence[Value], masks: Sequence[tuple[Value, Shape]], batch: Shape
 ) -> Value | None:
     """Attention with `batch` as the leading axes of everything, if each mask can be regrouped so."""
+    if (moved := _masks_in_batch(masks, batch)) is None:
+        return None
+    return _attend(op, [reshaped(x, (*batch, *x.shape[-2:])) for x in qkv], moved)
+
+
+def _masks_in_batch(masks: Sequence[tuple[Value, Shape]], batch: Shape) -> list[Value] | None:
     moved = []
     for mask, own in masks:
         matrix = aligned(mask.shape, 2)[-2:]
         if not (regrouped := before_reshape(mask, (*batch, *matrix), (*own, *matrix))):
             return None
         moved.append(regrouped)
-    return _attend(op, [reshaped(x, (*batch, *x.shape[-2:])) for x in qkv], moved)
+    return moved
 
 
 RULES = (recognize_attention, separate_heads)

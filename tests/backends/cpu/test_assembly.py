@@ -194,3 +194,16 @@ def test_the_walker_orders_its_memory_on_arm(name, update):
     instructions = set(assembly(TARGETS[name], walker_module(TARGETS[name]).text()).split())
     assert {"ldar", "stlr", update} <= instructions
     assert not instructions & {"ldxr", "stxr", "ldadd", "swp", "ldapr"}
+
+
+@pytest.mark.parametrize(("hidden", "is_narrow"), [(2, True), (38, True), (37, False)])
+def test_a_result_is_stored_as_bfloat16_only_for_a_product_of_that_type(hidden, is_narrow):
+    target, first, second = TARGETS["avx512-bf16"], weights(5, hidden), weights(hidden, hidden)
+
+    def residual(x):
+        y = MatMul.of(x, first)
+        return [MatMul.of(y, second) + y]
+
+    text = module_text(target, residual, ("f", (3, 5)), precision="bfloat16")
+    assert ("bfloat" in text) == is_narrow
+    assert not undefined_symbols(llvm.compile_object(text, target, f"x86_64-{SYSTEMS['linux']}"))

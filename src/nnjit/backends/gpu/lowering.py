@@ -15,7 +15,7 @@ from nnjit.backends.gpu.kernels.product import emit_product
 from nnjit.backends.gpu.kernels.scalars import is_narrow, leaves_of, summed_as
 from nnjit.backends.gpu.kernels.sliding import emit_sliding
 from nnjit.backends.gpu.kernels.source import Kernel, Source
-from nnjit.backends.gpu.kernels.tensors import Epilogue, widest_access
+from nnjit.backends.gpu.kernels.tensors import widest_access
 from nnjit.backends.gpu.operands import Operands
 from nnjit.backends.gpu.precision import is_activation
 from nnjit.backends.gpu.tiling import Tiling, choose_tiling
@@ -29,6 +29,7 @@ from nnjit.ops.terms import Term, input_term
 from nnjit.ops.windows import Conv, Pool, Window
 from nnjit.optimize import fuse
 from nnjit.optimize.driver import Outcome, rewrite, rule
+from nnjit.plan.epilogue import Epilogue
 from nnjit.plan.lowering import Lowering
 from nnjit.plan.program import Step
 from nnjit.plan.views import Storage, View

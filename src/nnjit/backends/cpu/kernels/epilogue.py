@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 
 from nnjit.backends.cpu.kernels import scalars
@@ -11,26 +10,10 @@ from nnjit.backends.cpu.kernels.frame import LINE, Frame, Tensor
 from nnjit.codegen.index import Size, smaller
 from nnjit.codegen.vector import Vector
 from nnjit.ops.terms import Term
-from nnjit.plan.views import View
+from nnjit.plan.epilogue import Epilogue
 
 _LONGEST_UNROLLED = 8
 _IN_FLIGHT = 6  # vectors at a time, which hides the latency of a long term and still fits the registers
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """`target = term(result, *operands)`. All views have one shape."""
-
-    term: Term
-    operands: tuple[View, ...]
-    target: View
-
-    @property
-    def views(self) -> list[View]:
-        return [self.target, *self.operands]
-
-    def with_views(self, views: Sequence[View]) -> Epilogue:
-        return replace(self, target=views[0], operands=tuple(views[1:]))
 
 
 class Writer:

@@ -9,10 +9,11 @@ from nnjit.backends.gpu.kernels.endings import Corner, InRegisters, ThroughShare
 from nnjit.backends.gpu.kernels.index import Index
 from nnjit.backends.gpu.kernels.multipliers import Cores, PlainCores, WarpCores, WarpGroupCores
 from nnjit.backends.gpu.kernels.source import GROUP, Kernel
-from nnjit.backends.gpu.kernels.tensors import Epilogue, Writer
+from nnjit.backends.gpu.kernels.tensors import Writer, finished_at_once
 from nnjit.backends.gpu.kernels.tiles import Loader, Matrix, Tile
 from nnjit.backends.gpu.tiling import Tiling
 from nnjit.graph import dims, product
+from nnjit.plan.epilogue import Epilogue
 
 
 def emit_product(k: Kernel, left: Matrix, right: Matrix, tiling: Tiling, epilogue: Epilogue) -> None:
@@ -44,7 +45,7 @@ class _Product:
         a, b = (
             Tile(k, tiling.dtype, size, tiling.depth, self.slots) for size in (tiling.rows, tiling.columns)
         )
-        lanes = epilogue.lanes
+        lanes = finished_at_once(epilogue)
         self.cores: Cores
         if tiling.on_tensor_cores:
             lanes = (

@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from nnjit.backends.gpu.kernels import scalars
 from nnjit.backends.gpu.kernels.index import Code, Index, all_of
 from nnjit.backends.gpu.kernels.source import Kernel
-from nnjit.backends.gpu.kernels.tensors import Epilogue, Lanes, Tensor, Writer
+from nnjit.backends.gpu.kernels.tensors import Lanes, Tensor, Writer, finished_at_once
 from nnjit.graph import dims
 from nnjit.ops.windows import Window
+from nnjit.plan.epilogue import Epilogue
 from nnjit.plan.views import View
 
 _THREADS_PER_UNIT = 64
@@ -26,7 +27,7 @@ def emit_sliding(
     A thread computes a *run* of neighbouring pixels along the last spatial axis, which share their loads.
     """
     batch, *space, length, channels = epilogue.target.shape
-    lanes, dtype = epilogue.lanes, scalars.summed_as(x.dtype)
+    lanes, dtype = finished_at_once(epilogue), scalars.summed_as(x.dtype)
     is_short = window.kernel[-1] <= _LONGEST_UNROLLED_ROW
     run = _run_length(k, window, epilogue) if is_short else 1
     image, *place, part, piece = k.spread([batch, *space, dims.ceil_div(length, run), channels // lanes])
@@ -76,6 +77,6 @@ def emit_sliding(
 
 def _run_length(k: Kernel, window: Window, epilogue: Epilogue) -> int:
     """As long as leaves enough threads to fill the device, if neighbouring windows overlap."""
-    threads = dims.example(epilogue.target.type.size) // epilogue.lanes
+    threads = dims.example(epilogue.target.type.size) // finished_at_once(epilogue)
     overlaps = window.dilations[-1] == 1 and window.kernel[-1] > window.strides[-1]
     return next((n for n in (4, 2) if overlaps and threads // n >= k.device.units * _THREADS_PER_UNIT), 1)

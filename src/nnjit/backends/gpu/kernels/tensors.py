@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from nnjit.backends.gpu.device import VECTOR_BYTES
@@ -14,6 +13,7 @@ from nnjit.backends.gpu.kernels.source import Kernel
 from nnjit.graph import Dim, DType
 from nnjit.ops.maths import expand
 from nnjit.ops.terms import Term
+from nnjit.plan.epilogue import Epilogue
 from nnjit.plan.views import View
 
 Lanes: TypeAlias = list[str]
@@ -93,18 +93,9 @@ class Tensor:
         return Code(f"({is_inside} ? (i32){found} : 0)"), is_inside
 
 
-@dataclass(frozen=True)
-class Epilogue:
-    """Where a kernel's results go: `target = term(result, *operands)`. All views have one shape."""
-
-    term: Term
-    operands: tuple[View, ...]
-    target: View
-
-    @property
-    def lanes(self) -> int:
-        """How many results along the last axis to finish at once."""
-        return common_width(lanes_for(self.target.dtype), self.target.shape[-1])
+def finished_at_once(epilogue: Epilogue) -> int:
+    """How many results along the last axis."""
+    return common_width(lanes_for(epilogue.target.dtype), epilogue.target.shape[-1])
 
 
 class Writer:

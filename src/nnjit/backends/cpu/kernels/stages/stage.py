@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnjit.backends.cpu.kernels.epilogue import Epilogue
 from nnjit.backends.cpu.kernels.frame import Frame
 from nnjit.backends.cpu.kernels.nest import Nest
 from nnjit.graph import Dim, DType, dims
 from nnjit.ops.terms import Term
 from nnjit.ops.windows import Window
+from nnjit.plan.epilogue import Epilogue
 from nnjit.plan.views import View
 
 POINTWISE = Window.of((1, 1))

@@ -101,7 +101,7 @@ def test_inputs_that_must_agree_are_resized_in_turn(rt):
     assert ex.output_shape("y") == (5, 3)
 
 
-def test_variants_are_kept_up_to_a_bound(rt):
+def test_variants_are_kept_up_to_a_bound(rt, cache_dir):
     net = rt.load(affine(), ["reference"])
     ex = net.execution()
     for width in [*range(1, 40), 1]:

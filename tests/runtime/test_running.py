@@ -193,7 +193,7 @@ def test_sizes_that_disagree_are_the_callers_fault(rt, backends):
     assert net.run([np.ones(3), np.ones(3)])["sum"].tolist() == [2, 2, 2]
 
 
-def test_a_new_shape_builds_nothing_and_the_maps_stay_bounded(rt, monkeypatch):
+def test_a_new_shape_builds_nothing_and_the_maps_stay_bounded(rt, cache_dir, monkeypatch):
     net = rt.load(layers())
     monkeypatch.delattr("nnjit.runtime.variants.building.build")
     for rows in [*range(1, 100), 1]:
@@ -215,7 +215,7 @@ def test_similar_sizes_share_an_arena_plan(rt, monkeypatch):
     assert 1 <= len(plans) <= 4
 
 
-def test_sizes_that_depend_on_data(rt, backends):
+def test_sizes_that_depend_on_data(rt, cache_dir, backends):
     net = rt.load(NONZERO, backends)
     foreseen = net.placement
     for x in 2 * [[1, -1, 3], [0, 0, 0], [5, 6, 7], [-1, 4], [0]]:
@@ -295,7 +295,7 @@ def test_some_of_the_outputs_need_no_build(rt, monkeypatch):
     assert list(net.run([[1], [2]], outputs=["difference"])) == ["difference"]
 
 
-def test_an_initializer_may_be_fed(rt, backends):
+def test_an_initializer_may_be_fed(rt, cache_dir, backends):
     net = rt.load(
         model("g (float[1, 4] x, float[4, 4] w) => (float[1, 4] y) { y = MatMul(x, w) }", w=WEIGHTS), backends
     )

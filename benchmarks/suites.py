@@ -96,7 +96,7 @@ SUITES = {
         _timm("resnext26ts"),
         _timm("densenet121"),
         _timm("inception_v3"),
-        _corpus("super_resolution.onnx"),
+        _timm("repvit_m0_9"),
         _corpus("yunet_n_dynamic.onnx", shapes={"input": (1, 3, 320, 320)}),
         _corpus("dtln_1.onnx"),
         _corpus("mediapipe_selfie_segmentation_fp16.tflite"),

@@ -125,6 +125,9 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
     if isinstance(b, int) and b <= 1:
         return a, 0
     quotient = _binary("udiv", a, larger(b, 1))
+    if isinstance(b, Index):  # Unless it is opaque, LLVM's strength reduction divides again in inner loops.
+        register = quotient.register
+        quotient = quotient.renamed(b.function.pure(f"freeze i64 {register.text}", register))
     return quotient, a - quotient * b
 
 

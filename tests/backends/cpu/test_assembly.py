@@ -50,9 +50,11 @@ def weights(*shape, dtype="f", largest=100):
     return constant(np.random.default_rng(0).uniform(-largest, largest, shape).astype(dtype))
 
 
-def module_text(target, function, *types, precision=None, label=""):
+def module_text(target, function, *types, precision=None, label="", open_axes=()):
     """The IR of a function of values, whose (dtype, shape) are `types`. A step must have `label`."""
-    examples = {str(i): Example(np.dtype(t), shape, frozenset()) for i, (t, shape) in enumerate(types)}
+    examples = {
+        str(i): Example(np.dtype(t), shape, frozenset(open_axes)) for i, (t, shape) in enumerate(types)
+    }
     traced = trace(lambda values: Emitted({"results": function(*values.values())}), examples, ["results"])
     lowering = CpuLowering(Machine(target, Caches(), 2, precision))
     with traced.assumptions.active():
@@ -95,6 +97,13 @@ def test_integer_product(name):
     target = TARGETS[name]
     least, share = (32, 0.6) if target.is_arm else (8, 0.2)
     assert_tight(target, product(target, "int8"), INTEGER_INSTRUCTIONS[name], least, share)
+
+
+def test_no_division_enters_the_hot_loop_of_a_product_with_open_rows():
+    """The rate at which a tile prefetches is a quotient of run-time sizes."""
+    target, w = TARGETS["avx2"], weights(384, 1152)
+    text = module_text(target, lambda x: [MatMul.of(x, w)], ("f", (1, 96, 384)), open_axes=(0, 1))
+    assert_tight_float_product(target, text)
 
 
 def test_integer_product_on_tiles():

@@ -1,16 +1,19 @@
 import numpy as np
 import pytest
 
+from nnjit.backends.cpu import CpuCompiler
 from nnjit.backends.cpu.chains.driver import Tiling
 from nnjit.backends.cpu.chains.tiling import Estimate
 from nnjit.backends.cpu.kernels.stages import winograd
 from nnjit.backends.cpu.kernels.stages.toom_cook import transforms
+from nnjit.codegen.target import Caches
 from nnjit.formats.tracing import input_symbol
 from nnjit.graph import constant, dims
 from nnjit.ops.elementwise import apply, clip, relu
 from nnjit.ops.movement import concat, transpose
 from nnjit.ops.products import MatMul
 from nnjit.ops.windows import Conv, Pool, Window
+from tests.guarded import Guarded
 
 SAME = [(1, 1), (1, 1)]
 
@@ -144,3 +147,11 @@ def test_scratch_follows_the_height_where_rows_have_any_length(check, conv, norm
     sizes = {input_symbol(0, axis): size for axis, size in enumerate(wide.shape)}
     assert 0 < max(dims.evaluate(step.scratch, sizes) for step in guarded.program.steps) < 4 * wide.nbytes
     guarded.check(wide)
+
+
+def test_transformed_tiles_of_a_large_picture_stay_out_of_memory(conv):
+    layer = conv(64, 64, (3, 3), None, None, SAME)
+    compiler = CpuCompiler("baseline")
+    compiler.caches = Caches()
+    assert not Guarded(compiler, layer, np.zeros((1, 224, 224, 64), "f")).program.temporaries
+    compiler.close()

@@ -13,6 +13,7 @@ from nnjit.graph import Shape, dims
 _BEYOND_L2, _BEYOND_L1, _SLIDING = 1 / 8, 1 / 128, 1 / 16  # cycles for a byte
 _PER_BAND, _PER_TASK, _PER_SHARED_STEP = 60, 150, 1500  # cycles
 _USABLE = 0.75  # of a cache
+_LAST_CACHE, _BEYOND_CACHES = 16, 3  # A core's share, in L2 sizes; how many times dearer memory is than that.
 
 
 class Choice(NamedTuple):
@@ -106,7 +107,7 @@ class Cost:
         working_set, room = self.working_set(choice.block, choice.band), _USABLE * caches.l2
         if working_set > _USABLE * caches.l1:
             cycles += buffered * _BEYOND_L1
-        spilled = min(1.0, max(0.0, working_set / room - 1))
+        spilled = min(1.0, max(0.0, working_set / room - 1)) * self._distance(working_set)
         cycles += spilled * (buffered * _BEYOND_L2 + 0.2 * cycles)
         return cycles + weights * _BEYOND_L2 * (bands if working_set + weights > room else 1)
 
@@ -121,9 +122,13 @@ class Cost:
 
         def price(whole: int) -> float:
             fits = whole * self.images < self.machine.caches.l2 / 3
-            return _BEYOND_L1 if fits and (self.machine.threads == 1 or not is_split) else _BEYOND_L2
+            is_near = fits and (self.machine.threads == 1 or not is_split)
+            return _BEYOND_L1 if is_near else _BEYOND_L2 * self._distance(whole)
 
         return source * price(self.source_bytes) + result * price(self.height * self._result_row_bytes)
+
+    def _distance(self, nbytes: float) -> int:
+        return _BEYOND_CACHES if nbytes > _LAST_CACHE * self.machine.caches.l2 else 1
 
     def _find_parts(self, block: int, rows: float) -> list[_Part]:
         """From the last level back."""

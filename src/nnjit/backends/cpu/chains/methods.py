@@ -11,6 +11,7 @@ from nnjit.backends.cpu.kernels.products.amx import TileArithmetic
 from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.products.excess import with_excess
 from nnjit.backends.cpu.kernels.products.thin import Thin
+from nnjit.backends.cpu.kernels.products.weights import should_join_columns
 from nnjit.backends.cpu.kernels.stages import winograd
 from nnjit.backends.cpu.kernels.stages.toom_cook import transforms
 from nnjit.codegen.vector import F32, I32
@@ -38,7 +39,7 @@ def quickest_arithmetic(machine: Machine, layer: Layer, weights: Array) -> Arith
         options = [bfloat16_arithmetic(machine, layer) or plain]
     if layer.groups == 1:
         _, width, depth, _ = weights.shape
-        joins_columns = depth % options[0].group and not layer.is_dilated
+        joins_columns = should_join_columns(options[0], depth, layer.is_dilated)
         options += TileArithmetic.options(options[0], width * depth if joins_columns else depth)
         options += [] if layer.has_bytes else Thin.options(plain, weights, layer.is_dilated)
     options = [with_excess(option, weights) for option in options]

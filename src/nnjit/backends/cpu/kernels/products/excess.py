@@ -31,7 +31,8 @@ def with_excess(arithmetic: Arithmetic, weights: Array) -> Arithmetic:
     if arithmetic.keeps_all(weights):
         return arithmetic
     step = -(-weights.shape[-1] // (_SAMPLED_VECTORS * arithmetic.lanes))
-    sample = _padded(weights[..., ::step].reshape(-1, len(range(0, weights.shape[-1], step))), arithmetic)
+    chosen = weights[..., ::step]
+    sample = _padded(chosen.reshape(-1, chosen.shape[-1]), arithmetic)
     entries = len(_split(sample, arithmetic)[1].words) / (sample.shape[1] // arithmetic.lanes)
     cycles = entries * _PER_ENTRY + min(entries, 1) * _PER_LIST
     return replace(arithmetic, excess_cycles=cycles / (len(sample) // arithmetic.group))

@@ -77,8 +77,7 @@ class Packed(Weights):
     ) -> None:
         arithmetic = _narrowed_for_groups(arithmetic, groups, array.shape[3] // groups)
         array, groups = _merge_groups(array, groups, arithmetic.lanes)
-        # Each run is padded to whole words. The longer the runs, the less that wastes.
-        self.joins_columns = bool(array.shape[2] % arithmetic.group) and groups == 1 and not dilated
+        self.joins_columns = groups == 1 and should_join_columns(arithmetic, array.shape[2], dilated)
         runs = array.reshape(
             -1, array.shape[2] * (array.shape[1] if self.joins_columns else 1), array.shape[3]
         )
@@ -147,6 +146,11 @@ class Blockwise(Narrow):
             return codes.cast(F32).fma(*(table.load([vector, block, part, 0], lanes) for part in (0, 1)))
 
         return decode
+
+
+def should_join_columns(arithmetic: Arithmetic, depth: int, is_dilated: bool) -> bool:
+    """Each run is padded to whole words. The longer the runs, the less that wastes."""
+    return depth % arithmetic.group != 0 and not is_dilated
 
 
 def _groups_to_join(groups: int, width: int, lanes: int) -> int:

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from nnjit.formats.model import Emitted
-from nnjit.formats.tracing import Example, input_symbol, trace
-from nnjit.graph import dims, is_float
-from nnjit.optimize import optimize
+from nnjit.compiler.formats.model import Emitted
+from nnjit.compiler.formats.tracing import Example, input_symbol, trace
+from nnjit.compiler.graph import dims, is_float
+from nnjit.compiler.optimize import optimize
 from nnjit.plan.compiler import Options
 from nnjit.plan.memory import HOST, Memory
 

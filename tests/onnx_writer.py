@@ -6,8 +6,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import nnjit
-from nnjit.formats.onnx import OnnxModel
-from nnjit.formats.tracing import Example, trace
+from nnjit.compiler.formats.onnx import OnnxModel
+from nnjit.compiler.formats.tracing import Example, trace
 
 
 def parse(text, opset=21, **constants):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from nnjit.formats import onnx as onnx_format
-from nnjit.formats import tflite
+from nnjit.compiler.formats import onnx as onnx_format
+from nnjit.compiler.formats import tflite
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

@@ -3,6 +3,7 @@
 import importlib
 import typing
 
+from nnjit.compiler.formats.model import Quantization, TensorInfo
 from nnjit.errors import (
     BackendError,
     Error,
@@ -13,7 +14,6 @@ from nnjit.errors import (
     UnsupportedError,
     Warning,
 )
-from nnjit.formats.model import Quantization, TensorInfo
 from nnjit.plan.backend import BACKEND_API, Backend
 from nnjit.plan.memory import Memory, empty
 from nnjit.runtime.boundary.buffer import Buffer

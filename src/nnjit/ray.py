@@ -9,7 +9,7 @@ import numpy as np
 import ray
 
 import nnjit
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 
 __all__ = ["Predictor"]
 

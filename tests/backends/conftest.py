@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from nnjit.graph import constant
-from nnjit.ops.windows import Conv, Window
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.windows import Conv, Window
 from tests.compilers import CPU_TARGETS, GPU_BACKENDS, open_compiler
 from tests.guarded import Guarded
 

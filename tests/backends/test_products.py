@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from nnjit.graph import constant
-from nnjit.ops.elementwise import apply, relu
-from nnjit.ops.movement import transpose
-from nnjit.ops.products import Attention, MatMul
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import apply, relu
+from nnjit.compiler.ops.movement import transpose
+from nnjit.compiler.ops.products import Attention, MatMul
 
 
 @pytest.mark.parametrize("packed", [True, False], ids=["constant", "run-time"])

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from nnjit.graph import constant
-from nnjit.ops.elementwise import relu
-from nnjit.ops.windows import Conv, Pool, Window, average_pool, conv_transpose
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import relu
+from nnjit.compiler.ops.windows import Conv, Pool, Window, average_pool, conv_transpose
 
 SAME = [(1, 1), (1, 1)]
 

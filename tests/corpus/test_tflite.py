@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 import nnjit
-from nnjit.formats.detect import open_model
+from nnjit.compiler.formats.detect import open_model
 from tests.litert import KERNEL_SETS, litert
 from tests.onert import onert
 

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nnjit.graph import Graph, Guard, Origin, TensorType, Value, constant, dims
-from nnjit.ops.scan import scan
+from nnjit.compiler.graph import Graph, Guard, Origin, TensorType, Value, constant, dims
+from nnjit.compiler.ops.scan import scan
 from nnjit.plan import codec
 from nnjit.plan.program import Address
 

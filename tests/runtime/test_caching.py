@@ -30,7 +30,7 @@ def entries(cache_dir):
 
 
 def forbid_building(monkeypatch):
-    monkeypatch.delattr("nnjit.formats.detect.open_model")
+    monkeypatch.delattr("nnjit.compiler.formats.detect.open_model")
     monkeypatch.delattr("nnjit.runtime.variants.building.build")
 
 
@@ -61,7 +61,7 @@ def test_a_warm_start_imports_no_heavy_package(rt, onnx_classifier):
     script = """
         net = nnjit.load(sys.argv[1])
         net.run(np.ones((2, 3, 32, 32), np.float32))
-        heavy = {"onnx", "ml_dtypes", "nnjit.optimize", "nnjit.formats.onnx", "asyncio"}
+        heavy = {"onnx", "ml_dtypes", "nnjit.compiler.optimize", "nnjit.compiler.formats.onnx", "asyncio"}
         print(net.cached, sorted(heavy & sys.modules.keys()))
     """
     assert run_script(script, onnx_classifier) == "True []"

@@ -15,7 +15,7 @@ import typer
 from nnjit import InputError, TensorInfo
 from nnjit.cli.output import complain
 from nnjit.cli.pictures import PictureOptions, Scale, read_picture
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 from nnjit.measure.samples import complete_inputs, sample_shape
 
 _NPY, _NPZ = b"\x93NUMPY", b"PK"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from nnjit import Network
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 from nnjit.runtime.boundary.feeding import default_request
 from nnjit.runtime.variants import building
 from nnjit.runtime.variants.examples import guessed_examples, real_examples
@@ -25,7 +25,7 @@ def is_built(network: Network) -> bool:
 
 def float_leftovers(network: Network, inputs: Mapping[str, Array] | None) -> list[tuple[str, str]]:
     """Each product of quantised tensors that computes in float, and why. Optimises the model anew."""
-    from nnjit import optimize
+    from nnjit.compiler import optimize
 
     variants = network._engine.variants
     if inputs is None:

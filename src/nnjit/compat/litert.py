@@ -13,11 +13,11 @@ import numpy as np
 
 import nnjit
 from nnjit.compat._shared import as_runtime_error
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 from nnjit.lazy import cached_property
 
 if TYPE_CHECKING:
-    from nnjit.formats.tflite.tensors import Tensor
+    from nnjit.compiler.formats.tflite.tensors import Tensor
 
 __all__ = ["Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
 
@@ -165,7 +165,7 @@ class _Subgraph:
 
     @cached_property
     def tensors(self) -> Sequence[Tensor]:
-        from nnjit.formats.tflite import TFLiteModel
+        from nnjit.compiler.formats.tflite import TFLiteModel
 
         return TFLiteModel(self._content, signature=self._signature).subgraph.tensors
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nnjit import InputError, TensorInfo
-from nnjit.graph import Array, is_float
+from nnjit.compiler.graph import Array, is_float
 from nnjit.limits import check_tensor
 
 _OPEN_SIZE = 64

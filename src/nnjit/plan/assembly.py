@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnjit.graph import Array, Guard, Node, Value
+from nnjit.compiler.graph import Array, Guard, Node, Value
 from nnjit.plan.backend import Backend
 from nnjit.plan.edges import Edge, route
 from nnjit.plan.memory import HOST, Memory

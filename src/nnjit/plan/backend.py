@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from nnjit import deadline
+from nnjit.compiler.graph import Node
 from nnjit.errors import BackendError, Error
-from nnjit.graph import Node
 from nnjit.plan.compiler import Compiler, Control, Executable, Launch, Options, Timing
 from nnjit.plan.memory import Memory
 from nnjit.plan.partition import NodeView, Partition, origins_of

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.graph import Array, DType, Expr, Graph, Node, Value, constant, dims
-from nnjit.ops.terms import Term
+from nnjit.compiler.graph import Array, DType, Expr, Graph, Node, Value, constant, dims
+from nnjit.compiler.ops.terms import Term
 
 
 class NotPlain(Exception):

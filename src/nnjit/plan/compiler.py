@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from nnjit.graph import Graph, Node
+from nnjit.compiler.graph import Graph, Node
 from nnjit.plan.program import Program
 
 Precision = Literal["float16", "bfloat16"]

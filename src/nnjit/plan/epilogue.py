@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from nnjit.ops.terms import Term
+from nnjit.compiler.ops.terms import Term
 from nnjit.plan.views import View
 
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.graph import Array, Dim, Graph, Node, Origin, Sizes, TensorType, Value
-from nnjit.graph.dims import symbol
-from nnjit.ops.elementwise import Map
-from nnjit.ops.indexing import Gather
-from nnjit.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
-from nnjit.ops.scan import Scan
-from nnjit.ops.terms import Term, input_term
+from nnjit.compiler.graph import Array, Dim, Graph, Node, Origin, Sizes, TensorType, Value
+from nnjit.compiler.graph.dims import symbol
+from nnjit.compiler.ops.elementwise import Map
+from nnjit.compiler.ops.indexing import Gather
+from nnjit.compiler.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
+from nnjit.compiler.ops.scan import Scan
+from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.plan.program import Address, Program, Repeat, Step, Temporary
 from nnjit.plan.views import Storage, View
 

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from nnjit.compiler.graph import Array, DType
 from nnjit.errors import InputError
-from nnjit.graph import Array, DType
 
 HOST = "host"
 ALIGNMENT = 64

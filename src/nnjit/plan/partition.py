@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from nnjit.graph import Array, DType, Expr, Graph, Node, Origin, Value
+from nnjit.compiler.graph import Array, DType, Expr, Graph, Node, Origin, Value
 from nnjit.lazy import cached_property
 from nnjit.plan.compiler import Options, Precision
 

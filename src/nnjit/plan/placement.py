@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nnjit.compiler.graph import Node, Read
 from nnjit.errors import UnsupportedError
-from nnjit.graph import Node, Read
 from nnjit.plan.backend import Backend, blaming
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nnjit.graph import Array, Guard, Op, Origin, TensorType
+from nnjit.compiler.graph import Array, Guard, Op, Origin, TensorType
 from nnjit.plan.edges import Edge
 from nnjit.plan.placement import Placement
 from nnjit.plan.program import Program

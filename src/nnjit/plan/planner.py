@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from nnjit.graph import Assumptions, Graph, Guard, Node, Value, dims
-from nnjit.ops.custom import Custom
+from nnjit.compiler.graph import Assumptions, Graph, Guard, Node, Value, dims
+from nnjit.compiler.ops.custom import Custom
 from nnjit.plan import placement, progress
 from nnjit.plan.assembly import Assembler, Part
 from nnjit.plan.backend import Backend, Targets, blaming

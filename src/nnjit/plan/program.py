@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nnjit.graph import Array, Dim, Origin
+from nnjit.compiler.graph import Array, Dim, Origin
 
 
 @dataclass(frozen=True)

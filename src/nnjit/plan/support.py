@@ -5,15 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from nnjit.graph import Graph, Node, Op, Sizes, Value
-from nnjit.ops.elementwise import Map
-from nnjit.ops.fused import Fused, core_of
-from nnjit.ops.indexing import Gather
-from nnjit.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
-from nnjit.ops.quantization import Dequantize, Quantize
-from nnjit.ops.reduction import AlongAxes
-from nnjit.ops.scan import Scan
-from nnjit.ops.terms import Term, input_term
+from nnjit.compiler.graph import Graph, Node, Op, Sizes, Value
+from nnjit.compiler.ops.elementwise import Map
+from nnjit.compiler.ops.fused import Fused, core_of
+from nnjit.compiler.ops.indexing import Gather
+from nnjit.compiler.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
+from nnjit.compiler.ops.quantization import Dequantize, Quantize
+from nnjit.compiler.ops.reduction import AlongAxes
+from nnjit.compiler.ops.scan import Scan
+from nnjit.compiler.ops.terms import Term, input_term
 
 _VIEWS_AND_COPIES = (Reshape, Transpose, Slice, Broadcast, Gather, Iota, Sizes, Concat, Pad)
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.graph import Array, Dim, DType, Shape, TensorType, product
+from nnjit.compiler.graph import Array, Dim, DType, Shape, TensorType, product
 
 
 @dataclass(eq=False)

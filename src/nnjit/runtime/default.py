@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping, Sequence
 
-from nnjit.formats.model import CustomOp
+from nnjit.compiler.formats.model import CustomOp
 from nnjit.plan.compiler import Precision
 from nnjit.runtime.loading.options import LoadOptions
 from nnjit.runtime.network import Network

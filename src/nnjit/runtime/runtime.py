@@ -9,8 +9,8 @@ from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from types import MappingProxyType
 from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
 
+from nnjit.compiler.formats.model import CustomOp
 from nnjit.errors import InputError, ModelError, StateError, expect
-from nnjit.formats.model import CustomOp
 from nnjit.plan.backend import Backend, blaming, failure
 from nnjit.plan.compiler import Precision
 from nnjit.plan.memory import Allocator

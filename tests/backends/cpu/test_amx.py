@@ -8,9 +8,9 @@ import pytest
 from nnjit.backends.cpu.kernels.products import amx, integers
 from nnjit.codegen import dots
 from nnjit.codegen.vector import I32
-from nnjit.graph import constant
-from nnjit.ops.products import MatMul
-from nnjit.ops.windows import Conv, Window
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.windows import Conv, Window
 from nnjit.plan.views import View
 
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from nnjit.graph import constant
-from nnjit.ops.elementwise import relu
-from nnjit.ops.products import MatMul
-from nnjit.ops.windows import Conv, Window
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import relu
+from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.windows import Conv, Window
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(8, 3), (88, 21)])

@@ -12,18 +12,18 @@ from nnjit.backends.cpu.lowering import CpuLowering
 from nnjit.backends.cpu.threads.walker import walker_module
 from nnjit.codegen import llvm
 from nnjit.codegen.target import TARGETS, Caches
-from nnjit.formats.model import Emitted
-from nnjit.formats.tracing import Example, trace
-from nnjit.graph import constant
-from nnjit.ops.elementwise import apply, cast, relu
-from nnjit.ops.indexing import gather
-from nnjit.ops.maths import EXPANSIONS
-from nnjit.ops.movement import pad, transpose
-from nnjit.ops.products import Attention, MatMul
-from nnjit.ops.quantization import Quantize
-from nnjit.ops.reduction import softmax
-from nnjit.ops.windows import Conv, Pool, Window
-from nnjit.optimize import fuse
+from nnjit.compiler.formats.model import Emitted
+from nnjit.compiler.formats.tracing import Example, trace
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import apply, cast, relu
+from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.maths import EXPANSIONS
+from nnjit.compiler.ops.movement import pad, transpose
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.quantization import Quantize
+from nnjit.compiler.ops.reduction import softmax
+from nnjit.compiler.ops.windows import Conv, Pool, Window
+from nnjit.compiler.optimize import fuse
 from tests.backends.cpu.objects import undefined_symbols
 
 # As each system's LLVM names itself.

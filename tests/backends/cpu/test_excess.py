@@ -5,9 +5,9 @@ from nnjit.backends.cpu.chains import methods
 from nnjit.backends.cpu.kernels.products import integers
 from nnjit.backends.cpu.kernels.products.excess import with_excess
 from nnjit.codegen.target import TARGETS
-from nnjit.graph import constant
-from nnjit.ops.products import MatMul
-from nnjit.ops.windows import Conv, Window
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.windows import Conv, Window
 
 
 @pytest.fixture(params=[0, 1], ids=["single words", "runs of two"])

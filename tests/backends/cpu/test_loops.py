@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from nnjit import UnsupportedError, limits
-from nnjit.graph import Graph, Value
-from nnjit.ops.loop import While
-from nnjit.ops.reduction import reduce
-from nnjit.ops.scan import scan
+from nnjit.compiler.graph import Graph, Value
+from nnjit.compiler.ops.loop import While
+from nnjit.compiler.ops.reduction import reduce
+from nnjit.compiler.ops.scan import scan
 from nnjit.plan.compiler import Control
 
 

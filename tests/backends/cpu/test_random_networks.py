@@ -11,7 +11,7 @@ import pytest
 import nnjit
 from nnjit.backends.cpu import CpuCompiler
 from nnjit.codegen.target import Caches, runnable_targets
-from nnjit.formats.onnx import OnnxModel
+from nnjit.compiler.formats.onnx import OnnxModel
 from tests.guarded import Guarded
 from tests.onnx_writer import parse, run
 

@@ -6,9 +6,9 @@ import pytest
 
 from nnjit.backends.cpu import CpuCompiler, executable
 from nnjit.backends.cpu.threads import table
-from nnjit.graph import constant
-from nnjit.ops.elementwise import apply
-from nnjit.ops.products import MatMul
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import apply
+from nnjit.compiler.ops.products import MatMul
 from nnjit.plan.compiler import Control
 from tests.guarded import Guarded
 

@@ -2,11 +2,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nnjit.graph import constant
-from nnjit.ops.elementwise import cast, relu
-from nnjit.ops.movement import reshape, transpose
-from nnjit.ops.products import MatMul
-from nnjit.ops.quantization import Dequantize
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import cast, relu
+from nnjit.compiler.ops.movement import reshape, transpose
+from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.quantization import Dequantize
 from tests.guarded import Guarded
 
 DEPTH, WIDTH = 192, 203

@@ -7,12 +7,12 @@ from nnjit.backends.cpu.chains.tiling import Estimate
 from nnjit.backends.cpu.kernels.stages import winograd
 from nnjit.backends.cpu.kernels.stages.toom_cook import transforms
 from nnjit.codegen.target import Caches
-from nnjit.formats.tracing import input_symbol
-from nnjit.graph import constant, dims
-from nnjit.ops.elementwise import apply, clip, relu
-from nnjit.ops.movement import concat, transpose
-from nnjit.ops.products import MatMul
-from nnjit.ops.windows import Conv, Pool, Window
+from nnjit.compiler.formats.tracing import input_symbol
+from nnjit.compiler.graph import constant, dims
+from nnjit.compiler.ops.elementwise import apply, clip, relu
+from nnjit.compiler.ops.movement import concat, transpose
+from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.windows import Conv, Pool, Window
 from tests.guarded import Guarded
 
 SAME = [(1, 1), (1, 1)]

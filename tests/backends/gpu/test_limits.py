@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from nnjit.backends.gpu.device import MOST_ELEMENTS
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import apply
+from nnjit.compiler.ops.reduction import reduce, softmax
 from nnjit.errors import BackendError
-from nnjit.graph import constant
-from nnjit.ops.elementwise import apply
-from nnjit.ops.reduction import reduce, softmax
 from tests.compilers import gpu_compiler
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import nnjit
+from tests.compiler.optimize.random_models import RandomModel
+from tests.compiler.optimize.test_random_models import assert_same, imported
 from tests.compilers import GPU_BACKENDS, gpu_compiler
-from tests.optimize.random_models import RandomModel
-from tests.optimize.test_random_models import assert_same, imported
 
 pytestmark = pytest.mark.slow
 

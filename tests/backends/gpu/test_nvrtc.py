@@ -7,15 +7,15 @@ import pytest
 
 from nnjit.backends.gpu.compiler import GpuCompiler
 from nnjit.backends.gpu.cuda.nvrtc import Nvrtc
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import apply, cast
+from nnjit.compiler.ops.functions import FUNCTIONS
+from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.movement import reshape
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.reduction import normalize, reduce
+from nnjit.compiler.ops.windows import Pool, Window
 from nnjit.errors import BackendError
-from nnjit.graph import constant
-from nnjit.ops.elementwise import apply, cast
-from nnjit.ops.functions import FUNCTIONS
-from nnjit.ops.indexing import gather
-from nnjit.ops.movement import reshape
-from nnjit.ops.products import Attention, MatMul
-from nnjit.ops.reduction import normalize, reduce
-from nnjit.ops.windows import Pool, Window
 from tests.backends.gpu.emulator import H100
 from tests.guarded import Guarded
 

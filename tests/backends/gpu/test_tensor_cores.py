@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from nnjit.backends.gpu import lowering, tiling
-from nnjit.graph import constant
-from nnjit.ops.elementwise import apply, relu
-from nnjit.ops.movement import concat, slice_axis, transpose
-from nnjit.ops.products import Attention, MatMul
-from nnjit.ops.reduction import normalize, reduce, softmax
-from nnjit.ops.windows import Conv, Pool, Window
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import apply, relu
+from nnjit.compiler.ops.movement import concat, slice_axis, transpose
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.reduction import normalize, reduce, softmax
+from nnjit.compiler.ops.windows import Conv, Pool, Window
 from tests.backends.gpu.emulator import EmulatedCompiler
 from tests.compilers import gpu_compiler
 

@@ -7,7 +7,7 @@ from tests.runtime.support import X, affine, model
 
 
 def test_alone_it_runs_the_graph_as_imported(monkeypatch, cache_dir):
-    monkeypatch.delattr("nnjit.optimize.optimize")
+    monkeypatch.delattr("nnjit.compiler.optimize.optimize")
     with nnjit.load(affine(), ["reference"]) as net, net.profiler as profiler:
         net.run(X)
     assert [event.nodes for event in profiler.events if event.kind == "step"] == [

@@ -10,8 +10,8 @@ from nnjit.backends.cpu.executable import CpuExecutable
 from nnjit.backends.cpu.threads.pool import Pool
 from nnjit.codegen import llvm
 from nnjit.codegen.target import choose_target, host_caches, runnable_targets
+from nnjit.compiler.graph import Graph, Node
 from nnjit.errors import BackendError
-from nnjit.graph import Graph, Node
 from nnjit.plan.compiler import Options
 from nnjit.plan.program import Program
 
@@ -37,7 +37,7 @@ class CpuCompiler:
         from nnjit.backends.cpu.lowering import CpuLowering
         from nnjit.backends.cpu.threads.walker import walker_code
         from nnjit.codegen.batches import BatchedModule
-        from nnjit.optimize import fuse
+        from nnjit.compiler.optimize import fuse
 
         fuse(graph)
         with BatchedModule(self.target) as module:

@@ -14,8 +14,8 @@ from nnjit.backends.cpu.threads.layout import MOST_WORKERS, Base, Entry, Run, St
 from nnjit.backends.cpu.threads.pool import Pool, aligned_words, walker_library
 from nnjit.backends.cpu.threads.table import Table, Template
 from nnjit.codegen.llvm import Library
+from nnjit.compiler.graph import Array
 from nnjit.errors import InputError
-from nnjit.graph import Array
 from nnjit.plan.compiler import Control, Launch, Timing
 from nnjit.plan.memory import address_of
 from nnjit.plan.program import Program, Step

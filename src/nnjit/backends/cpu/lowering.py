@@ -18,13 +18,13 @@ from nnjit.backends.cpu.kernels.frame import Frame, Machine
 from nnjit.backends.cpu.kernels.nest import Nest
 from nnjit.codegen.function import Module
 from nnjit.codegen.vector import I64
-from nnjit.graph import Dim, Graph, Node, TensorType, Value, dims, product
-from nnjit.ops.elementwise import Map
-from nnjit.ops.fused import core_of
-from nnjit.ops.loop import While
-from nnjit.ops.products import Attention, MatMul
-from nnjit.ops.terms import Term, input_term
-from nnjit.ops.windows import Conv, Pool
+from nnjit.compiler.graph import Dim, Graph, Node, TensorType, Value, dims, product
+from nnjit.compiler.ops.elementwise import Map
+from nnjit.compiler.ops.fused import core_of
+from nnjit.compiler.ops.loop import While
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.terms import Term, input_term
+from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.plan.lowering import Lowering
 from nnjit.plan.program import Step
 from nnjit.plan.views import View

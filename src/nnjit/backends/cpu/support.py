@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from nnjit.backends.cpu.kernels.scalars import why_not_term
 from nnjit.codegen.target import Target
-from nnjit.graph import Node, Op
-from nnjit.ops.loop import While
-from nnjit.ops.products import Attention, MatMul
-from nnjit.ops.terms import Term
-from nnjit.ops.windows import Conv, Pool
+from nnjit.compiler.graph import Node, Op
+from nnjit.compiler.ops.loop import While
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.terms import Term
+from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.plan.support import Support
 
 _MULTIPLIED = ("float32", "float64", "int8", "uint8", "int32", "uint32", "int64", "uint64")

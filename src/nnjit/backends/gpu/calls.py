@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnjit.backends.gpu.device import MOST_ELEMENTS
+from nnjit.compiler.graph import dims
 from nnjit.errors import BackendError, InputError
-from nnjit.graph import dims
 from nnjit.plan.program import Address, Program, Repeat
 
 _CALLS_PER_BATCH = 1024

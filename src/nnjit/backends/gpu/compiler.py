@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnjit.backends.gpu.device import Device
-from nnjit.graph import Graph, Node, dims
+from nnjit.compiler.graph import Graph, Node, dims
 from nnjit.plan.compiler import Executable, Options
 from nnjit.plan.program import Program
 

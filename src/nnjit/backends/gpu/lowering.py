@@ -19,16 +19,16 @@ from nnjit.backends.gpu.kernels.tensors import widest_access
 from nnjit.backends.gpu.operands import Operands
 from nnjit.backends.gpu.precision import is_activation
 from nnjit.backends.gpu.tiling import Tiling, choose_tiling
-from nnjit.graph import Dim, DType, Graph, Node, TensorType, Value, dims, product
-from nnjit.ops.elementwise import Map
-from nnjit.ops.functions import extremes
-from nnjit.ops.fused import Fused, core_of
-from nnjit.ops.products import Attention
-from nnjit.ops.scan import Scan
-from nnjit.ops.terms import Term, input_term
-from nnjit.ops.windows import Conv, Pool, Window
-from nnjit.optimize import fuse
-from nnjit.optimize.driver import Outcome, rewrite, rule
+from nnjit.compiler.graph import Dim, DType, Graph, Node, TensorType, Value, dims, product
+from nnjit.compiler.ops.elementwise import Map
+from nnjit.compiler.ops.functions import extremes
+from nnjit.compiler.ops.fused import Fused, core_of
+from nnjit.compiler.ops.products import Attention
+from nnjit.compiler.ops.scan import Scan
+from nnjit.compiler.ops.terms import Term, input_term
+from nnjit.compiler.ops.windows import Conv, Pool, Window
+from nnjit.compiler.optimize import fuse
+from nnjit.compiler.optimize.driver import Outcome, rewrite, rule
 from nnjit.plan.epilogue import Epilogue
 from nnjit.plan.lowering import Lowering
 from nnjit.plan.program import Step

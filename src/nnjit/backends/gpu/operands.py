@@ -13,8 +13,8 @@ from nnjit.backends.gpu.kernels.scalars import is_narrow, summed_as
 from nnjit.backends.gpu.kernels.tensors import MOST_LANES, widest_access
 from nnjit.backends.gpu.kernels.tiles import Matrix
 from nnjit.backends.gpu.tiling import Problem
-from nnjit.graph import Dim, DType, Shape, Value, dims, product
-from nnjit.ops.windows import Conv, Window
+from nnjit.compiler.graph import Dim, DType, Shape, Value, dims, product
+from nnjit.compiler.ops.windows import Conv, Window
 from nnjit.plan.views import View
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnjit.graph import DType, Value
-from nnjit.ops.fused import core_of
-from nnjit.ops.indexing import Gather
-from nnjit.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from nnjit.ops.products import Attention, MatMul
-from nnjit.ops.windows import Conv, Pool
+from nnjit.compiler.graph import DType, Value
+from nnjit.compiler.ops.fused import core_of
+from nnjit.compiler.ops.indexing import Gather
+from nnjit.compiler.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.plan.compiler import Precision
 
 _PASSING_ON = (Reshape, Transpose, Slice, Broadcast, Concat, Pad, Gather, Pool)

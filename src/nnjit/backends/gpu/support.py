@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from nnjit.backends.gpu.device import MOST_ELEMENTS, Device
 from nnjit.backends.gpu.kernels.scalars import why_not_term
-from nnjit.graph import Node, Op, Value, dims
-from nnjit.ops.products import Attention, MatMul
-from nnjit.ops.reduction import Softmax
-from nnjit.ops.terms import Term, input_term
-from nnjit.ops.windows import Conv, Pool
+from nnjit.compiler.graph import Node, Op, Value, dims
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.reduction import Softmax
+from nnjit.compiler.ops.terms import Term, input_term
+from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.plan.support import Support
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 from nnjit.backends.gpu.device import VECTOR_BYTES, WARP, Device
 from nnjit.backends.gpu.kernels.scalars import is_narrow, summed_as
+from nnjit.compiler.graph import Dim, DType, dims
 from nnjit.errors import BackendError
-from nnjit.graph import Dim, DType, dims
 
 RESULT_PADDING = 8
 """Added to each row of sums in shared memory, to spread the rows over the banks."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 from nnjit.plan.memory import address_of
 
 Buffer = TypeVar("Buffer")

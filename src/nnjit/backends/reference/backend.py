@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from nnjit.compiler.graph import Array, DType, Graph, Node, Op, Origin, Value
 from nnjit.errors import Error, InputError
-from nnjit.graph import Array, DType, Graph, Node, Op, Origin, Value
 from nnjit.plan.backend import Backend, check_deadline, failure
 from nnjit.plan.compiler import Control, Executable, Launch, Options, Timing
 from nnjit.plan.partition import NodeView, Partition

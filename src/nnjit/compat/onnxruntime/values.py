@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnjit import InputError, TensorInfo, UnsupportedError
-from nnjit.graph import Array, DType
+from nnjit.compiler.graph import Array, DType
 
 _ONNX_TYPE_NAMES = {
     "float32": "float",

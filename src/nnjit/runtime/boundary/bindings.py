@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from nnjit.compiler.formats.model import Quantization, TensorInfo
+from nnjit.compiler.graph import Array, DType, is_float, is_integer
 from nnjit.errors import InputError, OutputSizeError
-from nnjit.formats.model import Quantization, TensorInfo
-from nnjit.graph import Array, DType, is_float, is_integer
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import Memory
 from nnjit.runtime.boundary import conversion

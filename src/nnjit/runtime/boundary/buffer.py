@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from nnjit.compiler.graph import Array, DType
 from nnjit.errors import InputError, StateError
-from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import Memory
 from nnjit.runtime.boundary.conversion import as_array

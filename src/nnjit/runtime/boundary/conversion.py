@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from nnjit.compiler.formats.model import Quantization
+from nnjit.compiler.graph import Array, DType, integer_range, is_float, is_integer
 from nnjit.errors import InputError
-from nnjit.formats.model import Quantization
-from nnjit.graph import Array, DType, integer_range, is_float, is_integer
 
 DENSE = 0x101
 """NumPy's flags for C order and element alignment."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from nnjit.compiler.formats.model import TensorInfo
+from nnjit.compiler.graph import Array, DType
 from nnjit.errors import InputError
-from nnjit.formats.model import TensorInfo
-from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import Memory
 from nnjit.runtime.boundary.buffer import Buffer, Resident, content_of

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nnjit.compiler.formats.model import TensorInfo
+from nnjit.compiler.graph import Array, DType
 from nnjit.errors import InputError, StateError
-from nnjit.formats.model import TensorInfo
-from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import HOST
 from nnjit.runtime.boundary.bindings import ArrayLayout, Binding, Key, axis_order, overlap

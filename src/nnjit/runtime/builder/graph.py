@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from nnjit.compiler.formats.model import Quantization
+from nnjit.compiler.graph import Array
 from nnjit.errors import ModelError, require
-from nnjit.formats.model import Quantization
-from nnjit.graph import Array
 from nnjit.runtime.boundary.conversion import as_quantization
 from nnjit.runtime.builder.nodes import Value, declaration, infer, make_node, serialized
 from nnjit.runtime.loading.options import LoadOptions

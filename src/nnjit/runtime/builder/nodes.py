@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from nnjit.compiler.formats import detect
+from nnjit.compiler.formats.tracing import Example, trace
+from nnjit.compiler.graph import DType, NeedsInputs
 from nnjit.errors import InputError, ModelError, UnsupportedError, require
-from nnjit.formats import detect
-from nnjit.formats.tracing import Example, trace
-from nnjit.graph import DType, NeedsInputs
 from nnjit.runtime.variants.request import Pattern
 
 _OPSET = 23

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from nnjit.compiler.formats.model import CustomOp, Quantization
 from nnjit.errors import expect
-from nnjit.formats.model import CustomOp, Quantization
 from nnjit.plan.compiler import Precision
 from nnjit.runtime.boundary.feeding import checked_shape
 

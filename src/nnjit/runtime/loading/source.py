@@ -13,10 +13,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from nnjit.cache import Cache, digest_of, key_of
+from nnjit.compiler.formats import detect
+from nnjit.compiler.formats.model import CustomOp, Model, ModelNode, Settings, TensorInfo
+from nnjit.compiler.graph import Array
 from nnjit.errors import InputError, expect
-from nnjit.formats import detect
-from nnjit.formats.model import CustomOp, Model, ModelNode, Settings, TensorInfo
-from nnjit.graph import Array
 from nnjit.plan import codec, progress
 from nnjit.runtime.loading import hub
 from nnjit.runtime.loading.snapshot import Snapshot

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nnjit import limits
-from nnjit.graph import Dim, DType, dims
+from nnjit.compiler.graph import Dim, DType, dims
 from nnjit.plan.backend import Targets, blaming
 from nnjit.plan.compiler import Executable, Schedule
 from nnjit.plan.plan import Call, Plan, Stage

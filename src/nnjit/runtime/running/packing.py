@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from nnjit.graph import Dim, Expr, dims
+from nnjit.compiler.graph import Dim, Expr, dims
 from nnjit.plan.arena import Block, arrange, validate
 from nnjit.plan.backend import Targets
 from nnjit.plan.memory import ALIGNMENT

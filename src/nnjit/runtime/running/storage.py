@@ -8,8 +8,8 @@ import weakref
 
 import numpy as np
 
+from nnjit.compiler.graph import Array, DType
 from nnjit.errors import BackendError
-from nnjit.graph import Array, DType
 from nnjit.plan.backend import blaming
 from nnjit.plan.memory import ALIGNMENT, Allocator, Memory, address_of
 from nnjit.runtime.process import host

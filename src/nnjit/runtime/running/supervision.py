@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from nnjit.graph import DType, Origin
+from nnjit.compiler.graph import DType, Origin
 from nnjit.plan.backend import check_deadline
 from nnjit.plan.compiler import Control
 from nnjit.plan.plan import Call, Move

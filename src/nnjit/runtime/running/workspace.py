@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nnjit.graph import DType
+from nnjit.compiler.graph import DType
 from nnjit.plan.backend import Backend, Targets, blaming
 from nnjit.plan.compiler import Control, Launch
 from nnjit.plan.memory import HOST, Allocator, Memory, address_of

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjit import deadline
+from nnjit.compiler.formats.model import Emitted, Item, Model
+from nnjit.compiler.formats.tracing import Example, Trace, input_symbol, trace
+from nnjit.compiler.graph import Array, Assumptions, Graph, Guard, NeedsInputs, example_contents
 from nnjit.errors import Error, InputError, ModelError
-from nnjit.formats.model import Emitted, Item, Model
-from nnjit.formats.tracing import Example, Trace, input_symbol, trace
-from nnjit.graph import Array, Assumptions, Graph, Guard, NeedsInputs, example_contents
 from nnjit.plan import progress
 from nnjit.plan.backend import Targets
 from nnjit.plan.placement import Placement, place, summarize
@@ -113,7 +113,7 @@ def evaluate(model: Model, request: Request, examples: Sequence[Example]) -> tup
 
 def _optimize(graph: Graph, targets: Targets) -> None:
     if any(backend.name != "reference" for backend in targets.backends):
-        from nnjit.optimize import optimize
+        from nnjit.compiler.optimize import optimize
 
         progress.report("optimising")
         optimize(graph)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nnjit.formats.model import TensorInfo
-from nnjit.formats.tracing import Example
+from nnjit.compiler.formats.model import TensorInfo
+from nnjit.compiler.formats.tracing import Example
 from nnjit.runtime.loading.source import Description
 from nnjit.runtime.variants.request import Family, Pattern, Request, fits, flat_names
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nnjit.cache import Cache, Entry, digest_of, key_of
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 from nnjit.plan import codec
 from nnjit.plan.backend import Targets
 from nnjit.plan.plan import Call, Plan

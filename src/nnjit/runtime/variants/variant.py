@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends.reference import run_node
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 from nnjit.plan.backend import Targets, blaming
 from nnjit.plan.memory import HOST
 from nnjit.plan.partition import read_only

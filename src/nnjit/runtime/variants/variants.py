@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nnjit.compiler.formats.tracing import Example, input_symbol
+from nnjit.compiler.graph import NeedsInputs
 from nnjit.errors import InputError, ModelError
-from nnjit.formats.tracing import Example, input_symbol
-from nnjit.graph import NeedsInputs
 from nnjit.plan import progress
 from nnjit.plan.backend import Targets
 from nnjit.plan.placement import Placement

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnjit.formats.model import ModelNode
+from nnjit.compiler.formats.model import ModelNode
 from nnjit.plan.partition import read_only
 from nnjit.runtime.boundary.feeding import Feed
 

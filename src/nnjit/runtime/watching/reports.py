@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from nnjit.compiler.formats.model import ModelNode, TensorInfo
+from nnjit.compiler.graph import NeedsInputs, Shape
 from nnjit.errors import InputError, ModelError
-from nnjit.formats.model import ModelNode, TensorInfo
-from nnjit.graph import NeedsInputs, Shape
 from nnjit.plan.memory import HOST, address_of
 from nnjit.plan.placement import Placement
 from nnjit.plan.plan import Call, Plan

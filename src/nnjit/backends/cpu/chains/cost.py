@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nnjit.backends.cpu.chains.driver import Chain, Link
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.backends.cpu.kernels.stages.stage import Stage
-from nnjit.graph import Shape, dims
+from nnjit.compiler.graph import Shape, dims
 
 _BEYOND_L2, _BEYOND_L1, _SLIDING = 1 / 8, 1 / 128, 1 / 16  # cycles for a byte
 _PER_BAND, _PER_TASK, _PER_SHARED_STEP = 60, 150, 1500  # cycles

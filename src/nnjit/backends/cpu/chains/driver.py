@@ -15,8 +15,8 @@ from nnjit.backends.cpu.kernels.frame import Frame
 from nnjit.backends.cpu.kernels.nest import Nest
 from nnjit.backends.cpu.kernels.stages.stage import Copy, Region, Stage
 from nnjit.codegen.index import Size, larger, less, smaller
-from nnjit.graph import Dim, Origin, Shape, TensorType, dims, product
-from nnjit.ops.terms import Term, input_term, literal
+from nnjit.compiler.graph import Dim, Origin, Shape, TensorType, dims, product
+from nnjit.compiler.ops.terms import Term, input_term, literal
 from nnjit.plan.epilogue import Epilogue
 from nnjit.plan.views import View
 

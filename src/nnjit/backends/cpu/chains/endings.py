@@ -6,9 +6,9 @@ import numpy as np
 
 from nnjit.backends.cpu.chains.layers import Layer
 from nnjit.codegen.vector import F32, I32
-from nnjit.graph import Array
-from nnjit.ops.fused import Fused
-from nnjit.ops.terms import Term, input_term
+from nnjit.compiler.graph import Array
+from nnjit.compiler.ops.fused import Fused
+from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.plan.lowering import Lowering
 from nnjit.plan.views import View
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nnjit.backends.cpu.kernels.stages.stage import POINTWISE
-from nnjit.graph import Dim, Node, Op, Shape, Value, product
-from nnjit.ops.fused import core_of
-from nnjit.ops.products import MatMul
-from nnjit.ops.windows import Conv, Pool, Window
+from nnjit.compiler.graph import Dim, Node, Op, Shape, Value, product
+from nnjit.compiler.ops.fused import core_of
+from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.plan.views import View
 
 

@@ -16,10 +16,10 @@ from nnjit.backends.cpu.kernels.stages.dense import Dense
 from nnjit.backends.cpu.kernels.stages.sliding import Sliding
 from nnjit.backends.cpu.kernels.stages.stage import Stage
 from nnjit.codegen.vector import F32, I32
-from nnjit.graph import Array, DType, TensorType, product
-from nnjit.ops.functions import extremes
-from nnjit.ops.terms import input_term
-from nnjit.ops.windows import Conv, Pool
+from nnjit.compiler.graph import Array, DType, TensorType, product
+from nnjit.compiler.ops.functions import extremes
+from nnjit.compiler.ops.terms import input_term
+from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.plan.lowering import Lowering
 from nnjit.plan.views import View
 

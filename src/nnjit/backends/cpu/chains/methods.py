@@ -15,7 +15,7 @@ from nnjit.backends.cpu.kernels.products.weights import should_join_columns
 from nnjit.backends.cpu.kernels.stages import winograd
 from nnjit.backends.cpu.kernels.stages.toom_cook import transforms
 from nnjit.codegen.vector import F32, I32
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 
 
 def plain_arithmetic(machine: Machine, layer: Layer) -> Arithmetic:

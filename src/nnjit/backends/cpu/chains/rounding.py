@@ -6,10 +6,10 @@ from nnjit.backends.cpu.chains.layers import Layer
 from nnjit.backends.cpu.chains.methods import bfloat16_arithmetic
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.codegen.vector import F32
-from nnjit.graph import DType, Graph, Value
-from nnjit.ops.fused import core_of
-from nnjit.ops.products import MatMul
-from nnjit.ops.windows import Conv
+from nnjit.compiler.graph import DType, Graph, Value
+from nnjit.compiler.ops.fused import core_of
+from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.windows import Conv
 
 
 def stored_type(machine: Machine, graph: Graph, value: Value) -> DType:

@@ -10,8 +10,8 @@ from nnjit.backends.cpu.chains.driver import Chain, Link, Tiling
 from nnjit.backends.cpu.chains.tiling import Estimate
 from nnjit.backends.cpu.kernels.frame import Machine
 from nnjit.backends.cpu.kernels.stages.stage import POINTWISE, Copy
-from nnjit.graph import TensorType, product
-from nnjit.ops.terms import input_term
+from nnjit.compiler.graph import TensorType, product
+from nnjit.compiler.ops.terms import input_term
 from nnjit.plan.views import View, reshape_all
 
 _LONGEST = 3

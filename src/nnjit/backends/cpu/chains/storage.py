@@ -12,11 +12,11 @@ from nnjit.backends.cpu.kernels.products.excess import WithExcess
 from nnjit.backends.cpu.kernels.products.thin import Thin
 from nnjit.backends.cpu.kernels.products.weights import Blockwise, Narrow, Packed
 from nnjit.codegen.vector import F32
-from nnjit.graph import Array, dims
-from nnjit.ops.products import MatMul
-from nnjit.ops.terms import input_term
-from nnjit.optimize.driver import Declined
-from nnjit.optimize.weights import block_weights, integer_weights
+from nnjit.compiler.graph import Array, dims
+from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.terms import input_term
+from nnjit.compiler.optimize.driver import Declined
+from nnjit.compiler.optimize.weights import block_weights, integer_weights
 
 _FEW_ROWS = 12  # With so few, a product waits for its weights.
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from nnjit.backends.cpu.chains.cost import Choice, Cost
 from nnjit.backends.cpu.chains.driver import Chain, Tiling
 from nnjit.backends.cpu.kernels.frame import Machine
-from nnjit.graph import dims
+from nnjit.compiler.graph import dims
 
 _LONGEST_TASK = 50e6  # cycles, so that a run can pause often enough
 _BAND_HEIGHTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)

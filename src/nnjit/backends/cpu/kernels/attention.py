@@ -16,10 +16,10 @@ from nnjit.backends.cpu.kernels.products.matrix import Columns, Product, Rows, T
 from nnjit.codegen.index import Size, less
 from nnjit.codegen.shuffles import join
 from nnjit.codegen.vector import F32, Vector
-from nnjit.graph import Dim, TensorType, dims, product
-from nnjit.ops.maths import exp_of_nonpositive, expand
-from nnjit.ops.products import Attention
-from nnjit.ops.terms import input_term, literal
+from nnjit.compiler.graph import Dim, TensorType, dims, product
+from nnjit.compiler.ops.maths import exp_of_nonpositive, expand
+from nnjit.compiler.ops.products import Attention
+from nnjit.compiler.ops.terms import input_term, literal
 from nnjit.plan.views import View
 
 _X = input_term(0, F32)

@@ -9,7 +9,7 @@ from nnjit.backends.cpu.kernels import scalars
 from nnjit.backends.cpu.kernels.frame import LINE, Frame, Tensor
 from nnjit.codegen.index import Size, smaller
 from nnjit.codegen.vector import Vector
-from nnjit.ops.terms import Term
+from nnjit.compiler.ops.terms import Term
 from nnjit.plan.epilogue import Epilogue
 
 _LONGEST_UNROLLED = 8

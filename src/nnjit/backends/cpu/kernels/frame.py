@@ -15,7 +15,7 @@ from nnjit.codegen.memory import Pointer
 from nnjit.codegen.shuffles import join
 from nnjit.codegen.target import Caches, Target
 from nnjit.codegen.vector import I64, Vector
-from nnjit.graph import Dim, DType, Expr, dims
+from nnjit.compiler.graph import Dim, DType, Expr, dims
 from nnjit.plan.compiler import Precision
 from nnjit.plan.views import Storage, View
 

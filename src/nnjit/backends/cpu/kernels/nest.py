@@ -10,9 +10,9 @@ from nnjit.backends.cpu.kernels.frame import Frame, Machine, Tensor
 from nnjit.codegen.index import Size, smaller
 from nnjit.codegen.shuffles import fold, interleave, join, transposed
 from nnjit.codegen.vector import Vector
-from nnjit.graph import Dim, Shape, dims, product
-from nnjit.ops.functions import REDUCTIONS, extremes
-from nnjit.ops.terms import Term
+from nnjit.compiler.graph import Dim, Shape, dims, product
+from nnjit.compiler.ops.functions import REDUCTIONS, extremes
+from nnjit.compiler.ops.terms import Term
 from nnjit.plan.views import View, coalesce
 
 _COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "minimum": "min"}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnjit.graph import integer_range
-from nnjit.ops.terms import Term, call
+from nnjit.compiler.graph import integer_range
+from nnjit.compiler.ops.terms import Term, call
 
 _ROUNDER = 1.5 * 2**23
 

@@ -12,10 +12,10 @@ from nnjit.backends.cpu.kernels.requantize import shorten
 from nnjit.codegen import bfloat16
 from nnjit.codegen.target import Target
 from nnjit.codegen.vector import BOOL, F32, Vector
-from nnjit.graph import DType, is_float
-from nnjit.ops.functions import REDUCTIONS
-from nnjit.ops.maths import EXPANSIONS, expand
-from nnjit.ops.terms import Term
+from nnjit.compiler.graph import DType, is_float
+from nnjit.compiler.ops.functions import REDUCTIONS
+from nnjit.compiler.ops.maths import EXPANSIONS, expand
+from nnjit.compiler.ops.terms import Term
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min"}
 _COMPARISONS = {"eq", "ne", "lt", "le"}

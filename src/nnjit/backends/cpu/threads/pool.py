@@ -14,7 +14,7 @@ import numpy as np
 from nnjit.backends.cpu.threads import layout
 from nnjit.backends.cpu.threads.layout import Lane
 from nnjit.codegen.llvm import Library
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 from nnjit.plan.memory import address_of
 
 _Binary = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjit.backends.cpu.threads.layout import Base, Entry
-from nnjit.graph import Array, Dim, dims
+from nnjit.compiler.graph import Array, Dim, dims
 from nnjit.plan.memory import address_of
 from nnjit.plan.program import Address, Program, Repeat
 

@@ -12,7 +12,7 @@ from nnjit.backends.gpu.cuda.executable import CudaExecutable
 from nnjit.backends.gpu.cuda.memory import CudaMemory, Span
 from nnjit.backends.gpu.cuda.nvrtc import Nvrtc
 from nnjit.backends.gpu.uploads import Uploads
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 from nnjit.plan.compiler import Options
 from nnjit.plan.program import Program
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnjit.compiler.graph import DType
 from nnjit.errors import InputError
-from nnjit.graph import DType
 
 CUDA = 2
 """DLPack's number for this kind of device."""

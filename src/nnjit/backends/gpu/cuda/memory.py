@@ -14,8 +14,8 @@ import numpy as np
 from nnjit.backends.gpu.cuda import dlpack
 from nnjit.backends.gpu.cuda.driver import Context
 from nnjit.backends.gpu.device import VECTOR_BYTES
+from nnjit.compiler.graph import Array, DType
 from nnjit.errors import InputError
-from nnjit.graph import Array, DType
 from nnjit.plan.memory import Memory
 
 _LEGACY_STREAM = 1

@@ -11,8 +11,8 @@ from nnjit.backends.gpu.kernels.scalars import F32, literal
 from nnjit.backends.gpu.kernels.source import GROUP, THREAD, Kernel
 from nnjit.backends.gpu.kernels.tensors import Tensor
 from nnjit.backends.gpu.kernels.tiles import Loader, Matrix, Tile
-from nnjit.graph import Dim, dims, product
-from nnjit.ops.products import Attention
+from nnjit.compiler.graph import Dim, dims, product
+from nnjit.compiler.ops.products import Attention
 from nnjit.plan.views import View
 
 _KEYS = 64

@@ -12,7 +12,7 @@ from nnjit.backends.gpu.kernels.multipliers import Cores
 from nnjit.backends.gpu.kernels.source import THREAD
 from nnjit.backends.gpu.kernels.tensors import Lanes, Writer, lanes_for, load, store
 from nnjit.backends.gpu.tiling import RESULT_PADDING
-from nnjit.graph import Dim
+from nnjit.compiler.graph import Dim
 
 _FETCHED_AT_ONCE = 8
 

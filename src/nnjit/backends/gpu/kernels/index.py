@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from nnjit.graph import Dim, Expr
+from nnjit.compiler.graph import Dim, Expr
 
 Index: TypeAlias = "int | Code"
 

@@ -11,10 +11,10 @@ from nnjit.backends.gpu.kernels import scalars
 from nnjit.backends.gpu.kernels.index import Code, Index, all_of, common_width, power_of_two
 from nnjit.backends.gpu.kernels.source import GROUP, THREAD, Kernel
 from nnjit.backends.gpu.kernels.tensors import Lanes, Tensor, evaluate, lanes_for
-from nnjit.graph import DType, dims, product
-from nnjit.ops.functions import REDUCTIONS, extremes
-from nnjit.ops.maths import expand
-from nnjit.ops.terms import Term
+from nnjit.compiler.graph import DType, dims, product
+from nnjit.compiler.ops.functions import REDUCTIONS, extremes
+from nnjit.compiler.ops.maths import expand
+from nnjit.compiler.ops.terms import Term
 from nnjit.plan.views import View, coalesce
 
 _COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "minimum": "min"}

@@ -12,7 +12,7 @@ from nnjit.backends.gpu.kernels.source import GROUP, Kernel
 from nnjit.backends.gpu.kernels.tensors import Writer, finished_at_once
 from nnjit.backends.gpu.kernels.tiles import Loader, Matrix, Tile
 from nnjit.backends.gpu.tiling import Tiling
-from nnjit.graph import dims, product
+from nnjit.compiler.graph import dims, product
 from nnjit.plan.epilogue import Epilogue
 
 

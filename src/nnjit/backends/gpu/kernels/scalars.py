@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends.gpu.device import Device
-from nnjit.graph import DType, is_float
-from nnjit.ops.maths import EXPANSIONS, expand
-from nnjit.ops.terms import Term
+from nnjit.compiler.graph import DType, is_float
+from nnjit.compiler.ops.maths import EXPANSIONS, expand
+from nnjit.compiler.ops.terms import Term
 
 F32, I32 = np.dtype(np.float32), np.dtype(np.int32)
 

@@ -9,8 +9,8 @@ from nnjit.backends.gpu.kernels import scalars
 from nnjit.backends.gpu.kernels.index import Code, Index, all_of
 from nnjit.backends.gpu.kernels.source import Kernel
 from nnjit.backends.gpu.kernels.tensors import Lanes, Tensor, Writer, finished_at_once
-from nnjit.graph import dims
-from nnjit.ops.windows import Window
+from nnjit.compiler.graph import dims
+from nnjit.compiler.ops.windows import Window
 from nnjit.plan.epilogue import Epilogue
 from nnjit.plan.views import View
 

@@ -12,7 +12,7 @@ from typing import Literal
 from nnjit.backends.gpu.device import VECTOR_BYTES, Device
 from nnjit.backends.gpu.kernels.index import Code, Index, unravel
 from nnjit.backends.gpu.kernels.scalars import stored_type
-from nnjit.graph import Dim, Expr, dims, product
+from nnjit.compiler.graph import Dim, Expr, dims, product
 from nnjit.plan.views import Storage, View
 
 THREAD, GROUP = Code("THREAD"), Code("GROUP")

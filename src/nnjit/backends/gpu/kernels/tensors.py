@@ -10,9 +10,9 @@ from nnjit.backends.gpu.device import VECTOR_BYTES
 from nnjit.backends.gpu.kernels import scalars
 from nnjit.backends.gpu.kernels.index import Code, Index, all_of, common_width, unravel
 from nnjit.backends.gpu.kernels.source import Kernel
-from nnjit.graph import Dim, DType
-from nnjit.ops.maths import expand
-from nnjit.ops.terms import Term
+from nnjit.compiler.graph import Dim, DType
+from nnjit.compiler.ops.maths import expand
+from nnjit.compiler.ops.terms import Term
 from nnjit.plan.epilogue import Epilogue
 from nnjit.plan.views import View
 

@@ -11,8 +11,8 @@ from nnjit.backends.gpu.kernels import scalars
 from nnjit.backends.gpu.kernels.index import Code, Index, all_of
 from nnjit.backends.gpu.kernels.source import THREAD, Kernel
 from nnjit.backends.gpu.kernels.tensors import Tensor, lanes_for, store, widest_access
-from nnjit.graph import Dim, DType, Shape, TensorType, dims, product
-from nnjit.ops.windows import Window
+from nnjit.compiler.graph import Dim, DType, Shape, TensorType, dims, product
+from nnjit.compiler.ops.windows import Window
 from nnjit.plan.views import View
 
 _BANK_BYTES = 128

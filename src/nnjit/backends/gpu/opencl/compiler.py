@@ -11,7 +11,7 @@ from nnjit.backends.gpu.opencl.driver import Context
 from nnjit.backends.gpu.opencl.executable import OpenClExecutable
 from nnjit.backends.gpu.opencl.memory import DeviceMemory, SharedMemory
 from nnjit.backends.gpu.uploads import Uploads
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 from nnjit.plan.compiler import Options
 from nnjit.plan.program import Program
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends.gpu.opencl.driver import Context
+from nnjit.compiler.graph import Array, DType
 from nnjit.errors import BackendError
-from nnjit.graph import Array, DType
 from nnjit.plan.memory import Memory
 
 _OFFSET_BITS = 40

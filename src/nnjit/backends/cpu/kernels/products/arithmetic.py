@@ -17,7 +17,7 @@ from nnjit.codegen.kernel import Kernel
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.target import Target
 from nnjit.codegen.vector import Vector
-from nnjit.graph import Array, DType
+from nnjit.compiler.graph import Array, DType
 
 Right = Callable[[int, int], Vector]
 """Loads the right operand: takes a step along the depth, and which of the tile's vectors."""

@@ -19,7 +19,7 @@ from nnjit.backends.cpu.kernels.products.weights import Packed
 from nnjit.codegen.index import Size, divide
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import I32, I64, Vector
-from nnjit.graph import Array, Dim
+from nnjit.compiler.graph import Array, Dim
 from nnjit.plan.views import View
 
 _SAMPLED_VECTORS = 8

@@ -24,7 +24,7 @@ from nnjit.codegen.kernel import Kernel
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.target import Target
 from nnjit.codegen.vector import I16, I32, I64, Vector
-from nnjit.graph import Array, DType
+from nnjit.compiler.graph import Array, DType
 
 _CAP = 128  # 255 times this still fits int16.
 

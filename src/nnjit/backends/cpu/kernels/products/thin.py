@@ -11,7 +11,7 @@ from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
 from nnjit.backends.cpu.kernels.products.matrix import Product, Tile, each_run
 from nnjit.codegen.shuffles import join, sum_each
 from nnjit.codegen.vector import Vector
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 
 _SUMMING_LANES = 3  # cycles
 

@@ -14,7 +14,7 @@ from nnjit.backends.cpu.kernels.products.matrix import Columns, Decode
 from nnjit.codegen.index import Size, divide
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import F32, I32, Vector
-from nnjit.graph import Array, Dim, dims
+from nnjit.compiler.graph import Array, Dim, dims
 from nnjit.plan.views import View
 
 _MANY_ROWS = 1 << 10

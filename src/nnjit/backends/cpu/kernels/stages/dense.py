@@ -16,8 +16,8 @@ from nnjit.backends.cpu.kernels.stages.stage import Region, Stage
 from nnjit.codegen.index import Size, divide
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import Vector
-from nnjit.graph import Dim, dims
-from nnjit.ops.windows import Window
+from nnjit.compiler.graph import Dim, dims
+from nnjit.compiler.ops.windows import Window
 from nnjit.plan.views import View, coalesce, reshape_all
 
 _FEW_CHANNELS = 8

@@ -8,8 +8,8 @@ from nnjit.backends.cpu.kernels.frame import Frame, Machine, Tensor
 from nnjit.backends.cpu.kernels.stages.stage import Region, Stage
 from nnjit.codegen.index import Size
 from nnjit.codegen.vector import Vector
-from nnjit.graph import Dim, DType, dims
-from nnjit.ops.windows import Window
+from nnjit.compiler.graph import Dim, DType, dims
+from nnjit.compiler.ops.windows import Window
 from nnjit.plan.views import View
 
 _WIDEST_UNROLLED = 9

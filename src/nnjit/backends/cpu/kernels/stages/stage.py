@@ -9,9 +9,9 @@ import numpy as np
 
 from nnjit.backends.cpu.kernels.frame import Frame
 from nnjit.backends.cpu.kernels.nest import Nest
-from nnjit.graph import Dim, DType, dims
-from nnjit.ops.terms import Term
-from nnjit.ops.windows import Window
+from nnjit.compiler.graph import Dim, DType, dims
+from nnjit.compiler.ops.terms import Term
+from nnjit.compiler.ops.windows import Window
 from nnjit.plan.epilogue import Epilogue
 from nnjit.plan.views import View
 

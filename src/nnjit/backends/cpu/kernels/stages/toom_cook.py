@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnjit.codegen.vector import Vector
-from nnjit.graph import Array
+from nnjit.compiler.graph import Array
 
 # Each tile size interpolates at 0, at plus and minus these, and at infinity. For 4, the pair on either
 # side of 1 rounds less than the usual 1 and 2.

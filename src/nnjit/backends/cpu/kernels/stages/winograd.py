@@ -19,8 +19,8 @@ from nnjit.backends.cpu.kernels.stages.toom_cook import transforms
 from nnjit.codegen.index import Size, divide, less, smaller
 from nnjit.codegen.memory import Pointer
 from nnjit.codegen.vector import F32, Vector
-from nnjit.graph import Array, Dim, Shape, TensorType, dims
-from nnjit.ops.windows import Window
+from nnjit.compiler.graph import Array, Dim, Shape, TensorType, dims
+from nnjit.compiler.ops.windows import Window
 from nnjit.plan.views import View
 
 _BYTES_PER_CYCLE = 6  # at which weights arrive from memory

@@ -1,0 +1,1 @@
+"""From a model to an image. Imported only when the cache cannot serve a load."""

@@ -1,0 +1,74 @@
+"""Choose an importer by a file's content, or say what the file is instead."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from nnjit.compiler.formats.model import CustomOp, Folder, Model
+from nnjit.errors import InputError, ModelError
+
+_OPENING = 1024
+
+_NOT_MODELS = (
+    (rb"\Z", "is empty"),
+    (rb"version https://git-lfs", "is a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`"),
+    (rb"(\.\./)*(\.git|/)annex/objects/|(\.\./)*\.git/annex/", "is a git-annex pointer. Run `git annex get`"),
+    (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)", "is an HTML or XML page. Download the raw file"),
+    (rb"\x80[\x02-\x05]", "is a Python pickle, such as an old PyTorch checkpoint. Export it to ONNX"),
+    (
+        rb'.{4}\0{4}\{\s*"',
+        "is a safetensors file, which holds weights but no graph. Export the model to ONNX",
+    ),
+    (rb"GGUF", "is a GGUF file, which nnjit does not read. Export the model to ONNX"),
+    (rb"\x89HDF", "is an HDF5 file, such as a Keras model. Convert it to TFLite"),
+    (rb".{4}ORTM", "is in ONNX Runtime's own .ort format. Load the .onnx file that it was made from"),
+    (rb".{4}ET\d\d", "is an ExecuTorch program. Export the model to ONNX"),
+    (rb"\x93NUMPY", "is a NumPy array, not a model"),
+    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\0{4}|RIFF.{4}WEBP", "is an image, not a model"),
+    (rb"RIFF.{4}WAVE", "is a sound, not a model"),
+    (rb"\x1f\x8b", "is compressed with gzip. Unpack it first"),
+    (rb"BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "is a compressed archive. Unpack it first"),
+    (rb".{257}ustar", "is a tar archive. Unpack it first"),
+    (rb"\0+\Z", "holds only zeros at its start, as an unfinished download does"),
+    (rb"(\xef\xbb\xbf)?\s*[{[][^\0-\x08]*\Z", "is JSON text, not a model"),
+    (rb"[^\0-\x08\x0e-\x1f]+\Z", "is text, not a model"),
+)
+
+
+def open_model(
+    data: bytes | memoryview,
+    *,
+    label: str = "the model",
+    folder: Folder = None,
+    signature: str | None = None,
+    custom_ops: Mapping[str, CustomOp] = {},
+) -> Model:
+    """Parse a file. Errors call it `label`; `folder` is where an ONNX model's external data lies."""
+    opening = bytes(data[:_OPENING])
+    if opening[4:8] in (b"TFL3", b"CIR0"):
+        from nnjit.compiler.formats.tflite import TFLiteModel
+
+        return TFLiteModel(data, label=label, signature=signature, custom_ops=custom_ops)
+    # ONNX writers begin with the IR version, field 1, after which any bytes may follow.
+    if not opening.startswith(b"\x08"):
+        for pattern, verdict in _NOT_MODELS:
+            if re.match(pattern, opening, re.DOTALL):
+                raise ModelError(f"{label} {verdict}.")
+    if signature is not None:
+        raise InputError(f"{label} has no signature {signature!r}: only TFLite files have signatures")
+    if opening.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        from nnjit.compiler.formats.nnpackage import PackageModel
+
+        return PackageModel(data, label=label, custom_ops=custom_ops)
+    from nnjit.compiler.formats.onnx import OnnxModel
+
+    return OnnxModel(data, label=label, folder=folder, custom_ops=custom_ops)
+
+
+def read_package_folder(path: Path) -> bytes:
+    """An nnpackage folder as one zip archive, which is the same for the same content."""
+    from nnjit.compiler.formats.nnpackage import pack_folder
+
+    return pack_folder(path)

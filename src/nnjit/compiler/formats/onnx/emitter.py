@@ -1,0 +1,113 @@
+"""Build a graph's nodes, one ONNX node after another, inlining functions on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+from nnjit import limits
+from nnjit.compiler.formats.model import CustomOp, Item
+from nnjit.compiler.formats.onnx.library import Library
+from nnjit.compiler.formats.onnx.registry import find_operator
+from nnjit.compiler.formats.onnx.subgraph import Subgraph
+from nnjit.compiler.formats.onnx.syntax import Body, Call, Reference
+from nnjit.compiler.formats.onnx.widening import Widening
+from nnjit.compiler.formats.reporting import blaming, printable
+from nnjit.compiler.graph import Origin, Value, originating_from
+from nnjit.compiler.ops.custom import Custom
+from nnjit.errors import UnsupportedError, require
+
+
+@dataclass(frozen=True)
+class Emitter:
+    """The place in a model at which nodes are being built."""
+
+    library: Library
+    origins: tuple[Origin, ...] = ()
+    """The nodes whose graphs or functions enclose this place, innermost first."""
+    arguments: Mapping[str, Any] | None = None
+    """Inside a function: its caller's attributes."""
+    depth: int = 0
+    counter: Iterator[int] = field(default_factory=count)
+    widening: Widening = field(default_factory=Widening)
+
+    def emit(self, body: Body, given: Mapping[str, Item]) -> dict[str, Item]:
+        """Every name in `body`, given its inputs and captures."""
+        limits.NESTING.check(self.depth, "the model")
+        items: dict[str, Item] = {**body.constants, **given, "": None}
+        for call in body.calls:
+            limits.NODES.check(next(self.counter), "the model")
+            is_users = self.arguments is None
+            origins = (Origin(call.name, call.op), *self.origins) if is_users else self.origins
+            with blaming(call.name, call.full_op), originating_from(*origins):
+                inputs = [items[name] for name in call.inputs]
+                results = self._call(call, inputs, items, body, origins)
+                require(len(results) >= len(call.outputs), f"cannot give {len(call.outputs)} outputs")
+                for name, result in zip(call.outputs, results, strict=False):
+                    if isinstance(result, Value) and name:
+                        result.name = result.name or ("" if self.depth else name)
+                    items[name] = result if name else None
+        return items
+
+    def _call(
+        self,
+        call: Call,
+        inputs: list[Item],
+        items: Mapping[str, Item],
+        body: Body,
+        origins: tuple[Origin, ...],
+    ) -> Sequence[Item]:
+        attributes = self._resolve(call.attributes)
+        if custom := self.library.custom(call):
+            return _custom(custom, call, inputs, attributes, body)
+        for name, value in attributes.items():
+            if isinstance(value, Body):
+                inner = replace(self, origins=origins, depth=self.depth + 1)
+                attributes[name] = Subgraph(
+                    value, {x: items[x] for x in value.captures}, inner._emit_subgraph
+                )
+        function = self.library.function(call)
+        if function is None and (operator := find_operator(call)):
+            if self.arguments is not None and (settings := list(operator.unimplemented(attributes))):
+                raise UnsupportedError(f"{printable(', '.join(settings))} is not implemented")
+            return self.widening.apply(operator, inputs, attributes, len(call.outputs))
+        if function is None:
+            from nnjit.compiler.formats.onnx import standard
+
+            function = standard.function_of(call, inputs, attributes)
+            self.library.check(function, "its definition")
+        require(len(inputs) <= len(function.inputs), f"cannot take {len(inputs)} inputs")
+        given = {**dict.fromkeys(function.inputs), **dict(zip(function.inputs, inputs, strict=False))}
+        arguments = {**function.defaults, **attributes}
+        inner = replace(self, origins=origins, arguments=arguments, depth=self.depth + 1)
+        inside = inner.emit(function, given)
+        return [inside[name] for name in function.outputs]
+
+    def _emit_subgraph(self, body: Body, given: Mapping[str, Item], is_run: bool) -> dict[str, Item]:
+        """What a run evaluates is not kept, so it does not count as the model's nodes."""
+        counter = count() if is_run else self.counter
+        return replace(self, counter=counter, widening=Widening()).emit(body, given)
+
+    def _resolve(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = self.arguments or {}
+        return {
+            name: arguments[value.name] if isinstance(value, Reference) else value
+            for name, value in attributes.items()
+            if not isinstance(value, Reference) or value.name in arguments
+        }
+
+
+def _custom(
+    function: CustomOp, call: Call, inputs: Sequence[Item], attributes: Mapping[str, Any], body: Body
+) -> Sequence[Value]:
+    require(not any(isinstance(item, list) for item in inputs), "a custom operator cannot take a sequence")
+    values = [item for item in inputs if isinstance(item, Value)]
+    types = tuple(body.declared[name] for name in call.outputs if name in body.declared)
+    is_declared = len(types) == len(call.outputs) and all(value.type.is_static for value in values)
+    settings = {
+        name: list(value) if isinstance(value, tuple) else value for name, value in attributes.items()
+    }
+    op = Custom(call.op, function, settings, len(call.outputs), types if is_declared else None)
+    return op.apply(*values)

@@ -1,0 +1,89 @@
+"""An ONNX file as a `Model`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.message import DecodeError
+
+from nnjit.compiler.formats.model import CustomOp, Emitted, Folder, Item, Model, ModelNode, TensorInfo
+from nnjit.compiler.formats.onnx import schema
+from nnjit.compiler.formats.onnx.emitter import Emitter
+from nnjit.compiler.formats.onnx.library import Library
+from nnjit.compiler.formats.onnx.syntax import Reader, domain_name, tensor_info, text, versions
+from nnjit.compiler.formats.onnx.tensors import Storage
+from nnjit.errors import ModelError, require
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+class OnnxModel(Model):
+    """Errors call the file `label`. Its external data lies in `folder`, and is read here, once."""
+
+    format = "onnx"
+    layout = "NCHW"
+
+    def __init__(
+        self,
+        data: bytes | memoryview,
+        *,
+        label: str = "the model",
+        folder: Folder = None,
+        custom_ops: Mapping[str, CustomOp] = {},
+    ) -> None:
+        proto = _parse(data, label)
+        storage = Storage(folder)
+        reader = Reader(storage, versions(proto.opset_import))
+        functions = {
+            (domain_name(f.domain), text(f.name), text(f.overload)): reader.function(f)
+            for f in proto.functions
+        }
+        self._library = Library(dict(custom_ops), functions)
+        self._body = body = reader.graph(proto.graph)
+        self._library.check(body, label)
+        require(not body.captures, f"{label} reads {list(body.captures)[:8]}, which nothing in it defines")
+        require(len(set(body.inputs)) == len(body.inputs), f"{label} has two inputs of one name")
+        require(all(body.inputs) and all(body.outputs), f"{label} has an input or output without a name")
+
+        self.external_files = tuple(storage.files)
+        fed = (info for info in proto.graph.input if text(info.name) not in body.constants)
+        self.inputs = tuple(tensor_info(info.name, info.type) for info in fed)
+        self.outputs = tuple(tensor_info(info.name, info.type, is_output=True) for info in proto.graph.output)
+        self.overridable = tuple(
+            TensorInfo(name, value.array.shape, value.dtype)
+            for name in body.inputs
+            if (value := body.constants.get(name))
+        )
+        self.nodes = tuple(ModelNode(call.name, call.op, call.inputs, call.outputs) for call in body.calls)
+        self.metadata = _metadata(proto)
+
+    def emit(self, inputs: Mapping[str, Item]) -> Emitted:
+        tensors = Emitter(self._library).emit(self._body, inputs)
+        del tensors[""]
+        return Emitted(tensors)
+
+
+def _parse(data: bytes | memoryview, label: str) -> ModelProto:
+    try:
+        proto: ModelProto = schema.Model.FromString(data)
+    except (DecodeError, ValueError) as error:
+        raise ModelError(f"{label} is cut short or damaged, or is not an ONNX or TFLite model.") from error
+    require(proto.graph.output, f"{label} has no graph with outputs: it is damaged, or is not a model.")
+    # The versions come after the graph, so a file that is cut there still parses.
+    require(proto.opset_import, f"{label} does not say which ONNX opset it uses: it seems to be cut short.")
+    return proto
+
+
+def _metadata(proto: ModelProto) -> dict[str, Any]:
+    """The header's fields, and the file's own entries under their keys."""
+    header = {
+        name: text(getattr(proto, name)) for name in ("producer_name", "producer_version", "doc_string")
+    }
+    return {
+        **{name: value for name, value in header.items() if value},
+        "ir_version": proto.ir_version,
+        "opsets": {domain or "ai.onnx": version for domain, version in versions(proto.opset_import).items()},
+        **{text(entry.key): text(entry.value) for entry in proto.metadata_props},
+    }

@@ -1,0 +1,94 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nnjit.compiler.formats.onnx.operators.activations import named_activation
+from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
+from nnjit.compiler.graph import Value, broadcast_shapes, is_float, same_shape
+from nnjit.compiler.ops import einsum, products
+from nnjit.compiler.ops.determinant import Determinant
+from nnjit.compiler.ops.elementwise import cast
+from nnjit.compiler.ops.movement import move_axis
+from nnjit.errors import require
+
+
+@onnx_op("MatMul")
+def matmul(a: Value, b: Value) -> Value:
+    return cast(products.matmul(a, b), a.dtype)
+
+
+@onnx_op("Gemm")
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    require(b.rank == 2, f"its second operand must be a matrix, got {b.type}")
+    y = _scaled(matmul(_transposed(a, transA), _transposed(b, transB)), alpha)
+    if c and beta:
+        fits = same_shape(broadcast_shapes(y.shape, c.shape), y.shape)
+        require(fits, f"cannot add {c.type} to a product of {y.type}")
+        addend = _scaled(c, beta)
+        y = y + addend if y.dtype == addend.dtype else cast(y, np.float64) + cast(addend, np.float64)
+    return cast(y, a.dtype)
+
+
+@onnx_op("FusedGemm", domain=MICROSOFT)
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    given = {"alpha": activation_alpha, "beta": activation_beta}
+    activate = named_activation(activation, {key: [] if x is None else [x] for key, x in given.items()})
+    return activate(gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB))
+
+
+@onnx_op("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
+def fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    a, b = move_axis(a, 0, -2) if transBatchA else a, move_axis(b, 0, -2) if transBatchB else b
+    return _scaled(matmul(_transposed(a, transA), _transposed(b, transB)), alpha)
+
+
+@onnx_op("Einsum")
+def einstein_sum(*operands: Value, equation: str) -> Value:
+    return einsum.einsum(equation, operands)
+
+
+@onnx_op("Det")
+def determinant(x: Value) -> Value:
+    return Determinant.of(x)
+
+
+def _transposed(x: Value, wanted: int) -> Value:
+    return move_axis(x, -1, -2) if wanted and x.rank > 1 else x
+
+
+def _scaled(x: Value, factor: float) -> Value:
+    if factor == 1:
+        return x
+    return (x if is_float(x.dtype) else cast(x, np.float64)) * factor

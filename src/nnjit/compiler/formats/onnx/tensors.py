@@ -1,0 +1,150 @@
+"""Element types and stored tensors, inside the file or beside it."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nnjit import limits
+from nnjit.compiler.formats.model import Folder
+from nnjit.compiler.formats.onnx.schema import EXTERNAL
+from nnjit.compiler.graph import Array, DType
+from nnjit.errors import ModelError, UnsupportedError, require
+
+if TYPE_CHECKING:
+    from onnx import SparseTensorProto, TensorProto
+
+_NUMPY_TYPES = {
+    1: ("float32", "float"),
+    2: ("uint8", "int32"),
+    3: ("int8", "int32"),
+    4: ("uint16", "int32"),
+    5: ("int16", "int32"),
+    6: ("int32", "int32"),
+    7: ("int64", "int64"),
+    8: ("object", "string"),
+    9: ("bool", "int32"),
+    10: ("float16", "int32"),
+    11: ("float64", "double"),
+    12: ("uint32", "uint64"),
+    13: ("uint64", "uint64"),
+}
+"""Each with the type of the field that may list its elements. Only other types need the `onnx` package."""
+_COMPLEX_TYPES = (14, 15)
+
+
+def element_type(code: int) -> DType:
+    if code in _NUMPY_TYPES:
+        return np.dtype(_NUMPY_TYPES[code][0])
+    if code in _COMPLEX_TYPES:
+        raise UnsupportedError("complex tensors are not implemented")
+    from onnx import helper
+
+    try:
+        return np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise ModelError(f"{code} is not an element type that the installed onnx package knows") from None
+
+
+class Storage:
+    """Decodes one model's tensors. It reads each external file once, and only inside `folder`."""
+
+    def __init__(self, folder: Folder = None) -> None:
+        self._folder = folder
+        self._contents: dict[Path, Array] = {}
+        self.files: dict[Path, None] = {}
+        """The external files as the model names them, before links are followed."""
+
+    def dense(self, tensor: TensorProto) -> Array:
+        subject, dtype = f"tensor {tensor.name!r}", element_type(tensor.data_type)
+        _check_shape(tuple(tensor.dims), dtype, subject)
+        try:
+            is_external = tensor.data_location == EXTERNAL
+            array = _decode(tensor, dtype, self._external(tensor, dtype) if is_external else None)
+        except (ValueError, TypeError) as error:
+            raise ModelError(f"the data of {subject} is not {dtype}{list(tensor.dims)}: {error}") from error
+        array = np.asarray(array.view(np.uint8) != 0) if dtype == np.bool_ else np.require(array, None, "A")
+        array.flags.writeable = False
+        return array
+
+    def sparse(self, tensor: SparseTensorProto) -> Array:
+        values, indices, shape = self.dense(tensor.values), self.dense(tensor.indices), tuple(tensor.dims)
+        subject = f"sparse tensor {tensor.values.name!r}"
+        _check_shape(shape, values.dtype, subject)
+        limits.FOLDED_BYTES.check(math.prod(shape) * values.itemsize, subject)
+        array = np.zeros(shape, values.dtype)
+        try:
+            where = np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)
+            array.flat[np.ravel_multi_index(where, shape)] = values.reshape(len(indices))
+        except (ValueError, TypeError) as error:
+            raise ModelError(f"the indices of {subject} do not fit it: {error}") from error
+        return array
+
+    def _external(self, tensor: TensorProto, dtype: DType) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        content, offset = self._read(entries.get("location", "")), int(entries.get("offset", 0))
+        length = int(entries.get("length", 0)) or math.prod(tensor.dims) * dtype.itemsize
+        inside = 0 <= offset <= len(content) and length >= 0
+        require(inside and dtype.kind != "O", f"tensor {tensor.name!r} lies outside its external file")
+        return content[offset : offset + length]
+
+    def _read(self, location: str) -> Array:
+        subject = f"the external data {location!r}"
+        if self._folder is None:
+            raise ModelError(f"{subject} cannot be found from bytes: load the model by its path")
+        if not isinstance(self._folder, Path):
+            name = Path(location).as_posix()
+            require(name in self._folder, f"{subject} is not among the model's files")
+            return np.frombuffer(self._folder[name], np.uint8)
+        named = self._folder / location
+        try:
+            path = named.resolve()
+            if Path(location).anchor or not path.is_relative_to(self._folder.resolve()):
+                raise ModelError(
+                    f"{subject} leads outside the model's folder, by its path or by a link. "
+                    "Copy the model and its data into one folder as plain files."
+                )
+            require(path.is_file(), f"{subject} is not a file in the model's folder {self._folder}")
+            if path not in self._contents:
+                limits.TENSOR_BYTES.check(path.stat().st_size, subject)
+                self._contents[path] = np.fromfile(path, np.uint8)
+        except (OSError, RuntimeError) as error:
+            raise ModelError(f"{subject} cannot be read: {error}") from error
+        self.files[named] = None
+        return self._contents[path]
+
+
+def _check_shape(shape: tuple[int, ...], dtype: DType, subject: str) -> None:
+    limits.check_tensor(shape, dtype.itemsize, subject)
+    require(min(shape, default=0) >= 0, f"{subject} has a negative size in {list(shape)}")
+
+
+def _decode(tensor: TensorProto, dtype: DType, external: Array | None) -> Array:
+    """The elements, from the `external` bytes, the tensor's own bytes or its list."""
+    if tensor.data_type not in _NUMPY_TYPES:
+        return _decode_narrow(tensor, external)
+    list_type = _NUMPY_TYPES[tensor.data_type][1]
+    listed = getattr(tensor, f"{list_type}_data")
+    if dtype.kind == "O":
+        elements = np.array([string.decode() for string in listed], object)
+    elif external is not None or tensor.HasField("raw_data"):
+        raw = np.frombuffer(tensor.raw_data, np.uint8) if external is None else external
+        elements = raw.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
+    elif dtype == np.float16:
+        elements = np.array(listed, list_type).astype(np.uint16).view(dtype)  # The list holds their bits.
+    else:
+        elements = np.array(listed, dtype if dtype.kind == "f" else list_type).astype(dtype, copy=False)
+    return elements.reshape(tensor.dims)
+
+
+def _decode_narrow(tensor: TensorProto, external: Array | None) -> Array:
+    from onnx import TensorProto, numpy_helper
+
+    if external is None:
+        return numpy_helper.to_array(TensorProto.FromString(tensor.SerializeToString()))
+    return numpy_helper.to_array(
+        TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=external.tobytes())
+    )

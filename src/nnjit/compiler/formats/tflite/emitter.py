@@ -1,0 +1,190 @@
+"""Walk a subgraph and call each operator's function, converting quantised tensors on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nnjit import limits
+from nnjit.compiler.formats.model import CustomOp
+from nnjit.compiler.formats.reporting import blaming
+from nnjit.compiler.formats.tflite import flexbuffer
+from nnjit.compiler.formats.tflite.quantization import dequantize, requantize, stored_as
+from nnjit.compiler.formats.tflite.records import File, Operator, Subgraph
+from nnjit.compiler.formats.tflite.registry import BUILTINS, CUSTOMS, Definition, Domain
+from nnjit.compiler.formats.tflite.tensors import Tensor
+from nnjit.compiler.graph import Origin, Value, constant, is_float, originating_from
+from nnjit.compiler.ops.custom import Custom
+from nnjit.compiler.ops.elementwise import apply, cast, clip
+from nnjit.errors import ModelError, UnsupportedError, require
+
+_BOUNDS = {"NONE": (None, None), "RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    "bool": bool,
+    "int": int,
+    "float": float,
+    "str": str,
+    "Sequence[int]": lambda items: [int(item) for item in items],
+}
+
+
+def activate(x: Value, activation: str, tensor: Tensor | None = None) -> Value:
+    """A fused activation, of real numbers or of the integers that `tensor` stores."""
+    is_stored = tensor is not None and tensor.is_quantized and not is_float(x.dtype)
+    if activation == "TANH":
+        return apply("tanh", dequantize(x, tensor.quantization) if tensor and is_stored else x)
+    if tensor is None or not is_stored:
+        return clip(x, *_BOUNDS[activation])
+    low, high = (n if n is None else stored_as(tensor, constant(n, np.float32)) for n in _BOUNDS[activation])
+    return clip(x, low, high)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an operator, for the functions that need more than their inputs and options."""
+
+    emitter: Emitter
+    operator: Operator
+    values: dict[Tensor, Value]
+
+    @property
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        return self.operator.inputs
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.operator.outputs
+
+    @property
+    def output(self) -> Tensor:
+        require(len(self.outputs) == 1, f"needs one output, got {len(self.outputs)}")
+        return self.outputs[0]
+
+    def tensor(self, slot: int) -> Tensor:
+        tensor = self.inputs[slot] if slot < len(self.inputs) else None
+        if tensor is None:
+            raise ModelError(f"input {slot} is missing")
+        return tensor
+
+    def update(self, slot: int, content: Value) -> None:
+        """Overwrite the variable that is input `slot`."""
+        tensor = self.tensor(slot)
+        self.values[tensor] = stored_as(tensor, content)
+        if tensor.is_variable and tensor.name in self.emitter.variables:
+            self.emitter.variables[tensor.name] = self.values[tensor]
+
+
+@dataclass
+class Tally:
+    nodes: int = 0
+
+
+@dataclass(frozen=True)
+class Emitter:
+    file: File
+    custom_ops: Mapping[str, CustomOp]
+    variables: dict[str, Value]
+    """The content of each variable at this point of the run."""
+    declares_variables: bool = False
+    """Whether an assignment may add to `variables`, as it does while they get their initial content."""
+    tally: Tally = field(default_factory=Tally)
+
+    def call(self, index: int, inputs: Sequence[Value]) -> list[Value]:
+        """Inline a subgraph that an operator names."""
+        subgraph = self.file.subgraphs[index]
+        expected, given = [tensor.dtype for tensor in subgraph.inputs], [x.dtype for x in inputs]
+        require(expected == given, f"subgraph {index} takes {_listed(expected)}, got {_listed(given)}")
+        values = self.emit(subgraph, dict(zip(subgraph.inputs, inputs, strict=True)))
+        return [values[tensor] for tensor in subgraph.outputs]
+
+    def emit(self, subgraph: Subgraph, inputs: Mapping[Tensor, Value]) -> dict[Tensor, Value]:
+        values = dict(inputs)
+        self.tally.nodes += len(subgraph.operators)
+        limits.NODES.check(self.tally.nodes, "the model")
+        for operator in subgraph.operators:
+            with blaming(operator.name, operator.op), originating_from(Origin(operator.name, operator.op)):
+                self._emit_operator(Call(self, operator, values))
+        for tensor in subgraph.outputs:
+            self._read(tensor, values)
+        return values
+
+    def _emit_operator(self, call: Call) -> None:
+        operator = call.operator
+        inputs = [self._read(tensor, call.values) if tensor else None for tensor in operator.inputs]
+        if operator.op in self.custom_ops:
+            results = _call_user(self.custom_ops[operator.op], call, inputs)
+        else:
+            results = _call_definition(definition_of(operator), call, inputs)
+        for tensor, result in zip(operator.outputs, results, strict=True):
+            result.name = result.name or tensor.name
+            call.values[tensor] = result
+
+    def _read(self, tensor: Tensor, values: dict[Tensor, Value]) -> Value:
+        if tensor not in values:
+            if tensor.is_variable:
+                if tensor.name not in self.variables:
+                    raise UnsupportedError(f"the variable {tensor.name!r} lies in an inner subgraph")
+                values[tensor] = self.variables[tensor.name]
+            else:
+                has_content = tensor.is_constant or 0 in tensor.shape
+                require(has_content, f"tensor {tensor.name!r} is read before anything writes it")
+                values[tensor] = constant(tensor.content, name=tensor.name)
+        return values[tensor]
+
+
+def definition_of(operator: Operator) -> Definition:
+    return (BUILTINS if operator.custom_options is None else CUSTOMS)[operator.op]
+
+
+def _call_definition(definition: Definition, call: Call, stored: list[Value | None]) -> Sequence[Value]:
+    definition.check_inputs(stored)
+    inputs = [
+        _convert(x, tensor, definition.domain, call) if x and tensor and tensor.is_quantized else x
+        for x, tensor in zip(stored, call.inputs, strict=True)
+    ]
+    options = {name: option for name, option in call.operator.options.items() if name != "activation"}
+    if call.operator.custom_options is not None:
+        options = _custom_options(definition, call.operator.custom_options)
+    if "node" in definition.parameters:
+        options["node"] = call
+    returned = definition.function(*inputs, **options)
+    results, count = [returned] if isinstance(returned, Value) else returned, len(call.outputs)
+    require(len(results) == count, f"gives {len(results)} outputs, but the file lists {count}")
+    activation = call.operator.options.get("activation", "NONE")
+    return [stored_as(t, activate(x, activation, t)) for t, x in zip(call.outputs, results, strict=True)]
+
+
+def _convert(x: Value, tensor: Tensor, domain: Domain, call: Call) -> Value:
+    if domain == Domain.STORED:
+        return x
+    if domain == Domain.OUTPUT:
+        return requantize(x, tensor, call.output)
+    return dequantize(x, tensor.quantization)
+
+
+def _custom_options(definition: Definition, data: memoryview) -> dict[str, Any]:
+    wanted = [p for p in definition.parameters.values() if p.annotation in _CONVERTERS]
+    found = flexbuffer.read_map(data) if wanted else {}
+    for parameter in wanted:
+        is_required = parameter.default is parameter.empty
+        require(parameter.name in found or not is_required, f"the option {parameter.name!r} is missing")
+    return {p.name: _CONVERTERS[p.annotation](found[p.name]) for p in wanted if p.name in found}
+
+
+def _call_user(function: CustomOp, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value]:
+    """The recorded output shapes cannot be trusted, so a first run reveals them."""
+    operator, options = call.operator, dict(call.operator.options)
+    if operator.custom_options:
+        try:
+            options = flexbuffer.read_map(operator.custom_options)
+        except ModelError:
+            options = {"custom_options": bytes(operator.custom_options)}
+    results = Custom(operator.op, function, options, len(operator.outputs)).apply(*filter(None, inputs))
+    return [cast(result, tensor.dtype) for result, tensor in zip(results, operator.outputs, strict=True)]
+
+
+def _listed(dtypes: Sequence[np.dtype[Any]]) -> str:
+    return f"({', '.join(dtype.name for dtype in dtypes)})"

@@ -1,0 +1,66 @@
+"""Resizing and box detection."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nnjit.compiler.formats.tflite.emitter import Call
+from nnjit.compiler.formats.tflite.operators.arguments import sizes
+from nnjit.compiler.formats.tflite.quantization import dequantize
+from nnjit.compiler.formats.tflite.registry import Domain, builtin, custom
+from nnjit.compiler.graph import Dim, Value, same_shape
+from nnjit.compiler.ops.detection import Selection, decode_boxes, select_detections
+from nnjit.compiler.ops.movement import narrow, squeeze
+from nnjit.compiler.ops.resize import Sampling, resize
+from nnjit.errors import require
+
+
+@builtin("RESIZE_BILINEAR")
+def resize_bilinear(x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool) -> Value:
+    require(not (align_corners and half_pixel_centers), "cannot both align corners and use pixel centres")
+    if align_corners:
+        return resize(x, _space(x, size), Sampling("linear", "align_corners"))
+    return resize(
+        x, _space(x, size), Sampling("linear", "half_pixel" if half_pixel_centers else "asymmetric")
+    )
+
+
+@builtin("RESIZE_NEAREST_NEIGHBOR", Domain.STORED)
+def resize_nearest_neighbor(x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool) -> Value:
+    require(not (align_corners and half_pixel_centers), "cannot both align corners and use pixel centres")
+    if align_corners:
+        return resize(x, _space(x, size), Sampling("nearest", "align_corners", "round_prefer_ceil"))
+    if half_pixel_centers:
+        return resize(x, _space(x, size), Sampling("nearest", "tf_half_pixel_for_nn", "floor"))
+    return resize(x, _space(x, size), Sampling("nearest", "asymmetric", "floor"))
+
+
+def _space(x: Value, size: Value) -> dict[int, Dim]:
+    require(x.rank == 4, f"needs an input of rank 4, got {x}")
+    return dict(zip((1, 2), sizes(size, 2), strict=True))
+
+
+@custom("TFLite_Detection_PostProcess", Domain.STORED)
+def detection_post_process(
+    encodings: Value, scores: Value, anchors: Value,
+    *, max_detections: int, max_classes_per_detection: int, num_classes: int,
+    nms_score_threshold: float, nms_iou_threshold: float,
+    y_scale: float, x_scale: float, h_scale: float, w_scale: float,
+    detections_per_class: int = 100, use_regular_nms: bool = False, node: Call,
+) -> list[Value]:  # fmt: skip
+    """The scores may begin with a background class, and keypoints may follow a box's four numbers."""
+    fits = encodings.rank == scores.rank == 3 and same_shape(anchors.shape, (encodings.shape[1], 4))
+    require(fits, f"boxes {encodings.type}, scores {scores.type} and anchors {anchors.type} do not fit")
+    require(0 < num_classes <= scores.shape[2], f"scores {scores.type} do not hold {num_classes} classes")
+    encodings = dequantize(encodings, node.tensor(0).quantization)
+    offsets = narrow(squeeze(encodings, 0), 1, 0, 4) / np.array([y_scale, x_scale, h_scale, w_scale])
+    boxes = decode_boxes(offsets, dequantize(anchors, node.tensor(2).quantization))
+    scores = narrow(squeeze(scores, 0), 1, scores.shape[2] - num_classes, num_classes)
+    selection = Selection(
+        max_detections,
+        max_classes_per_detection,
+        detections_per_class if use_regular_nms else None,
+        nms_iou_threshold,
+        nms_score_threshold,
+    )
+    return select_detections(boxes, dequantize(scores, node.tensor(1).quantization), selection)

@@ -1,0 +1,108 @@
+"""Import a model for given inputs, again and again until its assumptions stop changing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from nnjit import limits
+from nnjit.compiler.formats.model import Emitted, Item
+from nnjit.compiler.graph import Array, Assumptions, DType, Graph, NeedsInputs, TensorType, Value, constant
+from nnjit.errors import InputError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Example:
+    """One input tensor of a build."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    open_axes: frozenset[int] = frozenset()
+    """The axes that get a symbol, so that the build serves other sizes too."""
+    guessed_axes: frozenset[int] = frozenset()
+    """The open axes whose size here is made up. A build that must fix one raises `NeedsInputs`."""
+    content: Array | None = None
+
+
+Examples: TypeAlias = "Example | list[Example] | None"
+
+
+@dataclass(frozen=True)
+class Trace:
+    """An imported graph. Its inputs and outputs are flat: a sequence gives one for each item.
+
+    Input `i` is named `str(i)`, and its open axis `a` has the symbol `input_symbol(i, a)`. An input in
+    `assumptions.pinned` stays in the list, unused. The variables' new contents are the last outputs.
+    """
+
+    graph: Graph
+    assumptions: Assumptions
+    structure: tuple[int | bool, ...]
+    """For each output: `True` for a tensor, `False` for an empty optional, or a sequence's length."""
+
+
+def input_symbol(index: int, axis: int) -> str:
+    return f"in{index}.{axis}"
+
+
+def trace(
+    emit: Callable[[Mapping[str, Item]], Emitted], inputs: Mapping[str, Examples], outputs: Sequence[str]
+) -> Trace:
+    assumptions = Assumptions()
+    while True:
+        with assumptions.active():
+            flat, items = _make_inputs(inputs, assumptions)
+            emitted = emit(items)
+        if assumptions.is_settled:
+            break
+        assumptions = assumptions.refined()
+    if missing := [name for name in outputs if name not in emitted.tensors]:
+        raise InputError(f"the model has no tensor named {', '.join(map(repr, missing))}")
+    results = [emitted.tensors[name] for name in outputs]
+    values = [value for item in results for value in (item if isinstance(item, list) else [item]) if value]
+    structure = tuple(len(item) if isinstance(item, list) else item is not None for item in results)
+    values += emitted.variables.values()
+    assumptions.drop_unused_checks(values)
+    graph = Graph(flat, values, assumptions.checks)
+    _check_open_sizes(graph, assumptions)
+    return Trace(graph, assumptions, structure)
+
+
+def _make_inputs(
+    inputs: Mapping[str, Examples], assumptions: Assumptions
+) -> tuple[list[Value], dict[str, Item]]:
+    flat: list[Value] = []
+
+    def tensor(example: Example) -> Value:
+        index = len(flat)
+        shape = tuple(
+            assumptions.size(input_symbol(index, axis), size, guessed=axis in example.guessed_axes)
+            if axis in example.open_axes
+            else size
+            for axis, size in enumerate(example.shape)
+        )
+        value = Value(TensorType(example.dtype, shape), str(index))
+        flat.append(value)
+        if example.content is not None:
+            assumptions.evaluated[value] = example.content
+        return constant(assumptions.pinned[value.name]) if value.name in assumptions.pinned else value
+
+    items: dict[str, Item] = {
+        name: [*map(tensor, given)] if isinstance(given, list) else tensor(given) if given else None
+        for name, given in inputs.items()
+    }
+    return flat, items
+
+
+def _check_open_sizes(graph: Graph, assumptions: Assumptions) -> None:
+    """An operator checks only its fixed sizes against the limits. Made-up sizes prove nothing."""
+    producers = {value.type: node for node in graph.nodes for value in node.outputs}
+    for type, node in producers.items():
+        shape = type.resolve(assumptions.examples)
+        try:
+            limits.check_tensor(shape, type.dtype.itemsize, f"node {node.name!r}")
+        except UnsupportedError:
+            if assumptions.rests_on_guess(type.shape):
+                raise NeedsInputs from None
+            raise

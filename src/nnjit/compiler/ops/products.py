@@ -1,0 +1,85 @@
+"""Matrix products. A bias is a separate addition, which fusion puts into the epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnjit.compiler.graph import Array, DType, Op, TensorType, Value, broadcast_shapes, equal, is_float
+from nnjit.compiler.ops.elementwise import apply, cast, where
+from nnjit.compiler.ops.movement import move_axis, squeeze, unsqueeze
+from nnjit.compiler.ops.reduction import softmax
+from nnjit.errors import require
+
+
+def product_dtype(a: TensorType, b: TensorType) -> DType:
+    """Products of 8-bit integers sum exactly in int32. Other operands share the result's type.
+
+    `b` may be int16, for 8-bit weights that need a ninth bit once their zero point is subtracted.
+    """
+    if a.dtype in (np.int8, np.uint8) and b.dtype in (np.int8, np.uint8, np.int16):
+        return np.dtype(np.int32)
+    require(a.dtype == b.dtype and a.dtype.kind not in "bO", f"cannot multiply {a} by {b}")
+    return a.dtype
+
+
+def exact_operand(x: Array) -> Array:
+    """A type in which a reference can sum products. float64 is exact for narrow integers, and has BLAS."""
+    return x.astype(np.float64) if is_float(x.dtype) or x.itemsize <= 2 else x
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """[..., M, K], [..., K, N] -> [..., M, N]; the leading axes broadcast."""
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        require(min(a.rank, b.rank) >= 2 and equal(a.shape[-1], b.shape[-2]), f"cannot multiply {a} by {b}")
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return TensorType(product_dtype(a, b), (*batch, a.shape[-2], b.shape[-1]))
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(exact_operand(a) @ exact_operand(b))
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """softmax(scale * q @ k' + mask) @ v, for q [..., M, D], k [..., N, D], v [..., N, E] and an optional
+    mask that broadcasts to [..., M, N]. With `zero_nan`, NaN weights (as of a row of -inf) count as 0.
+    """
+
+    scale: float
+    zero_nan: bool = False
+
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> TensorType:
+        require(is_float(q.dtype) and all(x.dtype == q.dtype for x in (k, v, *mask)), "needs one float type")
+        scores = MatMul().infer(q, k.with_shape((*k.shape[:-2], k.shape[-1], k.shape[-2])))
+        masked = broadcast_shapes(scores.shape, *(m.shape for m in mask))
+        require(masked == scores.shape, f"the mask does not fit scores of {scores}")
+        return MatMul().infer(scores, v)
+
+    def reference(self, q: Array, k: Array, v: Array, *mask: Array) -> Array:
+        scores = self.scale * exact_operand(q) @ exact_operand(k).swapaxes(-1, -2)
+        if mask:  # The sum rounds as in the model, where the lowest float swallows a score.
+            scores = (scores.astype(q.dtype) + mask[0]).astype(np.float64)
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        weights /= weights.sum(-1, keepdims=True)
+        return np.asarray((np.nan_to_num(weights) if self.zero_nan else weights) @ exact_operand(v))
+
+    def decompose(self, q: Value, k: Value, v: Value, *mask: Value) -> Value:
+        scores = MatMul.of(q, move_axis(k, -1, -2)) * self.scale
+        weights = softmax(scores + mask[0] if mask else scores, -1)
+        return MatMul.of(where(apply("ne", weights, weights), 0, weights) if self.zero_nan else weights, v)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """`a @ b` by NumPy's rules, which allow vectors."""
+    require(a.rank and b.rank, f"cannot multiply {a.type} by {b.type}")
+    result = MatMul.of(unsqueeze(a, 0) if a.rank == 1 else a, unsqueeze(b, 1) if b.rank == 1 else b)
+    return squeeze(result, *[-2] * (a.rank == 1), *[-1] * (b.rank == 1))
+
+
+def less_zero_point(x: Value, zero_point: Value | None) -> Value:
+    """The form in which importers give an integer product its operands: int32, less the zero point."""
+    wide = cast(x, np.int32)
+    return wide if zero_point is None else wide - cast(zero_point, np.int32)

@@ -1,0 +1,185 @@
+"""Convolutions and pools. Channels are last: [batch, *space, channels], with any number of spatial axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from nnjit.compiler.graph import Array, Dim, Op, Shape, TensorType, Value, ceil_div, equal, product
+from nnjit.compiler.ops import functions
+from nnjit.compiler.ops.elementwise import cast, clip
+from nnjit.compiler.ops.movement import Iota, flip, narrow, pad, reshape, transpose
+from nnjit.compiler.ops.products import exact_operand, product_dtype
+from nnjit.compiler.ops.reduction import reduce
+from nnjit.errors import require
+
+Pads = tuple[tuple[Dim, Dim], ...]
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel slides over the spatial axes. It stops where it would leave the padded input."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: Pads
+
+    @staticmethod
+    def of(
+        kernel: Sequence[Dim],
+        strides: Sequence[int] | None = None,
+        dilations: Sequence[int] | None = None,
+        pads: Sequence[tuple[Dim, Dim]] | None = None,
+    ) -> Window:
+        ones = [1] * len(kernel)
+        steps = [tuple(map(int, part)) for part in (kernel, strides or ones, dilations or ones)]
+        padding = tuple((before, after) for before, after in pads or [(0, 0)] * len(kernel))
+        window = Window(steps[0], steps[1], steps[2], padding)
+        fits = all(len(part) == len(kernel) for part in (*steps, padding))
+        require(fits and all(n >= 1 for part in steps for n in part), f"{window} is not a valid window")
+        return window
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        return tuple((size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations, strict=True))
+
+    @property
+    def is_padded(self) -> bool:
+        return any(pair != (0, 0) for pair in self.pads)
+
+    def same(self, space: Shape, *, odd_first: bool = False) -> Window:
+        """With the padding that makes each output size `ceil(size / stride)`."""
+        pads = []
+        for size, span, stride in zip(space, self.spans, self.strides, strict=True):
+            total = (ceil_div(size, stride) - 1) * stride + span - size
+            total = total if span >= stride else max(total, 0)
+            less, more = total // 2, total - total // 2
+            pads.append((more, less) if odd_first else (less, more))
+        return replace(self, pads=tuple(pads))
+
+    def output_space(self, x: TensorType) -> Shape:
+        require(x.rank == len(self.kernel) + 2, f"a {len(self.kernel)}-D window cannot slide over {x}")
+        require(all(n >= 0 for pair in self.pads for n in pair), f"pads {list(self.pads)} are negative")
+        room = [
+            n + sum(pair) - span for n, pair, span in zip(x.shape[1:-1], self.pads, self.spans, strict=True)
+        ]
+        require(all(n >= 0 for n in room), f"a window of {list(self.spans)} does not fit {x}")
+        return tuple(n // stride + 1 for n, stride in zip(room, self.strides, strict=True))
+
+    def taps(self, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """For each kernel position, the elements that it meets."""
+        space = self.output_space(TensorType(x.dtype, x.shape))
+        padded = np.pad(x, np.array([(0, 0), *self.pads, (0, 0)]), constant_values=fill)
+        for tap in np.ndindex(self.kernel):
+            axes = zip(tap, self.dilations, self.strides, space, strict=True)
+            yield (
+                tap,
+                padded[:, *(slice(i * gap, i * gap + n * stride, stride) for i, gap, stride, n in axes)],
+            )
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """Weights are [*kernel, input channels / groups, output channels]. Padding reads as `fill`."""
+
+    window: Window
+    groups: int = 1
+    fill: int = 0
+
+    def infer(self, x: TensorType, w: TensorType) -> TensorType:
+        space = self.window.output_space(x)
+        fits = self.groups >= 1 and w.rank == x.rank and all(map(equal, w.shape, self.window.kernel))
+        fits = fits and equal(x.shape[-1], w.shape[-2] * self.groups) and equal(w.shape[-1] % self.groups, 0)
+        require(fits, f"weights {w} in {self.groups} groups do not fit the channels-last input {x}")
+        return TensorType(product_dtype(x, w), (x.shape[0], *space, w.shape[-1]))
+
+    def reference(self, x: Array, w: Array) -> Array:
+        depth, width = w.shape[-2], w.shape[-1] // self.groups
+        weights = exact_operand(w).reshape(*w.shape[:-1], self.groups, width).swapaxes(-2, -3)
+        total = np.zeros((), weights.dtype)
+        for tap, met in self.window.taps(exact_operand(x), self.fill):
+            grouped = met.reshape(int(product(met.shape[:-1])), self.groups, depth).swapaxes(0, 1)
+            total = total + (grouped @ weights[tap]).swapaxes(0, 1).reshape(*met.shape[:-1], w.shape[-1])
+        return total
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """The sum or the maximum of each window. Padding takes no part."""
+
+    window: Window
+    function: Literal["sum", "maximum"]
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype.kind != "O", f"cannot pool {x}")
+        return x.with_shape((x.shape[0], *self.window.output_space(x), x.shape[-1]))
+
+    def reference(self, x: Array) -> Array:
+        fill = 0 if self.function == "sum" else functions.extremes(x.dtype)[0]
+        met = np.stack([elements for _, elements in self.window.taps(functions.widen(x), fill)])
+        return np.asarray(functions.reduce(self.function, met, (0,))[0])
+
+
+def average_pool(x: Value, window: Window, counted: Pads | None = None) -> Value:
+    """Each window's sum over its number of cells; of the padding, only the part `counted` has cells."""
+    space, spatial = window.output_space(x.type), range(1, x.rank - 1)
+    if not window.is_padded and window.kernel == window.spans == x.shape[1:-1]:
+        return reduce("mean", x, spatial)
+    cells: Value | int = 1
+    for axis, (before, after) in enumerate(counted or [(0, 0)] * len(space)):
+        taps, gap = window.kernel[axis], window.dilations[axis]
+        if (before, after) == window.pads[axis]:
+            cells = cells * taps
+            continue
+        start = Iota.of(length=space[axis]) * window.strides[axis] - window.pads[axis][0]
+        first = clip((-before - start + (gap - 1)) / gap, 0, taps)
+        end = clip((x.shape[axis + 1] + after - start + (gap - 1)) / gap, 0, taps)
+        cells = reshape(end - first, (space[axis], *[1] * (len(space) - axis))) * cells
+    total = Pool.of(x, window=window, function="sum")
+    return total / (cast(cells, x.dtype) if isinstance(cells, Value) else cells)
+
+
+def conv_transpose(x: Value, w: Value, window: Window, groups: int = 1) -> Value:
+    """The transposed convolution, for weights [*kernel, input channels / groups, output channels].
+
+    `window.pads` crop the full result; a negative amount extends it with zeros. The outputs at one phase
+    of the stride are an ordinary convolution, so one `Conv` makes all phases, and a shuffle interleaves them.
+    """
+    rank = len(window.kernel)
+    require(x.rank == w.rank == rank + 2, f"weights {w.type} do not fit the channels-last input {x.type}")
+    require(groups >= 1 and equal(w.shape[-1] % groups, 0), f"{w.type} does not split into {groups} groups")
+    depth, width = w.shape[-2], w.shape[-1] // groups
+    taps = [-(-span // stride) for span, stride in zip(window.spans, window.strides, strict=True)]
+    for axis, (size, gap, stride) in enumerate(
+        zip(window.kernel, window.dilations, window.strides, strict=True)
+    ):
+        before, after = w.shape[:axis], w.shape[axis + 1 :]
+        w = _pad_axis(reshape(w, (*before, size, 1, *after)), axis + 1, gap - 1)
+        w = _pad_axis(reshape(w, (*before, size * gap, *after)), axis, taps[axis] * stride - size * gap)
+    w = reshape(w, (*_interleave(taps, window.strides), depth, groups, width))
+    for axis in range(rank):
+        w = flip(w, 2 * axis)
+    w = transpose(w, (*range(0, 2 * rank + 1, 2), 2 * rank + 1, *range(1, 2 * rank, 2), 2 * rank + 2))
+    w = reshape(w, (*taps, depth, groups * product(window.strides) * width))
+
+    phases = Conv.of(x, w, window=Window.of(taps, pads=[(n - 1, n - 1) for n in taps]), groups=groups)
+    batch, *space, _ = phases.shape
+    y = reshape(phases, (batch, *space, groups, *window.strides, width))
+    y = transpose(y, (0, *_interleave(range(1, rank + 1), range(rank + 2, 2 * rank + 2)), rank + 1, -1))
+    y = reshape(y, (batch, *(n * s for n, s in zip(space, window.strides, strict=True)), groups * width))
+    for axis, (start, end) in enumerate(window.pads, 1):
+        whole = (x.shape[axis] - 1) * window.strides[axis - 1] + window.spans[axis - 1]
+        y = _pad_axis(narrow(y, axis, 0, whole), axis, -end, -start)
+    return y
+
+
+def _pad_axis(x: Value, axis: int, after: Dim, before: Dim = 0) -> Value:
+    return pad(x, [(before, after) if i == axis else (0, 0) for i in range(x.rank)])
+
+
+def _interleave(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    return [item for pair in zip(first, second, strict=True) for item in pair]

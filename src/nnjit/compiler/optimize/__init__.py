@@ -1,0 +1,11 @@
+"""Rewrites that serve every backend.
+
+`optimize` applies the `rules` to a whole graph. Then `fuse` groups a backend's partition into kernels, by
+those in `fusion`. `pipeline` has the order, and `driver` the loop. `matching`, `reshaping` and `weights`
+serve the rules.
+"""
+
+from nnjit.compiler.optimize.pipeline import fuse, optimize
+from nnjit.compiler.optimize.rules.integer import float_leftovers
+
+__all__ = ["float_leftovers", "fuse", "optimize"]

@@ -1,0 +1,68 @@
+"""The order of the rewrites."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from nnjit.compiler.graph import Graph
+from nnjit.compiler.ops.loop import While
+from nnjit.compiler.ops.scan import Scan
+from nnjit.compiler.optimize.checks import check_padding
+from nnjit.compiler.optimize.driver import Refusal, Rule, rewrite
+from nnjit.compiler.optimize.fusion import decomposing, epilogues, merging
+from nnjit.compiler.optimize.rules import (
+    arithmetic,
+    attention,
+    duplicates,
+    folding,
+    hoisting,
+    integer,
+    layout,
+    patterns,
+    quantized,
+    siblings,
+    substitutes,
+    tables,
+    views,
+    windows,
+)
+
+
+def optimize(graph: Graph) -> list[Refusal]:
+    """The rewrites that serve every backend, in place. Returns what was declined, and why."""
+
+    def simplify(*rules: Rule) -> list[Refusal]:
+        return rewrite(graph, [*duplicates.fresh_rules(), *views.RULES, *arithmetic.RULES, *rules])
+
+    on_integers = [*quantized.RULES, *integer.RULES, tables.look_up_in_table]
+    refusals = [
+        *rewrite(graph, [substitutes.spell_out, windows.drop_taps_in_padding]),
+        *_in_bodies(graph, optimize),
+        # Patterns need to know every reader of a value, so the duplicates go first.
+        *simplify(*patterns.RULES),
+        *rewrite(graph, attention.RULES),
+        *simplify(substitutes.compute_in_float32, arithmetic.multiply_by_reciprocal, *layout.RULES),
+        *simplify(*on_integers, *hoisting.RULES, *windows.RULES, *folding.RULES),
+        *rewrite(graph, [siblings.merge_siblings]),
+    ]
+    check_padding(graph)
+    return refusals
+
+
+def fuse(graph: Graph) -> list[Refusal]:
+    """Group a partition into kernels, in place. Returns what was declined, and why.
+
+    Reductions, normalisations and quantisation become `Map` nodes, which join each other or an epilogue.
+    """
+    return [
+        *_in_bodies(graph, fuse),
+        *rewrite(graph, decomposing.RULES, backwards=True),
+        *rewrite(graph, [*views.RULES, *hoisting.RULES]),
+        *rewrite(graph, [epilogues.attach_epilogue], backwards=True),
+        *rewrite(graph, [*merging.RULES, layout.raise_transpose, *views.RULES], backwards=True),
+    ]
+
+
+def _in_bodies(graph: Graph, transform: Callable[[Graph], list[Refusal]]) -> list[Refusal]:
+    bodies = dict.fromkeys(node.op.body for node in graph.nodes if isinstance(node.op, Scan | While))
+    return [refusal for body in bodies for refusal in transform(body)]

@@ -1,0 +1,181 @@
+"""Recognising attention, from its last product back to its first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nnjit.compiler.graph import Graph, Node, Shape, Value, constant
+from nnjit.compiler.ops.elementwise import where
+from nnjit.compiler.ops.movement import Reshape, Transpose
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.reduction import Softmax
+from nnjit.compiler.optimize.driver import Declined, Outcome, rule
+from nnjit.compiler.optimize.matching import (
+    aligned,
+    either_way,
+    is_private,
+    operands,
+    producer,
+    scalar_multiple,
+    unbroadcast,
+    uniform,
+)
+from nnjit.compiler.optimize.reshaping import before_reshape, permuted, reshaped
+
+_SWALLOWS_ANY_SCORE = -1e30
+_MOST_STEPS = 8
+
+
+@dataclass
+class _Scores:
+    """`scale * product + sum(masks)`, reached through the values in `path`."""
+
+    product: Node
+    scale: float = 1.0
+    masks: list[tuple[Value, Shape]] = field(default_factory=list)
+    """Each with the leading axes that the scores have where it is added."""
+    path: list[Value] = field(default_factory=list)
+
+
+def _regrouped(value: Value) -> Value | None:
+    """The input of a reshape that changes only the leading axes."""
+    node = producer(value, Reshape)
+    return node.inputs[0] if node and node.inputs[0].shape[-2:] == value.shape[-2:] else None
+
+
+def _scores(value: Value, steps: int = _MOST_STEPS) -> _Scores | None:
+    if product := producer(value, MatMul):
+        return _Scores(product, path=[value])
+    for read in (_scaled_scores, _masked_scores, _filled_scores) if steps else ():
+        if scores := read(value, steps - 1):
+            scores.path.append(value)
+            return scores
+    return None
+
+
+def _scaled_scores(value: Value, steps: int) -> _Scores | None:
+    """Scores that are regrouped, or multiplied by a number."""
+    inner, factor = scalar_multiple(value) or (_regrouped(value), 1.0)
+    scores = _scores(inner, steps) if inner else None
+    if scores and factor != 1:
+        scores.scale *= factor
+        scores.masks = [(mask * factor, batch) for mask, batch in scores.masks]
+    return scores
+
+
+def _masked_scores(value: Value, steps: int) -> _Scores | None:
+    for inner, mask in either_way(value, "add"):
+        if inner.shape == value.shape and (scores := _scores(inner, steps)):
+            scores.masks.append((unbroadcast(mask), value.shape[:-2]))
+            return scores
+    return None
+
+
+def _filled_scores(value: Value, steps: int) -> _Scores | None:
+    """A fill replaces the earlier masks too. Added to them, it could give -inf where the model has none."""
+    if not (choice := operands(value, "where")) or not any(map(_swallows, choice[1:])):
+        return None
+    condition, chosen, otherwise = choice
+    inner, batch = chosen if _swallows(otherwise) else otherwise, value.shape[:-2]
+    scores = _scores(inner, steps) if inner.shape == value.shape else None
+    if not scores or (earlier := _masks_in_batch(scores.masks, batch)) is None:
+        return None
+    kept = _total(earlier or [constant(0, value.dtype)])
+    mask = where(condition, kept, otherwise) if inner is chosen else where(condition, chosen, kept)
+    scores.masks = [(mask, batch)]
+    return scores
+
+
+def _total(masks: Sequence[Value]) -> Value:
+    return sum(masks[1:], masks[0])
+
+
+def _swallows(fill: Value) -> bool:
+    """Whether adding `fill` to a score is the same as putting it in the score's place."""
+    return (uniform(fill) or 0) <= _SWALLOWS_ANY_SCORE
+
+
+def _unscaled(graph: Graph, x: Value, steps: int = _MOST_STEPS) -> tuple[Value, float]:
+    """`x` without a constant factor that lies behind its views, and that factor."""
+    if steps and is_private(graph, x):
+        if scaled := scalar_multiple(x):
+            return scaled
+        if view := producer(x, Reshape, Transpose):
+            inner, factor = _unscaled(graph, view.inputs[0], steps - 1)
+            return (x if inner is view.inputs[0] else view.op.apply(inner)[0]), factor
+    return x, 1.0
+
+
+def _nan_guarded(graph: Graph, weights: Value) -> Value | None:
+    """`p`, if `weights` is `where(isnan(p), 0, p)` and nothing else needs `p`."""
+    match operands(weights, "where"):
+        case (test, zero, p) if uniform(zero) == 0 and operands(test, "ne") == (p, p):
+            is_enclosed = is_private(graph, test) and len(p.uses) == 3 and not graph.is_output(p)
+            return p if is_enclosed else None
+    return None
+
+
+@rule(MatMul)
+def recognize_attention(graph: Graph, node: Node, op: MatMul) -> Outcome:
+    given, v = node.inputs
+    weights = _regrouped(given) or given
+    guarded = _nan_guarded(graph, weights)
+    softmax = producer(guarded or weights, Softmax)
+    if not softmax or softmax.op != Softmax((weights.rank - 1,)):
+        return None
+    if not (scores := _scores(softmax.inputs[0])):
+        return Declined("the scores are not a scaled and masked product")
+    if not all(is_private(graph, value) for value in (given, weights, *scores.path)):
+        return Declined("the scores or the weights are needed elsewhere")
+
+    (q, q_scale), (k, k_scale) = (_unscaled(graph, x) for x in scores.product.inputs)
+    k = permuted(k, (*range(k.rank - 2), k.rank - 1, k.rank - 2))
+    attention = Attention(scores.scale * q_scale * k_scale, zero_nan=bool(guarded))
+    batches = [scores.product.output.shape[:-2], given.shape[:-2], *(batch for _, batch in scores.masks)]
+    if len(set(batches)) == 1:
+        return _attend(attention, [q, k, v], [mask for mask, _ in scores.masks])
+    if q.shape[:-2] != k.shape[:-2] or v.shape[:-2] != given.shape[:-2]:
+        return Declined("the heads are both broadcast and regrouped")
+    result = _attend_in_batch(attention, [q, k, v], scores.masks, max(batches, key=len))
+    return reshaped(result, node.output.shape) if result else Declined("the masks group the heads unalike")
+
+
+@rule(Attention)
+def separate_heads(graph: Graph, node: Node, op: Attention) -> Outcome:
+    """Heads that are merged into the batch, or repeated for a group of queries, would cost a copy."""
+    qkv, batch = node.inputs[:3], node.output.shape[:-2]
+    sources = filter(None, map(_regrouped, qkv))
+    finest = max(
+        [batch, *(source.shape[:-2] for source in sources)], key=lambda axes: len(axes) - axes.count(1)
+    )
+    if finest == batch or any(x.shape[:-2] != batch for x in qkv):
+        return None
+    result = _attend_in_batch(op, qkv, [(mask, batch) for mask in node.inputs[3:]], finest)
+    return reshaped(result, node.output.shape) if result else Declined("the mask needs the heads merged")
+
+
+def _attend(op: Attention, qkv: Sequence[Value], masks: Sequence[Value]) -> Value:
+    return op.apply(*qkv, *([_total(masks)] if masks else []))[0]
+
+
+def _attend_in_batch(
+    op: Attention, qkv: Sequence[Value], masks: Sequence[tuple[Value, Shape]], batch: Shape
+) -> Value | None:
+    """Attention with `batch` as the leading axes of everything, if each mask can be regrouped so."""
+    if (moved := _masks_in_batch(masks, batch)) is None:
+        return None
+    return _attend(op, [reshaped(x, (*batch, *x.shape[-2:])) for x in qkv], moved)
+
+
+def _masks_in_batch(masks: Sequence[tuple[Value, Shape]], batch: Shape) -> list[Value] | None:
+    moved = []
+    for mask, own in masks:
+        matrix = aligned(mask.shape, 2)[-2:]
+        if not (regrouped := before_reshape(mask, (*batch, *matrix), (*own, *matrix))):
+            return None
+        moved.append(regrouped)
+    return moved
+
+
+RULES = (recognize_attention, separate_heads)

@@ -1,0 +1,26 @@
+"""Operators and types that no code generator has a kernel for, written with those that each has."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nnjit.compiler.graph import Graph, Node, Op, is_float
+from nnjit.compiler.ops.cumulative import Accumulate
+from nnjit.compiler.ops.elementwise import cast
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.regions import RoiAlign
+from nnjit.compiler.ops.windows import Conv, Pool
+from nnjit.compiler.optimize.driver import Outcome, rule
+
+
+@rule(Accumulate, RoiAlign)
+def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:
+    return op.decompose(*node.inputs)
+
+
+@rule(Conv, MatMul, Pool, Attention)
+def compute_in_float32(graph: Graph, node: Node, op: Op) -> Outcome:
+    dtype = node.output.dtype
+    if not is_float(dtype) or dtype.itemsize >= 4:
+        return None
+    return cast(op.apply(*(cast(x, np.float32) for x in node.inputs))[0], dtype)

@@ -1,6 +1,0 @@
-"""nnpackage: TFLite and Circle models, and a manifest that connects them, in a folder or a zip archive."""
-
-from nnjit.formats.nnpackage.folder import pack_folder
-from nnjit.formats.nnpackage.model import PackageModel
-
-__all__ = ["PackageModel", "pack_folder"]

@@ -1,0 +1,38 @@
+"""nnjit's own declarations and decoding, against those of the `onnx` package."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+from nnjit.compiler.formats.onnx import schema
+from nnjit.compiler.formats.onnx.tensors import Storage
+
+
+def test_each_field_is_onnx_s():
+    pending, seen = [(schema.Model.DESCRIPTOR, onnx.ModelProto.DESCRIPTOR)], set()
+    while pending:
+        ours, theirs = pending.pop()
+        seen.add((ours, theirs))
+        for field in ours.fields:
+            other = theirs.fields_by_name[field.name]
+            wire_type = other.TYPE_INT32 if other.enum_type else other.type
+            assert (field.number, field.type, field.has_presence) == (
+                other.number,
+                wire_type,
+                other.has_presence,
+            )
+            if field.message_type and (field.message_type, other.message_type) not in seen:
+                pending.append((field.message_type, other.message_type))
+    assert all(kind == getattr(onnx.AttributeProto, kind.name) for kind in schema.AttributeType)
+    assert schema.EXTERNAL == onnx.TensorProto.EXTERNAL
+
+
+@pytest.mark.parametrize("code", [*range(1, 14), 16, 17, 22], ids=onnx.TensorProto.DataType.Name)
+def test_elements_decode_from_bytes_and_from_a_list(code):
+    dtype = helper.tensor_dtype_to_np_dtype(code)
+    array = np.array([["é", ""]], object) if dtype.kind == "O" else np.array([[-1, 0, 3]]).astype(dtype)
+    for tensor in (numpy_helper.from_array(array), helper.make_tensor("", code, array.shape, array.ravel())):
+        data = onnx.ModelProto(graph=onnx.GraphProto(initializer=[tensor])).SerializeToString()
+        decoded = Storage().dense(schema.Model.FromString(data).graph.initializer[0])
+        assert decoded.dtype == dtype and decoded.tolist() == array.tolist()

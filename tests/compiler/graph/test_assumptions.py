@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+
+from nnjit.compiler.graph import (
+    Assumptions,
+    NeedsInputs,
+    TensorType,
+    Value,
+    broadcast_shapes,
+    constant,
+    dims,
+    equal,
+    is_setting,
+    read_constant,
+    read_sizes,
+    size_tensor,
+)
+from nnjit.compiler.ops.indexing import gather
+
+
+@pytest.fixture
+def build():
+    with Assumptions().active() as assumptions:
+        yield assumptions
+
+
+def admitted(assumptions, **sizes):
+    return all(guard.holds(sizes) for guard in assumptions.guards)
+
+
+@pytest.mark.parametrize("example", [1, 4, 5, 6])
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda n: n < 5,
+        lambda n: n <= 5,
+        lambda n: n > 5,
+        lambda n: 2 * n >= 9,
+        lambda n: equal(n, 5),
+        lambda n: bool(n % 2),
+        lambda n: int(n // 3),
+    ],
+)
+def test_guards_admit_just_the_sizes_that_give_the_same_answer(build, question, example):
+    answer = question(build.size("n", example))
+    assert answer == question(example)
+    assert [n for n in range(12) if admitted(build, n=n)] == [
+        n for n in range(1, 12) if question(n) == answer
+    ]
+
+
+def test_examples_and_extremes_add_no_guard(build):
+    n = build.integer("n", 4)
+    assert dims.example(dims.maximum(n, 7) + dims.minimum(n, 2)) == 9
+    assert not build.guards
+
+
+def test_an_equality_becomes_an_alias_that_is_still_checked(build):
+    assert equal(build.size("a", 3) * 2, build.size("b", 6)) and not build.is_settled
+    again = build.refined()
+    assert again.size("a", 3) * 2 == again.size("b", 6)
+    assert admitted(again, a=5, b=10) and not admitted(again, a=5, b=9)
+
+
+def test_a_pinned_size_is_an_integer_in_the_next_import(build):
+    assert int(build.size("n", 80)) == 80
+    assert build.refined().size("n", 80) == 80
+
+
+def test_a_guessed_size_cannot_be_pinned(build):
+    with pytest.raises(NeedsInputs):
+        int(build.size("n", 8, guessed=True) + 1)
+
+
+def test_an_empty_axis_has_a_variant_of_its_own(build):
+    assert build.size("n", 0) == 0
+    assert admitted(build, n=0) and not admitted(build, n=1)
+
+
+def test_broadcasting_an_open_size_of_one_is_guarded(build):
+    a, b = build.size("a", 1), build.size("b", 4)
+    assert broadcast_shapes((a, 3), (b, 1)) == (b, 3)
+    assert admitted(build, a=1, b=9) and not admitted(build, a=9, b=9)
+
+
+def test_shape_arithmetic_folds_into_expressions(build):
+    n = build.size("n", 4)
+    shape = size_tensor([n, 6])
+    assert read_sizes(gather(shape * 2 + 1, constant([1, 0]), 0)) == (13, 2 * n + 1)
+    assert not build.checks
+
+
+def test_sizes_from_data_become_symbols_that_a_check_learns(build):
+    x = Value(TensorType(np.dtype(np.int64), (2,)), "x")
+    with pytest.raises(NeedsInputs):
+        read_sizes(x)
+    build.evaluated[x] = np.array([3, 5])
+    sizes = read_sizes(x + 1)
+    assert [dims.example(size) for size in sizes] == [4, 6]
+    assert set(*build.checks[0].learns) == dims.symbols_in(sizes)
+
+
+def test_reading_a_setting_pins_its_input(build):
+    rate = Value(TensorType(np.dtype(np.int64), ()), "rate")
+    build.evaluated[rate] = np.array(16000)
+    assert is_setting(rate / 2) and not is_setting(Value(TensorType(rate.dtype, (99,))))
+    assert read_constant(rate / 2) == 8000
+    assert build.pinned == {"rate": 16000} and not build.is_settled

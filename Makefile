@@ -15,7 +15,7 @@ test: $(VENV)/.with-test
 
 test-arm: $(VENV)/.with-test
 	tests/arm/setup.sh "$(ARM_FOLDER)" $(BIN)/python
-	NNJIT_ARM_FOLDER="$(ARM_FOLDER)" $(BIN)/python -m pytest -n $(WORKERS) tests/arm tests/backends -k "neon and not test_assembly" $(ARGS)
+	NNJIT_ARM_FOLDER="$(ARM_FOLDER)" $(BIN)/python -m pytest -n $(WORKERS) tests/arm tests/compiler/cpu tests/compiler/kernels -k "neon and not test_assembly" $(ARGS)
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .

@@ -10,15 +10,15 @@ import subprocess
 import numpy as np
 
 from benchmarks.hot_loops import count, hottest, spills
-from nnjit.backends.cpu.kernels.frame import Frame, Machine
-from nnjit.backends.cpu.kernels.products import integers
-from nnjit.backends.cpu.kernels.products.arithmetic import Arithmetic
-from nnjit.backends.cpu.kernels.products.matrix import Columns, Product, Rows
-from nnjit.codegen import llvm
-from nnjit.codegen.function import Module
-from nnjit.codegen.memory import Pointer
-from nnjit.codegen.target import TARGETS, Caches
-from nnjit.codegen.vector import F32
+from nnjit.compiler.cpu import integers
+from nnjit.compiler.cpu.arithmetic import Arithmetic
+from nnjit.compiler.cpu.kernel import KernelBuilder, Machine
+from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows
+from nnjit.compiler.llvm import objects
+from nnjit.compiler.llvm.function import Module
+from nnjit.compiler.llvm.memory import Pointer
+from nnjit.compiler.llvm.target import TARGETS, Caches
+from nnjit.compiler.llvm.vector import F32
 
 TRIPLE, DEPTH, ROUNDS = "aarch64-unknown-linux-gnu", 512, 100
 CORES = {
@@ -41,7 +41,7 @@ KINDS = [  # with the instruction, and the multiply-adds in it
 
 def tile_assembly(arithmetic, columns):
     """A function that multiplies one tile of the greatest height."""
-    k, module = Frame(Machine(arithmetic.target, Caches(), 1)), Module(arithmetic.target)
+    k, module = KernelBuilder(Machine(arithmetic.target, Caches(), 1)), Module(arithmetic.target)
     left, right, result = (Pointer.to(k.parameter(n)) for n in range(3))
     rows = Rows(
         arithmetic.tile_rows(columns),
@@ -53,9 +53,9 @@ def tile_assembly(arithmetic, columns):
         for row, vector in enumerate(sums):
             (result + row * columns * 4).store(vector)
 
-    Product(arithmetic, rows, Columns(columns, right, columns), finish).emit(k)
+    MatMulKernel(arithmetic, rows, Columns(columns, right, columns), finish).emit(k)
     module.add(k, "tile")
-    return llvm.compile_assembly(module.text(), arithmetic.target, TRIPLE)
+    return objects.compile_assembly(module.text(), arithmetic.target, TRIPLE)
 
 
 def cycles(program, loop, core, target):

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from nnjit.backends.cpu import CpuCompiler
-from nnjit.backends.gpu import CudaCompiler, OpenClCompiler
-from nnjit.codegen.target import runnable_targets
+from nnjit.compiler.cpu import CpuCompiler
+from nnjit.compiler.gpu import CudaCompiler, OpenClCompiler
+from nnjit.compiler.llvm.target import runnable_targets
 from nnjit.errors import BackendError
 from tests.arm import emulator
 

@@ -78,7 +78,9 @@ class Guarded:
         with traced.assumptions.active():
             if optimized:
                 optimize(traced.graph)
-            refusals = [reason for node in traced.graph.nodes if (reason := compiler.why_not(node))]
+            refusals = [
+                reason for node in traced.graph.nodes if (reason := compiler.unsupported_reason(node))
+            ]
             assert not refusals
             self.program = compiler.compile(traced.graph, Options(threads, precision))
         self.memory = getattr(compiler, "memories", [Memory()])[0]

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from nnjit.backends.cpu import CpuCompiler
+from nnjit.compiler.cpu import CpuCompiler
 from tests.guarded import run_fenced
 
 FOLDER = os.environ.get("NNJIT_ARM_FOLDER")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import nnjit
-from nnjit.codegen.target import choose_target
+from nnjit.compiler.llvm.target import choose_target
 
 
 def best_target():

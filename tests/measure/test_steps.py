@@ -1,6 +1,6 @@
 import pytest
 
-from nnjit.backends.cpu.limits import Limits
+from nnjit.compiler.cpu.roofline import Limits
 from nnjit.measure.steps import StepTime
 
 LIMITS = Limits(flops=100, integer_ops=400, cache_bandwidth=50, memory_bandwidth=10)

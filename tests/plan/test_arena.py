@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nnjit.compiler.arena import Arrangement, Block, arrange, validate
 from nnjit.errors import BackendError
-from nnjit.plan.arena import Arrangement, Block, arrange, validate
 
 BLOCKS = st.lists(
     st.builds(

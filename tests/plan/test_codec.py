@@ -6,8 +6,8 @@ import pytest
 
 from nnjit.compiler.graph import Graph, Guard, Origin, TensorType, Value, constant, dims
 from nnjit.compiler.ops.scan import scan
+from nnjit.compiler.program import Address
 from nnjit.plan import codec
-from nnjit.plan.program import Address
 
 N = dims.symbol("n")
 

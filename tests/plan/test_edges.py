@@ -1,4 +1,4 @@
-from nnjit.plan.edges import Link, route
+from nnjit.compiler.edges import Link, route
 from tests.runtime.support import Device
 
 A, B, C = Device("a"), Device("b"), Device("c")

@@ -84,7 +84,7 @@ def test_options_are_part_of_the_key(rt, change):
 
 def test_the_target_and_the_source_are_part_of_the_key(make_runtime, monkeypatch):
     make_runtime().load(affine())
-    monkeypatch.setattr("nnjit.backends.cpu.CpuCompiler.fingerprint", "another processor")
+    monkeypatch.setattr("nnjit.compiler.cpu.CpuCompiler.fingerprint", "another processor")
     assert [make_runtime().load(affine()).cached for _ in range(2)] == [False, True]
     monkeypatch.setattr("nnjit.runtime.loading.source._own_digest", lambda: "another version")
     assert not make_runtime().load(affine()).cached

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nnjit
-from nnjit.backends.cpu import CpuCompiler
+from nnjit.compiler.cpu import CpuCompiler
 from nnjit.plan.backend import CompilingBackend
 from tests.runtime.support import (
     NONZERO,

@@ -125,7 +125,7 @@ def test_a_bad_buffer_is_refused_and_given_back(make_runtime, spoil):
 
 
 def test_every_plan_is_validated(rt, monkeypatch):
-    from nnjit.plan.arena import Arrangement
+    from nnjit.compiler.arena import Arrangement
 
     monkeypatch.setattr(
         "nnjit.runtime.running.packing.arrange", lambda blocks: Arrangement([0] * len(blocks), 4096)

@@ -12,7 +12,7 @@ from nnjit import Network
 from nnjit.measure.engines import Arrays
 
 if TYPE_CHECKING:
-    from nnjit.backends.cpu.limits import Limits
+    from nnjit.compiler.cpu.roofline import Limits
     from nnjit.runtime.watching.timeline import Event
 
 _MOST_RUNS = 100
@@ -97,6 +97,6 @@ def profile_steps(network: Network, inputs: Arrays, threads: int, seconds: float
 
 
 def _measure_limits() -> Limits:
-    from nnjit.backends.cpu.limits import measure_limits
+    from nnjit.compiler.cpu.roofline import measure_limits
 
     return measure_limits()

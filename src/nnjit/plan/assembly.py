@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnjit.compiler.edges import Edge, route
 from nnjit.compiler.graph import Array, Guard, Node, Value
+from nnjit.compiler.partition import tensor_name
+from nnjit.compiler.program import Program
 from nnjit.plan.backend import Backend
-from nnjit.plan.edges import Edge, route
 from nnjit.plan.memory import HOST, Memory
-from nnjit.plan.partition import tensor_name
 from nnjit.plan.plan import Call, Check, Move, Stage, Tensor
-from nnjit.plan.program import Program
 
 
 @dataclass(frozen=True, eq=False)

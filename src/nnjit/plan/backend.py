@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from nnjit import deadline
 from nnjit.compiler.graph import Node
+from nnjit.compiler.partition import NodeView, Partition, origins_of
+from nnjit.compiler.program import Program, Step
 from nnjit.errors import BackendError, Error
 from nnjit.plan.compiler import Compiler, Control, Executable, Launch, Options, Timing
 from nnjit.plan.memory import Memory
-from nnjit.plan.partition import NodeView, Partition, origins_of
-from nnjit.plan.program import Program, Step
 
 BACKEND_API = (1, 0)
 
@@ -60,7 +60,7 @@ class Backend:
         """What a cached plan depends on; `None` forbids caching."""
         return None
 
-    def _why_not(self, node: Node) -> str | None:
+    def _unsupported_reason(self, node: Node) -> str | None:
         if node.learns:
             return "the sizes of its results depend on data"
         if any(value.dtype.hasobject for value in (*node.inputs, *node.outputs)):
@@ -95,7 +95,7 @@ class CompilingBackend(Backend):
         self.device = getattr(compiler, "device", compiler.fingerprint)
 
     def supports(self, node: NodeView) -> bool | str:
-        return self._why_not(node._node) or True
+        return self._unsupported_reason(node._node) or True
 
     def compile(self, partition: Partition) -> Program:
         return self.compiler.compile(partition._as_graph(), partition._options)
@@ -107,8 +107,8 @@ class CompilingBackend(Backend):
     def _fingerprint(self) -> str:
         return self.compiler.fingerprint
 
-    def _why_not(self, node: Node) -> str | None:
-        return self.compiler.why_not(node)
+    def _unsupported_reason(self, node: Node) -> str | None:
+        return self.compiler.unsupported_reason(node)
 
     def _link(self, program: Program, options: Options) -> Executable:
         return self.compiler.link(program, options)
@@ -129,7 +129,7 @@ class Targets(NamedTuple):
 
 
 @contextmanager
-def blaming(activity: str) -> Iterator[None]:
+def wrap_errors(activity: str) -> Iterator[None]:
     """Turn a foreign exception into a `BackendError` that says what failed."""
     try:
         yield
@@ -165,7 +165,7 @@ class _PluginCode(NamedTuple):
 
     def _launch(self, tensors: Sequence[Any], control: Control | None) -> None:
         start = time.perf_counter_ns()
-        with blaming(f"a run on backend {self.backend!r}"):
+        with wrap_errors(f"a run on backend {self.backend!r}"):
             self.kernel(tensors[: self.inputs], tensors[self.inputs :])
         if control and control.timings is not None:
             control.timings.append(Timing(0, start, time.perf_counter_ns() - start))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from nnjit.compiler.graph import Graph, Node
-from nnjit.plan.program import Program
+from nnjit.compiler.program import Program
 
 Precision = Literal["float16", "bfloat16"]
 
@@ -71,7 +71,7 @@ class Compiler(Protocol):
     def fingerprint(self) -> str:
         """All that a program depends on besides the graph and the options: the target, LLVM's version."""
 
-    def why_not(self, node: Node) -> str | None:
+    def unsupported_reason(self, node: Node) -> str | None:
         """The reason why `node` cannot be compiled, if there is one. Compiles and allocates nothing."""
 
     def compile(self, graph: Graph, options: Options) -> Program:

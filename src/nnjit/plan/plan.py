@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from nnjit.compiler.edges import Edge
 from nnjit.compiler.graph import Array, Guard, Op, Origin, TensorType
-from nnjit.plan.edges import Edge
-from nnjit.plan.placement import Placement
-from nnjit.plan.program import Program
+from nnjit.compiler.placement import Placement
+from nnjit.compiler.program import Program
 
 
 class Tensor(NamedTuple):

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from nnjit.compiler import placement
 from nnjit.compiler.graph import Assumptions, Graph, Guard, Node, Value, dims
 from nnjit.compiler.ops.custom import Custom
-from nnjit.plan import placement, progress
+from nnjit.compiler.partition import Partition
+from nnjit.compiler.placement import Choice
+from nnjit.plan import progress
 from nnjit.plan.assembly import Assembler, Part
-from nnjit.plan.backend import Backend, Targets, blaming
+from nnjit.plan.backend import Backend, Targets, wrap_errors
 from nnjit.plan.memory import HOST
-from nnjit.plan.partition import Partition
-from nnjit.plan.placement import Choice
 from nnjit.plan.plan import Plan
 
 _HEAVY = 250_000
@@ -67,7 +68,7 @@ def _compile(
         inputs, outputs = _boundary(graph, group, with_constants=not backend._is_native)
         partition = Partition(group, inputs, outputs, targets.options)
         progress.report(f"compiling {len(group)} nodes for {backend.name}")
-        with blaming(f"compiling {group[0].name!r} and its neighbours for backend {backend.name!r}"):
+        with wrap_errors(f"compiling {group[0].name!r} and its neighbours for backend {backend.name!r}"):
             part = Part(backend, group, inputs, outputs, backend._lower(partition))
         rejected.update(
             {(node, backend.name): why or "rejected" for node, why in partition._rejected.items()}

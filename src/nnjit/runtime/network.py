@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
+from nnjit.compiler.edges import Edge
+from nnjit.compiler.placement import Placement
 from nnjit.errors import expect
-from nnjit.plan.edges import Edge
-from nnjit.plan.placement import Placement
 from nnjit.runtime.boundary.buffer import Buffer
 from nnjit.runtime.loading.options import LoadOptions
 from nnjit.runtime.process.workers import Priority, check_priority

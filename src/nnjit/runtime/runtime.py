@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
 
 from nnjit.compiler.formats.model import CustomOp
 from nnjit.errors import InputError, ModelError, StateError, expect
-from nnjit.plan.backend import Backend, blaming, failure
+from nnjit.plan.backend import Backend, failure, wrap_errors
 from nnjit.plan.compiler import Precision
 from nnjit.plan.memory import Allocator
 from nnjit.runtime.loading import plugins
@@ -151,12 +151,12 @@ class Runtime:
         told: list[Backend] = []
         try:
             for backend in variants.targets.backends:
-                with blaming(f"before_load of backend {backend.name!r}"):
+                with wrap_errors(f"before_load of backend {backend.name!r}"):
                     backend.before_load(engine.number)
                 told.append(backend)
             _link_first_variant(variants, options)
             for backend in told:
-                with blaming(f"after_load of backend {backend.name!r}"):
+                with wrap_errors(f"after_load of backend {backend.name!r}"):
                     backend.after_load(engine.number)
         except BaseException:
             _free(engine, told)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from nnjit.compiler.graph import Array, DType, Graph, Node, Op, Origin, Value
+from nnjit.compiler.partition import NodeView, Partition
+from nnjit.compiler.program import Program, Step
 from nnjit.errors import Error, InputError
 from nnjit.plan.backend import Backend, check_deadline, failure
 from nnjit.plan.compiler import Control, Executable, Launch, Options, Timing
-from nnjit.plan.partition import NodeView, Partition
-from nnjit.plan.program import Program, Step
 
 
 class ReferenceBackend(Backend):
@@ -32,7 +32,7 @@ class ReferenceBackend(Backend):
     def _fingerprint(self) -> str:
         return self.name
 
-    def _why_not(self, node: Node) -> None:
+    def _unsupported_reason(self, node: Node) -> None:
         return None
 
     def _link(self, program: Program, options: Options) -> Executable:

@@ -10,7 +10,7 @@ from nnjit.cache import Cache, key_of
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
 from nnjit.cli.output import AsJson, print_json, progress, say
-from nnjit.codegen.target import choose_target
+from nnjit.compiler.llvm.target import choose_target
 from nnjit.runtime.runtime import precompile
 
 

@@ -12,7 +12,7 @@ _MALFORMED = (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @contextmanager
-def blaming(name: str, op: str) -> Iterator[None]:
+def naming_node(name: str, op: str) -> Iterator[None]:
     """Errors in this block name the node."""
     try:
         yield

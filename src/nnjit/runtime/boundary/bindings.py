@@ -12,7 +12,7 @@ import numpy as np
 from nnjit.compiler.formats.model import Quantization, TensorInfo
 from nnjit.compiler.graph import Array, DType, is_float, is_integer
 from nnjit.errors import InputError, OutputSizeError
-from nnjit.plan.backend import blaming
+from nnjit.plan.backend import wrap_errors
 from nnjit.plan.memory import Memory
 from nnjit.runtime.boundary import conversion
 from nnjit.runtime.boundary.buffer import Buffer, Resident, content_of
@@ -112,7 +112,7 @@ class Binding:
             result = conversion.quantize(result, self.quantization, window.dtype)
         result = conversion.convert(result, window.dtype, f"the array for {self.what}")
         if isinstance(window, Resident):
-            with blaming(f"copying {self.what} to memory {window.memory.name!r}"):
+            with wrap_errors(f"copying {self.what} to memory {window.memory.name!r}"):
                 window.memory.upload(result, window.tensor)
         else:
             np.copyto(window, result)

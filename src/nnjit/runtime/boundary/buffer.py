@@ -12,7 +12,7 @@ import numpy as np
 
 from nnjit.compiler.graph import Array, DType
 from nnjit.errors import InputError, StateError
-from nnjit.plan.backend import blaming
+from nnjit.plan.backend import wrap_errors
 from nnjit.plan.memory import Memory
 from nnjit.runtime.boundary.conversion import as_array
 from nnjit.runtime.process.gate import Gate
@@ -42,7 +42,7 @@ class Resident:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array = np.empty(self.shape, self.dtype)
-        with blaming(f"copying from memory {self.memory.name!r}"):
+        with wrap_errors(f"copying from memory {self.memory.name!r}"):
             self.memory.download(self.tensor, array)
         return array
 
@@ -117,7 +117,7 @@ def _wrap(source: Any, memories: Iterable[Memory]) -> Array | Resident:
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InputError(f"cannot import a {type(source).__name__} as a buffer: {error}") from error
     for memory in memories:
-        with blaming(f"importing a DLPack tensor into memory {memory.name!r}"):
+        with wrap_errors(f"importing a DLPack tensor into memory {memory.name!r}"):
             if imported := memory.import_dlpack(source):
                 buffer, shape, dtype = imported
                 return Resident(memory, buffer, tuple(shape), np.dtype(dtype))

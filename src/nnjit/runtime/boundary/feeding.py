@@ -11,7 +11,7 @@ import numpy as np
 from nnjit.compiler.formats.model import TensorInfo
 from nnjit.compiler.graph import Array, DType
 from nnjit.errors import InputError
-from nnjit.plan.backend import blaming
+from nnjit.plan.backend import wrap_errors
 from nnjit.plan.memory import Memory
 from nnjit.runtime.boundary.buffer import Buffer, Resident, content_of
 from nnjit.runtime.boundary.conversion import DENSE, convert
@@ -87,7 +87,7 @@ class Feeder:
         items: dict[str, Any] = {}
         for name, given in self._by_name(inputs).items():
             info = self.inputs.get(name) or self.overridable[name]
-            with blaming(f"reading input {name!r}"):
+            with wrap_errors(f"reading input {name!r}"):
                 items[name] = map_item(given, info, tensor)
         return self.assemble(items, self.initial_state, buffers)
 

@@ -12,7 +12,7 @@ import numpy as np
 from nnjit.compiler.formats.model import TensorInfo
 from nnjit.compiler.graph import Array, DType
 from nnjit.errors import InputError, StateError
-from nnjit.plan.backend import blaming
+from nnjit.plan.backend import wrap_errors
 from nnjit.plan.memory import HOST
 from nnjit.runtime.boundary.bindings import ArrayLayout, Binding, Key, axis_order, overlap
 from nnjit.runtime.boundary.buffer import Buffer, Resident
@@ -123,7 +123,7 @@ class Ports:
             known = steady.feed
             arrays = [*known.arrays[: len(known.arrays) - len(state)], *state]
             return Feed(known.request, arrays, known.shapes, known.gates), steady.copies
-        with blaming("reading the bound arrays"):
+        with wrap_errors("reading the bound arrays"):
             feed, copies = self._feed_carefully(state)
         sources = [binding.source for binding in self._bindings()]
         if not any(copies.inputs.values()) and all(isinstance(s, np.ndarray | Buffer) for s in sources):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from nnjit.plan.edges import Strategy
+from nnjit.compiler.edges import Strategy
 from nnjit.plan.memory import HOST
 from nnjit.plan.plan import Move, Plan
 from nnjit.runtime.variants.request import flat_names

@@ -17,9 +17,9 @@ from nnjit.runtime.process import host
 from nnjit.runtime.watching.counters import Counters
 
 _COMPILERS = {
-    "cpu": ("nnjit.backends.cpu", "CpuCompiler"),
-    "cuda": ("nnjit.backends.gpu", "CudaCompiler"),
-    "opencl": ("nnjit.backends.gpu", "OpenClCompiler"),
+    "cpu": ("nnjit.compiler.cpu", "CpuCompiler"),
+    "cuda": ("nnjit.compiler.gpu", "CudaCompiler"),
+    "opencl": ("nnjit.compiler.gpu", "OpenClCompiler"),
 }
 """A GPU's compiler takes the number of a device. A compiler that cannot work here raises as it is made."""
 _BUILT_IN = ("cpu", "reference", "cuda", "opencl")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from nnjit import deadline
 from nnjit.errors import expect
-from nnjit.plan.backend import Backend, blaming, failure
+from nnjit.plan.backend import Backend, failure, wrap_errors
 from nnjit.plan.memory import Allocator
 from nnjit.runtime.boundary.buffer import Buffer
 from nnjit.runtime.boundary.feeding import Feed, Feeder
@@ -129,7 +129,7 @@ class Engine:
         try:
             for gate in held:
                 gate.reserve(ticket)
-            with blaming("starting a worker thread"):
+            with wrap_errors("starting a worker thread"):
                 self._services.workers.submit(Job(future, work, release), priority)
         except BaseException:
             future.cancel()

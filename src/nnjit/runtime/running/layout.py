@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nnjit import limits
 from nnjit.compiler.graph import Dim, DType, dims
-from nnjit.plan.backend import Targets, blaming
+from nnjit.plan.backend import Targets, wrap_errors
 from nnjit.plan.compiler import Executable, Schedule
 from nnjit.plan.plan import Call, Plan, Stage
 from nnjit.runtime.bounded import SHAPES_KEPT, Bounded
@@ -66,7 +66,7 @@ class Layouts:
         arenas, schedules = dict(packing.arenas), {}
         for position, task in enumerate(self._stage.tasks):
             if isinstance(task, Call):
-                with blaming(f"scheduling a partition of backend {task.backend!r}"):
+                with wrap_errors(f"scheduling a partition of backend {task.backend!r}"):
                     offsets = packing.temporaries.get(position, ())
                     schedule = schedules[position] = self._executables[position].schedule(sizes, offsets)
                 if schedule.scratch:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from nnjit.compiler.arena import Block, arrange, validate
 from nnjit.compiler.graph import Dim, Expr, dims
-from nnjit.plan.arena import Block, arrange, validate
 from nnjit.plan.backend import Targets
 from nnjit.plan.memory import ALIGNMENT
 from nnjit.plan.plan import Move, Plan, Stage

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjit.compiler.graph import Array, DType
 from nnjit.errors import BackendError
-from nnjit.plan.backend import blaming
+from nnjit.plan.backend import wrap_errors
 from nnjit.plan.memory import ALIGNMENT, Allocator, Memory, address_of
 from nnjit.runtime.process import host
 
@@ -20,7 +20,7 @@ class Allocation:
 
     def __init__(self, memory: Memory, allocator: Allocator, nbytes: int) -> None:
         alignment = max(memory.alignment, ALIGNMENT)
-        with blaming(f"allocating {nbytes:,} bytes of memory {memory.name!r}"):
+        with wrap_errors(f"allocating {nbytes:,} bytes of memory {memory.name!r}"):
             self.buffer = allocator.allocate(nbytes, alignment)
             self.nbytes = nbytes
             self.free = weakref.finalize(self, _free, allocator, self.buffer, memory.name)

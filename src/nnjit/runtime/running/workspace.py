@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nnjit.compiler.graph import DType
-from nnjit.plan.backend import Backend, Targets, blaming
+from nnjit.plan.backend import Backend, Targets, wrap_errors
 from nnjit.plan.compiler import Control, Launch
 from nnjit.plan.memory import HOST, Allocator, Memory, address_of
 from nnjit.plan.plan import Call, Move
@@ -49,7 +49,7 @@ class Workspace:
     def bind(self, layout: Layout) -> Frame:
         for name, nbytes in layout.arenas.items():
             self._reserve(name, nbytes)
-        with blaming("preparing a run's working memory"):
+        with wrap_errors("preparing a run's working memory"):
             fresh = [self._fresh(index, *layout.form(index)) for index in layout.stage.lasting]
             placed = [(index, self._place(index, layout)) for index in layout.packing.tensors]
             actions = [
@@ -104,7 +104,7 @@ class Workspace:
         relay = np.empty(shape if is_relayed else 0, dtype)
 
         def action(tensors: list[Any], control: Control | None) -> None:
-            with blaming(activity):
+            with wrap_errors(activity):
                 if move.mechanism:
                     handle = source.export_tensor(tensors[move.source], move.mechanism)
                     tensors[move.target] = target.import_tensor(handle, move.mechanism, shape, dtype)

@@ -12,10 +12,10 @@ from nnjit import deadline
 from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.tracing import Example, Trace, input_symbol, trace
 from nnjit.compiler.graph import Array, Assumptions, Graph, Guard, NeedsInputs, example_contents
+from nnjit.compiler.placement import Placement, place, summarize
 from nnjit.errors import Error, InputError, ModelError
 from nnjit.plan import progress
 from nnjit.plan.backend import Targets
-from nnjit.plan.placement import Placement, place, summarize
 from nnjit.plan.plan import Plan
 from nnjit.runtime.loading.source import Description
 from nnjit.runtime.variants.examples import family_of, guessed_examples

@@ -10,9 +10,9 @@ import numpy as np
 
 from nnjit.backends.reference import run_node
 from nnjit.compiler.graph import Array
-from nnjit.plan.backend import Targets, blaming
+from nnjit.compiler.partition import read_only
+from nnjit.plan.backend import Targets, wrap_errors
 from nnjit.plan.memory import HOST
-from nnjit.plan.partition import read_only
 from nnjit.plan.plan import Call, Check
 from nnjit.runtime.boundary.buffer import Resident
 from nnjit.runtime.boundary.conversion import DENSE
@@ -99,7 +99,7 @@ class Variant:
         executables = {}
         for position, task in enumerate(self.plan.stages[number].tasks):
             if isinstance(task, Call):
-                with blaming(f"linking a partition of backend {task.backend!r}"):
+                with wrap_errors(f"linking a partition of backend {task.backend!r}"):
                     executables[position] = backends[task.backend]._link(task.program, self._targets.options)
         return Layouts(self.plan, number, executables, self._targets)
 
@@ -111,7 +111,7 @@ class Variant:
         if memory.name == HOST:
             return read_only(array)
         self._uploads.append(Allocation(memory, memory, max(array.nbytes, 1)))
-        with blaming(f"copying a constant to memory {memory.name!r}"):
+        with wrap_errors(f"copying a constant to memory {memory.name!r}"):
             tensor = memory.tensor(self._uploads[-1].buffer, 0, array.shape, array.dtype)
             memory.upload(array, tensor)
         return tensor

@@ -11,10 +11,10 @@ import numpy as np
 
 from nnjit.compiler.formats.tracing import Example, input_symbol
 from nnjit.compiler.graph import NeedsInputs
+from nnjit.compiler.placement import Placement
 from nnjit.errors import InputError, ModelError
 from nnjit.plan import progress
 from nnjit.plan.backend import Targets
-from nnjit.plan.placement import Placement
 from nnjit.runtime.boundary.feeding import Feed, default_request
 from nnjit.runtime.bounded import SHAPES_KEPT, Bounded
 from nnjit.runtime.loading.source import Description, Source

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnjit.compiler.formats.model import ModelNode
-from nnjit.plan.partition import read_only
+from nnjit.compiler.partition import read_only
 from nnjit.runtime.boundary.feeding import Feed
 
 Callback: TypeAlias = Callable[[ModelNode, int, Any], object]

@@ -9,9 +9,9 @@ from typing import Any
 
 from nnjit.compiler.formats.model import ModelNode, TensorInfo
 from nnjit.compiler.graph import NeedsInputs, Shape
+from nnjit.compiler.placement import Placement
 from nnjit.errors import InputError, ModelError
 from nnjit.plan.memory import HOST, address_of
-from nnjit.plan.placement import Placement
 from nnjit.plan.plan import Call, Plan
 from nnjit.runtime.boundary.feeding import default_request
 from nnjit.runtime.running.engine import Engine

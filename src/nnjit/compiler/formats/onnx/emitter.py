@@ -14,7 +14,7 @@ from nnjit.compiler.formats.onnx.registry import find_operator
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.formats.onnx.syntax import Body, Call, Reference
 from nnjit.compiler.formats.onnx.widening import Widening
-from nnjit.compiler.formats.reporting import blaming, printable
+from nnjit.compiler.formats.reporting import naming_node, printable
 from nnjit.compiler.graph import Origin, Value, originating_from
 from nnjit.compiler.ops.custom import Custom
 from nnjit.errors import UnsupportedError, require
@@ -41,7 +41,7 @@ class Emitter:
             limits.NODES.check(next(self.counter), "the model")
             is_users = self.arguments is None
             origins = (Origin(call.name, call.op), *self.origins) if is_users else self.origins
-            with blaming(call.name, call.full_op), originating_from(*origins):
+            with naming_node(call.name, call.full_op), originating_from(*origins):
                 inputs = [items[name] for name in call.inputs]
                 results = self._call(call, inputs, items, body, origins)
                 require(len(results) >= len(call.outputs), f"cannot give {len(call.outputs)} outputs")

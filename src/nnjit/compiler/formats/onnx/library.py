@@ -11,7 +11,7 @@ from nnjit.compiler.formats.model import CustomOp
 from nnjit.compiler.formats.onnx import operators  # noqa: F401 - fills the registry
 from nnjit.compiler.formats.onnx.registry import find_operator
 from nnjit.compiler.formats.onnx.syntax import Body, Call
-from nnjit.compiler.formats.reporting import blaming, unsupported
+from nnjit.compiler.formats.reporting import naming_node, unsupported
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Library:
                 total = 0
                 for call in body.calls:
                     function = None if self.custom(call) else self.function(call)
-                    with blaming(call.name, call.full_op):
+                    with naming_node(call.name, call.full_op):
                         for need in () if function or self.custom(call) else _needs(call):
                             lacking[need].append(call)
                     total += 1 + sum(survey(inner, depth + 1) for inner in [*call.bodies, function] if inner)

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjit import limits
 from nnjit.compiler.formats.model import CustomOp
-from nnjit.compiler.formats.reporting import blaming
+from nnjit.compiler.formats.reporting import naming_node
 from nnjit.compiler.formats.tflite import flexbuffer
 from nnjit.compiler.formats.tflite.quantization import dequantize, requantize, stored_as
 from nnjit.compiler.formats.tflite.records import File, Operator, Subgraph
@@ -105,7 +105,10 @@ class Emitter:
         self.tally.nodes += len(subgraph.operators)
         limits.NODES.check(self.tally.nodes, "the model")
         for operator in subgraph.operators:
-            with blaming(operator.name, operator.op), originating_from(Origin(operator.name, operator.op)):
+            with (
+                naming_node(operator.name, operator.op),
+                originating_from(Origin(operator.name, operator.op)),
+            ):
                 self._emit_operator(Call(self, operator, values))
         for tensor in subgraph.outputs:
             self._read(tensor, values)

@@ -1,1 +1,0 @@
-"""The matrix product: its loops, the instructions that it multiplies with, and the forms of its weights."""

@@ -1,0 +1,70 @@
+"""Chooses how a layer multiplies by constant weights [height, width, depth, columns]."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nnjit.compiler.cpu import integers, winograd
+from nnjit.compiler.cpu.amx import TileArithmetic
+from nnjit.compiler.cpu.arithmetic import Arithmetic
+from nnjit.compiler.cpu.kernel import Machine
+from nnjit.compiler.cpu.layer import Layer
+from nnjit.compiler.cpu.outliers import with_outliers
+from nnjit.compiler.cpu.skinny import SkinnyMatMul
+from nnjit.compiler.cpu.toom_cook import transforms
+from nnjit.compiler.cpu.weights import should_join_columns
+from nnjit.compiler.graph import Array
+from nnjit.compiler.llvm.vector import F32, I32
+
+
+def plain_arithmetic(machine: Machine, layer: Layer) -> Arithmetic:
+    """It serves any weights, constant or not."""
+    return Arithmetic.plain(machine.target, I32 if layer.has_bytes else layer.x.dtype)
+
+
+def bfloat16_arithmetic(machine: Machine, layer: Layer) -> Arithmetic | None:
+    """None unless it is asked for, and the layer's depth is a whole number of its words."""
+    w = layer.w
+    if machine.precision != "bfloat16" or w.dtype != F32 or not w.is_constant or w.shape[-2] % 2 != 0:
+        return None
+    return Arithmetic.of_bfloat16(machine.target)
+
+
+def quickest_arithmetic(machine: Machine, layer: Layer, weights: Array) -> Arithmetic:
+    plain = plain_arithmetic(machine, layer)
+    if layer.has_bytes:
+        options = [*integers.of_bytes(machine.target, weights), integers.of_int16(machine.target)]
+    else:
+        options = [bfloat16_arithmetic(machine, layer) or plain]
+    if layer.groups == 1:
+        _, width, depth, _ = weights.shape
+        joins_columns = should_join_columns(options[0], depth, layer.is_dilated)
+        options += TileArithmetic.options(options[0], width * depth if joins_columns else depth)
+        options += [] if layer.has_bytes else SkinnyMatMul.options(plain, weights, layer.is_dilated)
+    options = [with_outliers(option, weights) for option in options]
+    return min(options, key=lambda option: option.cycles / option.group)
+
+
+def winograd_stages(
+    machine: Machine, layer: Layer, weights: Array, direct: Arithmetic
+) -> tuple[winograd.TransformTiles, winograd.MultiplyTiles] | None:
+    """None unless they beat a direct convolution in `direct`."""
+    if not winograd.suits(layer.window) or not (layer.has_bytes or weights.dtype == F32):
+        return None
+    arithmetic, tiles = plain_arithmetic(machine, layer), [2, 4]
+    if layer.has_bytes:
+        arithmetic = integers.of_int16(machine.target)
+        largest = max(int(weights.max()), -int(weights.min())), largest_sum(weights)
+        tiles = [tile for tile in tiles if transforms(tile, True).is_exact(*largest)]
+    shape, depth, groups = layer.shape, weights.shape[2], layer.groups
+    if not (tile := winograd.choose_tile(arithmetic, direct, shape, depth, groups, tiles)):
+        return None
+    return (
+        winograd.TransformTiles(arithmetic, tile, layer.window, shape, depth * groups, layer.fill),
+        winograd.MultiplyTiles(arithmetic, tile, weights, groups, shape),
+    )
+
+
+def largest_sum(weights: Array) -> int:
+    """Of the products of a column with bytes."""
+    return 255 * int(np.abs(weights, dtype=I32).reshape(-1, weights.shape[-1]).sum(0).max())

@@ -1,0 +1,120 @@
+"""Attention as one kernel. A task takes a few queries of one head, and its scores never leave the cache.
+
+The scores lie transposed, with the queries along the lanes. So keys and values are read in place however
+long the sequence is, and the softmax needs no sum across lanes.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nnjit.compiler.cpu import scalars
+from nnjit.compiler.cpu.arithmetic import Arithmetic
+from nnjit.compiler.cpu.elementwise import LoopNest
+from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
+from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows, Tile
+from nnjit.compiler.graph import Dim, TensorType, dims, product
+from nnjit.compiler.llvm.index import Size, less
+from nnjit.compiler.llvm.shuffles import join
+from nnjit.compiler.llvm.vector import F32, Vector
+from nnjit.compiler.ops.maths import exp_of_nonpositive, expand
+from nnjit.compiler.ops.products import Attention
+from nnjit.compiler.ops.terms import input_term, literal
+from nnjit.compiler.views import View
+
+_X = input_term(0, F32)
+
+
+def emit_attention(
+    k: KernelBuilder, op: Attention, q: View, keys: View, values: View, mask: View | None, target: View
+) -> Dim:
+    """All views have the same leading axes, and those of `values` dense rows. Returns the number of tasks."""
+    *batch, length, _ = target.shape
+    lanes = k.target.lanes
+    block = lanes if isinstance(length, int) and length <= lanes else 2 * lanes
+    blocks = dims.ceil_div(length, block)
+    *head, part = map(k.dim, k.task_indices([*batch, blocks]))
+    count = block if length % block == 0 else dims.minimum(block, length - part * block)
+    for index in head:
+        q, keys, values, target = (view.item(index) for view in (q, keys, values, target))
+        mask = mask and mask.item(index)
+    q, target = (view.narrow(0, part * block, count) for view in (q, target))
+
+    scores = _scores(k, op, q, keys, mask and mask.narrow(0, part * block, count), block)
+    factors = _softmax(k, scores, k.size(keys.shape[0]), block, op.zero_nan)
+    _weigh(k, scores, factors, values, target)
+    return product([*batch, blocks])
+
+
+def _scores(k: KernelBuilder, op: Attention, q: View, keys: View, mask: View | None, block: int) -> Tensor:
+    """[keys, block]: each key's product with each query, and the mask."""
+    queries, bias = _transposed(k, q, block, op.scale), None
+    if mask and mask.varies_along(0):
+        bias = _transposed(k, mask, block, 1)
+    elif mask:
+        bias = Tensor(k, mask.narrow(0, 0, 1).transpose((1, 0)))
+    scores, key = Tensor(k, _scratch(k, keys.shape[0], block)), Tensor(k, keys)
+
+    def keep(tile: Tile, sums: list[Vector]) -> None:
+        for i, score in enumerate(sums):
+            place = [tile.row + i, tile.column]
+            scores.store(place, score + bias.load(place, score.lanes) if bias else score)
+
+    rows = Rows(k.size(keys.shape[0]), lambda _, row: key.at(row), [(k.size(keys.shape[1]), key.strides[1])])
+    MatMulKernel(Arithmetic.plain(k.target, F32), rows, Columns(block, queries.at(), block), keep).emit(k)
+    return scores
+
+
+def _weigh(k: KernelBuilder, weights: Tensor, factors: Tensor, values: View, target: View) -> None:
+    arithmetic, value, result = Arithmetic.plain(k.target, F32), Tensor(k, values), Tensor(k, target)
+    (length, width), block = values.shape, int(weights.view.shape[1])
+
+    def keep(tile: Tile, sums: list[Vector]) -> None:
+        for query, row in ((tile.row + i, row) for i, row in enumerate(sums)):
+            result.store([query, tile.column], row * factors.load([0, query], 1).splat(row.lanes))
+
+    rows = Rows(k.size(target.shape[0]), lambda _, row: weights.at(0, row), [(k.size(length), block * 4)])
+    columns = Columns(
+        k.size(width), value.at(), arithmetic.panel(dims.example(width), block), value.strides[0]
+    )
+    MatMulKernel(arithmetic, rows, columns, keep).emit(k)
+
+
+def _scratch(k: KernelBuilder, rows: Dim, block: int) -> View:
+    type = TensorType(F32, (rows, block))
+    return View.dense(k.scratch(type.nbytes), type)
+
+
+def _transposed(k: KernelBuilder, rows: View, block: int, scale: float) -> Tensor:
+    """`rows * scale` as columns of a whole block, whose spare lanes are 0."""
+    columns, count = _scratch(k, rows.shape[1], block), rows.shape[0]
+    with k.when(less(k.size(count), block)):
+        LoopNest.plan(literal(0, F32), (), [], columns, k.target.lanes).emit(k)
+    term = _X * scale if scale != 1 else _X
+    LoopNest.plan(term, (), [rows.transpose((1, 0))], columns.narrow(1, 0, count), k.target.lanes).emit(k)
+    return Tensor(k, columns)
+
+
+def _softmax(k: KernelBuilder, scores: Tensor, count: Size, block: int, zero_nan: bool) -> Tensor:
+    """Turn the scores into weights, and return the factors that would make each query's sum to 1."""
+    peaks = [k.full(-math.inf, F32, block)] * 4  # several, to hide the latency
+    for row, unrolled in k.pieces(count, [4, 1], carried=peaks):
+        for i in range(unrolled):
+            peaks[i] = peaks[i].extreme("max", scores.load([row + i, 0], block), both_nan=False)
+    peak = peaks[0].extreme("max", peaks[1]).extreme("max", peaks[2].extreme("max", peaks[3]))
+    term, total = expand(exp_of_nonpositive(_X), k.target.has_fma), [k.full(0, F32, block)]
+    for row, unrolled in k.pieces(count, [max(1, 6 * k.target.lanes // block), 1], carried=total):
+        shifted = join([scores.load([row + i, 0], block) - peak for i in range(unrolled)])
+        weights = scalars.evaluate(k, term, shifted.lanes, [shifted].__getitem__, {})
+        scores.store([row, 0], weights)
+        for i in range(unrolled):
+            total[0] += weights.shuffle(range(i * block, (i + 1) * block))
+    factor = total[0].like(1) / total[0].extreme("max", 1)  # Only a sum over no keys is below 1.
+    if zero_nan:
+        is_number = total[0].binary("eq", total[0])
+        factor = is_number.where(factor, 0)
+        with k.when(is_number.binary("xor", 1).any()), k.loop(0, count) as row:
+            scores.store([row, 0], is_number.where(scores.load([row, 0], block), 0))
+    factors = Tensor(k, _scratch(k, 1, block))
+    factors.store([0, 0], factor)
+    return factors

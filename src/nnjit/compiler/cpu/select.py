@@ -1,0 +1,105 @@
+"""Chooses the stages that compute a product, a convolution or a pool."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from nnjit.compiler.cpu import algorithms, packing
+from nnjit.compiler.cpu.conv import DenseConv
+from nnjit.compiler.cpu.depthwise import DepthwiseOrPool
+from nnjit.compiler.cpu.fusion import FusedLayer
+from nnjit.compiler.cpu.kernel import Machine
+from nnjit.compiler.cpu.layer import Layer
+from nnjit.compiler.cpu.layer_epilogue import EXACT_ADDEND, LayerEpilogue
+from nnjit.compiler.cpu.layer_kernel import LayerKernel
+from nnjit.compiler.cpu.weights import Strided
+from nnjit.compiler.graph import Array, DType, TensorType, product
+from nnjit.compiler.llvm.vector import F32, I32
+from nnjit.compiler.lowering import Lowering
+from nnjit.compiler.ops.functions import extremes
+from nnjit.compiler.ops.terms import input_term
+from nnjit.compiler.ops.windows import Conv, Pool
+from nnjit.compiler.views import View
+
+
+class KernelSelector:
+    """Makes the links of one layer."""
+
+    def __init__(self, machine: Machine, lowering: Lowering, layer: Layer) -> None:
+        self.machine, self.lowering, self.layer = machine, lowering, layer
+        self.ending = LayerEpilogue(lowering, layer)
+
+    def links(self) -> list[FusedLayer]:
+        layer, node = self.layer, self.layer.node
+        if isinstance(core := layer.core, Pool):
+            return [self._last(self._pool(core))]
+        if layer.is_depthwise:
+            return [self._last(self._depthwise())]
+        if layer.is_batched or not layer.w.is_constant or layer.w.size == 0:
+            return [self._last(self._strided())]
+        weights = layer.w.array.reshape(*layer.window.kernel, *layer.w.array.shape[-2:])
+        arithmetic = algorithms.quickest_arithmetic(self.machine, layer, weights)
+        if stages := algorithms.winograd_stages(self.machine, layer, weights, arithmetic):
+            inward, outward = stages
+            first = FusedLayer(
+                inward, inward.shape, input_term(0, inward.reads), (), "Winograd", node.origins
+            )
+            return [first, self._last(outward)]
+        packed = packing.pack(self.machine, layer, arithmetic, weights, self.ending)
+        stage = DenseConv(self.machine, layer.window, packed, layer.fill)
+        if stage.reads.itemsize == 1 and stage.reads != layer.x.dtype:
+            self._flip_sign(stage, weights)
+        return [self._last(stage)]
+
+    def _last(self, stage: LayerKernel) -> FusedLayer:
+        layer, node, ending = self.layer, self.layer.node, self.ending
+        label = f"int8 {node.op.name}" if layer.has_bytes else node.op.name
+        per_tap = 1 if isinstance(layer.core, Pool) else 2 * layer.w.shape[-2]
+        flops = node.output.size * product(layer.window.kernel) * per_tap
+        return FusedLayer(stage, layer.shape, ending.term, tuple(ending.operands), label, node.origins, flops)
+
+    def _pool(self, pool: Pool) -> LayerKernel:
+        layer = self.layer
+        function, fill = ("add", 0) if pool.function == "sum" else ("max", extremes(layer.x.dtype)[0])
+        return DepthwiseOrPool(self.machine, layer.window, layer.x.dtype, layer.shape[-1], function, fill)
+
+    def _depthwise(self) -> LayerKernel:
+        layer = self.layer
+        dtype = I32 if layer.has_bytes else layer.x.dtype
+        if layer.has_bytes and layer.w.is_constant and algorithms.largest_sum(layer.w.array) < EXACT_ADDEND:
+            dtype = F32  # It has the quickest multiply-add, and is exact for sums this small.
+            self.ending.take_float_sums()
+        weights = self._dense_weights(dtype).reshape((*layer.window.kernel, layer.groups))
+        return DepthwiseOrPool(self.machine, layer.window, dtype, layer.groups, "fma", layer.fill, weights)
+
+    def _strided(self) -> LayerKernel:
+        """A product with weights that are not packed."""
+        layer, w = self.layer, self.layer.w
+        arithmetic = algorithms.plain_arithmetic(self.machine, layer)
+        if isinstance(layer.core, Conv):
+            matrix = (product(w.shape[:-1]), w.shape[-1])
+            view = replace(self._dense_weights(arithmetic.right), shape=matrix, strides=(w.shape[-1], 1))
+        else:
+            is_ready = w.dtype == arithmetic.right
+            view = self.lowering.view(w) if is_ready else self._dense_weights(arithmetic.right)
+            view = self.lowering.with_dense_rows(view).broadcast((*layer.shape[:-3], *w.shape[-2:]))
+        strided = Strided(arithmetic, view, layer.groups, layer.rows)
+        return DenseConv(self.machine, layer.window, strided, layer.fill)
+
+    def _flip_sign(self, stage: LayerKernel, weights: Array) -> None:
+        """The instruction wants the other signedness: shift the activations by 128, and correct the sums."""
+        shift = 128 if stage.reads == np.uint8 else -128
+        stage.fill, stage.flips_sign = stage.fill + shift, True
+        correction = (-shift * weights.sum((0, 1, 2), np.int64)).astype(I32)
+        self.ending.correct_sums(input_term(0, I32) + self.ending.add_operand(correction))
+
+    def _dense_weights(self, dtype: DType) -> View:
+        w = self.layer.w
+        if w.is_constant and w.size != 0:
+            return View.of_array(np.array(w.array, dtype, order="C"))
+        result = View.temporary(TensorType(dtype, w.shape))
+        if 0 not in w.shape:
+            self.lowering.emit_map(input_term(0, w.dtype).cast(dtype), (), [self.lowering.view(w)], result)
+        return result

@@ -1,0 +1,185 @@
+"""The right operand of a dense stage: read where it lies, packed into panels, or packed and kept narrow."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nnjit.compiler.cpu.arithmetic import Arithmetic
+from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
+from nnjit.compiler.cpu.matmul import Columns, Decode
+from nnjit.compiler.graph import Array, Dim, dims
+from nnjit.compiler.llvm.index import Size, divide
+from nnjit.compiler.llvm.memory import Pointer
+from nnjit.compiler.llvm.vector import F32, I32, Vector
+from nnjit.compiler.views import View
+
+_MANY_ROWS = 1 << 10
+
+
+class Weights(ABC):
+    """`groups` matrices of `words` by `width`."""
+
+    joins_columns = False
+    """Whether a row of the window is one run of words, so that a word may span two pixels."""
+    block: int | None = None
+    """The words that share a scale, where the kernel must walk the depth in such blocks."""
+    varies_by_image = False
+    bits = 32
+
+    def __init__(self, arithmetic: Arithmetic, groups: int, words: Dim, width: Dim, rows: Dim) -> None:
+        self.arithmetic, self.groups, self.words, self.width = arithmetic, groups, words, width
+        self.panel = arithmetic.panel(
+            dims.example(width), max(1, rows) if isinstance(rows, int) else _MANY_ROWS
+        )
+
+    @property
+    def vectors(self) -> int:
+        """Those that the kernel reads for one pixel."""
+        across = dims.ceil_div(self.width, self.arithmetic.lanes)
+        return dims.example(self.groups * self.words * across)
+
+    @property
+    def nbytes(self) -> int:
+        return self.vectors * self.arithmetic.lanes * self.arithmetic.word.itemsize * self.bits // 32
+
+    @abstractmethod
+    def columns(
+        self, k: KernelBuilder, image: Sequence[Dim], group: Dim, first: Dim, count: Dim
+    ) -> Columns: ...
+
+    def _columns(self, k: KernelBuilder, start: Pointer, count: Dim, stride: Size | None = None) -> Columns:
+        leftover = self.width % self.panel if isinstance(self.width, int) else None
+        return Columns(k.size(count), start, self.panel, stride, leftover)
+
+
+class Strided(Weights):
+    """A view [*batch, depth, columns] with dense rows."""
+
+    def __init__(self, arithmetic: Arithmetic, view: View, groups: int, rows: Dim) -> None:
+        super().__init__(arithmetic, groups, view.shape[-2], view.shape[-1] // groups, rows)
+        self.view, self.varies_by_image = view, view.rank > 2
+
+    def columns(self, k: KernelBuilder, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns:
+        matrix = self.view
+        for index in image[len(image) + 2 - matrix.rank :]:
+            matrix = matrix.item(index)
+        tensor = Tensor(k, matrix.narrow(1, group * self.width + first, count))
+        return self._columns(k, tensor.at(), count, tensor.strides[0])
+
+
+class Packed(Weights):
+    """A constant [height, width, depth, columns]."""
+
+    def __init__(
+        self, arithmetic: Arithmetic, array: Array, groups: int, rows: Dim, *, dilated: bool = False
+    ) -> None:
+        arithmetic = _narrowed_for_groups(arithmetic, groups, array.shape[3] // groups)
+        array, groups = _merge_groups(array, groups, arithmetic.lanes)
+        self.joins_columns = groups == 1 and should_join_columns(arithmetic, array.shape[2], dilated)
+        runs = array.reshape(
+            -1, array.shape[2] * (array.shape[1] if self.joins_columns else 1), array.shape[3]
+        )
+        if spare := -runs.shape[1] % arithmetic.group:
+            runs = np.pad(runs, [(0, 0), (0, spare), (0, 0)])
+        matrices = runs.reshape(-1, groups, array.shape[3] // groups).swapaxes(0, 1)
+        super().__init__(arithmetic, groups, matrices.shape[1] // arithmetic.group, matrices.shape[2], rows)
+        self.view = View.of_array(self._pack(matrices))
+
+    def columns(self, k: KernelBuilder, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns:
+        skipped = k.size(first * (self.words * self.arithmetic.word.itemsize * self.bits // 32))
+        return self._columns(k, k.pointer(self.view.item(group)) + skipped, count)
+
+    def _pack(self, matrices: Array) -> Array:
+        return self.arithmetic.pack(matrices, self.panel)
+
+
+class Narrow(Packed):
+    """Float weights that stay float16 or int8 in memory, and widen in registers."""
+
+    def __init__(self, arithmetic: Arithmetic, array: Array, rows: Dim) -> None:
+        self.stored, self.bits = array.dtype, array.itemsize * 8
+        super().__init__(arithmetic, array, 1, rows)
+
+    def columns(self, k: KernelBuilder, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns:
+        columns = super().columns(k, image, group, first, count)
+        return replace(columns, bits=self.bits, decode=self._decoder(k, first))
+
+    def _pack(self, matrices: Array) -> Array:
+        return replace(self.arithmetic, right=matrices.dtype).pack(matrices, self.panel)
+
+    def _decoder(self, k: KernelBuilder, first: Dim) -> Decode:
+        return lambda pointer, position, column: pointer.load(self.stored, self.arithmetic.lanes).cast(F32)
+
+
+class Blockwise(Narrow):
+    """weight = code * scale + offset, with those two for each block of the depth and each column.
+
+    Codes below 16 take four bits: two neighbours in the depth share a byte.
+    """
+
+    def __init__(
+        self, arithmetic: Arithmetic, codes: Array, scales: Array, offsets: Array, rows: Dim
+    ) -> None:
+        """`codes` are uint8 [depth, columns]; the others are [blocks, columns]."""
+        self.block, self._has_nibbles = len(codes) // len(scales), codes.max() < 16
+        super().__init__(arithmetic, codes[None, None], rows)
+        self.bits, lanes = 4 if self._has_nibbles else 8, arithmetic.lanes
+        table = np.pad(
+            np.stack([scales, offsets]).astype(F32), [(0, 0), (0, 0), (0, -codes.shape[1] % lanes)]
+        )
+        self.table = View.of_array(table.reshape(2, len(scales), -1, lanes).transpose(2, 1, 0, 3).copy())
+
+    def _pack(self, matrices: Array) -> Array:
+        return super()._pack(matrices[:, 0::2] | matrices[:, 1::2] << 4 if self._has_nibbles else matrices)
+
+    def _decoder(self, k: KernelBuilder, first: Dim) -> Decode:
+        table, lanes = Tensor(k, self.table), self.arithmetic.lanes
+
+        def decode(pointer: Pointer, position: tuple[Sequence[Size], int], column: Size) -> Vector:
+            (block,), phase = position
+            codes = pointer.load(self.stored, lanes).cast(I32)
+            if self._has_nibbles:
+                codes = codes.binary("shr", 4) if phase % 2 else codes.binary("and", 15)
+            vector = divide(k.size(first) + column, lanes)[0]
+            return codes.cast(F32).fma(*(table.load([vector, block, part, 0], lanes) for part in (0, 1)))
+
+        return decode
+
+
+def should_join_columns(arithmetic: Arithmetic, depth: int, is_dilated: bool) -> bool:
+    """Each run is padded to whole words. The longer the runs, the less that wastes."""
+    return depth % arithmetic.group != 0 and not is_dilated
+
+
+def _groups_to_join(groups: int, width: int, lanes: int) -> int:
+    return next((n for n in range(1, groups) if groups % n == 0 and n * width >= lanes), groups)
+
+
+def _narrowed_for_groups(arithmetic: Arithmetic, groups: int, width: int) -> Arithmetic:
+    """Shorter vectors, where the groups cannot be joined to fill the longest without much waste."""
+    if groups == 1 or arithmetic.group > 1:
+        return arithmetic
+    target = arithmetic.target
+    sizes = [size for size in (64, 32, 16) if size <= target.vector_bytes]
+
+    def instructions(option: Arithmetic) -> int:
+        return -(-_groups_to_join(groups, width, option.lanes) * width // option.lanes)
+
+    return min((replace(arithmetic, target=replace(target, vector_bytes=n)) for n in sizes), key=instructions)
+
+
+def _merge_groups(weights: Array, groups: int, lanes: int) -> tuple[Array, int]:
+    """Join narrow groups into block-diagonal ones that fill a vector."""
+    depth, width = weights.shape[-2], weights.shape[-1] // groups
+    joined = _groups_to_join(groups, width, lanes)
+    if joined == 1:
+        return weights, groups
+    split = weights.reshape(*weights.shape[:-1], groups // joined, joined, width)
+    merged = np.zeros((*weights.shape[:-2], joined, *split.shape[-4:]), weights.dtype)
+    for member in range(joined):
+        merged[..., member, :, :, member, :] = split[..., member, :]
+    return merged.reshape(*weights.shape[:-2], joined * depth, groups * width), groups // joined

@@ -1,0 +1,193 @@
+"""Winograd's minimal filtering for 3×3 convolution: two stages around the matrix kernel.
+
+A tile of m×m results takes (m + 2)² multiplications for each pair of channels, and not 9 m². Bytes are
+transformed in 16-bit integers, exactly.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from nnjit.compiler.cpu.arithmetic import Arithmetic
+from nnjit.compiler.cpu.epilogue import EpilogueWriter
+from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
+from nnjit.compiler.cpu.layer_kernel import LayerKernel, Region
+from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows, Tile
+from nnjit.compiler.cpu.toom_cook import transforms
+from nnjit.compiler.graph import Array, Dim, Shape, TensorType, dims
+from nnjit.compiler.llvm.index import Size, divide, less, smaller
+from nnjit.compiler.llvm.memory import Pointer
+from nnjit.compiler.llvm.vector import F32, Vector
+from nnjit.compiler.ops.windows import Window
+from nnjit.compiler.views import View
+
+_BYTES_PER_CYCLE = 6  # at which weights arrive from memory
+
+
+def suits(window: Window) -> bool:
+    return window == Window.of((3, 3), pads=window.pads)
+
+
+def choose_tile(
+    arithmetic: Arithmetic, direct: Arithmetic, shape: Shape, depth: int, groups: int, tiles: Sequence[int]
+) -> int | None:
+    """That of `tiles` with the fewest estimated cycles, if it beats a direct convolution in `direct`."""
+    splits_a_vector = groups > 1 and shape[-1] // groups % arithmetic.lanes != 0
+    if not tiles or depth % arithmetic.group or splits_a_vector:
+        return None
+    height, width, columns = map(dims.example, shape[-3:])
+    vectors = -(-columns // arithmetic.lanes)
+
+    def cycles(arithmetic: Arithmetic, count: int, positions: int, transforming: float) -> float:
+        words = depth / arithmetic.group
+        multiplying = max(count, 4) * positions * (words + 3) * arithmetic.cycles * vectors
+        fetching = positions * words * columns * 4 / _BYTES_PER_CYCLE
+        overlapped: float = max(multiplying, fetching) + min(multiplying, fetching) / 6
+        return overlapped + count * positions * transforming
+
+    transformed = vectors + -(-depth * groups // arithmetic.group // arithmetic.lanes)
+    options = {
+        m: cycles(arithmetic, -(-height // m) * -(-width // m), (m + 2) ** 2, 0.7 * (m + 1) * transformed)
+        for m in tiles
+    }
+    best = min(options, key=options.__getitem__)
+    return best if options[best] < 0.9 * cycles(direct, height * width, 9, 0) else None
+
+
+class TransformTiles(LayerKernel):
+    """Each tile of the source becomes a run of pixels, one for each position."""
+
+    is_channelwise = True
+
+    def __init__(
+        self, arithmetic: Arithmetic, tile: int, window: Window, shape: Shape, depth: int, fill: int
+    ) -> None:
+        """`window` and `shape` are those of the whole convolution."""
+        *batch, height, width, _ = shape
+        pads = tuple(
+            (before, after + -size % tile)
+            for (before, after), size in zip(window.pads, (height, width), strict=True)
+        )
+        self.tile, self.window = tile, Window((tile + 2,) * 2, (tile,) * 2, (1, 1), pads)
+        self.shape = (*batch, dims.ceil_div(height, tile), dims.ceil_div(width, tile) * _run(tile), depth)
+        self.reads, self.fill = arithmetic.left, fill
+        self.channel_granule = arithmetic.lanes * arithmetic.group
+        self.cycles_per_pixel = 3.0 * depth / self.channel_granule
+
+    def emit(self, k: KernelBuilder, region: Region) -> None:
+        rows, width, channels = region.epilogue.target.shape
+        source, writer, span = Tensor(k, region.source), EpilogueWriter(k, region.epilogue), self.tile + 2
+        inward = transforms(self.tile, self.reads != F32).of_inputs
+        with k.loops([k.size(rows), k.size(width // _run(self.tile))]) as (y, x):
+            for c, lanes in k.pieces(k.size(channels), [self.channel_granule]):
+                with k.loop(0, span) as j:
+                    column = [
+                        source.load([y * self.tile + i, x * self.tile + j, c], lanes) for i in range(span)
+                    ]
+                    for i, value in enumerate(inward(column)):
+                        _slot(k, i, j, span).store(value)
+                with k.loop(0, span) as at:
+                    row = [_slot(k, at, n, span).load(self.reads, lanes) for n in range(span)]
+                    for n, value in enumerate(inward(row)):
+                        writer.write(([y, x * _run(self.tile) + at * span + n, c], value))
+
+
+class MultiplyTiles(LayerKernel):
+    """For one panel at a time: a matrix product at each position, then the transform back to pixels."""
+
+    needs_place = True
+
+    def __init__(self, arithmetic: Arithmetic, tile: int, weights: Array, groups: int, shape: Shape) -> None:
+        self.tile = self.row_granule = tile
+        self.arithmetic, self.reads = arithmetic, arithmetic.left
+        self.transforms = transforms(tile, self.reads != F32)
+        self.positions, (self.depth, self.columns) = (tile + 2) ** 2, weights.shape[-2:]
+        self.tiles = dims.example(dims.ceil_div(shape[-3], tile) * dims.ceil_div(shape[-2], tile))
+        self.groups, width = groups, self.columns // groups
+        panel = arithmetic.panel(width, self.tiles)
+        self.panel = self.channel_granule = panel if groups == 1 else math.gcd(panel, width)
+        transformed = self.transforms.of_filters(weights)
+        self.weights = View.of_array(arithmetic.pack(transformed.reshape(-1, self.columns), self.panel))
+        vectors = -(-self.columns // self.arithmetic.lanes)
+        self.weight_bytes = int(self.weights.nbytes)
+        self.cycles_per_pixel = (
+            self.positions / tile**2 * (self.depth / arithmetic.group + 8) * vectors * arithmetic.cycles
+        )
+        self.tile_pixels = self.arithmetic.tile_rows(self.panel) * tile**2
+
+    def source_rows(self, first: Dim, end: Dim) -> tuple[Dim, Dim]:
+        return first // self.tile, dims.ceil_div(end, self.tile)
+
+    def working_set(self, pixels: int, source_bytes: float, share: float) -> float:
+        return source_bytes + pixels / self.tile**2 * self.positions * self.panel * 4
+
+    def emit(self, k: KernelBuilder, region: Region) -> None:
+        source, (_, _, channels) = region.source, region.epilogue.target.shape
+        across = source.shape[1] // _run(self.tile)
+        tiles = source.shape[0] * across
+        positions = TensorType(self.reads, (tiles, _run(self.tile), source.shape[-1]))
+        left = Tensor(k, View.dense(source.storage, positions, source.offset))
+        capacity = region.source_capacity * across
+        room = TensorType(self.arithmetic.sums, (capacity, _run(self.tile), self.panel))
+        products = Tensor(k, View.dense(k.scratch(room.nbytes), room))
+        words = self.depth // self.arithmetic.group
+        weights = k.pointer(self.weights) + k.size(region.channel) * (self.positions * words * 4)
+        lanes, count = self.arithmetic.lanes, k.size(tiles)
+        for column, width in k.pieces(k.size(channels), [self.panel], self.columns % self.panel):
+            padded = -(-width // lanes) * lanes
+            group = divide(k.size(region.channel) + column, self.columns // self.groups)[0]
+            first = group * self.depth if self.groups > 1 else 0
+            with k.loop(0, self.positions) as position:
+                panel = weights + (column * self.positions + position * padded) * (words * 4)
+                MatMulKernel(
+                    self.arithmetic,
+                    Rows(count, functools.partial(_row, left, position, first), [(words, 4)]),
+                    Columns(padded, panel, padded),
+                    functools.partial(_keep, products, position),
+                    prefetch_for=count if isinstance(count, int) else min(self.tiles, 12),
+                ).emit(k)
+            with k.loop(0, count) as tile:
+                y, x = (index * self.tile for index in divide(tile, k.size(across)))
+                for c, used in k.pieces(width, [lanes]):
+                    self._untransform(k, region, products.at(tile, 0, c), (y, x, column + c), used)
+
+    def _untransform(
+        self, k: KernelBuilder, region: Region, products: Pointer, at: Sequence[Size], lanes: int
+    ) -> None:
+        span, outward = self.tile + 2, self.transforms.of_products
+        height, width, _ = region.epilogue.target.shape
+        (y, x, channel), writer, sums = at, EpilogueWriter(k, region.epilogue), self.arithmetic.sums
+        with k.loop(0, span) as j:
+            column = [(products + (i * span + j) * (self.panel * 4)).load(sums, lanes) for i in range(span)]
+            for i, value in enumerate(outward(column)):
+                _slot(k, i, j, span).store(value)
+        rows = self.tile if height % self.tile == 0 else smaller(self.tile, k.size(height) - y)
+        always = (width % self.tile or self.tile) if isinstance(width, int) else 1
+        with k.loop(0, rows) as row:
+            values = outward([_slot(k, row, n, span).load(sums, lanes) for n in range(span)])
+            values = [self.transforms.without_gain(value) for value in values]
+            results = [([y + row, x + n, channel], value) for n, value in enumerate(values)]
+            writer.write(*results[:always])
+            for n in range(always, self.tile):
+                with k.when(less(x + n, k.size(width))):
+                    writer.write(results[n])
+
+
+def _row(tiles: Tensor, position: Size, channel: Size, line: Size, tile: Size) -> Pointer:
+    return tiles.at(tile, position, channel)
+
+
+def _keep(products: Tensor, position: Size, tile: Tile, sums: list[Vector]) -> None:
+    for i, row in enumerate(sums):
+        products.store([tile.row + i, position, tile.column], row)
+
+
+def _run(tile: int) -> int:
+    """The pixels that a transformed tile takes. The spare one keeps tiles off each other's cache sets."""
+    return (tile + 2) ** 2 + 1
+
+
+def _slot(k: KernelBuilder, row: Size, column: Size, span: int) -> Pointer:
+    return k.spill + (row * span + column) * k.target.vector_bytes

@@ -1,0 +1,208 @@
+"""The loop nest: any term over any views, with its reductions. Copies and transposes are nests too."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from nnjit.compiler.gpu import scalars
+from nnjit.compiler.gpu.index import Code, Index, all_of, common_width, power_of_two
+from nnjit.compiler.gpu.kernel import GROUP, THREAD, Kernel
+from nnjit.compiler.gpu.tensors import Lanes, Tensor, evaluate, lanes_for
+from nnjit.compiler.graph import DType, dims, product
+from nnjit.compiler.ops.functions import REDUCTIONS, extremes
+from nnjit.compiler.ops.maths import expand
+from nnjit.compiler.ops.terms import Term
+from nnjit.compiler.views import View, coalesce
+from nnjit.devices.device import WARP
+
+_COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "minimum": "min"}
+_THREADS_PER_UNIT = 512  # enough to hide the latency of memory
+_LONGEST_UNROLLED = 4
+_RADIX = 16
+
+
+def emit_nest(k: Kernel, term: Term, axes: Sequence[int], sources: Sequence[View], target: View) -> None:
+    """The sources have one shape. So has the target, but for 1 on `axes` if the term is reduced."""
+    term, views = expand(term), [target.broadcast(sources[0].shape), *sources]
+    if any(t.function in REDUCTIONS for t in term.walk()):
+        _Reduction(k, term, axes, views).emit()
+        return
+    views, _ = coalesce([view.transpose(_outermost_first(target)) for view in views], [0] * target.rank)
+    shape = views[0].shape
+    lanes = common_width(_lanes(views), shape[-1]) if shape else 1
+    (item,) = k.spread([product(shape) // lanes])
+    result, *tensors = (Tensor(k, view, [len(shape)]) for view in views)
+    leaves = {leaf: tensors[leaf.value].load([item * lanes], lanes) for leaf in scalars.leaves_of(term)}
+    result.store([item * lanes], evaluate(k, term, leaves, lanes))
+
+
+def emit_padded_copy(k: Kernel, source: View, target: View) -> None:
+    """The target has a longer last axis, which ends in zeros."""
+    lanes, ranks = common_width(lanes_for(target.dtype), target.shape[-1]), [target.rank - 1, 1]
+    row, piece = k.spread([product(target.shape[:-1]), target.shape[-1] // lanes])
+    tensor, columns = Tensor(k, source, ranks), [piece * lanes + lane for lane in range(lanes)]
+    values = [
+        tensor.load([row, column], 1, f"{column} < {k.size(source.shape[-1])}")[0] for column in columns
+    ]
+    Tensor(k, target, ranks).store([row, piece * lanes], values)
+
+
+class _Reduction:
+    """A team of threads serves each row, in one pass for each reduction and one for the result.
+
+    Where memory runs *across* a reduced axis, so do the lanes, and a team's members are neighbours.
+    Otherwise each lane has a row of its own, and neighbours belong to different teams.
+    """
+
+    def __init__(self, k: Kernel, term: Term, axes: Sequence[int], views: Sequence[View]) -> None:
+        guide = max(views[1:], key=lambda view: sum(map(view.varies_along, range(view.rank))))
+        order = _outermost_first(guide)
+        self.k, self.term, self.across = k, term, bool(order) and order[-1] in axes
+        order.sort(key=lambda axis: axis in axes)
+        views, kinds = coalesce([view.transpose(order) for view in views], [axis in axes for axis in order])
+        kept, shape = kinds.count(False), views[0].shape
+        fastest = shape[kept:] if self.across else shape[:kept]
+        self.lanes = common_width(_lanes(views), fastest[-1]) if fastest else 1
+        self.count = product(shape[kept:])
+        self.rows = product(shape[:kept]) // (1 if self.across else self.lanes)
+        self.pieces = self.count // (self.lanes if self.across else 1)
+        self.target, *self.sources = (Tensor(k, x, [kept, len(shape) - kept], self.across) for x in views)
+        self.known: dict[Term, Lanes] = {}
+        self.held: dict[tuple[Index, Term], Lanes] = {}
+
+        self.team = self._team_size()
+        trips = dims.ceil_div(self.pieces, self.team)
+        self.unrolled = range(trips) if isinstance(trips, int) and trips <= _LONGEST_UNROLLED else None
+        k.threads = max(k.threads, self.team) if self.across else min(k.device.threads, 256)
+        teams = k.threads // self.team
+        k.groups = dims.ceil_div(self.rows, teams)
+        self.spacing = 1 if self.across else teams
+        self.member = k.index(THREAD // self.spacing % self.team, "member")
+        row = k.index(GROUP * teams + (THREAD // self.team if self.across else THREAD % teams))
+        # A team beyond the end repeats the last row, since every thread must reach the barriers.
+        self.is_wanted = f"{row} < {k.size(self.rows)}"
+        row = k.index(Code(f"min({row}, {k.size(self.rows - 1)})"), "row")
+        self.row = row if self.across else row * self.lanes
+
+    def emit(self) -> None:
+        k, leaves = self.k, scalars.leaves_of(self.term)
+        constant = [x for x in leaves if _is_constant(self.sources[x.value].view)]
+        self._hold(constant)
+        k.line("await_inputs();")
+        self._hold([x for x in leaves if x not in constant])
+        for term in self.term.walk():
+            if term.function in REDUCTIONS:
+                self.known[term] = self._reduce(term)
+        if self.term.is_reduced:
+            with k.when(all_of(self.is_wanted, f"{self.member} == 0")):
+                results = self._evaluate(self.term, 0, 1 if self.across else self.lanes)
+                self.target.store([self.row, 0], results)
+        else:
+            with k.when(self.is_wanted):
+                for trip in self._pass():
+                    self.target.store(
+                        [self.row, self._index(trip)], self._evaluate(self.term, trip, self.lanes)
+                    )
+
+    def _team_size(self) -> int:
+        device, rows, pieces = self.k.device, max(dims.example(self.rows), 1), dims.example(self.pieces)
+        pieces = pieces if isinstance(self.pieces, int) else max(pieces, WARP)
+        wanted = power_of_two(device.units * _THREADS_PER_UNIT // rows)
+        if self.across:
+            # A team within a warp needs no barrier, which pays for a few more trips.
+            useful = WARP if WARP < pieces <= WARP * _LONGEST_UNROLLED else power_of_two(pieces)
+            return min(max(wanted, WARP // 2), useful, device.threads, 256)
+        neighbours = min(power_of_two(rows), 8)
+        return max(1, min(wanted, power_of_two(pieces // 4), min(device.threads, 256) // neighbours))
+
+    def _hold(self, inputs: Sequence[Term]) -> None:
+        """Load a short share of the row once, for all the passes."""
+        for trip, leaf in itertools.product(self.unrolled or (), inputs):
+            self.held[trip, leaf] = self.sources[leaf.value].load(
+                [self.row, self._index(trip)], self.lanes, self._is_inside(trip)
+            )
+
+    def _pass(self) -> Iterator[Index]:
+        """Visit this member's share of the row."""
+        for number in self.unrolled or ():
+            with self.k.when(self._is_inside(number)):
+                yield number
+        if self.unrolled is None:
+            trips = self.k.size(dims.ceil_div(self.pieces, self.team))
+            with self.k.loop(trips, unroll=False) as trip, self.k.when(self._is_inside(trip)):
+                yield trip
+
+    def _index(self, trip: Index) -> Index:
+        return (trip * self.team + self.member) * (self.lanes if self.across else 1)
+
+    def _is_inside(self, trip: Index) -> str:
+        return f"{trip * self.team + self.member} < {self.k.size(self.pieces)}" * (
+            self.pieces % self.team != 0
+        )
+
+    def _evaluate(self, term: Term, trip: Index, lanes: int) -> Lanes:
+        leaves = {
+            leaf: self.known.get(leaf)
+            or self.held.get((trip, leaf))
+            or self.sources[leaf.value].load([self.row, self._index(trip)], lanes)
+            for leaf in scalars.leaves_of(term, list(self.known))
+        }
+        return evaluate(self.k, term, leaves, lanes)
+
+    def _reduce(self, reduction: Term) -> Lanes:
+        k, dtype, function = self.k, scalars.summed_as(reduction.dtype), _COMBINE[reduction.function]
+        lowest, highest = extremes(reduction.dtype)
+        identity = scalars.literal({"add": 0, "mul": 1, "max": lowest, "min": highest}[function], dtype)
+        totals = [k.variable(scalars.computed_type(dtype), identity, "total") for _ in range(self.lanes)]
+        for trip in self._pass():
+            for total, value in zip(totals, self._evaluate(reduction.args[0], trip, self.lanes), strict=True):
+                self._combine(function, dtype, total, value)
+        while self.across and len(totals) > 1:
+            self._combine(function, dtype, totals[0], totals.pop())
+        self._share(function, dtype, totals)
+        if reduction.function == "mean":
+            count = f"({scalars.computed_type(dtype)}){k.size(self.count)}"
+            k.line(*(f"{total} = {scalars.apply('div', dtype, total, count)};" for total in totals))
+        return totals * self.lanes if self.across else totals
+
+    def _share(self, function: str, dtype: DType, totals: Lanes) -> None:
+        """Give every member the team's result: by shuffles within a warp, then through shared memory."""
+        k, type, done = self.k, scalars.computed_type(dtype), 1
+        while k.device.has_warps and self.across and done < min(self.team, WARP):
+            self._combine(function, dtype, totals[0], k.variable(type, f"exchange({totals[0]}, {done})"))
+            done *= 2
+        if done < self.team:
+            board = k.shared(type, k.threads * len(totals) * dtype.itemsize, start=0)
+        while done < self.team:
+            radix, step = min(_RADIX, self.team // done), done * self.spacing
+            k.line(*(f"{board}[{THREAD + i * k.threads}] = {total};" for i, total in enumerate(totals)))
+            k.line("sync_group();")
+            first = k.index(THREAD - THREAD // step % radix * step)
+            k.line(*(f"{total} = {board}[{first + i * k.threads}];" for i, total in enumerate(totals)))
+            with k.loop(radix, 1) as other:
+                for i, total in enumerate(totals):
+                    self._combine(function, dtype, total, f"{board}[{first + other * step + i * k.threads}]")
+            k.line("sync_group();")
+            done *= radix
+
+    def _combine(self, function: str, dtype: DType, total: str, value: str) -> None:
+        self.k.line(f"{total} = {scalars.apply(function, dtype, total, value)};")
+
+
+def _outermost_first(view: View) -> list[int]:
+    def stride(axis: int) -> float:
+        return abs(dims.example(view.strides[axis])) or math.inf
+
+    return sorted(range(view.rank), key=stride, reverse=True)
+
+
+def _is_constant(view: View) -> bool:
+    return view.storage.space == "blob" and view.is_memory
+
+
+def _lanes(views: Sequence[View]) -> int:
+    """Enough to fill an access to the narrowest view that has all the elements."""
+    whole = [view for view in views if all(map(view.varies_along, range(view.rank)))]
+    return max(lanes_for(view.dtype) for view in whole or views)

@@ -1,0 +1,178 @@
+"""Views inside a kernel: loads and stores of several lanes, and the epilogue that ends every kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from nnjit.compiler.epilogue import Epilogue
+from nnjit.compiler.gpu import scalars
+from nnjit.compiler.gpu.index import Code, Index, all_of, common_width, unravel
+from nnjit.compiler.gpu.kernel import Kernel
+from nnjit.compiler.graph import Dim, DType
+from nnjit.compiler.ops.maths import expand
+from nnjit.compiler.ops.terms import Term
+from nnjit.compiler.views import View
+from nnjit.devices.device import VECTOR_BYTES
+
+Lanes: TypeAlias = list[str]
+"""A C expression for each of several neighbouring elements."""
+
+MOST_LANES = 8
+
+
+class Tensor:
+    """Each index runs over a group of axes, whose lengths are `ranks`. Lanes run along the group `along`.
+
+    The number of lanes must divide the size of that group's last axis, and the index into it.
+    """
+
+    def __init__(self, k: Kernel, view: View, ranks: Sequence[int] | None = None, along: int = -1) -> None:
+        ranks = [1] * view.rank if ranks is None else ranks
+        self.k, self.view, self.along = k, view, along % len(ranks)
+        ends = list(itertools.accumulate(ranks))
+        self._runs = [_runs(view, range(end - rank, end)) for rank, end in zip(ranks, ends, strict=True)]
+        self._axis = ends[along] - 1 if ranks[along] else None
+        self._indices = [Tensor(k, lookup.indices, ranks, along) for lookup in view.lookups]
+
+    def offset(self, indices: Sequence[Index]) -> Index:
+        """In elements, before any lookup."""
+        total: Index = 0
+        for index, runs in zip(indices, self._runs, strict=True):
+            digits = [index] if len(runs) == 1 else unravel(index, [self.k.size(size) for size, _ in runs])
+            for digit, (_, stride) in zip(digits, runs, strict=True):
+                total += digit * self.k.size(stride)
+        return total
+
+    def load(self, indices: Sequence[Index], lanes: int = 1, valid: str = "", fill: float = 0) -> Lanes:
+        """Where `valid` does not hold, nothing is read and the lanes are `fill`."""
+        view, k = self.view, self.k
+        if lanes > 1 and (self._axis is None or not view.varies_along(self._axis)):
+            return self.load(indices, 1, valid, fill) * lanes
+        if lanes > 1 and self._axis is not None and not self._has_even_steps(self._axis):
+            return [self.load(self._moved(indices, lane), 1, valid, fill)[0] for lane in range(lanes)]
+        offset = self.offset(indices)
+        if view.storage.space == "counting":
+            return [f"({scalars.computed_type(view.dtype)})({k.wide_size(view.offset)} + {offset})"]
+        for lookup, tensor in zip(view.lookups, self._indices, strict=True):
+            found, is_inside = self._checked(tensor.load(indices, 1, valid)[0], lookup.bound, valid)
+            offset, valid = offset + found * k.size(lookup.stride), all_of(valid, is_inside)
+        return self.load_at(k.index(offset), lanes, valid, fill)
+
+    def load_at(self, offset: Index, lanes: int, valid: str = "", fill: float = 0) -> Lanes:
+        width, pointer = widest_access(self.view, self._axis, lanes), self.k.pointer(self.view)
+        places = [f"{pointer} + {offset + self._step() * lane}" for lane in range(0, lanes, width)]
+        return [x for place in places for x in load(self.k, self.view.dtype, place, width, valid, fill)]
+
+    def store(self, indices: Sequence[Index], values: Lanes) -> None:
+        width, pointer = widest_access(self.view, self._axis, len(values)), self.k.pointer(self.view)
+        offset = self.k.index(self.offset(indices))
+        for lane in range(0, len(values), width):
+            place = f"{pointer} + {offset + self._step() * lane}"
+            store(self.k, self.view.dtype, place, values[lane : lane + width])
+
+    def _step(self) -> Index:
+        return 0 if self._axis is None else self.k.size(self.view.strides[self._axis])
+
+    def _has_even_steps(self, axis: int) -> bool:
+        view = self.view
+        return view.storage.space != "counting" and not any(
+            x.indices.varies_along(axis) for x in view.lookups
+        )
+
+    def _moved(self, indices: Sequence[Index], lane: int) -> list[Index]:
+        return [index + lane * (group == self.along) for group, index in enumerate(indices)]
+
+    def _checked(self, index: str, bound: Dim, valid: str) -> tuple[Code, str]:
+        k, limit = self.k, self.k.wide_size(bound)
+        k.checks = True
+        found = k.variable("const i64", f"(i64){index} + ((i64){index} < 0 ? {limit} : 0)")
+        is_inside = k.variable("const bool", f"(u64){found} < (u64){limit}")
+        k.line(f"if ({all_of(valid, f'!{is_inside}')}) *fault = (i32)culprit;")
+        return Code(f"({is_inside} ? (i32){found} : 0)"), is_inside
+
+
+def finished_at_once(epilogue: Epilogue) -> int:
+    """How many results along the last axis."""
+    return common_width(lanes_for(epilogue.target.dtype), epilogue.target.shape[-1])
+
+
+class Writer:
+    """An epilogue in a kernel. Fetching comes apart from finishing, so that other work can hide its wait."""
+
+    def __init__(self, k: Kernel, epilogue: Epilogue, lanes: int, ranks: Sequence[int] | None = None) -> None:
+        self.k, self.term, self.lanes = k, expand(epilogue.term), lanes
+        self.target, *self.operands = (Tensor(k, x, ranks) for x in (epilogue.target, *epilogue.operands))
+
+    def fetch(self, indices: Sequence[Index]) -> list[Lanes]:
+        return [operand.load(indices, self.lanes) for operand in self.operands]
+
+    def finish(self, indices: Sequence[Index], results: Lanes, fetched: Sequence[Lanes]) -> None:
+        inputs = [results, *fetched]
+        leaves = {leaf: inputs[leaf.value] for leaf in scalars.leaves_of(self.term)}
+        self.target.store(indices, evaluate(self.k, self.term, leaves, self.lanes))
+
+
+def evaluate(k: Kernel, term: Term, leaves: Mapping[Term, Lanes], lanes: int) -> Lanes:
+    """An expanded term in each lane."""
+    if term in leaves:
+        return leaves[term]
+    type, rest = scalars.define(term, list(leaves))
+    function = k.function(type, rest)
+    calls = (f"{function}({', '.join(x[lane] for x in leaves.values())})" for lane in range(lanes))
+    return [k.variable(f"const {type}", call) for call in calls]
+
+
+def lanes_for(dtype: DType) -> int:
+    return min(MOST_LANES, VECTOR_BYTES // dtype.itemsize)
+
+
+def widest_access(view: View, axis: int | None, lanes: int = MOST_LANES) -> int:
+    """How many of `lanes` along `axis` one aligned access can move."""
+    if axis is None or view.strides[axis] != 1:
+        return 1
+    strides = [stride for other, stride in enumerate(view.strides) if other != axis % view.rank]
+    strides += [lookup.stride for lookup in view.lookups]
+    return common_width(min(lanes, lanes_for(view.dtype)), view.shape[axis], view.offset, *strides)
+
+
+def load(k: Kernel, dtype: DType, pointer: str, width: int, valid: str = "", fill: float = 0) -> Lanes:
+    """One access to global or shared memory."""
+    type, blank = scalars.stored_type(dtype), scalars.stored_literal(fill, dtype)
+    if width == 1:
+        lanes = [
+            k.variable(f"const {type}", f"{valid} ? *({pointer}) : {blank}" if valid else f"*({pointer})")
+        ]
+    else:
+        loaded, blanks = f"LOAD({type}, {width}, {pointer})", ", ".join([blank] * width)
+        vector = k.variable(
+            f"VECTOR({type}, {width})", f"MAKE({type}, {width}, {blanks})" if valid else loaded
+        )
+        if valid:
+            k.line(f"if ({valid}) {vector} = {loaded};")
+        lanes = [f"LANE({vector}, {lane})" for lane in range(width)]
+    return [scalars.from_stored(lane, dtype) for lane in lanes]
+
+
+def store(k: Kernel, dtype: DType, pointer: str, values: Lanes) -> None:
+    """One access to global or shared memory."""
+    type, stored = scalars.stored_type(dtype), [scalars.to_stored(value, dtype) for value in values]
+    if k.device.has_warps and scalars.is_narrow(dtype) and len(values) > 1:  # One instruction rounds two.
+        type, pointer = "u32", f"(u32*)({pointer})"
+        stored = [f"pair_{dtype.name}({a}, {b})" for a, b in zip(values[::2], values[1::2], strict=True)]
+    if (width := len(stored)) == 1:
+        k.line(f"*({pointer}) = {stored[0]};")
+    else:
+        k.line(f"STORE({type}, {width}, {pointer}, MAKE({type}, {width}, {', '.join(stored)}));")
+
+
+def _runs(view: View, axes: range) -> list[tuple[Dim, Dim]]:
+    """The size and stride of each evenly spaced run of `axes`, outermost first."""
+    runs: list[tuple[Dim, Dim]] = []
+    for size, stride in ((view.shape[axis], view.strides[axis]) for axis in axes):
+        if runs and size != 1 and runs[-1][1] == size * stride:
+            runs[-1] = (runs[-1][0] * size, stride)
+        elif size != 1:
+            runs.append((size, stride))
+    return runs

@@ -1,0 +1,154 @@
+"""Loops and branches for generators. `with` emits control flow; Python's own `for` and `if` specialise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from nnjit.compiler.llvm.function import Function, Register
+from nnjit.compiler.llvm.index import Condition, Index, Size, divide, less, register_of, select
+from nnjit.compiler.llvm.memory import Pointer
+from nnjit.compiler.llvm.vector import Element, Vector
+
+
+class IRBuilder(Function):
+    """In `loop` and `when`, the list `carried` holds the values that the block may replace."""
+
+    def parameter(self, index: int) -> Index:
+        return Index.of(self, self.parameters[index])
+
+    def variable(self, initial: Size) -> Index:
+        """An integer in the form that `carried` takes."""
+        return initial if isinstance(initial, Index) else Index(self, {}, initial)
+
+    def full(self, value: float, dtype: Element, lanes: int) -> Vector:
+        return Vector.full(self, value, dtype, lanes)
+
+    def select(self, condition: Condition, chosen: Size, otherwise: Size) -> Size:
+        return select(self, condition, chosen, otherwise)
+
+    def stack(self, nbytes: int) -> Pointer:
+        return Pointer(self, self.reserve(nbytes))
+
+    @contextmanager
+    def loop(
+        self, start: Size, stop: Size, step: Size = 1, carried: list[Any] | None = None
+    ) -> Iterator[Size]:
+        """Count from `start` while below `stop`."""
+        span = stop - start
+        if isinstance(span, int) and isinstance(step, int) and 0 < span <= step:
+            yield start
+            return
+        carried = [] if carried is None else carried
+        state: list[Any] = [self.variable(start), *carried]
+        again: list[Register] = []
+        with self.region(less(start, stop), state, again):
+            counter, *carried[:] = state
+            yield counter
+            following = (counter + step).register
+            again.append(self.emit(f"icmp slt i64 {following.text}, {register_of(stop).text}"))
+            state[:] = [counter.renamed(following), *carried]
+        carried[:] = state[1:]
+
+    @contextmanager
+    def when(self, condition: Condition, carried: list[Any] | None = None) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
+        with self.region(condition, [] if carried is None else carried, []):
+            yield
+
+    @contextmanager
+    def repeat(self, carried: list[Any] | None = None) -> Iterator[list[Any]]:
+        """Run the block again while the condition that it appends to the yielded list holds."""
+        again: list[Register] = []
+        with self.region(True, [] if carried is None else carried, again):
+            yield again
+
+    @contextmanager
+    def loops(self, counts: Sequence[Size], carried: list[Any] | None = None) -> Iterator[list[Size]]:
+        """Nested loops from 0, outermost first."""
+        if not counts:
+            yield []
+            return
+        with self.loop(0, counts[0], 1, carried) as outer, self.loops(counts[1:], carried) as inner:
+            yield [outer, *inner]
+
+    def pieces(
+        self,
+        count: Size,
+        widths: Sequence[int],
+        leftover: int | None = None,
+        carried: list[Any] | None = None,
+    ) -> Iterator[tuple[Size, int]]:
+        """Cover `count` items exactly; yields (start, width) once for each width that needs code.
+
+        Pieces of `widths[0]` come first. What is left takes one piece if its size is known: `count` is an
+        int, or leaves either `leftover` or nothing. Otherwise it takes the other widths, which end with 1.
+        """
+        start: Size = 0
+        leftover = count % widths[0] if isinstance(count, int) else leftover
+        for width in widths if leftover is None else widths[:1]:
+            stop = start + divide(count - start, width)[0] * width
+            if stop != 0:
+                with self.loop(start, stop, width, carried) as at:
+                    yield at, width
+            start = stop
+        if leftover:
+            with self.when(less(start, count), carried):
+                yield start, leftover
+
+    def even_pieces(
+        self, count: Size, widths: Sequence[int], leftover: int | None = None
+    ) -> Iterator[tuple[Size, int]]:
+        """As `pieces`, but a known `count` is spread over two neighbouring widths, so that none is narrow."""
+        if not isinstance(count, int):
+            yield from self.pieces(count, widths, leftover)
+        elif count:
+            number = -(-count // widths[0])
+            width, wider = divmod(count, number)
+            boundary = wider * (width + 1)
+            for start, stop, step in [(0, boundary, width + 1), (boundary, count, width)]:
+                if start < stop:
+                    with self.loop(start, stop, step) as at:
+                        yield at, step
+
+    def leave_if(self, condition: Condition, result: Size) -> None:
+        flag = Register(str(condition).lower()) if isinstance(condition, bool) else condition
+        self.return_if(flag, register_of(result))
+
+    def call(self, function: Index, *arguments: Size) -> Index:
+        """Call the C function at that address, with 64-bit integers or addresses."""
+        operands = ", ".join(f"i64 {register_of(argument).text}" for argument in arguments)
+        return Index.of(self, self.emit(f"call i64 {Pointer.to(function).register.text}({operands})"))
+
+    def pause(self) -> None:
+        """Tell the core that this is a spin loop."""
+        if self.target.is_x86:
+            self.do(self.intrinsic("x86.sse2.pause", "void"))
+        elif self.target.is_arm:
+            self.do(self.intrinsic("aarch64.hint", "void", ("i32", "1")))
+
+    def flush_denormals(self) -> Size:
+        """Treat denormal floats as zero on this thread, and return the mode to restore."""
+        if self.target.is_x86:
+            slot = self.stack(8)
+            slot.set_word(0)
+            self.do(self.intrinsic("x86.sse.stmxcsr", "void", ("ptr", slot.register.text)))
+            previous = slot.word()
+            self.set_float_mode(0x9FC0)  # flush results and operands, round to nearest, no traps
+            return previous
+        if self.target.is_arm:
+            previous = Index.of(self, self.emit(self.intrinsic("aarch64.get.fpcr", "i64")))
+            self.set_float_mode(1 << 24)
+            return previous
+        return 0
+
+    def set_float_mode(self, mode: Size) -> None:
+        if self.target.is_x86:
+            slot = self.stack(8)
+            slot.set_word(mode)
+            self.do(self.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", slot.register.text)))
+        elif self.target.is_arm:
+            self.do(self.intrinsic("aarch64.set.fpcr", "void", ("i64", register_of(mode).text)))

@@ -1,0 +1,103 @@
+"""One device's context, and checked calls into the driver."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nnjit.compiler.gpu.nvrtc import INSTALL
+from nnjit.devices.device import Device
+from nnjit.errors import BackendError
+
+_ADVICE = {
+    "CUDA_ERROR_OUT_OF_MEMORY": "The device is full: use a smaller batch, or call release_memory().",
+    "CUDA_ERROR_NO_DEVICE": "There is no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides it.",
+    "CUDA_ERROR_NOT_INITIALIZED": "CUDA does not survive a fork: start worker processes with 'spawn'.",
+    "CUDA_ERROR_INVALID_IMAGE": "The driver is older than NVRTC: update the driver.",
+}
+_LEAST_CAPABILITY = 80
+_LEAST_DRIVER = 13000
+
+
+class Context:
+    """The device's primary context, which PyTorch and CuPy use too. `with` makes it the thread's."""
+
+    def __init__(self, number: int) -> None:
+        try:
+            from cuda.bindings import driver
+        except ImportError as error:
+            raise BackendError(f"the package cuda-bindings is missing. {INSTALL}") from error
+        self.api: Any = driver
+        self.number = number
+        try:
+            self.call(driver.cuInit, 0)
+        except RuntimeError as error:
+            raise BackendError(
+                "the NVIDIA driver (libcuda) could not be loaded. Install the driver."
+            ) from error
+        if (version := self.call(driver.cuDriverGetVersion)) < _LEAST_DRIVER:
+            raise BackendError(
+                f"the NVIDIA driver serves CUDA {version // 1000}. Update it to release 580 or later."
+            )
+        if number >= (count := self.call(driver.cuDeviceGetCount)):
+            raise BackendError(f"there is no CUDA device {number}; this machine has {count}")
+        self._device = self.call(driver.cuDeviceGet, number)
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.capability = 10 * major + minor
+        self.limits = Device(
+            name=self.call(driver.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode(),
+            units=self._attribute("MULTIPROCESSOR_COUNT"),
+            threads=self._attribute("MAX_THREADS_PER_BLOCK"),
+            shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            largest_buffer=self.call(driver.cuDeviceTotalMem, self._device),
+            has_warps=True,
+            has_warp_groups=self.capability == 90,
+        )
+        if self.capability < _LEAST_CAPABILITY:
+            raise BackendError(
+                f"{self.limits.name} has compute capability {self.capability / 10}, and 8.0 is the least. "
+                "Try the 'opencl' backend."
+            )
+        self._handle = self.call(driver.cuDevicePrimaryCtxRetain, self._device)
+        weakref.finalize(self, driver.cuDevicePrimaryCtxRelease, self._device).atexit = False
+
+    def __enter__(self) -> None:
+        self.call(self.api.cuCtxPushCurrent, self._handle)
+
+    def __exit__(self, *exception: object) -> None:
+        self.api.cuCtxPopCurrent()
+
+    @staticmethod
+    def call(function: Callable[..., Any], *arguments: Any) -> Any:
+        """The function's last result."""
+        results = function(*arguments)
+        if status := results[0]:
+            raise BackendError(
+                f"{function.__name__} failed with {status.name}. {_ADVICE.get(status.name, '')}".strip()
+            )
+        return results[-1]
+
+    def free_with(self, owner: object, destroy: Callable[[Any], Any], handle: Any) -> Callable[[], object]:
+        """Call `destroy(handle)` once: when `owner` is dropped, or when the result is called."""
+        finalizer = weakref.finalize(owner, self._destroy, destroy, handle)
+        finalizer.atexit = False  # A background run may still be using it.
+        return finalizer
+
+    def create(
+        self, owner: object, destroy: Callable[[Any], Any], make: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """A handle that lives as long as `owner`."""
+        handle = self.call(make, *arguments)
+        self.free_with(owner, destroy, handle)
+        return handle
+
+    def _destroy(self, destroy: Callable[[Any], Any], handle: Any) -> None:
+        """Errors are ignored: after a fork or a lost device there is nothing left to free."""
+        if not self.api.cuCtxPushCurrent(self._handle)[0]:
+            destroy(handle)
+            self.api.cuCtxPopCurrent()
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.call(self.api.cuDeviceGetAttribute, attribute, self._device))

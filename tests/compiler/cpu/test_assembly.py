@@ -1,0 +1,218 @@
+"""Compiles for every target and system, whatever this machine is, and reads the result. Nothing runs."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from benchmarks.hot_loops import count, hottest, spills
+from nnjit.compiler.cpu.kernel import Machine
+from nnjit.compiler.cpu.lowering import CpuLowering
+from nnjit.compiler.cpu.scheduler import walker_module
+from nnjit.compiler.formats.model import Emitted
+from nnjit.compiler.formats.tracing import Example, trace
+from nnjit.compiler.graph import constant
+from nnjit.compiler.llvm import objects
+from nnjit.compiler.llvm.target import TARGETS, Caches
+from nnjit.compiler.ops.elementwise import apply, cast, relu
+from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.maths import EXPANSIONS
+from nnjit.compiler.ops.movement import pad, transpose
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.quantization import Quantize
+from nnjit.compiler.ops.reduction import softmax
+from nnjit.compiler.ops.windows import Conv, Pool, Window
+from nnjit.compiler.optimize import fuse
+from tests.compiler.cpu.objects import undefined_symbols
+
+# As each system's LLVM names itself.
+SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin23", "windows": "pc-windows-msvc"}
+SAME = Window.of((3, 3), None, None, [(1, 1), (1, 1)])
+FMA = "vfmadd|fmla .*\\.4s"
+BY_ELEMENT = r" .*\.[hs4b]+\[\d\]"
+INTEGER_INSTRUCTIONS = {
+    "avx512-bf16": "vpdpbusd",
+    "avx512-vnni": "vpdpbusd",
+    "avx512": "vpmaddwd",
+    "avx2-vnni": "{vex} vpdpbusd",
+    "avx2": "vpmaddwd",
+    "neon-i8mm": "smmla",
+    "neon-dot": "sdot" + BY_ELEMENT,
+    "neon": "smlal2?" + BY_ELEMENT,
+    "baseline": "pmaddwd|smlal",
+}
+
+every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+
+
+def weights(*shape, dtype="f", largest=100):
+    return constant(np.random.default_rng(0).uniform(-largest, largest, shape).astype(dtype))
+
+
+def module_text(target, function, *types, precision=None, label="", open_axes=()):
+    """The IR of a function of values, whose (dtype, shape) are `types`. A step must have `label`."""
+    examples = {
+        str(i): Example(np.dtype(t), shape, frozenset(open_axes)) for i, (t, shape) in enumerate(types)
+    }
+    traced = trace(lambda values: Emitted({"results": function(*values.values())}), examples, ["results"])
+    lowering = CpuLowering(Machine(target, Caches(), 2, precision))
+    with traced.assumptions.active():
+        fuse(traced.graph)
+        lowering.lower(traced.graph)
+    assert any(label in step.label for step in lowering.program({}).steps)
+    return lowering.module.text()
+
+
+def assembly(target, text):
+    return objects.compile_assembly(text, target, f"{target.architecture}-{SYSTEMS['linux']}")
+
+
+def assert_tight(target, text, instruction, least, share):
+    """The hot loop has at least `least` such instructions, they are `share` of it, and nothing spills."""
+    loop = hottest(assembly(target, text), instruction)
+    assert count(loop, instruction) >= max(least, share * len(loop)), "\n".join(loop)
+    assert not spills(loop)
+
+
+def assert_tight_float_product(target, text):
+    if target.is_arm:
+        assert_tight(target, text, "fmla" + BY_ELEMENT, 32, 0.7)
+    else:
+        assert_tight(target, text, *((FMA, 24, 0.5) if target.has_fma else ("mulps", 8, 0.2)))
+
+
+def product(target, dtype, precision=None, depth=256, largest=100):
+    w = weights(depth, 96, dtype="f" if dtype == "f" else "int8", largest=largest)
+    return module_text(target, lambda x: [relu(MatMul.of(x, w))], (dtype, (120, depth)), precision=precision)
+
+
+@every_target
+def test_float_product(target):
+    assert_tight_float_product(target, product(target, "f"))
+
+
+@pytest.mark.parametrize("name", INTEGER_INSTRUCTIONS)
+def test_integer_product(name):
+    target = TARGETS[name]
+    least, share = (32, 0.6) if target.is_arm else (8, 0.2)
+    assert_tight(target, product(target, "int8"), INTEGER_INSTRUCTIONS[name], least, share)
+
+
+def test_no_division_enters_the_hot_loop_of_a_product_with_open_rows():
+    """The rate at which a tile prefetches is a quotient of run-time sizes."""
+    target, w = TARGETS["avx2"], weights(384, 1152)
+    text = module_text(target, lambda x: [MatMul.of(x, w)], ("f", (1, 96, 384)), open_axes=(0, 1))
+    assert_tight_float_product(target, text)
+
+
+def test_integer_product_on_tiles():
+    """Its loop branches to finish the block before, so it is no single basic block."""
+    lines = [line.strip() for line in assembly(TARGETS["amx"], product(TARGETS["amx"], "int8")).splitlines()]
+    assert [count(lines, name) for name in ("tdpbusd", "tileloadd", "tilestored")] == [4, 4, 4]
+    assert not spills(lines)
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx2", "baseline"])
+@pytest.mark.parametrize("largest", [40, 68], ids=["runs of two", "single words"])
+def test_small_weights_multiply_as_bytes(name, largest):
+    target = TARGETS[name]
+    assert_tight(target, product(target, "uint8", largest=largest), "v?pmaddubsw", 8, 0.18)
+
+
+def test_a_depth_without_whole_pairs_of_words_takes_sdot():
+    target = TARGETS["neon-i8mm"]
+    assert_tight(target, product(target, "int8", depth=260), INTEGER_INSTRUCTIONS["neon-dot"], 32, 0.7)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "instruction"),
+    [("neon-dot", "float16", r"fmla .*\.8h, v\d+\.h\[\d\]"), ("avx512-bf16", "bfloat16", "vdpbf16ps")],
+)
+def test_narrow_float_product(name, precision, instruction):
+    assert_tight(TARGETS[name], product(TARGETS[name], "f", precision), instruction, 32, 0.5)
+
+
+@every_target
+def test_depthwise_convolution(target):
+    w = weights(3, 3, 1, 64)
+    text = module_text(target, lambda x: [Conv.of(x, w, window=SAME, groups=64)], ("f", (1, 16, 16, 64)))
+    assert_tight(target, text, *((FMA, 24, 0.45) if target.has_fma else ("mulps", 24, 0.2)))
+
+
+@every_target
+def test_winograd_product(target):
+    w = weights(3, 3, 64, 64)
+    text = module_text(
+        target, lambda x: [Conv.of(x, w, window=SAME)], ("f", (1, 24, 24, 64)), label="Winograd"
+    )
+    assert_tight_float_product(target, text)
+
+
+@functools.cache
+def every_kernel(target):
+    def kernels(picture, steps, rows, indices):
+        small = rows + 1
+        halves = [np.float16] * target.converts_float16 + [ml_dtypes.bfloat16]
+        return [
+            Conv.of(picture, weights(3, 3, 16, 16), window=SAME),
+            apply("gelu", Conv.of(picture, weights(3, 3, 1, 16), window=SAME, groups=16)),
+            Pool.of(picture, window=SAME, function="maximum"),
+            Quantize.of(
+                cast(MatMul.of(steps, weights(64, 16, dtype="int8")), "f"),
+                *map(constant, (np.float32(3), np.int8(1))),
+            ),
+            Attention.of(rows, small, rows, scale=0.5),
+            softmax(rows, 1),
+            pad(transpose(picture, (0, 3, 1, 2)), [(0, 0), (9, 9), (0, 0), (0, 0)], "constant", 0),
+            gather(rows, indices, 0),
+            apply("pow", rows, small),
+            *(
+                apply(name, rows)
+                for name in sorted({*EXPANSIONS, "floor", "ceil", "round", "sqrt"} - {"pow"})
+            ),
+            *(apply(name, cast(rows, "d")) for name in ("floor", "round")),
+            *(cast(rows, dtype) for dtype in (*halves, np.uint64)),
+            apply("mod", indices, indices + 1),
+        ]
+
+    types = ("f", (1, 32, 32, 16)), ("uint8", (32, 64)), ("f", (2, 8)), ("int64", (3,))
+    return module_text(target, kernels, *types, label="Winograd")
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("name", ["amx", "avx2", "baseline", "neon-i8mm", "neon"])
+def test_no_object_needs_a_library(name, system):
+    target = TARGETS[name]
+    for text in (every_kernel(target), walker_module(target).text()):
+        assert not undefined_symbols(
+            objects.compile_object(text, target, f"{target.architecture}-{SYSTEMS[system]}")
+        )
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_the_reader_of_objects_finds_a_missing_symbol(system):
+    text = "declare void @somewhere_else()\ndefine void @f() {\ncall void @somewhere_else()\nret void\n}"
+    code = objects.compile_object(text, TARGETS["neon"], f"aarch64-{SYSTEMS[system]}")
+    assert {name.lstrip("_") for name in undefined_symbols(code)} == {"somewhere_else"}
+
+
+@pytest.mark.parametrize(("name", "update"), [("neon", "ldaxr"), ("neon-dot", "ldaddal")])
+def test_the_walker_orders_its_memory_on_arm(name, update):
+    """An emulator on x86 cannot show a missing barrier."""
+    instructions = set(assembly(TARGETS[name], walker_module(TARGETS[name]).text()).split())
+    assert {"ldar", "stlr", update} <= instructions
+    assert not instructions & {"ldxr", "stxr", "ldadd", "swp", "ldapr"}
+
+
+@pytest.mark.parametrize(("hidden", "is_narrow"), [(2, True), (38, True), (37, False)])
+def test_a_result_is_stored_as_bfloat16_only_for_a_product_of_that_type(hidden, is_narrow):
+    target, first, second = TARGETS["avx512-bf16"], weights(5, hidden), weights(hidden, hidden)
+
+    def residual(x):
+        y = MatMul.of(x, first)
+        return [MatMul.of(y, second) + y]
+
+    text = module_text(target, residual, ("f", (3, 5)), precision="bfloat16")
+    assert ("bfloat" in text) == is_narrow
+    assert not undefined_symbols(objects.compile_object(text, target, f"x86_64-{SYSTEMS['linux']}"))

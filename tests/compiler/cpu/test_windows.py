@@ -1,0 +1,156 @@
+import numpy as np
+import pytest
+
+from nnjit.compiler.cpu import CpuCompiler, winograd
+from nnjit.compiler.cpu.fusion import Tiling
+from nnjit.compiler.cpu.tiling import Estimate
+from nnjit.compiler.cpu.toom_cook import transforms
+from nnjit.compiler.formats.tracing import input_symbol
+from nnjit.compiler.graph import constant, dims
+from nnjit.compiler.llvm.target import Caches
+from nnjit.compiler.ops.elementwise import apply, clip, relu
+from nnjit.compiler.ops.movement import concat, transpose
+from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.windows import Conv, Pool, Window
+from tests.guarded import Guarded
+
+SAME = [(1, 1), (1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "columns"), [((2, 15, 22, 35), 43), ((1, 6, 10, 128), 128), ((1, 32, 32, 16), 16)]
+)
+def test_winograd(check, conv, normal, shape, columns):
+    layer = conv(shape[-1], columns, (3, 3), None, None, [(1, 1), (2, 0)])
+    guarded = check(lambda x, y: relu(layer(x) + y), normal(*shape), normal(*shape[:-1], columns), threads=2)
+    assert "Winograd" in guarded.program.steps[0].label
+
+
+@pytest.mark.parametrize(("depth", "columns", "groups"), [(74, 96, 2), (15, 48, 3)])
+def test_winograd_in_groups(check, conv, normal, monkeypatch, depth, columns, groups):
+    monkeypatch.setattr(winograd, "choose_tile", lambda *_: 4)
+    layer = conv(depth, columns, (3, 3), None, None, SAME, groups=groups)
+    check(layer, normal(1, 7, 13, depth), threads=4)
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+@pytest.mark.parametrize(("left", "right", "largest"), [("uint8", "int8", 127), ("int8", "int16", 226)])
+def test_integer_winograd_is_exact_on_full_range_data(check, rng, monkeypatch, tile, left, right, largest):
+    monkeypatch.setattr(winograd, "choose_tile", lambda *arguments: tile if tile in arguments[-1] else None)
+    w = rng.choice([-largest - 1, largest], (3, 3, 62, 21)).astype(right)
+    w[..., 0], w[..., 1] = largest, -largest - 1
+    x = rng.choice([np.iinfo(left).min, np.iinfo(left).max], (2, 9, 14, 62)).astype(left)
+    x[0, :5, :5] = np.iinfo(left).max
+    guarded = check(lambda x: Conv.of(x, constant(w), window=Window.of((3, 3), pads=SAME), fill=7), x)
+    assert "Winograd" in guarded.program.steps[0].label
+
+
+def test_integer_winograd_declines_what_would_overflow():
+    assert transforms(4, True).is_exact(227, 2**25 - 1)
+    assert not transforms(4, True).is_exact(228, 1)
+    assert not transforms(4, True).is_exact(1, 2**25)
+
+
+def test_planar_input_and_concatenated_output_need_no_copy(check, conv, normal):
+    first, second = (conv(3, n, (3, 3), (2, 2), None, SAME) for n in (5, 12))
+
+    def model(x):
+        x = transpose(x, (0, 2, 3, 1))
+        return concat([apply("sigmoid", first(x)), apply("tanh", second(x))], 3)
+
+    assert all("Conv" in step.label for step in check(model, normal(1, 3, 17, 40)).program.steps)
+
+
+@pytest.mark.parametrize("width", [4, 8])
+def test_a_prime_number_of_narrow_groups_stays_apart(check, conv, normal, width):
+    channels = 13 * width
+    guarded = check(
+        conv(channels, channels, (3, 3), (2, 2), None, SAME, groups=13), normal(1, 6, 15, channels)
+    )
+    assert sum(blob.nbytes for blob in guarded.program.blobs[:-2]) == 4 * channels * (9 * width + 1)
+
+
+@pytest.fixture
+def block(conv):
+    """Windows of each kind in a row, as in a mobile network."""
+    layers = [
+        conv(3, 16, (3, 3), (2, 2), None, SAME),
+        conv(16, 16, (3, 3), None, None, SAME),
+        conv(16, 64, (1, 1)),
+        conv(64, 64, (5, 5), (2, 2), None, [(1, 2), (2, 2)], groups=64),
+        conv(64, 24, (1, 1)),
+    ]
+
+    def block(x):
+        for layer in layers:
+            x = clip(layer(x), -1, 6)
+        return Pool.of(x, window=Window.of((3, 3), (2, 2), None, SAME), function="maximum")
+
+    return block
+
+
+def test_chains_serve_any_picture_size(check, block, normal):
+    guarded = check(block, normal(1, 96, 96, 3), open_axes=(0, 1, 2), threads=2)
+    assert any(">" in step.label for step in guarded.program.steps)
+    for shape in [(1, 5, 3), (2, 33, 70), (1, 301, 41)]:
+        guarded.check(normal(*shape, 3))
+
+
+@pytest.mark.parametrize(("band", "task_rows"), [(1, None), (2, 3), (3, 6), (None, 1)])
+def test_tiling_and_threads_change_no_bit(check, block, normal, monkeypatch, band, task_rows):
+    x = normal(2, 59, 70, 3)
+    (wanted,) = check(block, x).run(x)
+
+    def forced(estimate):
+        granule = estimate.links[-1].stage.row_granule
+        return Tiling(band and band * granule, task_rows and task_rows * granule, None)
+
+    monkeypatch.setattr(Estimate, "tiling", property(forced))
+    np.testing.assert_array_equal(check(block, x, threads=3).run(x)[0], wanted)
+
+
+@pytest.mark.parametrize("window", [[(1, 1), (2, 2)], [(1, 3), None, None, [(0, 2), (1, 1)]]])
+def test_ragged_bands_before_a_window_one_row_high(check, conv, normal, monkeypatch, window):
+    monkeypatch.setattr(Estimate, "tiling", Tiling(12, None, None))
+    first, second = conv(32, 64, (1, 1)), conv(64, 64, *window, groups=64)
+    assert ">" in check(lambda x: second(first(x)), normal(1, 51, 49, 32)).program.steps[0].label
+
+
+def test_a_feed_forward_pair_keeps_its_hidden_layer_in_cache(check, normal):
+    up, down = constant(normal(21, 301) / 4), constant(normal(301, 19) / 16)
+    guarded = check(
+        lambda x: MatMul.of(apply("gelu", MatMul.of(x, up)), down),
+        normal(2, 2000, 21),
+        open_axes=(1,),
+        threads=2,
+    )
+    assert not guarded.program.temporaries
+    guarded.check(normal(2, 7, 21))
+
+
+def test_products_of_variable_matrices_chain_at_any_size(check, normal):
+    def inputs(rows, hidden):
+        return normal(3, rows, 5), normal(3, 5, hidden), normal(3, hidden, 9)
+
+    guarded = check(
+        lambda x, a, b: MatMul.of(MatMul.of(x, a), b), *inputs(900, 300), open_axes=[(1,), (2,), (1,)]
+    )
+    assert ">" in guarded.program.steps[0].label
+    guarded.check(*inputs(13, 701))
+
+
+def test_scratch_follows_the_height_where_rows_have_any_length(check, conv, normal):
+    """A band that suits the example's short rows would be far taller than this picture."""
+    guarded = check(conv(4, 16, (3, 2), None, None, SAME), normal(1, 4, 4, 4), open_axes=(1, 2))
+    wide = normal(1, 2, 5000, 4)
+    sizes = {input_symbol(0, axis): size for axis, size in enumerate(wide.shape)}
+    assert 0 < max(dims.evaluate(step.scratch, sizes) for step in guarded.program.steps) < 4 * wide.nbytes
+    guarded.check(wide)
+
+
+def test_transformed_tiles_of_a_large_picture_stay_out_of_memory(conv):
+    layer = conv(64, 64, (3, 3), None, None, SAME)
+    compiler = CpuCompiler("baseline")
+    compiler.caches = Caches()
+    assert not Guarded(compiler, layer, np.zeros((1, 224, 224, 64), "f")).program.temporaries
+    compiler.close()

@@ -1,0 +1,49 @@
+"""Kernels keep within what a device allows."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import apply
+from nnjit.compiler.ops.reduction import reduce, softmax
+from nnjit.devices.device import MOST_ELEMENTS
+from nnjit.errors import BackendError
+from tests.compilers import gpu_compiler
+
+
+@pytest.fixture
+def compiler():
+    compiler = gpu_compiler("opencl")
+    small = {"threads": 16, "shared_bytes": 4096, "largest_buffer": 1 << 20, "has_float64": False}
+    compiler.limits = replace(compiler.limits, **small)
+    return compiler
+
+
+def test_groups_fit_a_small_device(check, conv, normal):
+    layer = conv(20, 70, (3, 3))
+
+    def model(x):
+        return [softmax(layer(x), 3), reduce("sum", x, [1, 2])]
+
+    kernels = check(model, normal(1, 19, 19, 20)).program.details["kernels"]
+    assert all(threads <= 16 and shared_bytes <= 4096 for _, threads, shared_bytes, _ in kernels)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "reason"),
+    [
+        ("neg", np.zeros(3), "no float64"),
+        ("sin", np.zeros(3, "f"), "no float64"),
+        ("neg", np.zeros(1 << 19, "f"), "too large"),
+    ],
+)
+def test_refusals_give_the_reason(compiler, function, x, reason):
+    assert reason in compiler.unsupported_reason(apply(function, constant(x)).producer)
+
+
+def test_sizes_beyond_32_bits_are_an_error(check, normal):
+    guarded = check(lambda x: -x, normal(5), open_axes=(0,))
+    with pytest.raises(BackendError, match="smaller batch"):
+        guarded.executable.schedule({"in0.0": MOST_ELEMENTS + 1}, [])

@@ -1,0 +1,80 @@
+"""The CUDA kernels compile, which needs no GPU."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nnjit.compiler.gpu.compiler import GpuCompiler
+from nnjit.compiler.gpu.nvrtc import Nvrtc
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.elementwise import apply, cast
+from nnjit.compiler.ops.functions import FUNCTIONS
+from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.movement import reshape
+from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.reduction import normalize, reduce
+from nnjit.compiler.ops.windows import Pool, Window
+from nnjit.errors import BackendError
+from tests.compiler.gpu.emulator import H100
+from tests.guarded import Guarded
+
+pytest.importorskip("cuda.bindings")
+
+
+class OfflineCompiler(GpuCompiler):
+    def __init__(self, capability):
+        super().__init__(
+            H100 if capability == 90 else replace(H100, shared_bytes=99 << 10, has_warp_groups=False), "NVRTC"
+        )
+        self.nvrtc = Nvrtc(capability)
+
+    def translate(self, sources):
+        return self.nvrtc.translate(sources)
+
+    def link(self, program, options):
+        return None
+
+
+def assert_compiled(program, kinds):
+    modules = [blob.tobytes() for blob in program.blobs[-program.details["modules"] :]]
+    assert {step.kernel.partition("_")[0] for step in program.steps} == kinds
+    for number, (name, *_) in enumerate(program.details["kernels"]):
+        module = modules[number % len(modules)]
+        assert module.startswith(b"\x7fELF") and name.encode() in module
+
+
+@pytest.mark.parametrize(("capability", "precision"), [(80, "bfloat16"), (90, "float16"), (86, None)])
+def test_each_kind_of_kernel(conv, normal, capability, precision):
+    pads = [(1, 1), (1, 1)]
+    first, depthwise = (
+        conv(3, 32, (3, 3), None, None, pads),
+        conv(32, 32, (3, 3), None, None, pads, groups=32),
+    )
+
+    def model(x, indices, steps):
+        x = Pool.of(depthwise(first(x)), window=Window.of((2, 2)), function="maximum")
+        x = normalize(gather(reshape(x, (x.shape[0], -1, 32)), indices, 1), [2], 1e-5)
+        return [Attention.of(x, x, x, scale=0.5), MatMul.of(steps, constant(np.ones((9, 5), "int8")))]
+
+    inputs = normal(2, 9, 9, 3), np.arange(20), np.zeros((4, 9), "uint8")
+    compiled = Guarded(OfflineCompiler(capability), model, *inputs, open_axes=(0,), precision=precision)
+    assert_compiled(compiled.program, {"nest", "product", "sliding", *["pad", "attention"] * bool(precision)})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "uint64"])
+def test_every_function(dtype):
+    def functions(x):
+        names = [name for name, spec in FUNCTIONS.items() if spec.accepts(x.dtype) and name != "where"]
+        names = [name for name in names if name != "pow" or x.dtype.kind == "f"]
+        results = [cast(apply(name, *[x] * FUNCTIONS[name].arity), dtype) for name in names]
+        return reduce("maximum", sum(results[1:], results[0]), [1])
+
+    assert_compiled(Guarded(OfflineCompiler(90), functions, np.ones((3, 33), dtype)).program, {"nest"})
+
+
+def test_errors_say_what_to_do():
+    with pytest.raises(BackendError, match=r"(?s)backends=\['cpu'\].*nonsense"):
+        Nvrtc(90).compile("nonsense")
+    with pytest.raises(BackendError, match="Upgrade"):
+        Nvrtc(9990)

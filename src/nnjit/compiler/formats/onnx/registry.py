@@ -10,6 +10,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from types import UnionType
 from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -25,6 +26,9 @@ Floats: TypeAlias = tuple[float, ...]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 MICROSOFT = "com.microsoft"
+
+_LAZY_DOMAINS = {MICROSOFT: "nnjit.compiler.formats.onnx.microsoft"}
+"""The module that registers a domain's operators, and is imported when a model first uses one."""
 
 
 @dataclass(frozen=True)
@@ -105,12 +109,16 @@ def onnx_op(
 
 def find_operator(call: Call) -> Operator | None:
     """A version stamp that is too old for an operator does not count against it."""
+    if call.domain in _LAZY_DOMAINS:
+        import_module(_LAZY_DOMAINS[call.domain])
     known = _operators.get((call.domain, call.op))
     return next((op for op in reversed(known) if op.since <= call.version), known[0]) if known else None
 
 
 def supported_operators() -> dict[str, list[str]]:
     """The implemented operators of each domain."""
+    for module in _LAZY_DOMAINS.values():
+        import_module(module)
     domains = sorted({domain for domain, _ in _operators})
     return {domain: sorted(name for home, name in _operators if home == domain) for domain in domains}
 

@@ -22,6 +22,5 @@ from nnjit.compiler.formats.onnx.operators import (  # noqa: F401
     sequences,
     signal,
     strings,
-    transformers,
     windows,
 )

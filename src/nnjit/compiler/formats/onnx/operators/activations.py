@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Literal
 
-from nnjit.compiler.formats.onnx.operators.arguments import plus
-from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
+from nnjit.compiler.formats.onnx.registry import onnx_op
 from nnjit.compiler.graph import Value
 from nnjit.compiler.ops import activations, elementwise
 from nnjit.compiler.ops.elementwise import apply, clip, where
@@ -76,24 +75,8 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @onnx_op("Gelu")
-@onnx_op("Gelu", domain=MICROSOFT)
 def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     return activations.gelu(x, by_tanh=approximate == "tanh")
-
-
-@onnx_op("BiasGelu", domain=MICROSOFT)
-def bias_gelu(x: Value, bias: Value) -> Value:
-    return gelu(x + bias)
-
-
-@onnx_op("FastGelu", domain=MICROSOFT)
-def fast_gelu(x: Value, bias: Value | None = None) -> Value:
-    return gelu(plus(x, bias), approximate="tanh")
-
-
-@onnx_op("QuickGelu", domain=MICROSOFT)
-def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
-    return swish(x, alpha=alpha)
 
 
 def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:

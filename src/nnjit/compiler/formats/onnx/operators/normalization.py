@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from nnjit.compiler.formats.onnx.operators.arguments import along, plus
-from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
+from nnjit.compiler.formats.onnx.registry import onnx_op
 from nnjit.compiler.graph import Value, equal, normalize_axis, product
 from nnjit.compiler.ops.elementwise import apply, cast, where, widened
 from nnjit.compiler.ops.movement import reshape
@@ -89,29 +89,6 @@ def rms_normalization(
     wide, axes = widened(x), range(normalize_axis(axis, x.rank), x.rank)
     y = cast(normalize(wide, axes, epsilon, centered=False) * cast(scale, wide.dtype), scale.dtype)
     return (y,) if outputs == 1 else (y, _inverse_spread(wide, axes, epsilon))
-
-
-@onnx_op("SkipLayerNormalization", domain=MICROSOFT, statistics=(1, 2))
-def skip_layer_normalization(
-    x: Value,
-    skip: Value,
-    scale: Value,
-    shift: Value | None = None,
-    bias: Value | None = None,
-    *,
-    epsilon: float = 1e-12,
-) -> tuple[Value, ...]:
-    total = plus(x, bias) + skip
-    return *layer_normalization(total, scale, shift, epsilon=epsilon, outputs=3), total
-
-
-@onnx_op("SkipSimplifiedLayerNormalization", domain=MICROSOFT, statistics=(1, 2))
-def skip_rms_normalization(
-    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
-) -> tuple[Value, ...]:
-    total = plus(x, bias) + skip
-    y, inverse_spread = rms_normalization(total, scale, epsilon=epsilon, outputs=2)
-    return y, inverse_spread * 0, inverse_spread, total
 
 
 @onnx_op("LpNormalization")

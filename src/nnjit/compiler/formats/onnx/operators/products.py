@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.operators.activations import named_activation
-from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
+from nnjit.compiler.formats.onnx.registry import onnx_op
 from nnjit.compiler.graph import Value, broadcast_shapes, is_float, same_shape
 from nnjit.compiler.ops import einsum, products
 from nnjit.compiler.ops.determinant import Determinant
@@ -38,40 +37,6 @@ def gemm(
         addend = _scaled(c, beta)
         y = y + addend if y.dtype == addend.dtype else cast(y, np.float64) + cast(addend, np.float64)
     return cast(y, a.dtype)
-
-
-@onnx_op("FusedGemm", domain=MICROSOFT)
-def fused_gemm(
-    a: Value,
-    b: Value,
-    c: Value | None = None,
-    *,
-    activation: str,
-    activation_alpha: float | None = None,
-    activation_beta: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Value:
-    given = {"alpha": activation_alpha, "beta": activation_beta}
-    activate = named_activation(activation, {key: [] if x is None else [x] for key, x in given.items()})
-    return activate(gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB))
-
-
-@onnx_op("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
-def fused_matmul(
-    a: Value,
-    b: Value,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    transBatchA: int = 0,
-    transBatchB: int = 0,
-) -> Value:
-    a, b = move_axis(a, 0, -2) if transBatchA else a, move_axis(b, 0, -2) if transBatchB else b
-    return _scaled(matmul(_transposed(a, transA), _transposed(b, transB)), alpha)
 
 
 @onnx_op("Einsum")

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nnjit.compiler.formats.onnx.operators.activations import named_activation
-from nnjit.compiler.formats.onnx.operators.quantization import dequantize, dynamic_quantize
-from nnjit.compiler.formats.onnx.registry import MICROSOFT, Floats, onnx_op
+from nnjit.compiler.formats.onnx.registry import Floats, onnx_op
 from nnjit.compiler.graph import Value, equal, same_shape
 from nnjit.compiler.ops import recurrent
 from nnjit.compiler.ops.elementwise import clip
@@ -138,41 +137,6 @@ def lstm(
         return recurrent.lstm(part.x, layer, part.states[0], part.states[1], kind)
 
     return _each_direction(run, x, w, r, bias, lengths, [hidden, memory], 4, direction, layout)
-
-
-@onnx_op("DynamicQuantizeLSTM", domain=MICROSOFT)
-def dynamically_quantized_lstm(
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None,
-    lengths: Value | None,
-    hidden: Value | None,
-    memory: Value | None,
-    peepholes: Value | None,
-    w_scale: Value,
-    w_zero: Value,
-    r_scale: Value,
-    r_zero: Value,
-    *,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
-    input_forget: int = 0,
-) -> tuple[Value, ...]:
-    """The state stays in float between steps, where ONNX Runtime rounds it to 8 bits."""
-
-    def real(weights: Value, scale: Value, zero: Value) -> Value:
-        parts = [
-            dequantize(*(select(y, 0, i) for y in (weights, scale, zero)), axis=1)
-            for i in range(int(w.shape[0]))
-        ]
-        return transpose(stack(parts, 0), (0, 2, 1))
-
-    weights = real(w, w_scale, w_zero), real(r, r_scale, r_zero)
-    rest = (bias, lengths, hidden, memory, peepholes)
-    return lstm(
-        dequantize(*dynamic_quantize(x)), *weights, *rest, direction=direction, input_forget=input_forget
-    )
 
 
 def _each_direction(

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from nnjit.compiler.formats.onnx.operators.activations import named_activation
 from nnjit.compiler.formats.onnx.operators.arguments import plus, sizes
-from nnjit.compiler.formats.onnx.registry import MICROSOFT, Floats, Ints, onnx_op
+from nnjit.compiler.formats.onnx.registry import Ints, onnx_op
 from nnjit.compiler.graph import Dim, Shape, Value, product, same_shape
 from nnjit.compiler.ops import windows
 from nnjit.compiler.ops.elementwise import apply
@@ -64,30 +63,6 @@ def conv(
     window = window_over(x.shape[2:], kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
     y = Conv.of(channels_last(x), transpose(w, (*range(2, w.rank), 1, 0)), window=window, groups=group)
     return channels_first(_with_bias(y, bias))
-
-
-@onnx_op("FusedConv", domain=MICROSOFT)
-def fused_conv(
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
-    residual: Value | None = None,
-    *,
-    activation: str = "",
-    activation_params: Floats = (),
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    y = plus(
-        conv(x, w, bias, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides),
-        residual,
-    )
-    parameters = {"alpha": list(activation_params[:1]), "beta": list(activation_params[1:])}
-    return named_activation(activation, parameters)(y) if activation else y
 
 
 @onnx_op("ConvTranspose")

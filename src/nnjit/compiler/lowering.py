@@ -165,7 +165,8 @@ class Lowering(ABC):
             case Concat() | Pad():
                 if home is None or not home.has_dense_rows:
                     home = self._homes[node.output] = self.temporary(node.output)
-                wanted = _places(node, home)
+                places = _places(node, home)
+                wanted = places[:1] if isinstance(node.op, Pad) else places  # The fill is only a scalar.
             case Reshape() if home:
                 wanted = [home.reshape(node.inputs[0].shape)]
             case Reshape() if _is_transposed_in_rows(node.inputs[0], graph):

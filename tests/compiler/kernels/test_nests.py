@@ -85,6 +85,11 @@ def test_movement(check, normal, dtype):
     check(moved, np.abs(normal(5, 37, 6) * 20).astype(dtype), tolerance=0)
 
 
+@pytest.mark.parametrize("pads", [[(0, 0), (1, 2)], [(2, 1), (0, 1)]])
+def test_padding_with_a_computed_fill(check, normal, pads):
+    check(lambda x: pad(x + 1, pads, fill=reduce("maximum", x, [0, 1], keep=False)), normal(3, 7))
+
+
 @pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 2), (0, 1, 2)])
 def test_reductions_with_open_sizes(check, normal, axes):
     def reduced(x):

@@ -39,7 +39,7 @@ class Backend(base.Backend):
         if not cls.supports_device(device):
             raise nnjit.InputError(f"the device must be 'CPU', got {device!r}; choose others with backends=")
         settings = {name: value for name, value in options.items() if name not in _RUNNER_OPTIONS}
-        return BackendRep(nnjit.load(model.SerializeToString(), **settings))
+        return BackendRep(nnjit.load(model, **settings))
 
     @classmethod
     def run_model(

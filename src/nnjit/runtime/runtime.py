@@ -28,9 +28,13 @@ from nnjit.runtime.watching import reports
 from nnjit.runtime.watching.timeline import Timeline, message
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from nnjit.runtime.builder.graph import Graph
 
-ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Graph"
+ModelLike: TypeAlias = (
+    "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ModelProto | Graph"
+)
 
 
 class Runtime:
@@ -90,7 +94,7 @@ class Runtime:
         signature: str | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> Network:
-        """Load a model from a path, from bytes or from a `Graph`. The content decides the format."""
+        """Load a model from a path, bytes, a `ModelProto` or a `Graph`. The content decides the format."""
         options = LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes)
         return self._load(model, options)
 

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-from nnjit.compiler.formats.model import CustomOp, Folder, Model
+from nnjit.compiler.formats.model import CustomOp, ExternalData, Model
 from nnjit.errors import InputError, ModelError
 
 _OPENING = 1024
 
-_NOT_MODELS = (
-    (rb"\Z", "is empty"),
-    (rb"version https://git-lfs", "is a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`"),
+_PLACEHOLDERS = (
+    (rb"version https://git-lfs", "is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`"),
     (rb"(\.\./)*(\.git|/)annex/objects/|(\.\./)*\.git/annex/", "is a git-annex pointer. Run `git annex get`"),
     (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)", "is an HTML or XML page. Download the raw file"),
+)
+_NOT_MODELS = (
+    (rb"\Z", "is empty"),
+    *_PLACEHOLDERS,
     (rb"\x80[\x02-\x05]", "is a Python pickle, such as an old PyTorch checkpoint. Export it to ONNX"),
     (
         rb'.{4}\0{4}\{\s*"',
@@ -41,11 +45,11 @@ def open_model(
     data: bytes | memoryview,
     *,
     label: str = "the model",
-    folder: Folder = None,
+    external: ExternalData = None,
     signature: str | None = None,
     custom_ops: Mapping[str, CustomOp] = {},
 ) -> Model:
-    """Parse a file. Errors call it `label`; `folder` is where an ONNX model's external data lies."""
+    """Parse a file. Errors call it `label`, and `external` leads to an ONNX model's external data."""
     opening = bytes(data[:_OPENING])
     if opening[4:8] in (b"TFL3", b"CIR0"):
         from nnjit.compiler.formats.tflite import TFLiteModel
@@ -53,9 +57,7 @@ def open_model(
         return TFLiteModel(data, label=label, signature=signature, custom_ops=custom_ops)
     # ONNX writers begin with the IR version, field 1, after which any bytes may follow.
     if not opening.startswith(b"\x08"):
-        for pattern, verdict in _NOT_MODELS:
-            if re.match(pattern, opening, re.DOTALL):
-                raise ModelError(f"{label} {verdict}.")
+        _refuse(opening, label, _NOT_MODELS)
     if signature is not None:
         raise InputError(f"{label} has no signature {signature!r}: only TFLite files have signatures")
     if opening.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -64,7 +66,22 @@ def open_model(
         return PackageModel(data, label=label, custom_ops=custom_ops)
     from nnjit.compiler.formats.onnx import OnnxModel
 
-    return OnnxModel(data, label=label, folder=folder, custom_ops=custom_ops)
+    return OnnxModel(data, label=label, external=external, custom_ops=custom_ops)
+
+
+def serialize_model_proto(model: Any) -> bytes | None:
+    """Return the bytes of an `onnx.ModelProto`, or `None` for any other object. Does not import `onnx`."""
+    if getattr(getattr(type(model), "DESCRIPTOR", None), "full_name", None) != "onnx.ModelProto":
+        return None
+    from google.protobuf.message import EncodeError
+
+    try:
+        return bytes(model.SerializeToString())
+    except (EncodeError, ValueError) as error:
+        raise InputError(
+            "protobuf cannot write this ModelProto, whose limit is 2 GiB. "
+            "Save it with save_as_external_data=True, and load it by its path."
+        ) from error
 
 
 def read_package_folder(path: Path) -> bytes:
@@ -72,3 +89,14 @@ def read_package_folder(path: Path) -> bytes:
     from nnjit.compiler.formats.nnpackage import pack_folder
 
     return pack_folder(path)
+
+
+def refuse_placeholder(data: bytes | memoryview, label: str) -> None:
+    """Raise `ModelError` if `data` is what a failed download or checkout leaves in place of a file."""
+    _refuse(bytes(data[:_OPENING]), label, _PLACEHOLDERS)
+
+
+def _refuse(opening: bytes, label: str, verdicts: Iterable[tuple[bytes, str]]) -> None:
+    for pattern, verdict in verdicts:
+        if re.match(pattern, opening, re.DOTALL):
+            raise ModelError(f"{label} {verdict}.")

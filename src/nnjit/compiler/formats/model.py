@@ -13,8 +13,8 @@ from nnjit.compiler.graph import Array, DType, Value
 Item: TypeAlias = "Value | list[Value] | None"
 """What a name in a model stands for: a tensor, an ONNX sequence, or an empty optional."""
 
-Folder: TypeAlias = "Path | Mapping[str, bytes | memoryview] | None"
-"""Where a model's external data lies, or the content of each such file by its relative name."""
+ExternalData: TypeAlias = "Path | Mapping[str, bytes | memoryview] | None"
+"""The path of a model, beside which its external data lies, or each such file's content by relative name."""
 
 CustomOp: TypeAlias = Callable[[list[Array], dict[str, Any]], Sequence[Array]]
 
@@ -97,8 +97,8 @@ class Model(ABC):
     variables: Mapping[str, Array] = {}
     """The initial content of each tensor that lasts from one run of an execution to the next."""
     settings: Settings = Settings()
-    external_files: tuple[Path, ...] = ()
-    """The files that it read from its folder."""
+    external_files: tuple[str, ...] = ()
+    """The relative names of the files that it read from its folder."""
 
     @abstractmethod
     def emit(self, inputs: Mapping[str, Item]) -> Emitted:

@@ -14,9 +14,10 @@ import numpy as np
 
 from nnjit.cache import Cache, digest_of, key_of
 from nnjit.compiler.formats import detect
+from nnjit.compiler.formats.external import external_file
 from nnjit.compiler.formats.model import CustomOp, Model, ModelNode, Settings, TensorInfo
 from nnjit.compiler.graph import Array
-from nnjit.errors import InputError, expect
+from nnjit.errors import InputError, ModelError, expect
 from nnjit.plan import codec, progress
 from nnjit.runtime.loading import hub
 from nnjit.runtime.loading.snapshot import Snapshot
@@ -39,11 +40,11 @@ class Description(NamedTuple):
 
 
 class Files(NamedTuple):
-    """A model's content. `external` is `None` until the files that it refers to in `folder` are read."""
+    """A model's content. `external` is `None` until the files that it names beside `path` are read."""
 
     label: str
     main: Snapshot
-    folder: Path | None = None
+    path: Path | None = None
     external: Mapping[str, Snapshot] | None = None
 
     @staticmethod
@@ -52,10 +53,13 @@ class Files(NamedTuple):
             return model
         if isinstance(model, bytes | bytearray | memoryview):
             return Files("the model", Snapshot.of_bytes(bytes(model)))
+        if (content := detect.serialize_model_proto(model)) is not None:
+            return Files("the model", Snapshot.of_bytes(content))
         if hasattr(model, "read"):
             return Files._of_stream(model)
         if not isinstance(model, str | os.PathLike):
-            raise InputError(f"a model is a path, file, bytes or nnjit.Graph, got {type(model).__name__}")
+            kinds = "a path, file, bytes, onnx.ModelProto or nnjit.Graph"
+            raise InputError(f"a model is {kinds}, got {type(model).__name__}")
         if isinstance(model, str) and model.startswith(hub.SCHEME):
             main, beside = hub.download(model)
             external = {Path(name).as_posix(): Snapshot.of_file(path, cache) for name, path in beside.items()}
@@ -64,7 +68,7 @@ class Files(NamedTuple):
         expect("\0" not in str(path), "the model", "a path or bytes", str(path)[:40])
         if path.is_dir():
             return Files(str(path), Snapshot.of_bytes(detect.read_package_folder(path)))
-        return Files(str(path), Snapshot.of_file(path, cache), path.parent)
+        return Files(str(path), Snapshot.of_file(path, cache), path)
 
     @staticmethod
     def _of_stream(stream: Any) -> Files:
@@ -74,7 +78,7 @@ class Files(NamedTuple):
         content = Snapshot.of_bytes(bytes(stream.read()))
         if isinstance(raw := getattr(stream, "raw", stream), io.FileIO) and not isinstance(raw.name, int):
             path = Path(os.fsdecode(raw.name))
-            return Files(str(path), content, path.parent)
+            return Files(str(path), content, path)
         return Files("the model", content)
 
 
@@ -120,7 +124,7 @@ class Source:
         description: Description = codec.decode(entry.document, entry.blobs)
         try:
             self._read_external(description)
-        except OSError:
+        except (OSError, ModelError):
             return None  # The importer says what is wrong.
         return description
 
@@ -135,7 +139,7 @@ class Source:
             tuple(model.nodes),
             dict(model.metadata),
             model.settings,
-            tuple(path.relative_to(self.files.folder or "").as_posix() for path in model.external_files),
+            model.external_files,
         )
         self._read_external(description)
         if self._cache.capacity:
@@ -148,9 +152,9 @@ class Source:
         if files.external is not None:
             return
         for name in description.external_files:
-            if not files.folder or not (files.folder / name).resolve().is_relative_to(files.folder.resolve()):
+            if not files.path:
                 raise FileNotFoundError(f"{name!r} is not in the model's folder")
-            external[name] = Snapshot.of_file(files.folder / name, self._cache)
+            external[name] = Snapshot.of_file(external_file(files.path, name), self._cache)
             external[name].move_to(self._cache)
         self.files = Files(files.label, files.main, None, external)
 
@@ -161,7 +165,7 @@ class Source:
         return detect.open_model(
             files.main.read(),
             label=files.label,
-            folder=copies or files.folder,
+            external=copies or files.path,
             signature=self.signature,
             custom_ops=self.custom_ops,
         )

@@ -148,7 +148,7 @@ def test_external_data_is_read_once_at_load(tmp_path):
     )
     data.parent.mkdir()
     data.write_bytes(b"odd" + W.tobytes() + b"more")
-    assert OnnxModel(path.read_bytes(), folder=tmp_path).external_files == (data,)
+    assert OnnxModel(path.read_bytes(), external=path).external_files == ("sub/weights",)
     with nnjit.load(path) as net:
         data.unlink()
         assert net.run(W)["y"].tolist() == [2, 4, 6]
@@ -180,6 +180,63 @@ def test_external_data_cannot_leave_the_folder(tmp_path, location):
         nnjit.load(path)
 
 
+def hub_snapshot(cache, shared=()):
+    """A model as `snapshot_download` leaves it. The `shared` files lie in the cache's own store."""
+    blobs, folder = cache / "models--a--b/blobs", cache / "models--a--b/snapshots/commit/onnx"
+    folder.mkdir(parents=True)
+    with_external_data(blobs, "weights")
+    (blobs / "weights").write_bytes(W.tobytes())
+    for name in ("model.onnx", "weights"):
+        (folder / name).symlink_to(f"../../../blobs/{name}")
+    for name in shared:
+        (cache / "blobs" / name[:2]).mkdir(parents=True)
+        (cache / "blobs/.huggingface-shared-blobs").touch()
+        (blobs / name).rename(cache / "blobs" / name[:2] / name)
+        (blobs / name).symlink_to(f"../../blobs/{name[:2]}/{name}")
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize("shared", [[], ["weights"], ["model.onnx"], ["model.onnx", "weights"]], ids=str)
+def test_external_data_may_lie_in_the_hub_s_cache_but_not_link_out_of_it(tmp_path, shared, cache_dir):
+    path = hub_snapshot(tmp_path / "hub", shared)
+    for _ in ("parsed", "recalled"):
+        assert run(path, W, backends=None)[0].tolist() == [2, 4, 6]
+    blob = path.parents[3] / "blobs/weights"
+    (tmp_path / "secret").write_bytes(W.tobytes())
+    blob.unlink()
+    blob.symlink_to(tmp_path / "secret")
+    with pytest.raises(nnjit.ModelError, match="outside the model's folder"):
+        nnjit.load(path)
+
+
+def test_a_model_in_the_hub_s_cache_cannot_name_another_s_blob(tmp_path):
+    folder = hub_snapshot(tmp_path, ["weights"]).parent
+    with pytest.raises(nnjit.ModelError, match="outside the model's folder"):
+        nnjit.load(with_external_data(folder, "../../../../blobs/we/weights"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 12\n", "is a Git LFS pointer"),
+        (b"<!DOCTYPE html><title>Sign in</title>", "is an HTML"),
+        (W.tobytes()[:7], "is cut short: it has 7 bytes, and tensor 'w' needs 12"),
+        (b"", "is cut short"),
+    ],
+)
+def test_external_data_that_did_not_arrive_says_so(tmp_path, content, message):
+    (tmp_path / "weights").write_bytes(content)
+    with pytest.raises(nnjit.ModelError, match=f"'weights' {message}"):
+        nnjit.load(with_external_data(tmp_path, "weights"))
+
+
+def test_a_model_proto_loads_and_other_messages_do_not():
+    proto = onnx.load_from_string(parse(ADD, w=W))
+    assert run(proto, W)[0].tolist() == [2, 4, 6]
+    with pytest.raises(nnjit.InputError, match="ModelProto or .*, got GraphProto"):
+        nnjit.load(proto.graph)
+
+
 @pytest.mark.parametrize(
     ("location", "entries"),
     [
@@ -199,7 +256,7 @@ def test_external_data_that_is_not_there_is_a_model_error(tmp_path, location, en
 
 def test_external_data_must_be_among_the_given_files(tmp_path):
     with pytest.raises(nnjit.ModelError, match="'weights' is not among"):
-        OnnxModel(with_external_data(tmp_path, "weights").read_bytes(), folder={"other": W.tobytes()})
+        OnnxModel(with_external_data(tmp_path, "weights").read_bytes(), external={"other": W.tobytes()})
 
 
 def test_external_data_needs_a_path(tmp_path):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
 
-from nnjit.compiler.formats.model import CustomOp, Emitted, Folder, Item, Model, ModelNode, TensorInfo
+from nnjit.compiler.formats.model import CustomOp, Emitted, ExternalData, Item, Model, ModelNode, TensorInfo
 from nnjit.compiler.formats.onnx import schema
 from nnjit.compiler.formats.onnx.emitter import Emitter
 from nnjit.compiler.formats.onnx.library import Library
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class OnnxModel(Model):
-    """Errors call the file `label`. Its external data lies in `folder`, and is read here, once."""
+    """A parsed ONNX file, which errors call `label`. Its `external` data is read here, once."""
 
     format = "onnx"
     layout = "NCHW"
@@ -30,11 +30,11 @@ class OnnxModel(Model):
         data: bytes | memoryview,
         *,
         label: str = "the model",
-        folder: Folder = None,
+        external: ExternalData = None,
         custom_ops: Mapping[str, CustomOp] = {},
     ) -> None:
         proto = _parse(data, label)
-        storage = Storage(folder)
+        storage = Storage(external)
         reader = Reader(storage, versions(proto.opset_import))
         functions = {
             (domain_name(f.domain), text(f.name), text(f.overload)): reader.function(f)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnjit import limits
-from nnjit.compiler.formats.model import Folder
+from nnjit.compiler.formats.detect import refuse_placeholder
+from nnjit.compiler.formats.external import external_file
+from nnjit.compiler.formats.model import ExternalData
 from nnjit.compiler.formats.onnx.schema import EXTERNAL
 from nnjit.compiler.graph import Array, DType
 from nnjit.errors import ModelError, UnsupportedError, require
@@ -50,13 +53,13 @@ def element_type(code: int) -> DType:
 
 
 class Storage:
-    """Decodes one model's tensors. It reads each external file once, and only inside `folder`."""
+    """Decodes one model's tensors. It reads each external file once."""
 
-    def __init__(self, folder: Folder = None) -> None:
-        self._folder = folder
+    def __init__(self, external: ExternalData = None) -> None:
+        self._source = external
         self._contents: dict[Path, Array] = {}
-        self.files: dict[Path, None] = {}
-        """The external files as the model names them, before links are followed."""
+        self.files: dict[str, Path] = {}
+        """The real file behind each name of external data that was read from the model's folder."""
 
     def dense(self, tensor: TensorProto) -> Array:
         subject, dtype = f"tensor {tensor.name!r}", element_type(tensor.data_type)
@@ -85,36 +88,41 @@ class Storage:
 
     def _external(self, tensor: TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        content, offset = self._read(entries.get("location", "")), int(entries.get("offset", 0))
-        length = int(entries.get("length", 0)) or math.prod(tensor.dims) * dtype.itemsize
-        inside = 0 <= offset <= len(content) and length >= 0
-        require(inside and dtype.kind != "O", f"tensor {tensor.name!r} lies outside its external file")
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        length = int(entries.get("length", 0)) or -(-math.prod(tensor.dims) * _bits(dtype) // 8)
+        is_valid = min(offset, length) >= 0 and dtype.kind != "O"
+        require(is_valid, f"tensor {tensor.name!r} lies outside its external file")
+        subject = f"the external data {location!r}"
+        content = self._read(location, subject)
+        refuse_placeholder(content.data, subject)
+        require(
+            offset + length <= len(content),
+            f"{subject} is cut short: it has {len(content):,} bytes, and tensor {tensor.name!r} "
+            f"needs {offset + length:,}. Download it again.",
+        )
         return content[offset : offset + length]
 
-    def _read(self, location: str) -> Array:
-        subject = f"the external data {location!r}"
-        if self._folder is None:
-            raise ModelError(f"{subject} cannot be found from bytes: load the model by its path")
-        if not isinstance(self._folder, Path):
-            name = Path(location).as_posix()
-            require(name in self._folder, f"{subject} is not among the model's files")
-            return np.frombuffer(self._folder[name], np.uint8)
-        named = self._folder / location
-        try:
-            path = named.resolve()
-            if Path(location).anchor or not path.is_relative_to(self._folder.resolve()):
-                raise ModelError(
-                    f"{subject} leads outside the model's folder, by its path or by a link. "
-                    "Copy the model and its data into one folder as plain files."
-                )
-            require(path.is_file(), f"{subject} is not a file in the model's folder {self._folder}")
-            if path not in self._contents:
+    def _read(self, location: str, subject: str) -> Array:
+        name = Path(location).as_posix()
+        if self._source is None:
+            raise ModelError(f"{subject} cannot be found from a model in memory: load the model by its path")
+        if not isinstance(self._source, Path):
+            require(name in self._source, f"{subject} is not among the model's files")
+            return np.frombuffer(self._source[name], np.uint8)
+        path = self.files[name] = self.files.get(name) or external_file(self._source, location)
+        if path not in self._contents:
+            try:
                 limits.TENSOR_BYTES.check(path.stat().st_size, subject)
                 self._contents[path] = np.fromfile(path, np.uint8)
-        except (OSError, RuntimeError) as error:
-            raise ModelError(f"{subject} cannot be read: {error}") from error
-        self.files[named] = None
+            except OSError as error:
+                raise ModelError(f"{subject} cannot be read: {error}") from error
         return self._contents[path]
+
+
+def _bits(dtype: DType) -> int:
+    """Return the width of an element in the file, where types narrower than a byte are packed."""
+    width = re.search(r"\d+", dtype.name)
+    return int(width[0]) if width else 8
 
 
 def _check_shape(shape: tuple[int, ...], dtype: DType, subject: str) -> None:

@@ -31,8 +31,8 @@ def hub(tmp_path, monkeypatch):
     """A stand-in for the download, with the hub's cache layout: each file is a link to a blob elsewhere."""
     requests = []
 
-    def hf_hub_download(repository, file, revision):
-        requests.append((repository, file, revision))
+    def hf_hub_download(repository, file, revision, repo_type="model"):
+        requests.append((repo_type, repository, file, revision))
         link = tmp_path / "snapshots" / COMMIT / file
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
@@ -65,7 +65,30 @@ def test_an_archive_entry_reads_nothing_from_the_working_folder(tmp_path, monkey
 def test_external_data_comes_from_the_same_commit(hub, tmp_path, location):
     save_model(tmp_path / "remote/onnx/model.onnx", location)
     assert_works(nnjit.load("hf://owner/repo@refs%2Fpr%2F1/onnx/model.onnx"))
-    assert hub == [("owner/repo", "onnx/model.onnx", "refs/pr/1"), ("owner/repo", f"onnx/{location}", COMMIT)]
+    assert [request[2:] for request in hub] == [
+        ("onnx/model.onnx", "refs/pr/1"),
+        (f"onnx/{location}", COMMIT),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("address", "kind", "revision"),
+    [
+        ("owner/repo", "model", None),
+        ("owner/repo@v1.0", "model", "v1.0"),
+        ("owner/repo@refs/pr/3", "model", "refs/pr/3"),
+        ("models/owner/repo", "model", None),
+        ("datasets/owner/repo@refs/pr/3", "dataset", "refs/pr/3"),
+        ("spaces/owner/repo", "space", None),
+    ],
+)
+def test_addresses_mean_what_they_do_to_the_hub(hub, tmp_path, address, kind, revision):
+    save_model(tmp_path / "remote/onnx/model@2.onnx", "data")
+    assert_works(nnjit.load(f"hf://{address}/onnx/model@2.onnx"))
+    assert hub == [
+        (kind, "owner/repo", "onnx/model@2.onnx", revision),
+        (kind, "owner/repo", "onnx/data", COMMIT),
+    ]
 
 
 def test_external_data_cannot_leave_the_folder(hub, tmp_path):
@@ -77,8 +100,9 @@ def test_external_data_cannot_leave_the_folder(hub, tmp_path):
 
 
 def test_failures_name_the_cause(hub, monkeypatch):
-    with pytest.raises(nnjit.InputError, match="hf://owner/repo/path"):
-        nnjit.load("hf://owner/repo")
+    for address in ("", "owner", "owner/repo", "owner/repo@refs/pr/3", "buckets/owner/name/model.onnx"):
+        with pytest.raises(nnjit.InputError, match="hf://owner/repo/path"):
+            nnjit.load(f"hf://{address}")
     with pytest.raises(OSError, match="cannot get hf://owner/repo/absent"):
         nnjit.load("hf://owner/repo/absent")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)

@@ -4,44 +4,54 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from urllib.parse import unquote
+from typing import TYPE_CHECKING
 
 from nnjit.errors import InputError, ModelError, UnsupportedError
 
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
+
 SCHEME = "hf://"
 
-_ADDRESS = re.compile(rf"{SCHEME}(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.*[^/])")
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 """How protobuf starts the entry that names an ONNX tensor's file. The group is the name's length."""
 
 
 def download(address: str) -> tuple[Path, dict[str, Path]]:
     """The model and its external data by name, in the hub's own cache. A terminal shows the progress."""
-    if not (parts := _ADDRESS.fullmatch(address)):
-        raise InputError(
-            f"{address!r} must have the form hf://owner/repo/path or hf://owner/repo@revision/path"
-        )
-    repository, file, revision = parts["repository"], parts["file"], unquote(parts["revision"] or "main")
-    main = _download_file(repository, file, revision)
+    uri = _parse(address)
+    file = uri.path_in_repo
+    main = _download_file(uri, file, uri.revision)
     commit = main.parents[file.count("/")].name  # So that all files are of one version.
     folder = file[: file.rfind("/") + 1]
     names = _external_names(main.read_bytes())
-    return main, {
-        name: _download_file(repository, folder + name.removeprefix("./"), commit) for name in names
-    }
+    return main, {name: _download_file(uri, folder + name.removeprefix("./"), commit) for name in names}
 
 
-def _download_file(repository: str, file: str, revision: str) -> Path:
+def _parse(address: str) -> HfUri:
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import parse_hf_uri
     except ImportError as error:
         raise UnsupportedError(
-            "an hf:// model needs the package huggingface_hub, or nnjit's extra 'hub'"
+            "an hf:// model needs the package huggingface_hub 1.13 or later, or nnjit's extra 'hub'"
         ) from error
+    problem = f"{address!r} must have the form hf://owner/repo/path or hf://owner/repo@revision/path"
     try:
-        return Path(hf_hub_download(repository, file, revision=revision))
+        uri = parse_hf_uri(address)
+    except ValueError as error:
+        raise InputError(f"{problem}. {error}") from error
+    if uri.is_bucket or not uri.path_in_repo:
+        raise InputError(problem)
+    return uri
+
+
+def _download_file(uri: HfUri, file: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(uri.id, file, revision=revision, repo_type=uri.type))
     except Exception as error:  # The hub's errors and its HTTP client's have no common base.
-        raise OSError(f"cannot get {SCHEME}{repository}/{file}: {' '.join(str(error).split())}") from error
+        raise OSError(f"cannot get {SCHEME}{uri.id}/{file}: {' '.join(str(error).split())}") from error
 
 
 def _external_names(data: bytes) -> list[str]:

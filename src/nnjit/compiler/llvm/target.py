@@ -96,9 +96,12 @@ def runnable_targets() -> tuple[Target, ...]:
 
 @functools.cache
 def host_caches() -> Caches:
+    sizes = _macos_cache_sizes() if sys.platform == "darwin" else _linux_cache_sizes()
+    return Caches(sizes.get(1) or Caches.l1, sizes.get(2) or Caches.l2)
+
+
+def _linux_cache_sizes() -> dict[int, int]:
     sizes = {}
-    if sys.platform == "darwin":
-        sizes = {1: _sysctl("hw.l1dcachesize"), 2: _sysctl("hw.l2cachesize") // 4}  # a cluster shares its L2
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         try:
             level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
@@ -106,7 +109,16 @@ def host_caches() -> Caches:
                 sizes[int(level)] = int(size.removesuffix("K")) << 10
         except (OSError, ValueError):
             continue
-    return Caches(sizes.get(1) or Caches.l1, sizes.get(2) or Caches.l2)
+    return sizes
+
+
+def _macos_cache_sizes() -> dict[int, int]:
+    """Return the sizes by level for one performance core. The plain names describe an efficiency core."""
+    names = "l1dcachesize", "l2cachesize", "cpusperl2", "logicalcpu", "physicalcpu"
+    l1, l2, sharers, threads, cores = values = [_sysctl(f"hw.perflevel0.{name}") for name in names]
+    if not all(values):  # Before macOS 12.
+        return {1: _sysctl("hw.l1dcachesize"), 2: _sysctl("hw.l2cachesize")}
+    return {1: l1, 2: l2 * threads // (sharers * cores)}  # A cluster of cores shares its L2.
 
 
 def _reported_features() -> set[str]:

@@ -6,27 +6,57 @@ import ctypes
 import gc
 import math
 import os
+import re
 import sys
 import warnings
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from nnjit import errors
 
-_CGROUP = Path("/sys/fs/cgroup")
+_PROCESS = Path("/proc/self")
+_QUOTA_FILES = {"cgroup2": ["cpu.max"], "cgroup": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, by its affinity and its container's quota."""
+    """Return the number of cores that this process may use, by its affinity and its cgroups' quotas."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((_CGROUP / name).read_text() for name in names).split())
+    for kind, folder in _cpu_cgroups():
+        with suppress(OSError, ValueError):  # Without a quota, the file is absent or says "max".
+            text = " ".join((folder / name).read_text() for name in _QUOTA_FILES[kind])
+            quota, period = map(int, text.split())
             if quota > 0:
-                return min(cores, math.ceil(quota / period))
+                cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def _cpu_cgroups() -> Iterator[tuple[str, Path]]:
+    """Yield the file system type and the folder of this process's CPU cgroup, and of each one above it."""
+    try:
+        groups, mounts = (os.fsdecode((_PROCESS / name).read_bytes()) for name in ("cgroup", "mountinfo"))
+    except OSError:
+        return
+    own = {
+        "cgroup" if controllers else "cgroup2": PurePosixPath(path)
+        for controllers, path in re.findall(r"^\d+:([^:]*):(.*)", groups, re.MULTILINE)
+        if not controllers or "cpu" in controllers.split(",")
+    }
+    for line in mounts.splitlines():
+        if " - cgroup" not in line:
+            continue
+        _, _, _, root, point, *_, kind, _, options = map(_unescape, line.split(" "))
+        if kind in own and (kind == "cgroup2" or "cpu" in options.split(",")):
+            # A container has only a part of the hierarchy mounted, and its process may lie outside that.
+            parts = own[kind].relative_to(root).parts if own[kind].is_relative_to(root) else ()
+            for depth in range(1 if ".." in parts else len(parts) + 1):
+                yield kind, Path(point, *parts[:depth])
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
 
 
 def give_back_memory() -> None:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import mmap
 import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -93,7 +94,7 @@ def _machine(target: Target, triple: str | None) -> Any:
 def _linker() -> Any:
     """One for each library, which keeps it alive. A shared one retains 9 KB of each that is dropped."""
     _initialize_native()
-    return binding.create_lljit_compiler(use_jit_link=True)
+    return binding.create_lljit_compiler(use_jit_link=sys.platform != "win32")  # llvmlite has none there.
 
 
 @functools.cache

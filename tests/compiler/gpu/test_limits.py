@@ -11,6 +11,7 @@ from nnjit.compiler.ops.reduction import reduce, softmax
 from nnjit.devices.device import MOST_ELEMENTS
 from nnjit.errors import BackendError
 from tests.compilers import gpu_compiler
+from tests.guarded import Guarded
 
 
 @pytest.fixture
@@ -29,6 +30,15 @@ def test_groups_fit_a_small_device(check, conv, normal):
 
     kernels = check(model, normal(1, 19, 19, 20)).program.details["kernels"]
     assert all(threads <= 16 and shared_bytes <= 4096 for _, threads, shared_bytes, _ in kernels)
+
+
+def test_groups_shrink_to_what_the_driver_allows_a_kernel(monkeypatch, conv, normal):
+    """A kernel that needs many registers gets fewer threads than the device's most."""
+    compiler, layer, x = gpu_compiler("opencl"), conv(20, 70, (3, 3)), normal(1, 19, 19, 20)
+    monkeypatch.setattr("pyopencl.Kernel.get_work_group_info", lambda *arguments: 20)
+    guarded = Guarded(compiler, lambda x: [softmax(layer(x) * 2, 3), reduce("sum", x, [1, 2])], x)
+    guarded.check(x)
+    assert max(threads for _, threads, _, _ in guarded.program.details["kernels"]) == 16
 
 
 @pytest.mark.parametrize(

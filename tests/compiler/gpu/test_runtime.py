@@ -1,6 +1,7 @@
 """The GPU backends behind the public API."""
 
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -63,6 +64,32 @@ def test_a_node_may_run_on_the_cpu_between_two_partitions(runtime, backend):
     assert [entry.backend for entry in net.placement] == [backend, "cpu", backend]
     is_shared = gpu_compiler(backend).memories[0].name == "host"
     assert [edge.strategy for edge in net.edges] == ["direct" if is_shared else "copy"] * 2
+
+
+def test_opencl_buffers_over_host_memory_never_overlap(runtime, monkeypatch):
+    """OpenCL leaves that undefined. Here operands lie in the arena, and two inputs share their bytes."""
+    if gpu_compiler("opencl").memories[0].name != "host":
+        pytest.skip("the device has memory of its own")
+    import pyopencl
+
+    live = weakref.WeakSet()
+
+    class Buffer(pyopencl.Buffer):
+        def __init__(self, context, flags, size=0, hostbuf=None):
+            super().__init__(context, flags, size, hostbuf)
+            if flags & pyopencl.mem_flags.USE_HOST_PTR:
+                self.content = np.frombuffer(hostbuf, np.uint8)
+                assert not any(np.shares_memory(self.content, other.content) for other in live)
+                live.add(self)
+
+    monkeypatch.setattr(pyopencl, "Buffer", Buffer)
+    text = """g (float[4, 4] a, float[4, 4] b) => (float[4, 4] y) {
+        c = MatMul(a, b) d = MatMul(c, b) e = Relu(d) f = MatMul(e, a) g = MatMul(f, e) y = Relu(g)
+    }"""
+    net, x = runtime.load(model(text), backends=["opencl", "cpu"], hints={"Relu": "cpu"}), rows(6)
+    for a, b in [(x[:4], x[2:]), (x[1:5], x[1:5])]:
+        e = np.maximum(a @ b @ b, 0)
+        np.testing.assert_array_equal(net.run([a, b])["y"], np.maximum(e @ a @ e, 0))
 
 
 def test_a_plugin_can_import_a_tensor_with_no_copy(backend, tmp_path):

@@ -35,11 +35,14 @@ class GpuCompiler(ABC):
         return GpuSupport(self.limits).unsupported_reason(node)
 
     def compile(self, graph: Graph, options: Options) -> Program:
+        return self._compile_within(self.limits, graph, options)
+
+    def _compile_within(self, limits: Device, graph: Graph, options: Options) -> Program:
         """The modules are the last blobs. Kernel number `i` is in module `i` modulo their number."""
         from nnjit.compiler.gpu.lowering import GpuLowering
         from nnjit.compiler.gpu.precision import narrow_type
 
-        lowering = GpuLowering(self.limits, narrow_type(options.precision))
+        lowering = GpuLowering(limits, narrow_type(options.precision))
         lowering.lower(graph)
         sources = list(lowering.sources.values())
         modules = self.translate(sources) if sources else []

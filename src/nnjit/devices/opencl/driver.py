@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -22,6 +23,7 @@ class Context:
             ) from error
         self.api: Any = pyopencl
         self.number = number
+        self._last_built: tuple[bytes, Any] = b"", None
         devices = self._devices()
         if not devices:
             raise BackendError("no OpenCL driver offers a device. Install the one for your GPU.")
@@ -45,6 +47,23 @@ class Context:
             )
             rounds_exactly = device.single_fp_config & pyopencl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
             self.options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(rounds_exactly)]
+
+    def build(self, source: bytes) -> Any:
+        """Return the driver's program for this source. The last one is kept for the link after a compile."""
+        last_source, program = self._last_built
+        if source != last_source:
+            quietly = warnings.catch_warnings(action="ignore", category=self.api.CompilerWarning)
+            with self.checked("compiling the kernels"), quietly:
+                program = self.api.Program(self.handle, source.decode()).build(self.options, cache_dir=False)
+            self._last_built = source, program
+        return program
+
+    def group_limits(self, source: bytes) -> dict[str, int]:
+        """Return each kernel's largest group, which its registers may keep below the device's limit."""
+        size = self.api.kernel_work_group_info.WORK_GROUP_SIZE
+        with self.checked("compiling the kernels"):
+            kernels = self.build(source).all_kernels()
+            return {kernel.function_name: kernel.get_work_group_info(size, self.device) for kernel in kernels}
 
     def queue(self) -> Any:
         return self.api.CommandQueue(

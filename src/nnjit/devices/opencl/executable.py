@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 from nnjit.compiler.program import Program
 from nnjit.devices.calls import Agenda, Call, Contents
 from nnjit.devices.opencl.driver import Context
-from nnjit.devices.opencl.memory import DeviceMemory, SharedMemory
+from nnjit.devices.opencl.memory import DeviceMemory, Operand, SharedMemory
 from nnjit.devices.uploads import Uploads
 from nnjit.plan.backend import check_deadline
 from nnjit.plan.compiler import Control, Launch, Timing
@@ -31,11 +30,8 @@ class OpenClExecutable:
         self.contents, self.context, self.memory = Contents(program), context, memory
         with context.checked("loading the weights"):
             self.weights = [uploads.get(blob) for blob in self.contents.weights]
-        quietly = warnings.catch_warnings(action="ignore", category=context.api.CompilerWarning)
-        with context.checked("compiling the kernels"), quietly:
-            for module in self.contents.modules:
-                source = context.api.Program(context.handle, module.tobytes().decode())
-                self.built = source.build(context.options, cache_dir=False)
+        for module in self.contents.modules:
+            self.built = context.build(module.tobytes())
 
     def schedule(self, sizes: Mapping[str, int], offsets: Sequence[int]) -> OpenClSchedule:
         return OpenClSchedule(self, self.contents.agenda(sizes, offsets))
@@ -58,10 +54,8 @@ class _Launcher:
     def __init__(self, executable: OpenClExecutable, agenda: Agenda, arena: int) -> None:
         context, api = executable.context, executable.context.api
         self._executable, self._agenda, self._api, self._queue = executable, agenda, api, context.queue()
-        self._fixed = [
-            executable.memory.locate(arena, agenda.arena_bytes),
-            *((x.buffer, 0) for x in executable.weights),
-        ]
+        self._arena = Operand(arena, agenda.arena_bytes, is_written=True)
+        self._weights = [(x.buffer, 0) for x in executable.weights]
         self._kernels = {name: api.Kernel(executable.built, name) for name in executable.contents.kernels}
         self._culprit = np.zeros(1, np.int32)
         flags = api.mem_flags.READ_WRITE | api.mem_flags.COPY_HOST_PTR
@@ -69,17 +63,18 @@ class _Launcher:
 
     def launch(self, addresses: Sequence[int], control: Control | None) -> None:
         executable, agenda, memory = self._executable, self._agenda, self._executable.memory
+        tensors = [
+            Operand(address, nbytes, is_written=index >= agenda.inputs)
+            for index, (address, nbytes) in enumerate(zip(addresses, agenda.tensor_bytes, strict=True))
+        ]
         with executable.context.checked("a run"):
-            tensors = [
-                memory.locate(address, nbytes, is_written=index >= agenda.inputs)
-                for index, (address, nbytes) in enumerate(zip(addresses, agenda.tensor_bytes, strict=True))
-            ]
+            bases = [*memory.bind([*tensors, self._arena]), *self._weights]
             try:
                 for calls in agenda.batches:
-                    self._run(calls, [*tensors, *self._fixed], control)
-                for buffer, _ in tensors[agenda.inputs :]:
-                    if buffer is not None:
-                        memory.publish(self._queue, buffer)
+                    self._run(calls, bases, control)
+                for tensor, (buffer, offset) in zip(tensors, bases, strict=False):
+                    if tensor.is_written and tensor.nbytes:
+                        memory.publish(self._queue, buffer, offset, tensor.nbytes)
             finally:  # Whatever happens, nothing may still be using the caller's memory.
                 self._queue.finish()
 

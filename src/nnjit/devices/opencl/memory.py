@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +26,14 @@ class Region:
 
     address: int
     nbytes: int
+
+
+class Operand(NamedTuple):
+    """Bytes that one launch uses: an input, an output or the arena."""
+
+    address: int
+    nbytes: int
+    is_written: bool
 
 
 class DeviceMemory(Memory):
@@ -63,23 +73,27 @@ class DeviceMemory(Memory):
         return tensor.address
 
     def upload(self, array: Array, tensor: Region) -> None:
-        buffer, offset = self.locate(tensor.address, tensor.nbytes)
+        buffer, offset = self._locate(tensor.address, tensor.nbytes)
         self._copy(buffer, array.reshape(-1).view(np.uint8), tensor.nbytes, dst_offset=offset)
 
     def download(self, tensor: Region, array: Array) -> None:
-        buffer, offset = self.locate(tensor.address, tensor.nbytes)
+        buffer, offset = self._locate(tensor.address, tensor.nbytes)
         self._copy(array.reshape(-1).view(np.uint8), buffer, tensor.nbytes, src_offset=offset)
 
     def export_tensor(self, tensor: Region, mechanism: str) -> tuple[Any, int]:
         """A `pyopencl.Buffer` and an offset."""
-        return self.locate(tensor.address, tensor.nbytes)
+        return self._locate(tensor.address, tensor.nbytes)
 
-    def locate(self, address: int, nbytes: int, *, is_written: bool = True) -> tuple[Any, int]:
+    def bind(self, operands: Sequence[Operand]) -> list[tuple[Any, int]]:
+        """Return each operand's buffer, and its offset in that."""
+        return [self._locate(address, nbytes) for address, nbytes, _ in operands]
+
+    def publish(self, queue: Any, buffer: Any, offset: int, nbytes: int) -> None:
+        """Its buffers are read by `download`, and need nothing."""
+
+    def _locate(self, address: int, nbytes: int) -> tuple[Any, int]:
         number, offset = divmod(address, 1 << _OFFSET_BITS)
         return self._buffers[number] if nbytes else None, offset
-
-    def publish(self, queue: Any, buffer: Any) -> None:
-        """Its buffers are read by `download`, and need nothing."""
 
     def _copy(self, target: Any, source: Any, nbytes: int, **offset: int) -> None:
         if nbytes:
@@ -93,18 +107,35 @@ class SharedMemory(Memory):
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def locate(self, address: int, nbytes: int, *, is_written: bool = True) -> tuple[Any, int]:
-        """A new buffer over the bytes as they are now."""
-        if not nbytes:
-            return None, 0
-        api, content = self._context.api, (ctypes.c_char * nbytes).from_address(address)
-        access = api.mem_flags.READ_WRITE if is_written else api.mem_flags.READ_ONLY
-        return api.Buffer(self._context.handle, access | api.mem_flags.USE_HOST_PTR, hostbuf=content), 0
+    def bind(self, operands: Sequence[Operand]) -> list[tuple[Any, int]]:
+        """Return a new buffer for each operand, over the bytes as they are now, and the offset in it.
 
-    def publish(self, queue: Any, buffer: Any) -> None:
-        """Mapping is what obliges a driver to bring the host's bytes up to date."""
+        Operands that overlap share one, because OpenCL leaves overlapping buffers undefined.
+        """
+        spans: list[Operand] = []
+        for operand in sorted(x for x in operands if x.nbytes):
+            if spans and operand.address < spans[-1].address + spans[-1].nbytes:
+                start, nbytes, is_written = spans.pop()
+                nbytes = max(nbytes, operand.address + operand.nbytes - start)
+                operand = Operand(start, nbytes, is_written or operand.is_written)
+            spans.append(operand)
+        buffers, starts = [self._buffer_over(span) for span in spans], [span.address for span in spans]
+
+        def place(address: int) -> tuple[Any, int]:
+            index = bisect.bisect(starts, address) - 1
+            return buffers[index], address - starts[index]
+
+        return [place(address) if nbytes else (None, 0) for address, nbytes, _ in operands]
+
+    def publish(self, queue: Any, buffer: Any, offset: int, nbytes: int) -> None:
+        """Bring the host's bytes up to date. Mapping them is what obliges a driver to do so."""
         api = self._context.api
         mapped, _ = api.enqueue_map_buffer(
-            queue, buffer, api.map_flags.READ, 0, (buffer.size,), np.uint8, is_blocking=False
+            queue, buffer, api.map_flags.READ, offset, (nbytes,), np.uint8, is_blocking=False
         )
         mapped.base.release(queue)
+
+    def _buffer_over(self, span: Operand) -> Any:
+        api, content = self._context.api, (ctypes.c_char * span.nbytes).from_address(span.address)
+        access = api.mem_flags.READ_WRITE if span.is_written else api.mem_flags.READ_ONLY
+        return api.Buffer(self._context.handle, access | api.mem_flags.USE_HOST_PTR, hostbuf=content)

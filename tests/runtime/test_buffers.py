@@ -29,11 +29,46 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [np.asarray, memoryview, OnlyDLPack, lambda x: (np.ctypeslib.ctypes.c_ubyte * x.nbytes).from_buffer(x)],
-    ids=["array", "buffer", "DLPack", "plain bytes"],
-)
+class Unversioned(OnlyDLPack):
+    """A producer from before DLPack 1.0."""
+
+    def __init__(self, array):
+        super().__init__(array)
+        self.__dlpack__ = lambda stream=None: array.__dlpack__()
+
+
+class Pinned(OnlyDLPack):
+    """As PyTorch describes a tensor after `pin_memory`."""
+
+    def __init__(self, array):
+        super().__init__(array)
+        self.__dlpack_device__ = lambda: (3, 0)
+
+
+def plain_bytes(array):
+    return (np.ctypeslib.ctypes.c_ubyte * array.nbytes).from_buffer(array)
+
+
+@pytest.mark.parametrize("wrap", [OnlyDLPack, Unversioned, Pinned])
+@pytest.mark.parametrize("step", [1, -2])
+def test_a_dlpack_tensor_on_the_host_serves_as_input_and_output(rt, wrap, step):
+    ex, y = rt.load(affine()).execution(), np.zeros((1, 4 * abs(step)), np.float32)[:, ::step]
+    ex.set_input(0, wrap(X.repeat(abs(step), 1)[:, ::step]))
+    ex.set_output(0, wrap(y))
+    ex.run()
+    assert_array_equal(y, affine_of(X[:, :: np.sign(step)]))
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="NumPy exports no read-only array")
+def test_a_read_only_dlpack_tensor_is_no_output(rt):
+    ex, frozen = rt.load(affine()).execution(), OnlyDLPack(np.broadcast_to(X, X.shape))
+    ex.set_input(0, frozen)
+    assert_array_equal(ex.run()["y"], affine_of(X))
+    with pytest.raises(nnjit.InputError, match="read-only"):
+        ex.set_output(0, frozen)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, memoryview, OnlyDLPack, Unversioned, Pinned, plain_bytes])
 def test_a_buffer_goes_wherever_an_array_goes(rt, wrap):
     net, x, y = rt.load(affine()), X.copy(), np.zeros((1, 4), np.float32)
     source, target, ex = net.import_buffer(wrap(x)), net.import_buffer(wrap(y)), net.execution()

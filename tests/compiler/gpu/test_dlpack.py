@@ -1,10 +1,16 @@
 """Tensors of PyTorch and CuPy as the inputs and outputs of the `cuda` backend."""
 
+import sys
+import weakref
+from contextlib import contextmanager
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import nnjit
-from nnjit.devices.cuda import dlpack
+from nnjit.devices import dlpack
+from nnjit.devices.cuda.memory import CudaMemory
 from tests.compilers import gpu_compiler
 from tests.runtime.support import layers, layers_of
 
@@ -30,8 +36,56 @@ def torch(net):
 def test_descriptions(dtype):
     whole = np.zeros((3, 1, 4), dtype)
     part = whole[1:]
-    assert dlpack.describe(part.__dlpack__()) == (part.ctypes.data, (2, 1, 4), None, dtype)
-    assert dlpack.describe(whole[:, 0, ::2].__dlpack__()).strides == (4, 2)
+    assert dlpack.export(part)[1:] == (1, part.ctypes.data, (2, 1, 4), None, dtype, False)
+    assert dlpack.export(whole[:, 0, ::2]).strides == (4, 2)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+def test_a_host_array_keeps_its_tensor_alive(shape):
+    source = np.full(shape, 7, np.complex64)
+    watch, array = weakref.ref(source), dlpack.host_array(source)
+    del source
+    np.testing.assert_array_equal(array, np.full(shape, 7, np.complex64), strict=True)
+    assert watch() is not None or not array.size
+    del array
+    assert watch() is None
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_tensor_is_exported_with_its_own_device_current(monkeypatch, library):
+    """On mocks. PyTorch has its own idea of the current device, and the others ask the driver."""
+    current = {"torch": [0], "cupy": [0]}
+
+    @contextmanager
+    def torch_device(number):
+        current["torch"].append(number)
+        yield
+        current["torch"].pop()
+
+    class Context:
+        number = 1
+
+        def __enter__(self):
+            current["cupy"].append(self.number)
+
+        def __exit__(self, *exception):
+            current["cupy"].pop()
+
+    class Tensor:
+        def __dlpack_device__(self):
+            return 2, 1
+
+        def __dlpack__(self, stream):
+            if current[library][-1] != 1:
+                raise BufferError("the tensor is not on the current device")
+            return X.__dlpack__()
+
+    torch = SimpleNamespace(
+        Tensor=Tensor if library == "torch" else (), cuda=SimpleNamespace(device=torch_device)
+    )
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    span, shape, _ = CudaMemory(Context()).import_dlpack(Tensor())
+    assert (span.address, shape, current) == (X.ctypes.data, X.shape, {"torch": [0], "cupy": [0]})
 
 
 @pytest.mark.parametrize(("offset", "expected"), [(0, "direct"), (1, "copy")], ids=["aligned", "misaligned"])

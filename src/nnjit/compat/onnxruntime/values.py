@@ -10,6 +10,7 @@ import numpy as np
 
 from nnjit import InputError, TensorInfo, UnsupportedError
 from nnjit.compiler.graph import Array, DType
+from nnjit.devices import dlpack
 
 _ONNX_TYPE_NAMES = {
     "float32": "float",
@@ -82,7 +83,7 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.from_dlpack(data))
+        return cls.ortvalue_from_numpy(dlpack.host_array(data))
 
     def numpy(self) -> Array:
         if not isinstance(self._content, np.ndarray):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nnjit.compiler.graph import Array, DType
-from nnjit.devices.cuda import dlpack
+from nnjit.devices import dlpack
 from nnjit.devices.cuda.driver import Context
 from nnjit.devices.device import VECTOR_BYTES
 from nnjit.errors import InputError
@@ -76,13 +77,14 @@ class CudaMemory(Memory):
     def import_dlpack(self, source: Any) -> tuple[Span, tuple[int, ...], DType] | None:
         if tuple(source.__dlpack_device__()) != (dlpack.CUDA, self._context.number):
             return None
-        capsule = source.__dlpack__(stream=_LEGACY_STREAM)  # which then waits for the producer's own stream
-        address, shape, strides, dtype = dlpack.describe(capsule)
+        with self._as_current_device(source):
+            tensor = dlpack.export(source, stream=_LEGACY_STREAM)  # which then waits for the producer's own
+        shape, strides, dtype = tensor.shape, tensor.strides, tensor.dtype
         if strides:
             raise InputError(
                 f"a device tensor must be contiguous, but its strides are {list(strides)}. Copy it first."
             )
-        return Span(address, math.prod(shape) * dtype.itemsize, capsule), shape, dtype
+        return Span(tensor.address, math.prod(shape) * dtype.itemsize, tensor), shape, dtype
 
     def upload(self, array: Array, tensor: Span) -> None:
         context, content = self._context, _bytes_of(array)
@@ -117,6 +119,13 @@ class CudaMemory(Memory):
                 staging.wait()
                 arrived = start, pinned
             content[arrived[0] :] = arrived[1]
+
+    def _as_current_device(self, source: Any) -> Any:
+        """Return a context in which this device is current, as a producer needs it to be for an export."""
+        torch = sys.modules.get("torch")
+        if torch and isinstance(source, torch.Tensor):  # It remembers a device, and may not ask the driver.
+            return torch.cuda.device(self._context.number)
+        return self._context
 
     def _span(self, buffer: Any) -> Span:
         if isinstance(buffer, Span):

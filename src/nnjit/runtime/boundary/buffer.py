@@ -11,15 +11,13 @@ from typing import Any, Self
 import numpy as np
 
 from nnjit.compiler.graph import Array, DType
+from nnjit.devices import dlpack
 from nnjit.errors import InputError, StateError
 from nnjit.plan.backend import wrap_errors
 from nnjit.plan.memory import Memory
 from nnjit.runtime.boundary.conversion import as_array
 from nnjit.runtime.process.gate import Gate
 from nnjit.runtime.variants.request import Pattern
-
-_DLPACK_HOST = 1
-_DLPACK_REACHED_BY_HOST = (_DLPACK_HOST, 3)  # The second is pinned for CUDA.
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +98,7 @@ def content_of(given: Any, dtype: DType, what: str, memories: Iterable[Memory]) 
     """A device's tensor is imported anew for each run, which orders the run after its producer's stream."""
     if not isinstance(given, np.ndarray) and hasattr(given, "__dlpack_device__"):
         with suppress(TypeError, BufferError, RuntimeError):  # Then it may still serve as an array.
-            if given.__dlpack_device__()[0] not in _DLPACK_REACHED_BY_HOST:
+            if given.__dlpack_device__()[0] not in dlpack.HOST:
                 return _wrap(given, memories)
     return as_array(given, dtype, what)
 
@@ -112,8 +110,8 @@ def _wrap(source: Any, memories: Iterable[Memory]) -> Array | Resident:
         if not hasattr(source, "__dlpack__"):
             return np.asarray(memoryview(source))
         device = source.__dlpack_device__()
-        if device[0] == _DLPACK_HOST:
-            return np.from_dlpack(source)
+        if device[0] in dlpack.HOST:
+            return dlpack.host_array(source)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InputError(f"cannot import a {type(source).__name__} as a buffer: {error}") from error
     for memory in memories:

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnjit.compiler.formats.model import Quantization
 from nnjit.compiler.graph import Array, DType, integer_range, is_float, is_integer
+from nnjit.devices import dlpack
 from nnjit.errors import InputError
 
 DENSE = 0x101
@@ -22,7 +23,7 @@ def as_array(given: Any, dtype: DType, what: str) -> Array:
         if hasattr(given, "__array__") or hasattr(given, "__array_interface__"):
             return np.asarray(given)
         if hasattr(given, "__dlpack__"):
-            return np.from_dlpack(given)
+            return dlpack.host_array(given)
         array = np.asarray(given, object if dtype.hasobject else None)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InputError(f"{what} cannot be read as an array: {error}") from error

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnjit.compiler.graph import Array, DType, Op, TensorType, Value, broadcast_shapes, equal, is_float
 from nnjit.compiler.ops.elementwise import apply, cast, where
+from nnjit.compiler.ops.indexing import checked_indices
 from nnjit.compiler.ops.movement import move_axis, squeeze, unsqueeze
 from nnjit.compiler.ops.reduction import softmax
 from nnjit.errors import require
@@ -40,6 +41,31 @@ class MatMul(Op):
 
     def reference(self, a: Array, b: Array) -> Array:
         return np.asarray(exact_operand(a) @ exact_operand(b))
+
+
+@dataclass(frozen=True)
+class GatherMatMul(Op):
+    """Each row times the matrix that its index picks, as a token goes through the expert chosen for it.
+
+    Rows [..., K], matrices [count, K, N] and indices [...] give [..., N]; the leading axes broadcast.
+    """
+
+    def infer(self, x: TensorType, matrices: TensorType, indices: TensorType) -> TensorType:
+        fits = x.rank and matrices.rank == 3 and equal(x.shape[-1], matrices.shape[1])
+        require(
+            fits and is_float(x.dtype) and x.dtype == matrices.dtype, f"cannot multiply {x} by {matrices}"
+        )
+        require(indices.dtype.kind in "iu", f"indices must be integers, got {indices}")
+        return x.with_shape((*broadcast_shapes(x.shape[:-1], indices.shape), matrices.shape[2]))
+
+    def reference(self, x: Array, matrices: Array, indices: Array) -> Array:
+        shape = np.broadcast_shapes(x.shape[:-1], indices.shape)
+        rows = np.broadcast_to(x, (*shape, x.shape[-1]))
+        chosen = np.broadcast_to(checked_indices(indices, len(matrices)), shape)
+        result = np.empty((*shape, matrices.shape[2]))
+        for index in np.unique(chosen):
+            result[chosen == index] = exact_operand(rows[chosen == index]) @ exact_operand(matrices[index])
+        return result
 
 
 @dataclass(frozen=True)

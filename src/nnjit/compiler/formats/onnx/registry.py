@@ -1,7 +1,8 @@
 """The table of operators. A function's signature is its schema: inputs by position, attributes by keyword.
 
-The annotations say what a file may give, and a `Literal` lists the values that are implemented. The keyword
-`outputs`, if a function has it, receives the number of results that the node names.
+The annotations say what a file may give, and a `Literal` lists the values that are implemented. An input
+of type `None` is not implemented. The keyword `outputs`, if a function has it, receives the number of
+results that the node names.
 """
 
 from __future__ import annotations
@@ -11,13 +12,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from nnjit.compiler.formats.model import Item
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.formats.onnx.syntax import Body, Call, Reference
-from nnjit.errors import ModelError, require
+from nnjit.errors import ModelError, UnsupportedError, require
 from nnjit.lazy import cached_property
 
 Ints: TypeAlias = tuple[int, ...]
@@ -57,6 +58,8 @@ class Operator:
             raise ModelError(f"cannot take {len(inputs)} inputs")
         for index, item in enumerate(inputs):
             name = self._inputs[min(index, len(self._inputs) - 1)].name
+            if item is not None and self._hints[name] is NoneType:
+                raise UnsupportedError(f"input {index} ({name}) is not implemented")
             if not _fits(item, self._hints[name]):
                 found = "missing" if item is None else "a sequence" if isinstance(item, list) else "a tensor"
                 raise ModelError(f"input {index} ({name}) cannot be {found}")

@@ -1,38 +1,38 @@
-"""Attention layers."""
+"""Attention in which every head has its own keys, and padding is a mask."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from nnjit.compiler.formats.onnx.microsoft.qlinear import scaled_integer_matmul
-from nnjit.compiler.formats.onnx.operators.arguments import along, plus, scalar, size
+from nnjit.compiler.formats.onnx.operators.arguments import along, plus, size
 from nnjit.compiler.formats.onnx.operators.attention import (
     appended,
     attend,
     distances,
     hiding,
     join_heads,
-    rotary_embedding,
-    rotate,
     score_stages,
     split_heads,
     total_mask,
 )
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, Ints, onnx_op
 from nnjit.compiler.graph import Dim, Value, equal
-from nnjit.compiler.ops.elementwise import cast, clip, where
-from nnjit.compiler.ops.indexing import gather, positions
+from nnjit.compiler.ops.elementwise import apply, cast
+from nnjit.compiler.ops.indexing import positions
 from nnjit.compiler.ops.movement import (
     Iota,
-    full,
+    broadcast,
+    concat,
     move_axis,
     narrow,
-    pad,
     reshape,
+    select,
+    slice_axis,
     split,
-    squeeze,
     stack,
     unsqueeze,
 )
@@ -51,22 +51,26 @@ def self_attention(
     padding: Value | None = None,
     past: Value | None = None,
     score_bias: Value | None = None,
+    past_length: Value | None = None,
     *,
     num_heads: int,
     do_rotary: Literal[0] = 0,
     mask_filter_value: float = -10000.0,
-    past_present_share_buffer: Literal[0] = 0,
+    past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, ...]:
     parts = split(plus(matmul(x, weights), bias), -1, qkv_hidden_sizes or [weights.shape[-1] // 3] * 3)
-    return _attend_with_past(
-        parts, past, padding, score_bias, num_heads, mask_filter_value, scale, unidirectional
+    require(past_length or not (past and past_present_share_buffer), "needs the length of its past")
+    scoring = _Scoring(padding, score_bias, mask_filter_value, scale, unidirectional)
+    return _attend_with_one_cache(
+        parts, num_heads, past, past_length if past_present_share_buffer else None, scoring
     )
 
 
-@onnx_op("QAttention", domain=MICROSOFT)
+@onnx_op("QAttention", domain=MICROSOFT, typed_by=2)
 def quantized_self_attention(
     x: Value,
     weights: Value,
@@ -79,15 +83,18 @@ def quantized_self_attention(
     past: Value | None = None,
     *,
     num_heads: int,
-    do_rotary: Literal[0] = 0,
+    do_rotary: int = 0,
     mask_filter_value: float = -10000.0,
-    past_present_share_buffer: Literal[0] = 0,
+    past_present_share_buffer: int = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, ...]:
+    """As in ONNX Runtime, `do_rotary` has no effect. No input says how full a shared buffer is."""
+    require(not (past and past_present_share_buffer), "its past and present cannot share a buffer")
     projected = scaled_integer_matmul(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     parts = split(projected, -1, [weights.shape[-1] // 3] * 3)
-    return _attend_with_past(parts, past, padding, None, num_heads, mask_filter_value, scale, unidirectional)
+    scoring = _Scoring(padding, None, mask_filter_value, scale, unidirectional)
+    return _attend_with_one_cache(parts, num_heads, past, None, scoring)
 
 
 @onnx_op("MultiHeadAttention", domain=MICROSOFT)
@@ -100,6 +107,8 @@ def multi_head_attention(
     score_bias: Value | None = None,
     past_key: Value | None = None,
     past_value: Value | None = None,
+    past_length: Value | None = None,
+    beams: Value | None = None,
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
@@ -116,146 +125,124 @@ def multi_head_attention(
         parts[:count] = [
             x + reshape(b, (num_heads, 1, -1)) for x, b in zip(parts[:count], shifts, strict=False)
         ]
-    q, k, v = parts[0], appended(past_key, parts[1]), appended(past_value, parts[2])
-    first = past_key.shape[2] if past_key else 0
-    mask = _mask(q, k, padding, score_bias, mask_filter_value, first if unidirectional else None)
+    q, new_key, new_value = parts
+    k, present_key = _remember(past_key, new_key, past_length, beams)
+    v, present_value = _remember(past_value, new_value, past_length, beams)
+    scoring = _Scoring(padding, score_bias, mask_filter_value, scale, unidirectional)
+    mask = scoring.mask(q, k, k.shape[2] - new_key.shape[2])
     scores = score_stages(q, k, mask, scale or None, 0.0)[2:3] if outputs > 3 else []
-    return join_heads(attend(q, k, v, mask, scale or None)), k, v, *scores
+    return join_heads(attend(q, k, v, mask, scale or None)), present_key, present_value, *scores
 
 
-@onnx_op("GroupQueryAttention", domain=MICROSOFT)
-def group_query_attention(
+@onnx_op("DecoderMaskedMultiHeadAttention", domain=MICROSOFT)
+def decoding_attention(
     query: Value,
-    key: Value | None,
-    value: Value | None,
-    past_key: Value | None,
-    past_value: Value | None,
-    last_positions: Value,
-    total_length: Value,
-    cos: Value | None = None,
-    sin: Value | None = None,
-    places: Value | None = None,
+    key: Value | None = None,
+    value: Value | None = None,
+    padding: Value | None = None,
     score_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_length: Value | None = None,
+    beam_width: Value | None = None,
+    beams: Value | None = None,
+    bias: Value | None = None,
     *,
-    kv_num_heads: int,
     num_heads: int,
-    do_rotary: int = 0,
-    local_window_size: int = -1,
-    qk_output: Literal[0] = 0,
-    rotary_interleaved: int = 0,
+    mask_filter_value: float = -10000.0,
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
     scale: float = 0.0,
-    smooth_softmax: Literal[0, -1] = 0,
-    softcap: float = 0.0,
+    outputs: int,
 ) -> tuple[Value, ...]:
-    """Each sequence has its own length. Its new keys go right after its old ones, over any padding."""
-    if key and value:
-        q, k, v = (
-            split_heads(query, num_heads),
-            split_heads(key, kv_num_heads),
-            split_heads(value, kv_num_heads),
-        )
-    else:
-        heads = [num_heads, kv_num_heads, kv_num_heads]
-        q, k, v = split(split_heads(query, sum(heads)), 1, heads)
-    queries, total = q.shape[2], size(total_length)
-    ends = reshape(cast(last_positions, np.int64), (q.shape[0], 1)) + 1
-    starts = ends * 0 if equal(total, queries) else clip(ends - queries, 0, None)
-    if do_rotary:
-        require(cos and sin, "needs tables of cosines and sines")
-        places = places if places and places.size > 1 else (places or starts) + Iota.of(length=queries)
-        cos, sin = (gather(table, places, 0) for table in (cos, sin) if table)
-        q, k = (rotate(x, cos, sin, rotary_interleaved) for x in (q, k))
-    capacity = max(total, past_key.shape[2]) if past_key else total
-    k, v = _inserted(past_key, k, starts, capacity), _inserted(past_value, v, starts, capacity)
-    behind = distances(queries, total, along(starts, 0, 4))
-    visible = (behind >= 0) & (behind < local_window_size) if local_window_size > 0 else behind >= 0
-    visible = visible & (Iota.of(length=total) < along(ends, 0, 4))
-    mask = total_mask([hiding(visible, q.dtype), score_bias and narrow(score_bias, -1, 0, total)])
-    y = attend(q, narrow(k, 2, 0, total), narrow(v, 2, 0, total), mask, scale or None, softcap)
-    return join_heads(y), k, v
+    if not key and not value:
+        query, key, value = split(query, -1, [query.shape[-1] // 3] * 3)
+    cache = past_key, past_value, past_length if past_present_share_buffer else None, beams
+    return multi_head_attention(
+        query, key, value, bias, padding, score_bias, *cache,
+        num_heads=num_heads, mask_filter_value=mask_filter_value, scale=scale, outputs=outputs,
+    )  # fmt: skip
 
 
-@onnx_op("RotaryEmbedding", domain=MICROSOFT)
-def rotary_embedding_at(
-    x: Value,
-    places: Value,
-    cos: Value,
-    sin: Value,
-    *,
-    interleaved: int = 0,
-    is_packed_batching: Literal[0] = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Value:
-    require(x.rank in (3, 4) and cos.rank == 2, f"cannot rotate {x.type} by {cos.type}")
-    if places.rank < 2:
-        places = unsqueeze(scalar(places) + Iota.of(length=x.shape[-2]), 0)
-    heads = num_heads or int(x.shape[-1] // (2 * cos.shape[1]))
-    features = rotary_embedding_dim or int(2 * cos.shape[1])
-    return rotary_embedding(
-        x, cos, sin, places, interleaved=interleaved, num_heads=heads, rotary_embedding_dim=features
-    )
+@dataclass(frozen=True)
+class _Scoring:
+    """What changes the scores before their softmax."""
+
+    padding: Value | None
+    bias: Value | None
+    hidden: float
+    """Added to the score of each key that is padding."""
+    scale: float
+    is_causal: int
+
+    def mask(self, q: Value, k: Value, first: Dim) -> Value | None:
+        """Return all that is added to the scores, if the first query is at position `first`."""
+        (batch, _, queries, _), keys = q.shape, k.shape[2]
+        counted = self.padding and _unpadded(self.padding, batch, keys)
+        causal = None
+        if self.is_causal:
+            visible = distances(queries, keys, first) >= 0
+            if keys != first + queries:  # ONNX Runtime hides nothing from the last query.
+                visible = visible | apply("eq", positions(visible.shape, 0), queries - 1)
+            causal = hiding(visible, q.dtype, _LOWEST)
+        return total_mask([counted and hiding(counted, q.dtype, self.hidden), causal, self.bias])
 
 
-def _attend_with_past(
-    parts: list[Value],
-    past: Value | None,
-    padding: Value | None,
-    score_bias: Value | None,
-    heads: int,
-    hidden: float,
-    scale: float,
-    is_causal: int,
+def _attend_with_one_cache(
+    parts: list[Value], heads: int, past: Value | None, past_length: Value | None, scoring: _Scoring
 ) -> tuple[Value, ...]:
-    """For a past, and a present, that hold keys and values in one tensor."""
+    """Attend with a past, and give a present, that hold keys and values in one tensor."""
     q, k, v = (split_heads(part, heads) for part in parts)
-    if past:
-        past_key, past_value = (squeeze(half, 0) for half in split(past, 0, [1, 1]))
-        k, v = appended(past_key, k), appended(past_value, v)
-    mask = _mask(q, k, padding, score_bias, hidden, k.shape[2] - q.shape[2] if is_causal else None)
-    present = [stack([k, v], 0)] if k.shape == v.shape else []
-    return join_heads(attend(q, k, v, mask, scale or None)), *present
+    require(not past or (past.rank == 5 and equal(past.shape[0], 2)), f"{past} cannot hold keys and values")
+    k, present_key = _remember(past and select(past, 0, 0), k, past_length)
+    v, present_value = _remember(past and select(past, 0, 1), v, past_length)
+    y = attend(q, k, v, scoring.mask(q, k, k.shape[2] - q.shape[2]), scoring.scale or None)
+    return join_heads(y), *([stack([present_key, present_value], 0)] if k.shape == v.shape else [])
 
 
-def _mask(
-    q: Value, k: Value, padding: Value | None, bias: Value | None, hidden: float, causal_from: Dim | None
-) -> Value | None:
-    batch, _, queries, _ = q.shape
-    keys = k.shape[2]
-    causal = (
-        None if causal_from is None else hiding(distances(queries, keys, causal_from) >= 0, q.dtype, _LOWEST)
-    )
-    return total_mask([padding and hiding(_unpadded(padding, batch, keys), q.dtype, hidden), causal, bias])
+def _remember(
+    past: Value | None, new: Value, length: Value | None, beams: Value | None = None
+) -> tuple[Value, Value]:
+    """Return the keys or values to attend to, and the next cache.
+
+    With `length`, the cache has a fixed size and only that many of its positions are filled.
+    """
+    if not (past and length):
+        return (present := appended(past, new)), present
+    filled = narrow(past, 2, 0, size(length))
+    end = filled.shape[2] + new.shape[2]
+    require(end <= past.shape[2], f"a cache of {past.type} has no room for {end} positions")
+    present = concat([filled, new, slice_axis(past, 2, end, None)], 2)
+    return appended(_follow_beams(filled, beams), new) if beams else narrow(present, 2, 0, end), present
 
 
-def _unpadded(padding: Value, batch: Dim, keys: Dim) -> Value:
-    """Which keys count, from a mask, or from each sequence's end and then perhaps each one's start."""
+def _follow_beams(cache: Value, beams: Value) -> Value:
+    """Read each position from the beam that `beams`, of [batch, beams, positions], names."""
+    require(beams.rank == 3, f"needs [batch, beams, positions] to pick beams, got {beams.type}")
+    (batch, width, _), (_, heads, length, features) = beams.shape, cache.shape
+    chosen = broadcast(unsqueeze(narrow(beams, 2, 0, length), 1), (batch, heads, width, length))
+    by_position = move_axis(reshape(cache, (batch, width, heads, length, features)), 1, 3)
+    followed = gather_nd(by_position, unsqueeze(move_axis(chosen, 2, 3), -1), 3)
+    return reshape(move_axis(followed, 3, 1), cache.shape)
+
+
+def _unpadded(padding: Value, batch: Dim, keys: Dim) -> Value | None:
+    """Return which keys count, from a mask, or from each sequence's end and then perhaps each one's start."""
+    if padding.shape[1:] == (1,):  # The same for every key.
+        return None
     if padding.rank in (2, 3):
         return unsqueeze(padding > 0, *range(1, 5 - padding.rank))
-    if padding.rank != 1 or not (equal(padding.size, batch) or equal(padding.size, 2 * batch)):
+    if padding.rank != 1 or not any(equal(padding.size, n) for n in (batch, 2 * batch, 3 * batch + 2)):
         raise UnsupportedError(f"a mask of {padding.type} is not implemented")
     places = cast(Iota.of(length=keys), padding.dtype)
     visible = places < along(narrow(padding, 0, 0, batch), 0, 4)
-    return (
-        visible
-        if equal(padding.size, batch)
-        else visible & (places >= along(narrow(padding, 0, batch, batch), 0, 4))
-    )
+    if equal(padding.size, batch) or not equal(padding.size, 2 * batch):
+        return visible
+    return visible & (places >= along(narrow(padding, 0, batch, batch), 0, 4))
 
 
 def _unpack_heads(x: Value, heads: int) -> list[Value]:
-    """One set of heads, or each set in [batch, positions, heads, sets, features]."""
+    """Return one set of heads, or each set in [batch, positions, heads, sets, features]."""
     if x.rank != 5:
         return [split_heads(x, heads)]
-    return [move_axis(squeeze(part, 3), 2, 1) for part in split(x, 3, [1] * int(x.shape[3]))]
-
-
-def _inserted(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Value:
-    """A cache of `capacity` positions: each sequence's past up to its start, then `new`, then zeros."""
-    old, count = past.shape[2] if past else 0, new.shape[2]
-    sources = pad(appended(past, new), [(0, 0), (0, 0), (0, 1), (0, 0)])
-    shape = (*new.shape[:2], capacity, 1)
-    places, first = positions(shape, 2), along(starts, 0, 4)
-    chosen = clip(where(places < first, places, places - first + old), 0, old + count)
-    return gather_nd(sources, chosen + full(shape, 0, np.int64), 2)
+    return [move_axis(select(x, 3, index), 2, 1) for index in range(int(x.shape[3]))]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from nnjit.compiler.formats.onnx.operators.arguments import plus
@@ -9,14 +11,12 @@ from nnjit.compiler.formats.onnx.operators.normalization import layer_normalizat
 from nnjit.compiler.formats.onnx.operators.quantization import (
     dequantize,
 )
+from nnjit.compiler.formats.onnx.operators.windows import conv
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.compiler.graph import Value
-from nnjit.compiler.ops.elementwise import apply, cast
-from nnjit.compiler.ops.indexing import gather
-from nnjit.compiler.ops.movement import (
-    full,
-    narrow,
-)
+from nnjit.compiler.ops.elementwise import apply, cast, clip, where
+from nnjit.compiler.ops.indexing import gather, positions
+from nnjit.compiler.ops.movement import full, narrow, squeeze, unsqueeze
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.errors import ModelError, require
 
@@ -65,3 +65,24 @@ def quantized_embed_and_normalize(
     return embed_and_normalize(
         tokens, segments, words, places, kinds, scale, bias, others[5], epsilon=epsilon
     )
+
+
+@onnx_op("WordConvEmbedding", domain=MICROSOFT, typed_by=1)
+def embed_words(
+    letters: Value,
+    w: Value,
+    bias: Value,
+    table: Value,
+    *,
+    char_embedding_size: int = -1,
+    conv_window_size: int = -1,
+    embedding_size: int = -1,
+) -> Value:
+    """Convolve each word's letters, which zeros pad, and take each filter's maximum. No word gives zeros."""
+    require(
+        letters.rank == table.rank == 2 and w.rank == 4, f"cannot filter words {letters.type} by {w.type}"
+    )
+    responses = squeeze(conv(unsqueeze(gather(table, letters, 0), 1), w, bias), 3)
+    last = clip(reduce("sum", cast(letters > 0, np.int64), [1]) - w.shape[2], 0, None)
+    inside = where(positions(responses.shape, 2) <= unsqueeze(last, 2), responses, -math.inf)
+    return where(narrow(letters, 1, 0, 1) > 0, apply("tanh", reduce("maximum", inside, [2], keep=False)), 0)

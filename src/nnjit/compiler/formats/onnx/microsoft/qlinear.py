@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 import numpy as np
 
 from nnjit.compiler.formats.onnx.operators import activations, products, windows
@@ -20,15 +18,40 @@ from nnjit.compiler.formats.onnx.operators.windows import AutoPad
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, Ints, onnx_op
 from nnjit.compiler.graph import Value, constant
 from nnjit.compiler.ops.elementwise import apply, cast, where
-from nnjit.compiler.ops.movement import (
-    concat,
-)
+from nnjit.compiler.ops.movement import concat, pad
 from nnjit.compiler.ops.reduction import reduce, softmax
 from nnjit.errors import require
 
 onnx_op("QuantizeLinear", domain=MICROSOFT, typed_by=None)(quantize)
 onnx_op("DequantizeLinear", domain=MICROSOFT)(dequantize)
-onnx_op("QLinearConv", domain=MICROSOFT)(conv)
+
+
+@onnx_op("QLinearConv", domain=MICROSOFT)
+def conv_in_either_layout(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    channels_last: int = 0,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    x = windows.channels_first(x) if channels_last else x
+    y = conv(
+        x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias,
+        auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides,
+    )  # fmt: skip
+    return windows.channels_last(y) if channels_last else y
 
 
 @onnx_op("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -126,12 +149,12 @@ def quantized_softmax(
     zero: Value,
     *,
     opset: int,
-    axis: int | None = None,
+    axis: int = -1,
 ) -> Value:
     real = dequantize(x, x_scale, x_zero)
-    if opset >= 13:
-        return quantize(softmax(real, -1 if axis is None else axis), scale, zero)
-    return quantize(over_trailing_axes(softmax, real, 1 if axis is None else axis), scale, zero)
+    return quantize(
+        softmax(real, axis) if opset >= 13 else over_trailing_axes(softmax, real, axis), scale, zero
+    )
 
 
 @onnx_op("QLinearConcat", domain=MICROSOFT)
@@ -177,21 +200,26 @@ def average_pool(
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
-    channels_last: Literal[0] = 0,
+    channels_last: int = 0,
     count_include_pad: int = 0,
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
+    """Unlike in `AveragePool`, the cells that `ceil_mode` adds count as padding."""
+    real = dequantize(windows.channels_first(x) if channels_last else x, x_scale, x_zero)
     y = windows.average_pool(
-        dequantize(x, x_scale, x_zero),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
+        real, kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, pads=pads, strides=strides
     )
-    return _like(x, y, scale, zero)
+    if count_include_pad:
+        window = windows.window_over(real.shape[2:], kernel_shape, strides, (), pads, auto_pad)
+        axes = zip(real.shape[2:], y.shape[2:], window.kernel, window.strides, window.pads, strict=True)
+        reached = [
+            (before, (n - 1) * stride + taps - before - size) for size, n, taps, stride, (before, _) in axes
+        ]
+        y = windows.average_pool(
+            pad(real, [(0, 0), (0, 0), *reached]), kernel_shape=kernel_shape, strides=strides
+        )
+    return _like(x, windows.channels_last(y) if channels_last else y, scale, zero)
 
 
 def _like(model: Value, y: Value, scale: Value, zero: Value | None) -> Value:

@@ -87,6 +87,10 @@ def _scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return apply("tanh", x * beta) * alpha
 
 
+def _parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return apply("softplus", x * beta) * alpha
+
+
 def _clip(x: Value, *, alpha: float = -math.inf, beta: float = math.inf) -> Value:
     return clip(x, alpha, beta)
 
@@ -98,6 +102,10 @@ _NAMED: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
     "leakyrelu": (leaky_relu, ("alpha",)),
     "thresholdedrelu": (thresholded_relu, ("alpha",)),
     "elu": (elu, ("alpha",)),
+    "celu": (celu, ("alpha",)),
+    "selu": (selu, ("alpha", "gamma")),
+    "hardswish": (hard_swish, ()),
+    "parametricsoftplus": (_parametric_softplus, ("alpha", "beta")),
     "hardsigmoid": (hard_sigmoid, ("alpha", "beta")),
     "affine": (_affine, ("alpha", "beta")),
     "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
@@ -110,4 +118,4 @@ def named_activation(name: str, parameters: Mapping[str, list[float]]) -> Callab
     if name.lower() not in _NAMED:
         raise UnsupportedError(f"the activation {name!r} is not implemented")
     function, needed = _NAMED[name.lower()]
-    return partial(function, **{key: parameters[key].pop(0) for key in needed if parameters[key]})
+    return partial(function, **{key: parameters[key].pop(0) for key in needed if parameters.get(key)})

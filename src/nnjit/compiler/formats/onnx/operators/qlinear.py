@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 import numpy as np
 
 from nnjit.compiler.formats.onnx.operators import windows
@@ -33,7 +31,6 @@ def conv(
     bias: Value | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
-    channels_last: Literal[0] = 0,
     dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),

@@ -1,0 +1,309 @@
+"""Attention in which query heads share keys, and each sequence of a batch has its own length.
+
+A sequence's new keys go right after its old ones in the cache, over any padding. Lengths and positions are
+int64 of [batch, 1, 1, 1], so that they broadcast against scores.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from nnjit.compiler.formats.onnx.microsoft.bits import unpack
+from nnjit.compiler.formats.onnx.operators.arguments import plus, size
+from nnjit.compiler.formats.onnx.operators.attention import (
+    appended,
+    attend,
+    hiding,
+    join_heads,
+    rotate,
+    score_stages,
+    split_heads,
+)
+from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
+from nnjit.compiler.graph import Dim, Value, constant, equal
+from nnjit.compiler.ops.elementwise import cast, clip, where
+from nnjit.compiler.ops.indexing import gather, positions
+from nnjit.compiler.ops.movement import (
+    Iota,
+    broadcast,
+    concat,
+    full,
+    move_axis,
+    narrow,
+    pad,
+    reshape,
+    slice_axis,
+    split,
+    tile,
+    unsqueeze,
+)
+from nnjit.compiler.ops.quantization import Dequantize, Quantize
+from nnjit.compiler.ops.reduction import normalize, reduce
+from nnjit.compiler.ops.scatter import gather_elements, gather_nd, scatter_elements
+from nnjit.errors import ModelError, require
+
+_Granularity = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]
+
+
+@onnx_op("GroupQueryAttention", domain=MICROSOFT)
+def group_query_attention(
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    last_positions: Value,
+    total_length: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    places: Value | None = None,
+    score_bias: Value | None = None,
+    sinks: Value | None = None,
+    key_scale: Value | None = None,
+    value_scale: Value | None = None,
+    query_norm: Value | None = None,
+    key_norm: Value | None = None,
+    query_lengths: Value | None = None,
+    *,
+    kv_num_heads: int,
+    num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float = 0.0,
+    k_quant_type: _Granularity = "NONE",
+    kv_cache_bit_width: Literal[0, 4, 8] = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float = 0.0,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: Literal[0, 1, 2] = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+    v_quant_type: _Granularity = "NONE",
+) -> tuple[Value, ...]:
+    q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
+    q = _normalized(q, query_norm, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalized(k, key_norm, k_norm_epsilon or qk_norm_epsilon)
+    queries, total, ends = q.shape[2], size(total_length), _per_sequence(last_positions, q) + 1
+    is_prompt = not query_lengths and equal(total, queries)
+    starts = (
+        ends * 0
+        if is_prompt
+        else clip(ends - (_per_sequence(query_lengths, q) if query_lengths else queries), 0, None)
+    )
+    if do_rotary:
+        if places and is_prompt:  # A prompt counts on from the first position that is given.
+            places = narrow(reshape(places, [1, places.size]), 1, 0, 1) + Iota.of(length=queries)
+        q, k = _rotated(q, k, cos, sin, places or _counting(starts, queries), rotary_interleaved)
+
+    # With no new keys, the past is another layer's present, which holds this step's already.
+    cache: _Cache | _SlidingCache = _Cache(starts if k.shape[2] else ends, total)
+    if sliding_window_cache:
+        require(
+            past_key and k.shape[2] and not qk_output,
+            "a sliding cache needs a past and new keys, and gives no scores",
+        )
+        cache = _SlidingCache(starts, ends, queries, past_key.shape[2] if past_key else 0, local_window_size)
+    key_format = _Format.of(k, k_quant_type, key_scale, kv_cache_bit_width)
+    value_format = _Format.of(v, v_quant_type, value_scale, kv_cache_bit_width)
+    k, present_key = cache.update(past_key, key_format.encode(k))
+    v, present_value = cache.update(past_value, value_format.encode(v))
+    k, v = key_format.decode(k), value_format.decode(v)
+
+    last_seen = clip(starts + positions((queries, 1), 0), None, ends - 1) if causal else ends - 1
+    visible = cache.positions <= last_seen
+    if local_window_size >= 0:
+        visible = visible & (cache.positions > last_seen - local_window_size)
+    mask = plus(hiding(visible, q.dtype), score_bias and cache.columns_of(score_bias))
+    if sinks or smooth_softmax == 1:
+        k, v, mask = _with_sinks(k, v, mask, sinks or full([num_heads], 0, q.dtype))
+    y = join_heads(attend(q, k, v, mask, scale or None, softcap))
+    if not qk_output:
+        return y, present_key, present_value
+    scores = narrow(score_stages(q, k, mask, scale or None, softcap)[1 + qk_output], -1, 0, total)
+    return y, present_key, present_value, where(visible, scores, 0)
+
+
+@onnx_op("SparseAttention", domain=MICROSOFT)
+def block_sparse_attention(
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value,
+    past_value: Value,
+    row_offsets: Value,
+    block_columns: Value,
+    total_length: Value,
+    lengths: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    *,
+    kv_num_heads: int,
+    num_heads: int,
+    sparse_block_size: int,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+) -> tuple[Value, ...]:
+    """Causal attention that sees only some blocks of scores. The heads take the layouts in turn."""
+    require(sparse_block_size > 0, f"blocks cannot have the size {sparse_block_size}")
+    q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
+    queries, total, ends = q.shape[2], size(total_length), _per_sequence(lengths, q)
+    starts = ends * 0 if equal(total, queries) else clip(ends - queries, 0, None)
+    places, columns = _counting(starts, queries), Iota.of(length=total)
+    if do_rotary:
+        q, k = _rotated(q, k, cos, sin, places, rotary_interleaved)
+    cache = _Cache(starts, total)
+    (k, present_key), (v, present_value) = cache.update(past_key, k), cache.update(past_value, v)
+    layouts = _block_layouts(row_offsets, block_columns)
+    kept = gather(gather(layouts, places / sparse_block_size, 1), columns / sparse_block_size, 3)
+    kept = tile(move_axis(kept, 0, 1), [1, num_heads // layouts.shape[0], 1, 1])
+    visible = kept & (columns <= unsqueeze(places, 1, 3)) & (columns < ends)
+    return join_heads(attend(q, k, v, hiding(visible, q.dtype), scale or None)), present_key, present_value
+
+
+class _Cache:
+    """A cache that holds all of each sequence. New keys go to `starts`, and the longest ends at `total`."""
+
+    def __init__(self, starts: Value, total: Dim) -> None:
+        self._starts, self._total = starts, total
+        self.positions = Iota.of(length=total)
+        """Where in its sequence each key that `update` gives to attend to lies."""
+
+    def update(self, past: Value | None, new: Value) -> tuple[Value, Value]:
+        """Return the keys or values to attend to, and the next cache."""
+        capacity = max(self._total, past.shape[2]) if past else self._total
+        present = _inserted(past, new, self._starts, capacity)
+        return narrow(present, 2, 0, self._total), present
+
+    def columns_of(self, bias: Value) -> Value:
+        """Return the part of a bias, which has a column for each position, that belongs to those keys."""
+        return narrow(bias, -1, 0, self._total)
+
+
+class _SlidingCache:
+    """A `_Cache` that keeps its size. When it is full, it drops all that the window does not need."""
+
+    def __init__(self, starts: Value, ends: Value, added: Dim, capacity: Dim, window: int) -> None:
+        require(0 < window <= capacity, f"a cache of {capacity} cannot slide with a window of {window}")
+        stride = capacity - window + 1
+        before, after = (
+            (clip(n - capacity, 0, None) + (stride - 1)) / stride * stride for n in (starts, ends)
+        )
+        self._starts = starts - before
+        self._kept = clip(positions((capacity, 1), 0) + (after - before), 0, capacity + added - 1)
+        self.positions = Iota.of(length=capacity + added) + before
+
+    def update(self, past: Value | None, new: Value) -> tuple[Value, Value]:
+        seen = _inserted(past, new, self._starts, self.positions.shape[3])
+        return seen, _rows(seen, self._kept)
+
+    def columns_of(self, bias: Value) -> Value:
+        batch, _, _, keys = self.positions.shape
+        columns = broadcast(clip(self.positions, 0, bias.shape[-1] - 1), (batch, *bias.shape[1:-1], keys))
+        return gather_elements(broadcast(bias, (batch, *bias.shape[1:])), columns, -1)
+
+
+@dataclass(frozen=True)
+class _Format:
+    """How a cache stores numbers: as they are, as int8, or as two 4-bit codes in each byte."""
+
+    scale: Value | None
+    bits: int
+
+    @staticmethod
+    def of(heads: Value, granularity: _Granularity, scale: Value | None, bits: int) -> _Format:
+        if granularity == "NONE":
+            return _Format(None, 0)
+        if not scale:
+            raise ModelError("a quantised cache needs its scales")
+        shape = () if granularity == "PER_TENSOR" else (heads.shape[1], 1, heads.shape[3])
+        return _Format(cast(reshape(scale, shape), heads.dtype), bits)
+
+    def encode(self, x: Value) -> Value:
+        if not self.scale:
+            return x
+        steps = Quantize.of(x, self.scale, constant(0, np.int8))
+        if self.bits != 4:
+            return steps
+        codes = cast(clip(steps, -8, 7) + 8, np.uint8)
+        return slice_axis(codes, -1, 0, None, 2) | (slice_axis(codes, -1, 1, None, 2) << 4)
+
+    def decode(self, x: Value) -> Value:
+        if not self.scale:
+            return x
+        codes, zero = (unpack(x, 4), 8) if self.bits == 4 else (x, 0)
+        return Dequantize.of(codes, self.scale, constant(zero, codes.dtype))
+
+
+def _heads(query: Value, key: Value | None, value: Value | None, heads: int, key_heads: int) -> list[Value]:
+    """Return the heads of the queries, keys and values. Without the last two, `query` holds all three."""
+    require(key_heads > 0 and heads % key_heads == 0, f"{heads} heads cannot share {key_heads} sets of keys")
+    if key and value:
+        return [split_heads(query, heads), split_heads(key, key_heads), split_heads(value, key_heads)]
+    return split(split_heads(query, heads + 2 * key_heads), 1, [heads, key_heads, key_heads])
+
+
+def _per_sequence(lengths: Value, q: Value) -> Value:
+    return reshape(cast(lengths, np.int64), (q.shape[0], 1, 1, 1))
+
+
+def _counting(starts: Value, count: Dim) -> Value:
+    """Return the positions from each sequence's start on: [batch, count]."""
+    return reshape(starts, (starts.shape[0], 1)) + Iota.of(length=count)
+
+
+def _normalized(x: Value, scale: Value | None, epsilon: float) -> Value:
+    return normalize(x, [-1], epsilon, centered=False) * scale if scale else x
+
+
+def _rotated(
+    q: Value, k: Value, cos: Value | None, sin: Value | None, places: Value, interleaved: int
+) -> tuple[Value, Value]:
+    if not (cos and sin):
+        raise ModelError("needs tables of cosines and sines")
+    cos, sin = gather(cos, places, 0), gather(sin, places, 0)
+    return rotate(q, cos, sin, interleaved), rotate(k, cos, sin, interleaved) if k.shape[2] else k
+
+
+def _with_sinks(k: Value, v: Value, mask: Value, sinks: Value) -> tuple[Value, Value, Value]:
+    """Add a key whose score is each head's sink, and whose value is zero."""
+    rows = (mask.shape[0], sinks.size, mask.shape[2])
+    scores = broadcast(reshape(sinks, (sinks.size, 1, 1)), (*rows, 1))
+    return _with_zero_row(k), _with_zero_row(v), concat([broadcast(mask, (*rows, mask.shape[3])), scores], -1)
+
+
+def _with_zero_row(x: Value) -> Value:
+    return pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)])
+
+
+def _inserted(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Value:
+    """Return `capacity` positions: each sequence's past up to its start, then `new`, then zeros."""
+    old, places = past.shape[2] if past else 0, positions((capacity, 1), 0)
+    chosen = where(places < starts, places, places - starts + old)
+    return _rows(_with_zero_row(appended(past, new)), clip(chosen, 0, old + new.shape[2]))
+
+
+def _rows(x: Value, places: Value) -> Value:
+    """Return the positions of each head that `places`, of [batch, 1, count, 1], names."""
+    return gather_nd(x, broadcast(places, (*x.shape[:2], *places.shape[2:])), 2)
+
+
+def _block_layouts(offsets: Value, columns: Value) -> Value:
+    """Return boolean [layouts, blocks, blocks], from compressed sparse rows that may be padded."""
+    fits = offsets.rank == columns.rank == 2 and equal(offsets.shape[0], columns.shape[0])
+    require(fits and offsets.shape[1] > 1, f"{offsets.type} and {columns.type} are not layouts of blocks")
+    layouts, blocks = offsets.shape[0], offsets.shape[1] - 1
+    ends = unsqueeze(cast(narrow(offsets, 1, 1, blocks), np.int64), -1)
+    rows = reduce("sum", cast(positions(columns.shape, 1) >= ends, np.int64), [1], keep=False)
+    # Padding comes after the last row, and is written to a spare one.
+    cells = rows * blocks + where(rows < blocks, cast(columns, np.int64), 0)
+    marks = scatter_elements(
+        full((layouts, (blocks + 1) * blocks), False, bool), cells, full(cells.shape, True, bool), 1
+    )
+    return narrow(reshape(marks, (layouts, blocks + 1, blocks)), 1, 0, blocks)

@@ -13,6 +13,7 @@ from nnjit.compiler.cpu.outliers import with_outliers
 from nnjit.compiler.cpu.skinny import SkinnyMatMul
 from nnjit.compiler.cpu.toom_cook import transforms
 from nnjit.compiler.cpu.weights import should_join_columns
+from nnjit.compiler.cpu.winograd_screen import suits_weights
 from nnjit.compiler.graph import Array
 from nnjit.compiler.llvm.vector import F32, I32
 
@@ -59,8 +60,10 @@ def winograd_stages(
     shape, depth, groups = layer.shape, weights.shape[2], layer.groups
     if not (tile := winograd.choose_tile(arithmetic, direct, shape, depth, groups, tiles)):
         return None
+    if not layer.has_bytes and not suits_weights(weights):
+        return None
     return (
-        winograd.TransformTiles(arithmetic, tile, layer.window, shape, depth * groups, layer.fill),
+        winograd.TransformTiles(arithmetic, tile, layer.window, shape, depth, groups, layer.fill),
         winograd.MultiplyTiles(arithmetic, tile, weights, groups, shape),
     )
 

@@ -134,7 +134,7 @@ class _Task:
         else:
             epilogue = Epilogue(links[level].stage.prepare(link.term), operands, buffer.narrow(0, 0, rows))
         block = self.tiling.block if self.channels[level] is self.channels[-1] else None
-        place = self.image, self.channels[level][0], block
+        place = self.image, row, self.channels[level][0], block
         link.stage.emit(
             k, Region(source, epilogue, *place, self.capacities[level - 1], self._rows_form(level))
         )

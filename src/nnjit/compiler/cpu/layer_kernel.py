@@ -25,6 +25,8 @@ class Region:
     source: View
     epilogue: Epilogue
     image: tuple[Dim, ...]
+    row: Dim
+    """The first row of the result."""
     channel: Dim
     """The first channel of the result."""
     block: int | None

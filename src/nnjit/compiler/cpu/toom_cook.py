@@ -33,6 +33,19 @@ class Transforms(NamedTuple):
         along_rows = np.einsum("ai,ij...->aj...", filters, weights.astype(np.float32, order="C"))
         return np.asarray(np.einsum("bj,aj...->ab...", filters, along_rows))
 
+    def recovery(self) -> tuple[Array, Array]:
+        """Return positions and factors, both [9, 4], that give each tap back from the transformed filter.
+
+        Along an axis, the outer taps are the values at 0 and at infinity. The middle one is the difference
+        between two opposite points.
+        """
+        span = len(self.filters)
+        points = np.array([[0, 0], [1, 2], [span - 1, span - 1]])
+        factors = np.array([[1, 0], [0.5, 0.5], [1, 0]]) / self.filters[points, np.arange(3)[:, None]]
+        return np.kron(points * span, np.ones_like(points)) + np.tile(points, (3, 2)), np.kron(
+            factors, factors
+        )
+
     def is_exact(self, largest_weight: int, largest_sum: int) -> bool:
         """Whether filters fit int16, and results int32. Sums may wrap, as may the gain's odd factor."""
         growth = int(np.abs(self.filters).sum(1).max()) ** 2

@@ -60,6 +60,12 @@ class IRBuilder(Function):
             yield
 
     @contextmanager
+    def rarely(self, condition: Register, carried: list[Any] | None = None) -> Iterator[None]:
+        """As `when`, for a block that hardly ever runs. Its loops then take no registers from hot ones."""
+        with self.region(condition, [] if carried is None else carried, [], is_rare=True):
+            yield
+
+    @contextmanager
     def repeat(self, carried: list[Any] | None = None) -> Iterator[list[Any]]:
         """Run the block again while the condition that it appends to the yielded list holds."""
         again: list[Register] = []

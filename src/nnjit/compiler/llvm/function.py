@@ -13,6 +13,8 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 
 from nnjit.compiler.llvm.target import Target
 
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 1000000}'
+
 
 class Register(NamedTuple):
     """An operand, and the nesting depth of the code that defines it."""
@@ -82,7 +84,9 @@ class Function:
         return f"call {result} @llvm.{name}({', '.join(f'{t} {operand}' for t, operand in arguments)})"
 
     @contextmanager
-    def region(self, condition: Register | bool, carried: list[V], again: list[Register]) -> Iterator[None]:
+    def region(
+        self, condition: Register | bool, carried: list[V], again: list[Register], is_rare: bool = False
+    ) -> Iterator[None]:
         """Run the block if `condition` holds, and repeat it while the flag that it puts in `again` does.
 
         The items that the block stores in `carried` are those of the next round, and of what follows.
@@ -103,7 +107,7 @@ class Function:
         starts = [f"[{item.register.text}, %{outer.block}]" for item in initial]
         ends = [f"[{text}, %{inner.block}]" for text in leaving]
         enter = "true" if condition is True else condition.text
-        outer.lines += [f"br i1 {enter}, label %{head}, label %{after}", f"{head}:"]
+        outer.lines += [f"br i1 {enter}, label %{head}, label %{after}{_RARELY * is_rare}", f"{head}:"]
         for item, start, end in zip(entering, starts, ends, strict=True):
             outer.lines.append(
                 f"{item.register.text} = phi {item.llvm_type} {start}{f', {end}' * len(again)}"

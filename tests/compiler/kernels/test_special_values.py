@@ -1,0 +1,74 @@
+"""NaN, infinities, zeros, outliers and subnormals reach exactly the results that the definitions say."""
+
+import numpy as np
+import pytest
+
+from nnjit.compiler.cpu import winograd
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.windows import Conv, Window
+from tests.guarded import Guarded
+
+SAME = [(1, 1), (1, 1)]
+
+
+def sprinkled(rng, x, values=(np.nan, np.inf, -np.inf), count=6):
+    x = x.copy()
+    x.flat[rng.choice(x.size, count, replace=False)] = np.resize(values, count)
+    return x
+
+
+def with_blocks(rng, x, factor, groups=1):
+    """Rectangles of pixels are multiplied by `factor`, each in the channels of one group."""
+    x = x.copy().reshape(*x.shape[:-1], groups, -1)
+    for _ in range(4 * groups):
+        image, top, left, group = map(rng.integers, x.shape[:-1])
+        x[image, top : top + rng.integers(1, 8), left : left + rng.integers(1, 8), group] *= factor
+    return x.reshape(*x.shape[:-2], -1)
+
+
+def hard_feature_maps(rng, shape, groups=1):
+    x = rng.standard_normal(shape, "f")
+    yield sprinkled(rng, x)
+    yield with_blocks(rng, x, 0, groups)
+    yield x * (rng.random((*shape[:-1], 1)) < 0.1) * (rng.random(shape) < 0.3)
+    yield with_blocks(rng, x, 1e-5, groups)
+    yield with_blocks(rng, x, 0, groups) * np.float32(1e-25)
+    yield sprinkled(rng, with_blocks(rng, x, 0, groups), (1e5, -1e12, 3e37))
+
+
+def check_each_result(guarded, layer, x, w):
+    """Each error is small beside the inputs in its own window, so a window of zeros gives 0."""
+    wanted = layer(constant(x), constant(w)).array
+    sizes = layer(constant(abs(x)), constant(np.ones_like(w))).array
+    (result,), is_finite = guarded.run(x), np.isfinite(wanted)
+    np.testing.assert_array_equal(result[~is_finite], wanted[~is_finite])
+    assert (abs(result[is_finite] - wanted[is_finite]) <= 3e-5 * sizes[is_finite]).all()
+
+
+@pytest.mark.parametrize(
+    ("tile", "shape", "columns", "groups", "pads", "open_axes"),
+    [
+        (4, (2, 14, 21, 19), 21, 1, SAME, ()),
+        (2, (1, 11, 12, 10), 32, 2, [(0, 0), (3, 2)], ()),
+        pytest.param(4, (1, 13, 18, 64), 96, 2, [(2, 0), (0, 1)], (1, 2), marks=pytest.mark.slow),
+    ],
+)
+def test_3x3_windows_keep_to_themselves(
+    compiler, rng, normal, monkeypatch, tile, shape, columns, groups, pads, open_axes
+):
+    def layer(x, w):
+        return Conv.of(x, w, window=Window.of((3, 3), pads=pads), groups=groups)
+
+    monkeypatch.setattr(winograd, "choose_tile", lambda *_: tile)
+    w = normal(3, 3, shape[-1] // groups, columns)
+    w[rng.random(w.shape) < 0.1] = 0
+    guarded = Guarded(
+        compiler, lambda x: layer(x, constant(w)), normal(*shape), threads=2, open_axes=open_axes
+    )
+    for x in hard_feature_maps(rng, shape, groups):
+        check_each_result(guarded, layer, x, w)
+
+
+def test_a_filter_of_ones_counts_exactly(check, rng):
+    ones, mask = constant(np.ones((3, 3, 32, 32), "f")), rng.integers(0, 2, (1, 24, 24, 32)).astype("f")
+    check(lambda x: Conv.of(x, ones, window=Window.of((3, 3), pads=SAME)), mask, tolerance=0)

@@ -38,6 +38,10 @@ class Case:
     steps: int
     """How far an integer may be from LiteRT's."""
     intermediates: list = field(default_factory=list)
+    body: str | None = None
+    """The one operator, or "" for none, of a subgraph 1 that combines two elements."""
+    shapes: tuple = ()
+    """Of the outputs, where LiteRT needs them recorded."""
 
     @property
     def inputs(self):
@@ -58,7 +62,12 @@ class Case:
             )
 
         inputs = [tensor(*pair) for pair in enumerate(self.operands)]
-        outputs = [writer.tensor(f"y{i}", (), *result) for i, result in enumerate(self.results)]
+        shapes = self.shapes or [()] * len(self.results)
+        outputs = [writer.tensor(f"y{i}", shapes[i], *result) for i, result in enumerate(self.results)]
+        if self.body is not None:
+            body, dtype = writer.subgraph(), self.results[0][0]
+            a, b = (body.input(name, (), dtype) for name in "ab")
+            body.output(body.op(self.body, a, b, dtype=dtype) if self.body else b)
         inner = {"intermediates": [writer.tensor(None, (0,), *result) for result in self.intermediates]}
         writer.output(
             *writer.op(self.op, *inputs, options={**(self.options or {}), **inner}, outputs=outputs)
@@ -67,13 +76,17 @@ class Case:
 
 
 def case(op, *operands, o=None, out=None, q=None, count=1, label="", steps=None, **more):
-    """The outputs are like the first fed operand, unless `out` gives a type or a list of types."""
+    """The outputs are like the first fed operand, unless `out` gives a type or a list of types.
+
+    An item of that list may also be a type and its own quantisation.
+    """
     first = next(x for x in operands if type(x) is Fed)
     types = out if isinstance(out, list) else [out or first.array.dtype] * count
     q = q or (first.quantization if out is None else None)
     label = "-".join(filter(None, [op, first.quantization and str(first.array.dtype), label]))
     steps = int(q is not None and q != first.quantization) if steps is None else steps
-    return Case(op, operands, o, [(dtype, q) for dtype in types], label, steps, **more)
+    results = [each if isinstance(each, tuple) else (each, q) for each in types]
+    return Case(op, operands, o, results, label, steps, **more)
 
 
 def reals(*shape, low=-2.0, high=2.0):

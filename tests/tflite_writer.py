@@ -7,6 +7,7 @@ data = writer.to_bytes()
 """
 
 import importlib
+from typing import NamedTuple
 
 import flatbuffers
 import numpy as np
@@ -46,8 +47,26 @@ def custom_options(**fields):
     return {"customOptions": list(flexbuffers.Dumps(fields))}
 
 
+class Blockwise(NamedTuple):
+    """A quantisation in blocks: of a size along the last axis, or of a shape."""
+
+    block: int | tuple
+    scales: np.ndarray
+    zero_points: np.ndarray | None = None
+
+
+def _packed(array):
+    bits = {"int4": 4, "uint4": 4, "int2": 2}.get(array.dtype.name)
+    if bits is None:
+        return array.tobytes()
+    return np.packbits(array.astype("i1").reshape(-1, 1) >> np.arange(bits) & 1, bitorder="little").tobytes()
+
+
 class Subgraph:
-    """Tensors are their indices. A quantisation is (scale, zero point), or (scales, zero points, axis)."""
+    """Tensors are their indices.
+
+    A quantisation is (scale, zero point), (scales, zero points, axis) or a `Blockwise`.
+    """
 
     def __init__(self, model):
         self.model, self.index = model, len(model.subgraphs)
@@ -58,14 +77,22 @@ class Subgraph:
         """A size of `None` is an open axis. `dtype` is the name of a NumPy type or of a TFLite type."""
         tensor = record(
             schema.TensorT,
-            name=f"t{len(self.graph.tensors)}" if name is None else name,
             shape=[1 if size is None else size for size in shape],
-            type=getattr(schema.TensorType, str(dtype).upper()),
+            type=getattr(schema.TensorType, str(dtype).replace("object", "string").upper()),
             **fields,
         )
         if None in shape:
             tensor.shapeSignature = [-1 if size is None else size for size in shape]
-        if quantization:
+        if isinstance(quantization, Blockwise):
+            block, scales, zero_points = quantization
+            details = record(
+                schema.BlockwiseQuantizationT,
+                scales=self.constant(scales),
+                zeroPoints=-1 if zero_points is None else self.constant(zero_points),
+                **{"blockSize" if isinstance(block, int) else "blockShape": block},
+            )
+            tensor.quantization = record(schema.QuantizationParametersT, detailsType=2, details=details)
+        elif quantization:
             scale, zero_point, axis = (*quantization, 0)[:3]
             tensor.quantization = record(
                 schema.QuantizationParametersT,
@@ -76,6 +103,7 @@ class Subgraph:
         if data is not None:
             tensor.buffer = len(self.model.buffers)
             self.model.buffers.append(record(schema.BufferT, data=np.frombuffer(data, np.uint8)))
+        tensor.name = f"t{len(self.graph.tensors)}" if name is None else name
         self.graph.tensors.append(tensor)
         return len(self.graph.tensors) - 1
 
@@ -84,7 +112,13 @@ class Subgraph:
         return self.graph.inputs[-1]
 
     def constant(self, array, quantization=None):
-        return self.tensor(None, array.shape, array.dtype, quantization, array.tobytes())
+        if not array.dtype.hasobject:
+            return self.tensor(None, array.shape, array.dtype, quantization, _packed(array))
+        texts = [item if isinstance(item, bytes) else item.encode() for item in array.flat]
+        offsets = np.cumsum([4 * (len(texts) + 2), *map(len, texts)])
+        return self.tensor(
+            None, array.shape, "string", None, np.int32([len(texts), *offsets]).tobytes() + b"".join(texts)
+        )
 
     def variable(self, shape, dtype="float32", quantization=None, name=None):
         return self.tensor(name, shape, dtype, quantization, isVariable=True)
@@ -93,14 +127,19 @@ class Subgraph:
         """Inputs are tensors, arrays or `None`. Returns `outputs`, or a new tensor made from `result`."""
         results = [self.tensor(**result)] if outputs is None else outputs
         slots = [-1 if x is None else x if isinstance(x, int) else self.constant(x) for x in inputs]
-        fields = {"opcodeIndex": self._code(op), "inputs": slots, "outputs": results, **(options or {})}
+        fields = {
+            "opcodeIndex": self.operator_code(op),
+            "inputs": slots,
+            "outputs": results,
+            **(options or {}),
+        }
         self.graph.operators.append(record(schema.OperatorT, **fields))
         return results[0] if outputs is None else outputs
 
     def output(self, *tensors):
         self.graph.outputs += tensors
 
-    def _code(self, op):
+    def operator_code(self, op):
         """A name that neither schema has is a custom operator's."""
         code = getattr(schema.BuiltinOperator, op, None)
         code = getattr(_circle("BuiltinOperator").BuiltinOperator, op, 32) if code is None else code

@@ -9,6 +9,7 @@ import numpy as np
 from tests.nnpackage_writer import package_files
 from tests.tflite_cases import CASES, case, f, one, reals
 from tests.tflite_programs import accumulator, branches, loop
+from tests.tflite_rare_cases import RARE_CASES
 from tests.tflite_writer import custom_options, options
 
 _FOLDERS = sorted(path.parent for path in (Path(__file__).parents[1] / "cases").glob("*/case.json"))
@@ -30,7 +31,9 @@ def originals(*, with_onnx_suite):
             inputs = [array for name, array in arrays.items() if name.startswith("in:")]
         found[model.suffix[1:]].append(Original(folder.name, model.read_bytes(), inputs))
     found["onnx"] += _onnx_suite() if with_onnx_suite else []
-    found["tflite"] += [Original(each.label, each.writer().to_bytes(), each.inputs) for each in CASES]
+    found["tflite"] += [
+        Original(each.label, each.writer().to_bytes(), each.inputs) for each in (*CASES, *RARE_CASES)
+    ]
     for label, writer, inputs in [
         ("branches", branches(), [reals(40)]),
         ("counted-loop", loop(4), [reals(2, 3)]),

@@ -1,4 +1,4 @@
-"""The decoder of an SSD detector, from core operators: its results have fixed sizes."""
+"""Box decoding and non-maximum suppression, from core operators: their results have fixed sizes."""
 
 from __future__ import annotations
 
@@ -8,10 +8,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnjit import limits
-from nnjit.compiler.graph import Value
+from nnjit.compiler.graph import Dim, Value, dims
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import gather, positions
-from nnjit.compiler.ops.movement import Iota, broadcast, concat, full, move_axis, reshape, split, unsqueeze
+from nnjit.compiler.ops.movement import (
+    Iota,
+    broadcast,
+    concat,
+    full,
+    move_axis,
+    pad,
+    reshape,
+    split,
+    unsqueeze,
+)
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.scan import scan
 from nnjit.compiler.ops.selection import arg_extreme
@@ -58,6 +68,36 @@ def select_detections(boxes: Value, scores: Value, selection: Selection) -> list
     return [*map(padded, (gather(boxes, anchors, 0), classes, chosen)), cast(count, boxes.dtype)]
 
 
+def select_boxes(
+    boxes: Value, scores: Value, count: Dim, overlap: Value, least_score: Value, sigma: Value | None = None
+) -> list[Value]:
+    """Return the indices and scores [count] of the best boxes [N, 4], padded with 0, and their number.
+
+    A box that is taken puts out those whose overlap with it reaches `overlap`. With a positive `sigma`
+    it also lowers the scores of the others, as in Soft-NMS. A score must stay above `least_score`.
+    """
+
+    def step(states: list[Value], _: list[Value], shared: list[Value]) -> tuple[list[Value], list[Value]]:
+        (left,), (corners, limit, least, *decay) = states, shared
+        index = arg_extreme("maximum", left, 0, keep=True)
+        ratios = _overlaps(gather(corners, index, 1), corners)
+        ratios = where(ratios > 0, ratios, 0)  # Two boxes with no area give NaN.
+        lowered = left * apply("exp", decay[0] * ratios * ratios) if decay else left
+        is_taken = apply("eq", cast(positions(left.shape, 0), np.int32), cast(index, np.int32))
+        stays = (ratios < limit) & (lowered > least) & ~is_taken
+        return [where(stays, lowered, _OUT)], [index, reduce("maximum", left, [0])]
+
+    trips = dims.minimum(count, scores.size)
+    if trips <= 0:
+        return [full([count], 0, np.int32), full([count], 0, scores.dtype), full([1], 0, np.int32)]
+    shared = [_ordered_corners(boxes), overlap, least_score]
+    shared += [where(sigma > 0, -0.5 / sigma, 0)] if sigma else []
+    first = where(scores > least_score, scores, _OUT)
+    indices, chosen = scan(step, [first], [Iota.of(length=trips)], shared)[1]
+    kept = [reshape(where(chosen > _OUT, x, 0), [trips]) for x in (cast(indices, np.int32), chosen)]
+    return [*(pad(x, [(0, count - trips)]) for x in kept), _count(chosen)]
+
+
 def _across_classes(boxes: Value, scores: Value, selection: Selection) -> list[Value]:
     """The anchor, the class and the score of each row, and the number of boxes."""
     best = move_axis(reduce("maximum", scores, [-1]), 0, 1)
@@ -77,10 +117,14 @@ def _within_classes(boxes: Value, scores: Value, selection: Selection) -> list[V
 
 
 def _suppress(boxes: Value, scores: Value, count: int, selection: Selection) -> list[Value]:
-    corners = move_axis(boxes, 0, 1)
-    first, second = split(corners, 0, [2, 2])
-    ordered = concat([apply("min", first, second), apply("max", first, second)], 0)
-    return _take_best(where(scores >= selection.least_score, scores, _OUT), count, ordered, selection.overlap)
+    candidates = where(scores >= selection.least_score, scores, _OUT)
+    return _take_best(candidates, count, _ordered_corners(boxes), selection.overlap)
+
+
+def _ordered_corners(boxes: Value) -> Value:
+    """Return the top, left, bottom and right [4, N] of boxes [N, 4] that give any two opposite corners."""
+    first, second = split(move_axis(boxes, 0, 1), 0, [2, 2])
+    return concat([apply("min", first, second), apply("max", first, second)], 0)
 
 
 def _take_best(scores: Value, count: int, corners: Value | None = None, overlap: float = 0) -> list[Value]:

@@ -10,7 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import nnjit
 from nnjit.compiler.formats.tflite import supported_operators
 from tests.onert import onert
-from tests.tflite_cases import Fed, b, case, f, ints, one, reals
+from tests.tflite_cases import CASES, Fed, b, case, f, ints, one, reals
+from tests.tflite_rare_cases import RARE_CASES
 from tests.tflite_writer import Writer, custom_options
 
 
@@ -99,8 +100,8 @@ def test_operator_matches_numpy(load, case, definition):
 
 
 def test_every_custom_operator_has_a_test():
-    tested = {case.op for case, _ in CUSTOMS} | {"StatelessRandomUniform", "TFLite_Detection_PostProcess"}
-    assert set(supported_operators()["custom"]) == tested
+    tested = {case.op for case in (*(case for case, _ in CUSTOMS), *CASES, *RARE_CASES)}
+    assert set(supported_operators()["custom"]) - tested == {"StatelessRandomUniform"}
 
 
 def test_stateless_random_uniform_matches_onert(load, tmp_path):

@@ -8,8 +8,8 @@ import pytest
 import nnjit
 from nnjit.compiler.formats.detect import open_model
 from tests.litert import litert
-from tests.tflite_cases import case, f, ints, lstm_operands, one, q, reals
-from tests.tflite_writer import SAME, TANH, Writer, options
+from tests.tflite_cases import Fed, case, f, ints, lstm_operands, one, q, reals
+from tests.tflite_writer import SAME, TANH, Writer, custom_options, options
 
 
 def test_tensors_report_what_the_file_declares():
@@ -91,13 +91,50 @@ def test_state_belongs_to_an_execution(load):
 
 def test_all_missing_operators_are_listed_together():
     writer = Writer()
-    x = writer.op("RFFT2D", writer.input("x", (4,)), dtype="complex64")
-    writer.output(writer.op("Flex\x1b[2J", writer.op("RFFT2D", x)))
+    x = writer.op("STABLEHLO_SORT", writer.input("x", (4,)), dtype="variant")
+    x = writer.op("Flex\x1b[2J", writer.op("STABLEHLO_SORT", x))
+    body, o = writer.subgraph(), options("StablehloScatter", updateComputationSubgraphIndex=1)
+    body.output(body.op("STABLEHLO_CBRT", body.input("x", ())))
+    x = writer.op("STABLEHLO_SCATTER", x, x, x, options=o)
+    o = options("FullyConnected", quantSpec=custom_options(spec="int1")["customOptions"])
+    writer.output(writer.op("FULLY_CONNECTED", x, x, options=o))
     with pytest.raises(nnjit.UnsupportedError) as caught:
         nnjit.load(writer.to_bytes())
     message = " ".join(str(caught.value).split())
-    assert "needs 3 things" in message and "RFFT2D 2 nodes, first 'RFFT2D_0'" in message
-    assert "complex64" in message and "\x1b" not in message
+    assert "needs 6 things" in message and "STABLEHLO_SORT 2 nodes, first 'STABLEHLO_SORT_0'" in message
+    for need in ("variant", "STABLEHLO_CBRT", "STABLEHLO_SCATTER with a body", "quant_spec 'int1'"):
+        assert need in message
+    assert "\x1b" not in message
+
+
+def test_complex_numbers_inside_a_model_compile():
+    writer, x = Writer(), reals(3, 4)
+    z = writer.op("CAST", writer.input("x", (3, 4)), dtype="complex64")
+    z = writer.op(
+        "RESHAPE",
+        writer.op("MUL", z, np.complex64([1j, 2, 3 + 4j, 0]), dtype="complex64"),
+        ints(12),
+        dtype="complex64",
+    )
+    writer.output(writer.op("COMPLEX_ABS", z, name="y"))
+    net = nnjit.load(writer.to_bytes())
+    assert {entry.backend for entry in net.placement} == {"cpu"}
+    np.testing.assert_allclose(net.run(x)["y"], abs(x * [1, 2, 5, 0]).ravel(), 1e-6)
+
+
+def test_random_numbers_without_a_seed_are_fresh_in_each_run():
+    draw = case("RANDOM_UNIFORM", Fed(ints(4000)), o=options("Random"), out="float32")
+    net = nnjit.load(draw.writer().to_bytes())
+    first, second = (net.run(draw.inputs)["y0"] for _ in range(2))
+    assert (first != second).mean() > 0.99
+    np.testing.assert_allclose(np.sort(first), np.linspace(0, 1, 4000), atol=0.06)
+
+
+@pytest.mark.parametrize("kind", ["SUM", "MAX"])
+def test_a_segment_id_out_of_range_is_an_error(kind):
+    segments = case(f"UNSORTED_SEGMENT_{kind}", f(2), Fed(ints(0, 3)), one(3))
+    with pytest.raises(nnjit.InputError, match="out of range"):
+        nnjit.load(segments.writer().to_bytes()).run(segments.inputs)
 
 
 @pytest.mark.parametrize(
@@ -151,3 +188,13 @@ def test_shared_tables_cannot_unfold_without_bound():
     data = struct.pack("<I4s", 20, b"TFL3") + table_of_copies(2, 12) + table_of_copies(0, 4) + empty_table
     with pytest.raises(nnjit.ModelError, match="unfold"):
         open_model(data)
+
+
+def test_index_vectors_of_one_item_need_no_axis():
+    """LiteRT reads past the indices' shape in this form, so it is no judge."""
+    x, rows = f(5, 3), Fed(ints(4, 0, 9))
+    fields = {"offsetDims": [1], "collapsedSliceDims": [0], "startIndexMap": [0], "sliceSizes": [1, 3]}
+    lookup = case("STABLEHLO_GATHER", x, rows, o=options("StablehloGather", indexVectorDim=1, **fields))
+    np.testing.assert_array_equal(
+        nnjit.load(lookup.writer().to_bytes()).run(lookup.inputs)["y0"], x.array[[4, 0, 4]]
+    )

@@ -100,3 +100,14 @@ def test_composites_are_inlined(load):
 def test_bad_calls_are_refused(depth, last, problem):
     with pytest.raises(nnjit.Error, match=problem):
         nnjit.load(chain(depth, last).to_bytes())
+
+
+def test_an_index_picks_a_case(load):
+    writer = Writer()
+    for op in ("NEG", "SQUARE", "ABS"):
+        branch = writer.subgraph()
+        branch.output(branch.op(op, branch.input("x", (4,)), shape=(4,)))
+    operands = writer.input("index", (), "int32"), writer.input("x", (4,))
+    o = options("StablehloCase", branchSubgraphIndices=[1, 2, 3])
+    writer.output(writer.op("STABLEHLO_CASE", *operands, options=o, shape=(4,)))
+    assert_agrees(load(writer), writer, [[one(index), reals(4)] for index in (1, 0, -1, 7)])

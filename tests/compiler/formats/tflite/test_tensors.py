@@ -7,8 +7,11 @@ import pytest
 
 import nnjit
 from nnjit.compiler.formats.detect import open_model
+from nnjit.compiler.formats.tracing import Example, trace
+from nnjit.compiler.optimize.weights import block_weights
 from tests.litert import litert
 from tests.tflite_cases import Held, case, f, ints, reals, weights
+from tests.tflite_rare_cases import blockwise
 from tests.tflite_writer import Writer, options, record, schema
 
 
@@ -90,6 +93,15 @@ def test_int4_weights_multiply(load):
     w = writer.tensor(None, (2, 2), "int4", ([0.5, 0.25], 0, 0), b"\x78\x1f")
     writer.output(writer.op("FULLY_CONNECTED", writer.input("x", (3, 2)), w, None))
     np.testing.assert_allclose(*load(writer).run(x).values(), x @ [[-4, -0.25], [3.5, 0.25]], atol=1e-6)
+
+
+def test_blockwise_weights_stay_narrow():
+    x, w = f(2, 256), blockwise((96, 256), "int4", 32)
+    data = case("FULLY_CONNECTED", x, w, None, o=options("FullyConnected")).writer().to_bytes()
+    exact = w.array.astype(np.float32) * w.quantization.scales.astype(np.float32).repeat(32, 1)
+    np.testing.assert_allclose(nnjit.load(data).run(x.array)["y0"], x.array @ exact.T, 1e-5, 1e-5)
+    (product,) = trace(open_model(data).emit, {"x0": Example(x.array.dtype, (2, 256))}, ["y0"]).graph.nodes
+    assert block_weights(product.inputs[1]).scales.shape == (8, 96)
 
 
 @pytest.mark.parametrize("stored", ["int8", "uint8", "float16"])

@@ -12,11 +12,12 @@ from nnjit import limits
 from nnjit.compiler.formats.model import CustomOp
 from nnjit.compiler.formats.reporting import naming_node
 from nnjit.compiler.formats.tflite import flexbuffer
-from nnjit.compiler.formats.tflite.quantization import dequantize, requantize, stored_as
+from nnjit.compiler.formats.tflite.quantization import dequantize, dequantize_blocks, requantize, stored_as
 from nnjit.compiler.formats.tflite.records import File, Operator, Subgraph
 from nnjit.compiler.formats.tflite.registry import BUILTINS, CUSTOMS, Definition, Domain
 from nnjit.compiler.formats.tflite.tensors import Tensor
 from nnjit.compiler.graph import Origin, Value, constant, is_float, originating_from
+from nnjit.compiler.ops.complex import complex_of, is_complex, parts
 from nnjit.compiler.ops.custom import Custom
 from nnjit.compiler.ops.elementwise import apply, cast, clip
 from nnjit.errors import ModelError, UnsupportedError, require
@@ -36,6 +37,8 @@ def activate(x: Value, activation: str, tensor: Tensor | None = None) -> Value:
     is_stored = tensor is not None and tensor.is_quantized and not is_float(x.dtype)
     if activation == "TANH":
         return apply("tanh", dequantize(x, tensor.quantization) if tensor and is_stored else x)
+    if activation == "SIGN_BIT":
+        return cast((x < 0) | (1 / x < 0), x.dtype)
     if tensor is None or not is_stored:
         return clip(x, *_BOUNDS[activation])
     low, high = (n if n is None else stored_as(tensor, constant(n, np.float32)) for n in _BOUNDS[activation])
@@ -63,11 +66,26 @@ class Call:
         require(len(self.outputs) == 1, f"needs one output, got {len(self.outputs)}")
         return self.outputs[0]
 
+    def has(self, slot: int) -> bool:
+        return slot < len(self.inputs) and self.inputs[slot] is not None
+
     def tensor(self, slot: int) -> Tensor:
         tensor = self.inputs[slot] if slot < len(self.inputs) else None
         if tensor is None:
             raise ModelError(f"input {slot} is missing")
         return tensor
+
+    def read(self, tensor: Tensor) -> Value:
+        """Return the stored content of any tensor of this subgraph."""
+        return self.emitter.read(tensor, self.values)
+
+    def real(self, slot: int) -> Value:
+        """Return the real numbers that input `slot` stands for."""
+        tensor = self.tensor(slot)
+        if blocks := tensor.blocks:
+            zero_points = self.read(blocks.zero_points) if blocks.zero_points else None
+            return dequantize_blocks(self.read(tensor), blocks.shape, self.read(blocks.scales), zero_points)
+        return dequantize(self.read(tensor), tensor.quantization)
 
     def update(self, slot: int, content: Value) -> None:
         """Overwrite the variable that is input `slot`."""
@@ -91,6 +109,8 @@ class Emitter:
     declares_variables: bool = False
     """Whether an assignment may add to `variables`, as it does while they get their initial content."""
     tally: Tally = field(default_factory=Tally)
+    tables: dict[str, tuple[Value, Value]] = field(default_factory=dict)
+    """The keys and the values of each hash table that has been filled."""
 
     def call(self, index: int, inputs: Sequence[Value]) -> list[Value]:
         """Inline a subgraph that an operator names."""
@@ -111,12 +131,12 @@ class Emitter:
             ):
                 self._emit_operator(Call(self, operator, values))
         for tensor in subgraph.outputs:
-            self._read(tensor, values)
+            self.read(tensor, values)
         return values
 
     def _emit_operator(self, call: Call) -> None:
         operator = call.operator
-        inputs = [self._read(tensor, call.values) if tensor else None for tensor in operator.inputs]
+        inputs = [self.read(tensor, call.values) if tensor else None for tensor in operator.inputs]
         if operator.op in self.custom_ops:
             results = _call_user(self.custom_ops[operator.op], call, inputs)
         else:
@@ -125,7 +145,7 @@ class Emitter:
             result.name = result.name or tensor.name
             call.values[tensor] = result
 
-    def _read(self, tensor: Tensor, values: dict[Tensor, Value]) -> Value:
+    def read(self, tensor: Tensor, values: dict[Tensor, Value]) -> Value:
         if tensor not in values:
             if tensor.is_variable:
                 if tensor.name not in self.variables:
@@ -144,28 +164,40 @@ def definition_of(operator: Operator) -> Definition:
 
 def _call_definition(definition: Definition, call: Call, stored: list[Value | None]) -> Sequence[Value]:
     definition.check_inputs(stored)
-    inputs = [
-        _convert(x, tensor, definition.domain, call) if x and tensor and tensor.is_quantized else x
-        for x, tensor in zip(stored, call.inputs, strict=True)
-    ]
+    inputs = [x and _convert(x, slot, definition.domain, call) for slot, x in enumerate(stored)]
     options = {name: option for name, option in call.operator.options.items() if name != "activation"}
     if call.operator.custom_options is not None:
         options = _custom_options(definition, call.operator.custom_options)
     if "node" in definition.parameters:
         options["node"] = call
-    returned = definition.function(*inputs, **options)
-    results, count = [returned] if isinstance(returned, Value) else returned, len(call.outputs)
+
+    def results_for(operands: Sequence[Value | None]) -> Sequence[Value]:
+        returned = definition.function(*operands, **options)
+        return [returned] if isinstance(returned, Value) else list(returned)
+
+    if _moves_complex_numbers(definition, call):
+        split = [parts(x) if x and is_complex(x.dtype) else (x, x) for x in inputs]
+        results = [*map(complex_of, *map(results_for, zip(*split, strict=True)))]
+    else:
+        results = [*results_for(inputs)]
+    count = len(call.outputs)
     require(len(results) == count, f"gives {len(results)} outputs, but the file lists {count}")
     activation = call.operator.options.get("activation", "NONE")
     return [stored_as(t, activate(x, activation, t)) for t, x in zip(call.outputs, results, strict=True)]
 
 
-def _convert(x: Value, tensor: Tensor, domain: Domain, call: Call) -> Value:
-    if domain == Domain.STORED:
+def _convert(x: Value, slot: int, domain: Domain, call: Call) -> Value:
+    tensor = call.tensor(slot)
+    if domain == Domain.STORED or not (tensor.is_quantized or tensor.blocks):
         return x
-    if domain == Domain.OUTPUT:
-        return requantize(x, tensor, call.output)
-    return dequantize(x, tensor.quantization)
+    return requantize(x, tensor, call.output) if domain == Domain.OUTPUT else call.real(slot)
+
+
+def _moves_complex_numbers(definition: Definition, call: Call) -> bool:
+    """Whether it only rearranges complex numbers, so that it can take their parts one at a time."""
+    takes_them = any(tensor and is_complex(tensor.dtype) for tensor in call.inputs)
+    gives_them = bool(call.outputs) and all(is_complex(tensor.dtype) for tensor in call.outputs)
+    return takes_them and gives_them and definition.domain != Domain.REAL and not call.operator.subgraphs
 
 
 def _custom_options(definition: Definition, data: memoryview) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Table:
         self._file.spend(len(content))
         return np.frombuffer(content, "<" + code)
 
-    def items(self, slot: int, code: str = "i") -> tuple[int, ...]:
+    def items(self, slot: int, code: str = "i") -> tuple[Any, ...]:
         return tuple(self.array(slot, code).tolist())
 
     def string(self, slot: int) -> str:

@@ -6,14 +6,17 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from nnjit import limits
 from nnjit.compiler.formats.model import CustomOp, Emitted, Item, Model, ModelNode, TensorInfo
 from nnjit.compiler.formats.tflite import operators  # noqa: F401 - fills the registry
 from nnjit.compiler.formats.tflite.emitter import Emitter
+from nnjit.compiler.formats.tflite.operators.random import counter_of
 from nnjit.compiler.formats.tflite.records import File, Subgraph
-from nnjit.compiler.formats.tflite.support import check_support
+from nnjit.compiler.formats.tflite.support import check_support, reachable
 from nnjit.compiler.formats.tflite.tensors import Tensor
-from nnjit.compiler.graph import Array, Value
+from nnjit.compiler.graph import Array, Value, constant
 from nnjit.errors import InputError, ModelError, require
 
 
@@ -38,6 +41,7 @@ class TFLiteModel(Model):
             check_support(self._file, self.subgraph, custom_ops, label)
             self.inputs = tuple(map(_input_info, self.subgraph.inputs))
             require(len(set(self.subgraph.inputs)) == len(self.inputs), "it lists an input twice")
+            self._tables: dict[str, tuple[Array, Array]] = {}
             self.variables = self._initial_variables()
         except ModelError as error:
             raise ModelError(f"{label} is truncated or damaged: {error}") from error.__cause__
@@ -56,9 +60,10 @@ class TFLiteModel(Model):
 
     def emit(self, inputs: Mapping[str, Item]) -> Emitted:
         given = {name: item for name, item in inputs.items() if isinstance(item, Value)}
-        emitter = Emitter(self._file, self._custom_ops, {name: given[name] for name in self.variables})
+        variables = {name: given[name] for name in self.variables}
+        tables = {name: (constant(keys), constant(items)) for name, (keys, items) in self._tables.items()}
+        emitter = Emitter(self._file, self._custom_ops, variables, tables=tables)
         values = emitter.emit(self.subgraph, {tensor: given[tensor.name] for tensor in self.subgraph.inputs})
-        variables = {name: emitter.variables[name] for name in self.variables}
         return Emitted({tensor.name: value for tensor, value in values.items()}, variables)
 
     def _chosen_subgraph(self, signature: str | None, label: str) -> Subgraph:
@@ -70,17 +75,23 @@ class TFLiteModel(Model):
         return self._file.signatures[signature].subgraph
 
     def _initial_variables(self) -> dict[str, Array]:
-        """Variable tensors start at zero. Resource variables get their content from CALL_ONCE."""
+        """Variable tensors and generators start at zero. CALL_ONCE fills resource variables and tables."""
         emitter = Emitter(self._file, self._custom_ops, {}, declares_variables=True)
         for operator in self.subgraph.operators:
             if "init_subgraph" in operator.options:
                 emitter.call(operator.options["init_subgraph"], [])
-        require(all(x.is_constant for x in emitter.variables.values()), "a variable starts with no content")
+        contents = [*emitter.variables.values(), *(x for table in emitter.tables.values() for x in table)]
+        require(all(x.is_constant for x in contents), "a variable or a table starts with no content")
+        self._tables = {name: (keys.array, items.array) for name, (keys, items) in emitter.tables.items()}
+        everywhere = [
+            each for subgraph in reachable(self._file, self.subgraph) for each in subgraph.operators
+        ]
         read = {tensor for operator in self.subgraph.operators for tensor in operator.inputs}
         tensors = (read | set(self.subgraph.outputs)) - set(self.subgraph.inputs)
         return {
             **{t.name: t.content for t in self.subgraph.tensors if t.is_variable and t in tensors},
             **{name: value.array for name, value in emitter.variables.items()},
+            **{name: np.zeros((), np.uint64) for each in everywhere if (name := counter_of(each))},
         }
 
 

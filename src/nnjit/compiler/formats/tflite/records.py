@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,11 +13,15 @@ from nnjit.compiler.formats.model import Quantization
 from nnjit.compiler.formats.tflite import schema
 from nnjit.compiler.formats.tflite.flatbuffer import FlatBuffer, Table
 from nnjit.compiler.formats.tflite.sparse import Level, Sparsity
-from nnjit.compiler.formats.tflite.tensors import Tensor
+from nnjit.compiler.formats.tflite.tensors import Blocks, Tensor
 from nnjit.compiler.graph import Array
-from nnjit.errors import require
+from nnjit.errors import ModelError, require
 
 T = TypeVar("T")
+
+_BLOCKWISE = "blockwise quantisation"
+_DETAILS = {2: _BLOCKWISE, 3: "multi-axis quantisation"}
+_CIRCLE_DETAILS = {2: "MX quantisation"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,12 @@ class Operator:
     """`None` for a builtin."""
     intermediates: tuple[Tensor, ...] = ()
     """They hold only the quantisation of a fused operator's inner results."""
+
+    @property
+    def subgraphs(self) -> list[int]:
+        """The indices of the subgraphs that its options name."""
+        single = [index for option, index in self.options.items() if option.endswith("_subgraph")]
+        return [*single, *(self.options.get("branch_subgraphs") or ())]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +92,11 @@ class File:
     def _subgraph(self, index: int, table: Table) -> Subgraph:
         entries, inputs, outputs = table.tables(0), table.items(1), table.items(2)
         names = _unique_names([entry.string(3) for entry in entries], first=[*inputs, *outputs])
-        tensors = tuple(self._tensor(i, names[i], entry) for i, entry in enumerate(entries))
+        plain = [self._tensor(i, names[i], entry) for i, entry in enumerate(entries)]
+        tensors = tuple(
+            _with_blocks(tensor, entry.table(4), plain) if tensor.encoding == _BLOCKWISE else tensor
+            for tensor, entry in zip(plain, entries, strict=True)
+        )
         prefix = self._node_prefix + (f"subgraph_{index}/" if index else "")
         return Subgraph(
             index,
@@ -98,8 +112,8 @@ class File:
         limits.RANK.check(len(shape), f"tensor {name!r}")
         parameters, sparsity, buffer = table.table(4), table.table(6), table.scalar(2, "I")
         encoding = None
-        if parameters and parameters.scalar(4, "B"):
-            encoding = "custom, MX or blockwise quantisation"
+        if parameters and (details := parameters.scalar(4, "B")):
+            encoding = (_CIRCLE_DETAILS if self.is_circle else _DETAILS).get(details, "custom quantisation")
         elif table.scalar(10, "b" if self.is_circle else "I"):
             encoding = "compressed tensors" if self.is_circle else "weights in an external file"
         return Tensor(
@@ -169,6 +183,23 @@ def _quantization(table: Table, rank: int, name: str) -> Quantization | None:
     return Quantization(scales.copy(), zero_points.copy(), 0 if rank == 1 else table.scalar(6, "i"))
 
 
+def _with_blocks(tensor: Tensor, parameters: Table | None, tensors: Sequence[Tensor]) -> Tensor:
+    """Return `tensor` with its blockwise quantisation.
+
+    The older form has no block shape: its blocks lie along the last axis, and its zero points are all 0.
+    """
+    details = parameters.table(5) if parameters else None
+    if details is None:
+        raise ModelError(f"tensor {tensor.name!r} lacks the details of its blocks")
+    shape, zero_points = details.items(3), details.scalar(1, "i")
+    blocks = Blocks(
+        shape or (*[1] * (len(tensor.shape) - 1), details.scalar(2, "i")),
+        pick(tensors, details.scalar(0, "i"), "tensor"),
+        pick(tensors, zero_points, "tensor") if shape and zero_points >= 0 else None,
+    )
+    return replace(tensor, quantization=None, encoding=None, blocks=blocks)
+
+
 def _sparsity(table: Table) -> Sparsity:
     def vector(level: Table, slot: int) -> Array | None:
         holder, code = level.table(slot + 1), {1: "i", 2: "H", 3: "B"}.get(level.scalar(slot, "B"))
@@ -185,8 +216,8 @@ def _options(operator: Table, layout: schema.Options) -> dict[str, Any]:
     table = operator.table(tag_slot + 1) if operator.scalar(tag_slot, "B") == tag else None
     options: dict[str, Any] = {}
     for name, slot, code, default in layout.fields:
-        if code == "v":
-            options[name] = table.items(slot) if table and table.has(slot) else None
+        if code.startswith("["):
+            options[name] = table.items(slot, code[1]) if table and table.has(slot) else None
         elif code == "s":
             options[name] = table.string(slot) if table else ""
         else:

@@ -6,13 +6,16 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from nnjit.compiler.formats.tflite.records import File, Operator
 from nnjit.compiler.graph import Value
 from nnjit.errors import require
 from nnjit.lazy import cached_property
 
 F = TypeVar("F", bound=Callable[..., Any])
+Lacks: TypeAlias = "Callable[[Operator, File], str | None]"
+"""Names what a node needs and nnjit lacks, where no single option says so."""
 
 
 class Domain(Enum):
@@ -32,6 +35,7 @@ class Definition:
     domain: Domain
     only: Mapping[str, Sequence[int]]
     """The values that nnjit implements, for the options that have others too."""
+    lacks: Lacks | None = None
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -53,14 +57,16 @@ BUILTINS: dict[str, Definition] = {}
 CUSTOMS: dict[str, Definition] = {}
 
 
-def builtin(name: str, domain: Domain = Domain.REAL, **only: Sequence[int]) -> Callable[[F], F]:
+def builtin(
+    name: str, domain: Domain = Domain.REAL, *, lacks: Lacks | None = None, **only: Sequence[int]
+) -> Callable[[F], F]:
     """The emitter applies a fused activation itself. A keyword `node` receives the `Call`."""
-    return _registrar(BUILTINS, name, domain, only)
+    return _registrar(BUILTINS, name, domain, only, lacks)
 
 
 def custom(name: str, domain: Domain = Domain.REAL) -> Callable[[F], F]:
     """The keywords come from the operator's FlexBuffer map, converted to their annotated types."""
-    return _registrar(CUSTOMS, name, domain, {})
+    return _registrar(CUSTOMS, name, domain, {}, None)
 
 
 def supported_operators() -> dict[str, list[str]]:
@@ -72,10 +78,14 @@ def supported_operators() -> dict[str, list[str]]:
 
 
 def _registrar(
-    table: dict[str, Definition], name: str, domain: Domain, only: Mapping[str, Sequence[int]]
+    table: dict[str, Definition],
+    name: str,
+    domain: Domain,
+    only: Mapping[str, Sequence[int]],
+    lacks: Lacks | None,
 ) -> Callable[[F], F]:
     def register(function: F) -> F:
-        table[name] = Definition(function, domain, only)
+        table[name] = Definition(function, domain, only, lacks)
         return function
 
     return register

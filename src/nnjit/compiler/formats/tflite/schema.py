@@ -48,13 +48,17 @@ _CIRCLE_TYPES = "uint4 GGML_Q4_0 GGML_Q4_1 GGML_Q8_0 GGML_Q8_1 MXFP4 MXINT8"
 TYPES = dict(enumerate(_TYPES.split()))
 CIRCLE_TYPES = TYPES | {-1 - i: name for i, name in enumerate(_CIRCLE_TYPES.split())}
 
-_ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH")
+_ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT")
 
 ENUMS = {
     "padding": ("SAME", "VALID"),
     "activation": _ACTIVATIONS,
     "cell_activation": _ACTIVATIONS,
     "mirror": ("reflect", "symmetric"),
+    "combiner": ("SUM", "MEAN", "SQRTN"),
+    "algorithm": ("DEFAULT", "PHILOX", "THREEFRY"),
+    "projection": ("UNKNOWN", "SPARSE", "DENSE"),
+    "reduction": ("UNSUPPORTED", "add", "mul", "min", "max", "min", "max"),  # The last two are of booleans.
 }
 """The options whose numbers stand for names."""
 
@@ -63,7 +67,7 @@ class Option(NamedTuple):
     name: str
     slot: int
     code: str
-    """As in the `struct` module; also "v" for a vector of int32, and "s" for a string."""
+    """As in the `struct` module; also "[i]" for a vector of "i", and "s" for a string."""
     default: int
 
 
@@ -77,56 +81,81 @@ SECOND_UNION = 256
 
 # Fields are in slot order, as name:code=default. The code is "i" unless stated, and "_" skips a slot.
 _STRIDES = "padding:b stride_w stride_h"
+_LSTM = "cell_activation:b cell_clip:f proj_clip:f"
 _TABLES = {
     "CONV_2D": (1, f"{_STRIDES} activation:b dilation_w=1 dilation_h=1"),
     "DEPTHWISE_CONV_2D": (2, f"{_STRIDES} _ activation:b dilation_w=1 dilation_h=1"),
+    "LSH_PROJECTION": (4, "projection:b"),
     "AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D": (5, f"{_STRIDES} filter_w filter_h activation:b"),
+    "SVDF": (6, "rank cell_activation:b"),
     "RNN": (7, "cell_activation:b"),
-    "FULLY_CONNECTED": (8, "activation:b weights_format:b keep_num_dims:?"),
+    "FULLY_CONNECTED": (8, "activation:b weights_format:b keep_num_dims:? _ _ quant_spec:[B]"),
     "SOFTMAX": (9, "beta:f"),
     "CONCATENATION": (10, "axis activation:b"),
     "ADD": (11, "activation:b"),
     "L2_NORMALIZATION": (12, "activation:b"),
     "LOCAL_RESPONSE_NORMALIZATION": (13, "radius bias:f alpha:f beta:f"),
-    "LSTM": (14, "cell_activation:b cell_clip:f proj_clip:f kernel_type:b"),
+    "LSTM": (14, f"{_LSTM} kernel_type:b"),
     "RESIZE_BILINEAR": (15, "_ _ align_corners:? half_pixel_centers:?"),
-    "RESHAPE": (17, "new_shape:v"),
+    "RESHAPE": (17, "new_shape:[i]"),
+    "SKIP_GRAM": (18, "ngram_size max_skip_size include_all_ngrams:?"),
     "SPACE_TO_DEPTH": (19, "block_size"),
+    "EMBEDDING_LOOKUP_SPARSE": (20, "combiner:b"),
     "MUL": (21, "activation:b"),
     "GATHER": (23, "axis batch_dims"),
     "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM": (27, "keep_dims:?"),
     "SUB": (28, "activation:b"),
     "DIV": (29, "activation:b"),
-    "SQUEEZE": (30, "squeeze_dims:v"),
+    "SQUEEZE": (30, "squeeze_dims:[i]"),
     "UNIDIRECTIONAL_SEQUENCE_RNN": (31, "time_major:? cell_activation:b"),
     "STRIDED_SLICE": (32, "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask offset:?"),
     "TRANSPOSE_CONV": (49, f"{_STRIDES} activation:b"),
+    "FAKE_QUANT": (58, "low:f high:f num_bits narrow_range:?"),
     "PACK": (59, "_ axis"),
     "ONE_HOT": (61, "axis"),
     "UNPACK": (64, "_ axis"),
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": (
-        71,
-        "cell_activation:b cell_clip:f proj_clip:f time_major:? _ diagonal:?",
-    ),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": (69, f"{_LSTM} merge_outputs:? time_major:?=1"),
+    "BIDIRECTIONAL_SEQUENCE_RNN": (70, "time_major:? cell_activation:b merge_outputs:?"),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": (71, f"{_LSTM} time_major:?"),
     "RESIZE_NEAREST_NEIGHBOR": (74, "align_corners:? half_pixel_centers:?"),
     "LEAKY_RELU": (75, "alpha:f"),
     "MIRROR_PAD": (77, "mirror:b"),
+    "REVERSE_SEQUENCE": (87, "seq_dim batch_dim"),
     "IF": (92, "then_subgraph else_subgraph"),
     "WHILE": (93, "cond_subgraph body_subgraph"),
     "DEPTH_TO_SPACE": (94, "block_size"),
     "BATCH_MATMUL": (101, "adj_x:? adj_y:?"),
     "CUMSUM": (102, "exclusive:? reverse:?"),
     "CALL_ONCE": (103, "init_subgraph"),
-    "CONV_3D": (
+    "CONV_3D CONV_3D_TRANSPOSE": (
         106,
         "padding:b stride_d stride_w stride_h activation:b dilation_d=1 dilation_w=1 dilation_h=1",
     ),
+    "HASHTABLE": (107, "table_id"),
     "VAR_HANDLE": (111, "container:s shared_name:s"),
+    "MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM": (114, "seed seed2"),  # LiteRT reads 32 bits of 64.
+    "BUCKETIZE": (115, "boundaries:[f]"),
     "GELU": (116, "approximate:?"),
     "ROPE": (249, "mode"),
     "RMS_NORM": (250, "epsilon:f"),
     "INSTANCE_NORM": (254, "epsilon:f activation:b"),
+    "STABLEHLO_SCATTER": (
+        SECOND_UNION + 7,
+        "_ window_axes:[q] collapsed_axes:[q] indexed_axes:[q] vector_axis:q _ combining_subgraph",
+    ),
+    "STABLEHLO_PAD": (SECOND_UNION + 10, "before:[q] after:[q] between:[q]"),
+    "STABLEHLO_REDUCE_WINDOW": (
+        SECOND_UNION + 13,
+        "kernel:[q] strides:[q] base_dilations:[q] dilations:[q] amounts:[q] combining_subgraph",
+    ),
+    "STABLEHLO_GATHER": (
+        SECOND_UNION + 16,
+        "window_axes:[q] collapsed_axes:[q] indexed_axes:[q] vector_axis:q slice_sizes:[q]",
+    ),
+    "STABLEHLO_RNG_BIT_GENERATOR": (SECOND_UNION + 19, "algorithm:b"),
+    "REDUCE_WINDOW": (SECOND_UNION + 20, "reduction"),
     "STABLEHLO_COMPOSITE": (SECOND_UNION + 21, "_ decomposition_subgraph"),
+    "STABLEHLO_CASE": (SECOND_UNION + 23, "branch_subgraphs:[i]"),
 }
 
 

@@ -21,7 +21,7 @@ def check_support(file: File, main: Subgraph, custom_ops: Container[str], label:
         for operator in subgraph.operators:
             tensors = filter(None, (*operator.inputs, *operator.outputs))
             needs = [need for tensor in tensors for need in _lacking_for_tensor(tensor)]
-            needs += [] if operator.op in custom_ops else _lacking_for_operator(operator)
+            needs += [] if operator.op in custom_ops else _lacking_for_operator(operator, file)
             for need in dict.fromkeys(needs):
                 users[need].append(operator.name)
         for tensor in (*subgraph.inputs, *subgraph.outputs):
@@ -43,8 +43,7 @@ def reachable(file: File, main: Subgraph) -> list[Subgraph]:
             inner = [
                 measure(pick(file.subgraphs, index, "subgraph"), (*callers, subgraph))
                 for operator in subgraph.operators
-                for option, index in operator.options.items()
-                if option.endswith("_subgraph")
+                for index in operator.subgraphs
             ]
             nodes = len(subgraph.operators) + sum(count for count, _ in inner)
             measures[subgraph] = nodes, max((depth + 1 for _, depth in inner), default=0)
@@ -56,13 +55,16 @@ def reachable(file: File, main: Subgraph) -> list[Subgraph]:
     return sorted(measures, key=lambda subgraph: subgraph.index)
 
 
-def _lacking_for_operator(operator: Operator) -> list[str]:
+def _lacking_for_operator(operator: Operator, file: File) -> list[str]:
     try:
-        only = definition_of(operator).only
+        definition = definition_of(operator)
     except KeyError:
         return [operator.op]
-    chosen = {option: operator.options[option] for option in only}
-    return [f"{operator.op} with {option}={n}" for option, n in chosen.items() if n not in only[option]]
+    only, options = definition.only, operator.options
+    needs = [f"{option}={options[option]}" for option in only if options[option] not in only[option]]
+    if definition.lacks and (need := definition.lacks(operator, file)):
+        needs.append(need)
+    return [f"{operator.op} with {need}" for need in needs]
 
 
 def _lacking_for_tensor(tensor: Tensor) -> Iterator[str]:

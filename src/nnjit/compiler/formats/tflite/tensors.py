@@ -25,11 +25,20 @@ def dtype_named(name: str) -> DType:
 
         scalar: type = getattr(ml_dtypes, name)
         return np.dtype(scalar)
-    if name in ("string", "resource"):  # A resource is the name of a variable.
+    if name in ("string", "resource"):  # A resource is the name of a variable or a table.
         return np.dtype(object)
-    if name == "bool" or name.startswith(("float", "int", "uint")):
+    if name == "bool" or name.startswith(("float", "int", "uint", "complex")):
         return np.dtype(name)
     raise UnsupportedError(f"tensors of type {name}")
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Blockwise quantisation: two other tensors hold a scale and a zero point for each block."""
+
+    shape: tuple[int, ...]
+    scales: Tensor
+    zero_points: Tensor | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +57,7 @@ class Tensor:
     sparsity: Sparsity | None
     encoding: str | None
     """A way of storing the content that nnjit does not decode."""
+    blocks: Blocks | None = None
 
     @cached_property
     def dtype(self) -> DType:
@@ -65,6 +75,8 @@ class Tensor:
     @property
     def zero(self) -> Array:
         """The stored number that stands for 0."""
+        if self.dtype.hasobject:
+            return np.array("", object)
         zero_point = self.quantization.zero_point if self.quantization and self.is_quantized else 0
         return np.asarray(np.ravel(zero_point)[0]).astype(self.dtype)
 
@@ -79,13 +91,13 @@ class Tensor:
 
     @cached_property
     def content(self) -> Array:
-        """A constant's elements; for a variable without data, zeros."""
+        """A constant's elements; for a variable without data, zeros. In LiteRT, those of uint8 are raw."""
         subject = f"tensor {self.name!r}"
         require(min(self.shape, default=0) >= 0, f"{subject} has the shape {list(self.shape)}")
         if self.sparsity or not self.is_constant:
             limits.FOLDED_BYTES.check(math.prod(max(n, 1) for n in self.shape) * self.dtype.itemsize, subject)
         if not self.is_constant:
-            return np.full(self.shape, self.zero, self.dtype)
+            return np.full(self.shape, 0 if self.dtype == np.uint8 else self.zero, self.dtype)
         if self.sparsity:
             positions = self.sparsity.positions(self.shape, len(self.data) * 8 // self._bits)
             dense = np.zeros(self.shape, self.dtype)

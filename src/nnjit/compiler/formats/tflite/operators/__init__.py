@@ -1,13 +1,19 @@
 """What each operator means, by family. TFLite's reference kernels are the definition."""
 
 from nnjit.compiler.formats.tflite.operators import (  # noqa: F401 - importing a module registers its operators
+    casts,
     control,
     elementwise,
+    hashing,
     images,
     indexing,
     movement,
     products,
+    random,
     recurrent,
     reductions,
+    segments,
+    signal,
+    stablehlo,
     windows,
 )

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, activations and conversions."""
+"""Arithmetic, comparisons and activations."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ from functools import reduce
 
 import numpy as np
 
-from nnjit.compiler.formats.tflite.emitter import Call
-from nnjit.compiler.formats.tflite.quantization import dequantize
 from nnjit.compiler.formats.tflite.registry import Domain, builtin, custom
-from nnjit.compiler.graph import Value, is_float
-from nnjit.compiler.ops import activations
+from nnjit.compiler.graph import Value, constant, is_float
+from nnjit.compiler.ops import activations, reduction
+from nnjit.compiler.ops.complex import complex_of, is_complex, parts
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
-from nnjit.compiler.ops.movement import reshape
-from nnjit.errors import require
+from nnjit.compiler.ops.movement import reshape, unsqueeze
 
 _UNARY = {
     "ABS": "abs", "CEIL": "ceil", "COS": "cos", "EXP": "exp", "FLOOR": "floor", "LOG": "log",
@@ -22,8 +20,12 @@ _UNARY = {
 }  # fmt: skip
 _BINARY = {
     "ADD": "add", "ATAN2": "atan2", "BITWISE_XOR": "xor", "DIV": "div", "EQUAL": "eq", "FLOOR_MOD": "mod",
-    "LESS": "lt", "LESS_EQUAL": "le", "LOGICAL_AND": "and", "LOGICAL_OR": "or", "MUL": "mul",
+    "LESS": "lt", "LESS_EQUAL": "le", "LOGICAL_AND": "and", "LOGICAL_OR": "or",
     "NOT_EQUAL": "ne", "POW": "pow", "SUB": "sub",
+}  # fmt: skip
+_ON_STORED = {
+    "STABLEHLO_AND": "and", "STABLEHLO_MAXIMUM": "max", "STABLEHLO_MINIMUM": "min",
+    "STABLEHLO_SHIFT_LEFT": "shl",
 }  # fmt: skip
 _CLIPS = {"RELU": (0, None), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
 
@@ -50,10 +52,34 @@ for _name, _function in _UNARY.items():
     _define_unary(_name, _function)
 for _name, _function in _BINARY.items():
     _define_binary(_name, _function)
+for _name, _function in _ON_STORED.items():
+    _define_binary(_name, _function, Domain.STORED)
 for _name, _bounds in _CLIPS.items():
     _define_clip(_name, *_bounds)
 _define_binary("MAXIMUM", "max", Domain.OUTPUT)
 _define_binary("MINIMUM", "min", Domain.OUTPUT)
+
+
+@builtin("MUL")
+@builtin("STABLEHLO_MULTIPLY")
+def multiply(x: Value, y: Value) -> Value:
+    if is_complex(x.dtype):
+        (a, b), (c, d) = parts(x), parts(y)
+        return complex_of(a * c - b * d, a * d + b * c)
+    return x & y if x.dtype == np.bool_ else x * y
+
+
+@builtin("STABLEHLO_ADD")
+def add(a: Value, b: Value) -> Value:
+    return a | b if a.dtype == np.bool_ else a + b
+
+
+@builtin("BUCKETIZE", Domain.STORED)
+def bucketize(x: Value, *, boundaries: tuple[float, ...] | None) -> Value:
+    """The number of boundaries that an element is not below."""
+    x = x if x.dtype == np.float64 else cast(x, np.float32)
+    is_below = unsqueeze(x, -1) < constant(boundaries or (), x.dtype)
+    return reduction.reduce("sum", cast(~is_below, np.int32), [-1], keep=False)
 
 
 @builtin("GREATER")
@@ -141,22 +167,3 @@ def select(condition: Value, chosen: Value, otherwise: Value) -> Value:
 @builtin("SELECT_V2", Domain.OUTPUT)
 def select_v2(condition: Value, chosen: Value, otherwise: Value) -> Value:
     return where(condition, chosen, otherwise)
-
-
-@builtin("CAST", Domain.STORED)
-def cast_to_output(x: Value, *, node: Call) -> Value:
-    require(np.dtype(object) not in (x.dtype, node.output.dtype), "cannot cast strings")
-    return cast(x, node.output.dtype)
-
-
-@builtin("DEQUANTIZE", Domain.STORED)
-@builtin("QUANTIZE", Domain.STORED)
-def convert(x: Value, *, node: Call) -> Value:
-    """The emitter gives the real numbers the output's type."""
-    return dequantize(x, node.tensor(0).quantization)
-
-
-@builtin("DENSIFY", Domain.STORED)
-def densify(x: Value) -> Value:
-    """A sparse constant is made dense when it is read."""
-    return x

@@ -9,8 +9,8 @@ from nnjit.compiler.formats.tflite.operators.arguments import sizes
 from nnjit.compiler.formats.tflite.quantization import dequantize
 from nnjit.compiler.formats.tflite.registry import Domain, builtin, custom
 from nnjit.compiler.graph import Dim, Value, same_shape
-from nnjit.compiler.ops.detection import Selection, decode_boxes, select_detections
-from nnjit.compiler.ops.movement import narrow, squeeze
+from nnjit.compiler.ops.detection import Selection, decode_boxes, select_boxes, select_detections
+from nnjit.compiler.ops.movement import narrow, reshape, squeeze
 from nnjit.compiler.ops.resize import Sampling, resize
 from nnjit.errors import require
 
@@ -38,6 +38,26 @@ def resize_nearest_neighbor(x: Value, size: Value, *, align_corners: bool, half_
 def _space(x: Value, size: Value) -> dict[int, Dim]:
     require(x.rank == 4, f"needs an input of rank 4, got {x}")
     return dict(zip((1, 2), sizes(size, 2), strict=True))
+
+
+@builtin("NON_MAX_SUPPRESSION_V4")
+def non_max_suppression(
+    boxes: Value, scores: Value, most: Value, overlap: Value, least: Value
+) -> list[Value]:
+    indices, _, count = soft_non_max_suppression(boxes, scores, most, overlap, least)
+    return [indices, count]
+
+
+@builtin("NON_MAX_SUPPRESSION_V5")
+def soft_non_max_suppression(
+    boxes: Value, scores: Value, most: Value, overlap: Value, least: Value, sigma: Value | None = None
+) -> list[Value]:
+    fits = scores.rank == 1 and same_shape(boxes.shape, (scores.size, 4))
+    require(fits, f"boxes {boxes.type} do not fit scores {scores.type}")
+    sigma = reshape(sigma, ()) if sigma and (not sigma.is_constant or sigma.array.any()) else None
+    thresholds = reshape(overlap, ()), reshape(least, ())
+    indices, chosen, count = select_boxes(boxes, scores, sizes(most, 1)[0], *thresholds, sigma)
+    return [indices, chosen, reshape(count, ())]
 
 
 @custom("TFLite_Detection_PostProcess", Domain.STORED)

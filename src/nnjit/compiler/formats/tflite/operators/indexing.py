@@ -6,16 +6,17 @@ import numpy as np
 
 from nnjit.compiler.formats.tflite.emitter import Call
 from nnjit.compiler.formats.tflite.operators.arguments import settings, sizes
-from nnjit.compiler.formats.tflite.quantization import parameters
+from nnjit.compiler.formats.tflite.quantization import dequantize_blocks, parameters, per_block
 from nnjit.compiler.formats.tflite.registry import Domain, builtin, custom
-from nnjit.compiler.graph import Value, equal, is_float, normalize_axis, product, same_shape
+from nnjit.compiler.formats.tflite.tensors import Blocks, Tensor
+from nnjit.compiler.graph import Value, ceil_div, dims, equal, is_float, normalize_axis, product, same_shape
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.indexing import Gather, gather, positions
-from nnjit.compiler.ops.movement import Iota, full, move_axis, narrow, reshape, transpose, unsqueeze
+from nnjit.compiler.ops.movement import Iota, full, move_axis, narrow, pad, reshape, transpose, unsqueeze
 from nnjit.compiler.ops.quantization import Dequantize
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.scatter import gather_nd, scatter_nd
-from nnjit.compiler.ops.selection import NonZero, arg_extreme, top_k
+from nnjit.compiler.ops.selection import NonZero, Unique, arg_extreme, top_k
 from nnjit.errors import require
 
 
@@ -37,9 +38,23 @@ def gather_at(x: Value, indices: Value) -> Value:
     return gather_nd(x, indices)
 
 
+@builtin("REVERSE_SEQUENCE", Domain.STORED)
+def reverse_sequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) -> Value:
+    """Each sequence turns within its own length."""
+    order = [batch_dim, seq_dim, *(axis for axis in range(x.rank) if axis not in (batch_dim, seq_dim))]
+    x = transpose(x, order)
+    times, ends = Iota.of(length=x.shape[1]), cast(reshape(lengths, (x.shape[0], 1)), np.int64)
+    turned = gather_nd(x, unsqueeze(where(times < ends, ends - 1 - times, times), -1), 1)
+    return transpose(turned, map(order.index, range(x.rank)))
+
+
 @builtin("EMBEDDING_LOOKUP", Domain.STORED)
 def embedding_lookup(ids: Value, table: Value, *, node: Call) -> Value:
-    """A quantised table may give real numbers, and may have a scale for each row."""
+    """A quantised table may give real numbers, and may have a scale for each row or each block."""
+    if table.dtype.name in ("int2", "int4", "uint4") and is_float(node.output.dtype):
+        table = cast(table, np.int8)  # These take a byte each in memory too, but have no kernels.
+    if blocks := node.tensor(1).blocks:
+        return _rows_of_blocks(reshape(ids, [-1]), table, blocks, node)
     rows, quantization = gather(table, reshape(ids, [-1]), 0), node.tensor(1).quantization
     if quantization is None or is_float(rows.dtype) or not is_float(node.output.dtype):
         return rows
@@ -48,6 +63,18 @@ def embedding_lookup(ids: Value, table: Value, *, node: Call) -> Value:
     both = parameters(quantization, rows.dtype, rows.rank)
     per_row = [gather(p, reshape(ids, [-1]), 0) if p.rank and p.shape[0] != 1 else p for p in both]
     return Dequantize.of(rows, *per_row)
+
+
+def _rows_of_blocks(ids: Value, table: Value, blocks: Blocks, node: Call) -> Value:
+    """Dequantise only the rows that are looked up."""
+    height, *rest = blocks.shape
+    counts = [ceil_div(size, block) for size, block in zip(table.shape, blocks.shape, strict=True)]
+
+    def of_rows(tensor: Tensor) -> Value:
+        return gather(per_block(node.read(tensor), counts), ids / height, 0)
+
+    zero_points = of_rows(blocks.zero_points) if blocks.zero_points else None
+    return dequantize_blocks(gather(table, ids, 0), [1, *rest], of_rows(blocks.scales), zero_points)
 
 
 @builtin("HASHTABLE_LOOKUP", Domain.STORED)
@@ -103,6 +130,20 @@ def matrix_band_part(x: Value, below: Value, above: Value) -> Value:
     return where(((below < 0) | (-distance <= below)) & ((above < 0) | (distance <= above)), x, 0)
 
 
+@builtin("MATRIX_DIAG", Domain.STORED)
+def matrix_diag(diagonal: Value) -> Value:
+    require(diagonal.rank, f"needs a diagonal, got {diagonal}")
+    return matrix_set_diag(full((*diagonal.shape, diagonal.shape[-1]), 0, diagonal.dtype), diagonal)
+
+
+@builtin("MATRIX_SET_DIAG", Domain.STORED)
+def matrix_set_diag(x: Value, diagonal: Value) -> Value:
+    fits = x.rank >= 2 and same_shape(diagonal.shape, (*x.shape[:-2], dims.minimum(*x.shape[-2:])))
+    require(fits, f"{diagonal} is no diagonal of {x}")
+    column = pad(diagonal, [*[(0, 0)] * (x.rank - 2), (0, x.shape[-2] - diagonal.shape[-1])])
+    return where(apply("eq", positions(x.shape, -2), positions(x.shape, -1)), unsqueeze(column, -1), x)
+
+
 @builtin("ARG_MAX", Domain.STORED)
 def arg_max(x: Value, axis: Value, *, node: Call) -> Value:
     return cast(arg_extreme("maximum", x, *settings(axis, 1)), node.output.dtype)
@@ -122,3 +163,11 @@ def topk(x: Value, k: Value, *, node: Call) -> list[Value]:
 @builtin("WHERE", Domain.STORED)
 def coordinates_of_nonzero(x: Value) -> Value:
     return transpose(NonZero.of(x), (1, 0))
+
+
+@builtin("UNIQUE", Domain.STORED)
+def unique(x: Value, *, node: Call) -> list[Value]:
+    """The distinct elements in the order in which they first occur, and which of them each element is."""
+    require(x.rank == 1, f"needs a vector, got {x}")
+    first, inverse, _ = Unique(is_sorted=False).apply(unsqueeze(x, 1))
+    return [gather(x, first, 0), cast(inverse, node.outputs[-1].dtype)]

@@ -28,12 +28,9 @@ from nnjit.errors import ModelError, require
 _SUM_STEP, _OPENING_STEP = np.float32(2**-12), np.float32(2**-15)
 
 
-def integer_lstm(
-    node: Call, time_first: Callable[[Value], Value], cell_clip: float, projection_clip: float
-) -> Value:
-    """Every step's output, as real numbers."""
+def integer_lstm(node: Call, x: Value, cell_clip: float, projection_clip: float) -> Value:
+    """Return every step's output as real numbers, for the stored sequence `x` [time, batch, features]."""
     cell = _Cell(node, cell_clip, projection_clip)
-    x = time_first(node.values[node.tensor(0)])
     layer = Layer(cell.matrix(slots.INPUT_WEIGHTS), cell.matrix(slots.RECURRENT_WEIGHTS))
     hidden, memory = (node.values[node.tensor(slot)] for slot in (slots.HIDDEN, slots.MEMORY))
     first = [
@@ -53,6 +50,30 @@ def integer_lstm(
     node.update(slots.HIDDEN, reshape(last[0], hidden.shape))
     node.update(slots.MEMORY, reshape(last[1], memory.shape))
     return dequantize(outputs, node.tensor(slots.HIDDEN).quantization)
+
+
+def integer_basic_lstm(node: Call, joined: Value) -> tuple[Value, Value, Value]:
+    """Return the stored states after one step of the basic kernel, and the gates' sums.
+
+    Its input and hidden state are uint8 with 7 fractional bits, and its memory has 11.
+    """
+    w, bias, memory = (node.tensor(slot) for slot in (2, 3, 4))
+    require(round(math.log2(_scale(memory))) == -11, "the cell state's scale must be 2^-11")
+    matrix = move_axis(_centered(node.read(w), _quantization(w)), 0, -1)
+    total = _product(joined, Quantization(2**-7, 128), matrix, node.read(bias))
+    sums, old = (
+        _saturated(_rescaled(total, _scale(bias) / _SUM_STEP, halves_up=True)),
+        cast(node.read(memory), np.int32),
+    )
+    tables = sigmoid_table(), tanh_table(3), sigmoid_table(), sigmoid_table()
+    opening, candidate, forget, output = map(_looked_up, tables, split(sums, -1, [old.shape[-1]] * 4))
+
+    def times(a: Value, b: Value) -> Value:
+        return (a * b + 2**14) >> 15
+
+    new = _saturated(_shifted(times(opening, candidate), 4) + times(forget, old))
+    hidden = _shifted(times(output, _looked_up(tanh_table(3), _saturated(new * 2))), 8)
+    return cast(clip(hidden + 128, 0, 255), np.uint8), cast(new, np.int16), cast(sums, np.int16)
 
 
 class _Cell:
@@ -163,20 +184,21 @@ def _product(x: Value, quantization: Quantization, matrix: Value, bias: Value | 
     return total + cast(bias, np.int64) if bias else total
 
 
-def _rescaled(x: Value, scale: Array | np.float32) -> Value:
+def _rescaled(x: Value, scale: Array | np.float32, *, halves_up: bool = False) -> Value:
     """`x * scale`, rounded twice: after a 31-bit multiplier, and after a shift."""
     fraction, exponent = np.frexp(np.clip(np.asarray(scale, np.float64), 2.0**-32, 2.0**16))
     multiplier = np.rint(np.ldexp(fraction, 31 + np.maximum(exponent, 0))).astype(np.int64)
     high = apply("shr", cast(x, np.int64) * constant(multiplier) + 2**30, 31)
-    return cast(_shifted(high, np.maximum(-exponent, 0)), np.int32)
+    return cast(_shifted(high, np.maximum(-exponent, 0), halves_up=halves_up), np.int32)
 
 
-def _shifted(x: Value, bits: Array | int) -> Value:
-    """`x / 2^bits`, with halves away from zero."""
+def _shifted(x: Value, bits: Array | int, *, halves_up: bool = False) -> Value:
+    """Return `x / 2^bits`. Halves go away from zero, or up as they do in ruy's products."""
     if not np.any(bits):
         return x
     half = constant((1 << np.asarray(bits, np.int64)) >> 1, x.dtype)
-    return apply("shr", x + half - cast(x < 0, x.dtype) * apply("min", half, 1), constant(bits, x.dtype))
+    raised = x + half if halves_up else x + half - cast(x < 0, x.dtype) * apply("min", half, 1)
+    return apply("shr", raised, constant(bits, x.dtype))
 
 
 def _requantized(x: Value, step: np.float32, target: Tensor) -> Value:

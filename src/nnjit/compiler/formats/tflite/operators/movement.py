@@ -34,7 +34,6 @@ from nnjit.compiler.ops.movement import (
     transpose,
     unsqueeze,
 )
-from nnjit.compiler.ops.philox import StatelessUniform
 from nnjit.errors import require
 
 
@@ -61,11 +60,6 @@ def fill(shape: Value, item: Value) -> Value:
 @builtin("ZEROS_LIKE", Domain.STORED)
 def zeros_like(x: Value) -> Value:
     return movement.full(x.shape, 0, x.dtype)
-
-
-@custom("StatelessRandomUniform")
-def stateless_random_uniform(shape: Value, seed: Value) -> Value:
-    return StatelessUniform.of(seed, shape=tuple(sizes(shape)))
 
 
 @builtin("RANGE")
@@ -198,7 +192,7 @@ def strided_slice(
 @builtin("PAD", Domain.OUTPUT)
 @builtin("PADV2", Domain.OUTPUT)
 def pad(x: Value, amounts: Value, item: Value | None = None, *, node: Call) -> Value:
-    return movement.pad(x, pairs(amounts, x.rank), fill=node.output.zero if item is None else item)
+    return movement.pad(x, pairs(amounts, x.rank), fill=node.output.zero.real if item is None else item)
 
 
 @builtin("MIRROR_PAD", Domain.STORED)

@@ -76,16 +76,33 @@ def transpose_conv(
     shape: Value, w: Value, x: Value, bias: Value | None = None,
     *, padding: str, stride_w: int, stride_h: int, node: Call,
 ) -> Value:  # fmt: skip
-    """The padding is that of the convolution which would lead from `shape` back to the input."""
-    require(x.rank == w.rank == 4, f"weights {w.type} do not fit {x}")
-    window, pads = Window.of(w.shape[1:3], (stride_h, stride_w)), []
-    axes = zip(x.shape[1:3], sizes(shape, 4)[1:3], window.kernel, window.strides, strict=True)
-    for size, wanted, taps, stride in axes:
-        covered = (ceil_div(wanted, stride) - 1) * stride + taps
+    w = move_axis(weights_for(x, w, node), 0, -1)
+    return add_bias(_spread(x, w, shape, padding, (stride_h, stride_w)), bias, node, operands=(2, 1))
+
+
+@builtin("CONV_3D_TRANSPOSE")
+def conv_3d_transpose(
+    shape: Value, w: Value, x: Value, bias: Value | None = None,
+    *, padding: str, stride_d: int, stride_w: int, stride_h: int,
+    dilation_d: int, dilation_w: int, dilation_h: int, node: Call,
+) -> Value:  # fmt: skip
+    strides, dilations = (stride_d, stride_h, stride_w), (dilation_d, dilation_h, dilation_w)
+    w = move_axis(weights_for(x, w, node), -2, -1)
+    return add_bias(_spread(x, w, shape, padding, strides, dilations), bias, node, operands=(2, 1))
+
+
+def _spread(
+    x: Value, w: Value, shape: Value, padding: str, strides: Sequence[int], dilations: Sequence[int] = ()
+) -> Value:
+    """Transpose the convolution that would lead from `shape` back to `x`, with that one's padding."""
+    require(x.rank == w.rank == len(strides) + 2, f"weights of rank {w.rank} do not fit {x}")
+    window, pads = Window.of(w.shape[:-2], strides, dilations), []
+    axes = zip(x.shape[1:-1], sizes(shape, x.rank)[1:-1], window.spans, strides, strict=True)
+    for size, wanted, span, stride in axes:
+        covered = (ceil_div(wanted, stride) - 1) * stride + span
         before = max(covered - wanted, 0) // 2 if padding == "SAME" else 0
-        pads.append((before, (size - 1) * stride + taps - before - wanted))
-    y = conv_transpose(x, move_axis(weights_for(x, w, node), 0, -1), replace(window, pads=tuple(pads)))
-    return add_bias(y, bias, node, operands=(2, 1))
+        pads.append((before, (size - 1) * stride + span - before - wanted))
+    return conv_transpose(x, w, replace(window, pads=tuple(pads)))
 
 
 @custom("Convolution2DTransposeBias")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.ml_writer import map_type, node, side_by_side
 from tests.sample_models import assert_classified, save_onnx
 
 LABELS = ["zero", "één", "two", "three"]
@@ -162,3 +163,23 @@ def test_a_quantised_classifier_needs_no_options(cli, corpus, model):
     result = cli("run", *arguments, "--labels", inputs / "imagenet_labels_1001.txt", "--json")
     (output,) = result.json["outputs"].values()
     assert "macaw" in output["top"][0][0]["label"]
+
+
+def test_maps_come_from_json_and_are_shown_as_tables(cli, tmp_path):
+    nodes = [
+        node("DictVectorizer", int64_vocabulary=[4, 2]),
+        node("ZipMap", "DictVectorizer0", classlabels_strings=["b", "a"]),
+    ]
+    (tmp_path / "m.onnx").write_bytes(side_by_side(nodes, x=map_type(7, 1)))
+    (tmp_path / "x.json").write_text('{"4": 0.5}')
+    for given in ("x.json", '{"4": 0.5}', 'x={"4": 0.5}'):
+        assert "ZipMap1  float32[1, 2]  0 0.5  keys 'a' 'b'" in cli("run", "m.onnx", given).out
+    report = cli("run", "m.onnx", "x.json", "--top", 1, "--save", "y.npz", "--json").json["outputs"][
+        "ZipMap1"
+    ]
+    assert report["top"][0][0]["label"] == "b"
+    with np.load(tmp_path / "y.npz") as saved:
+        assert (saved["ZipMap1"].tolist(), saved["ZipMap1.keys"].tolist()) == ([[0, 0.5]], ["a", "b"])
+    assert "input 'x'" in cli("run", "m.onnx", '{"a": 1}').error
+    assert "map from int64 to float32" in cli("inspect", "m.onnx").out
+    assert cli("verify", "m.onnx").status == 0

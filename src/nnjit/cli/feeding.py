@@ -1,5 +1,6 @@
 """The options that give a model its inputs."""
 
+import json
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -68,6 +69,8 @@ class Feeding:
             name = max((name for name in by_name if text.startswith(f"{name}=")), key=len, default=None)
             if name is not None:
                 given[name] = self._read(text[len(name) + 1 :], by_name[name], shapes)
+            elif text.startswith("{"):
+                unnamed.append(text)
             elif "=" in text and not Path(text).exists():
                 raise InputError(f"{text!r} is no file and names no input; the model has {list(by_name)}")
             elif _starts_with(Path(text), _NPZ):
@@ -84,7 +87,9 @@ class Feeding:
             complain("note", f"using random values for {', '.join(rest)}")
         return complete_inputs(infos, given, shapes, self.seed)
 
-    def _read(self, text: str, info: TensorInfo, shapes: dict[str, tuple[int, ...]]) -> Array:
+    def _read(self, text: str, info: TensorInfo, shapes: dict[str, tuple[int, ...]]) -> Any:
+        if info.map_types:
+            return _read_maps(text, info.name, info.map_types[0].hasobject)
         path, shape = Path(text), shapes.get(info.name)
         if not path.exists() and (number := _parse_number(text)) is not None:
             return _fill(info, shape, number)
@@ -116,6 +121,20 @@ def _read_archive(path: Path, names: Sequence[str]) -> dict[str, Array]:
     positional = {f"arr_{index}": name for index, name in enumerate(names)}
     with _reading(path), np.load(path) as archive:
         return {key if key in names else positional.get(key, key): archive[key] for key in archive}
+
+
+def _read_maps(text: str, name: str, has_string_keys: bool) -> Any:
+    """A dict or a list of them from JSON, which is `text` itself or the file that it names."""
+
+    def to_map(pairs: list[tuple[str, Any]]) -> dict[Any, Any]:
+        return {key if has_string_keys else int(key): value for key, value in pairs}
+
+    try:
+        return json.loads(
+            text if text.startswith(("{", "[")) else Path(text).read_bytes(), object_pairs_hook=to_map
+        )
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"cannot read the map for input {name!r} from JSON: {error}") from None
 
 
 def _parse_number(text: str) -> float | None:

@@ -20,6 +20,8 @@ def relative_error(found: Any, expected: Any) -> float:
     """
     if isinstance(found, list) and isinstance(expected, list) and len(found) == len(expected):
         return max(map(relative_error, found, expected), default=0.0)
+    if isinstance(found, dict) and isinstance(expected, dict) and found.keys() == expected.keys():
+        found, expected = (np.array([entries[key] for key in expected]) for entries in (found, expected))
     if not isinstance(found, np.ndarray) or not isinstance(expected, np.ndarray):
         return 0.0 if found is None and expected is None else math.inf
     if found.shape != expected.shape:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from nnjit.compiler.graph import Array, is_float
 from nnjit.limits import check_tensor
 
 _OPEN_SIZE = 64
+_PLACEHOLDERS = {"O": "text", "f": 1.0}
 
 
 def sample_shape(info: TensorInfo, wanted: Sequence[int] | None = None) -> tuple[int, ...]:
@@ -38,7 +40,7 @@ def sample(info: TensorInfo, shape: Sequence[int], rng: np.random.Generator) -> 
     if info.dtype in (np.int8, np.uint8) or info.quantization:
         limits = np.iinfo(info.dtype)
         return np.asarray(rng.integers(limits.min, limits.max, shape, info.dtype, endpoint=True))
-    return np.full(shape, "text" if info.dtype.kind == "O" else 1, info.dtype)
+    return np.full(shape, _PLACEHOLDERS.get(info.dtype.kind, 1), info.dtype)
 
 
 def complete_inputs(
@@ -46,16 +48,21 @@ def complete_inputs(
     given: Mapping[str, Array] = {},
     shapes: Mapping[str, Sequence[int]] = {},
     seed: int = 0,
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     """`given` in the model's order, with seeded random arrays for the inputs that it lacks."""
     if unknown := shapes.keys() - {info.name for info in infos}:
         names = ", ".join(repr(info.name) for info in infos)
         raise InputError(f"the model has no input {min(unknown)!r}; it has {names}")
     rng = np.random.default_rng(seed)
-    inputs = {}
+    inputs: dict[str, Any] = {}
     for info in infos:
         if info.name in given:
             inputs[info.name] = given[info.name]
+        elif info.map_types and not info.optional:
+            entry = {
+                _PLACEHOLDERS.get(info.map_types[0].kind, 1): _PLACEHOLDERS.get(info.map_types[1].kind, 1)
+            }
+            inputs[info.name] = entry if info.kind == "map" else [entry]
         elif not info.optional:
             inputs[info.name] = sample(info, sample_shape(info, shapes.get(info.name)), rng)
     return {**inputs, **given}

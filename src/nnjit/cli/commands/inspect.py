@@ -66,6 +66,7 @@ def _describe(info: TensorInfo) -> dict[str, Any]:
         "shape": info.shape,
         "dim_names": info.dim_names,
         "kind": info.kind,
+        "map_types": info.map_types and ["string" if t.hasobject else t.name for t in info.map_types],
         "quantization": info.quantization and asdict(info.quantization),
     }
 
@@ -77,6 +78,8 @@ def _show_ends(result: dict[str, Any]) -> None:
             labels.get(i) or "?" if n is None else n for i, n in enumerate(info["shape"])
         ]
         type = ("sequence of " if info["kind"] == "sequence" else "") + describe_type(info["dtype"], shape)
+        if info["map_types"]:
+            type = "{} from {} to {}".format(info["kind"], *info["map_types"])
         if quantization := info["quantization"]:
             if quantization["axis"] is None:
                 type += ", scale {scale:.6g}, zero point {zero_point}".format(**quantization)

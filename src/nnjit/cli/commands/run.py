@@ -13,7 +13,7 @@ from nnjit.cli.classes import best_classes, class_scores, read_labels
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
 from nnjit.cli.output import AsJson, describe_type, print_json, progress, say
-from nnjit.compiler.graph import Array, is_float
+from nnjit.compiler.graph import Array, DType, is_float
 
 _SHOWN_VALUES, _JSON_VALUES = 8, 1024
 
@@ -36,19 +36,35 @@ def run(
     with loading.load() as network:
         inputs = feeding.arrays(network.inputs)
         with progress("Running"):
-            arrays = dict(_flatten(network.run(inputs, outputs=output or None)))
+            results = network.run(inputs, outputs=output or None)
         quantizations = {info.name: info.quantization for info in network.outputs}
+        keys = {}
+        for info in network.outputs:
+            if info.map_types and results.get(info.name) is not None:
+                keys[info.name], results[info.name] = _as_table(results[info.name], *info.map_types)
+    arrays = dict(_flatten(results))
     if save:
-        _save(save, arrays)
+        _save(save, arrays | {f"{name}.keys": array for name, array in keys.items()})
     reports = {name: _describe(array) for name, array in arrays.items()}
+    for name, array in keys.items():
+        reports[name]["keys"] = array
     if top or labels:
         for name, scores in class_scores(arrays, names).items():
-            reports[name]["top"] = best_classes(scores, quantizations.get(name), names, top or 5)
+            known = names or [*map(str, keys.get(name, ()))]
+            reports[name]["top"] = best_classes(scores, quantizations.get(name), known, top or 5)
     if as_json:
         print_json({"outputs": reports})
     else:
         for name, report in reports.items():
             _show(name, report)
+
+
+def _as_table(result: Any, key_type: DType, value_type: DType) -> tuple[Array, Array]:
+    """The keys of a map or of a list of maps, and a row of values for each map."""
+    maps = result if isinstance(result, list) else [result]
+    keys = list(dict.fromkeys(key for entries in maps for key in entries))
+    rows = [[entries.get(key, 0) for key in keys] for entries in maps]
+    return np.array(keys, key_type), np.array(rows, value_type).reshape(len(maps), len(keys))
 
 
 def _flatten(results: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
@@ -98,6 +114,8 @@ def _show(name: str, report: Mapping[str, Any]) -> None:
         parts.append(" ".join(f"{v:.6g}" if isinstance(v, float) else repr(v) for v in values))
     elif "top" not in report:
         parts += [f"{key} {report[key]:.6g}" for key in ("min", "max", "mean") if key in report]
+    if "keys" in report and report["keys"].size <= _SHOWN_VALUES:
+        parts.append(f"keys {' '.join(map(repr, report['keys'].tolist()))}")
     say("  ".join(parts))
     for sample, ranking in enumerate(report.get("top", ())):
         if len(report["top"]) > 1:

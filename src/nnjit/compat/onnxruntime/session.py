@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 import nnjit
 from nnjit.compat.onnxruntime.binding import IOBinding
 from nnjit.compat.onnxruntime.options import RunOptions, SessionOptions
@@ -59,6 +61,7 @@ class InferenceSession:
         network.profiler.enabled = self._options.enable_profiling
         self._providers, self._network = chosen, network
         self._output_names = [info.name for info in network.outputs]
+        self._string_inputs = [i.name for i in network.inputs if i.dtype.hasobject and i.kind == "tensor"]
 
     def get_providers(self) -> list[str]:
         return list(self._providers)
@@ -93,7 +96,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         names = self._check(output_names, run_options)
-        results = self._network.run(_unwrap(input_feed))
+        results = self._network.run(self._unwrap(input_feed))
         _check_not_terminated(run_options)
         return [results[name] for name in names]
 
@@ -116,7 +119,7 @@ class InferenceSession:
                 callback([results[name] for name in names], user_data, "")
 
         try:
-            self._network.submit(_unwrap(input_feed)).add_done_callback(finish)
+            self._network.submit(self._unwrap(input_feed)).add_done_callback(finish)
         except nnjit.InputError as error:
             callback([], user_data, str(error))
 
@@ -155,6 +158,16 @@ class InferenceSession:
     def _describe(self, infos: Sequence[nnjit.TensorInfo]) -> list[NodeArg]:
         return [NodeArg._of(info, self._options._sizes) for info in infos]
 
+    def _unwrap(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The feed as `Network.run` takes it. Any object counts as its text, as a NaN from pandas does."""
+        items = {
+            name: value._content if isinstance(value, OrtValue) else value for name, value in feed.items()
+        }
+        for name in self._string_inputs:
+            if isinstance(array := items.get(name), np.ndarray) and array.dtype.hasobject:
+                items[name] = np.array([*map(str, array.flat)], object).reshape(array.shape)
+        return items
+
     def _check(self, output_names: Sequence[str] | None, run_options: RunOptions | None) -> Sequence[str]:
         _check_not_terminated(run_options)
         for name in output_names or ():
@@ -166,7 +179,3 @@ class InferenceSession:
 def _check_not_terminated(run_options: RunOptions | None) -> None:
     if run_options and run_options.terminate:
         raise nnjit.Error("the run was ended by RunOptions.terminate")
-
-
-def _unwrap(feed: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value._content if isinstance(value, OrtValue) else value for name, value in feed.items()}

@@ -21,8 +21,12 @@ _ONNX_TYPE_NAMES = {
 }
 
 
+def _element_name(dtype: DType) -> str:
+    return _ONNX_TYPE_NAMES.get(dtype.name, dtype.name.replace("_", ""))
+
+
 def _type_name(dtype: DType) -> str:
-    return f"tensor({_ONNX_TYPE_NAMES.get(dtype.name, dtype.name.replace('_', ''))})"
+    return f"tensor({_element_name(dtype)})"
 
 
 def as_dtype(element_type: Any) -> DType:
@@ -54,7 +58,9 @@ class NodeArg:
             sizes.get(label, label) if size is None and (label := labels.get(axis)) else size
             for axis, size in enumerate(info.shape or ())
         ]
-        if info.kind == "sequence":
+        if info.map_types:
+            type = f"map({_element_name(info.map_types[0])},{_type_name(info.map_types[1])})"
+        if info.kind in ("sequence", "map sequence"):
             type, shape = f"seq({type})", []
         return NodeArg(info.name, f"optional({type})" if info.optional else type, shape)
 
@@ -125,7 +131,7 @@ class OrtValue:
         return isinstance(self._content, np.ndarray)
 
     def is_tensor_sequence(self) -> bool:
-        return isinstance(self._content, list)
+        return isinstance(self._content, list) and not any(isinstance(item, dict) for item in self._content)
 
     def is_sparse_tensor(self) -> bool:
         return False

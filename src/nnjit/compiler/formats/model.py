@@ -51,8 +51,10 @@ class TensorInfo:
     """The tensor's number in a TFLite file."""
     default_shape: tuple[int, ...] | None = None
     """The sizes that a TFLite file stores for its open axes."""
-    kind: Literal["tensor", "sequence"] = "tensor"
+    kind: Literal["tensor", "sequence", "map", "map sequence"] = "tensor"
     optional: bool = False
+    map_types: tuple[DType, DType] | None = None
+    """The types of a map's keys and values. `dtype` and `shape` then describe an array of dicts."""
 
 
 @dataclass(frozen=True)

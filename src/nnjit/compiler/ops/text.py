@@ -8,20 +8,38 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.compiler.graph import UNKNOWN, Array, DType, Op, TensorType, broadcast_shapes, equal, is_float
+from nnjit.compiler.graph import (
+    UNKNOWN,
+    Array,
+    DType,
+    Op,
+    TensorType,
+    broadcast_shapes,
+    dims,
+    equal,
+    is_float,
+)
 from nnjit.compiler.ops.functions import map_objects
+from nnjit.compiler.ops.regex import compiled
 from nnjit.errors import InputError, require
 
 _STRING = np.dtype(object)
 
 
-def _require_strings(*types: TensorType) -> None:
+def require_strings(*types: TensorType) -> None:
     require(all(x.dtype == _STRING for x in types), f"needs strings, got {', '.join(map(str, types))}")
+
+
+def decoded(x: Array) -> list[str]:
+    """The elements in order, with any bytes read as UTF-8."""
+    return [item if isinstance(item, str) else item.decode(errors="replace") for item in x.ravel().tolist()]
 
 
 @dataclass(frozen=True)
 class Format(Op):
-    """Numbers as strings."""
+    """Numbers as strings. Floats follow the format `spec`."""
+
+    spec: str = ".8g"
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(_STRING, x.shape)
@@ -30,7 +48,7 @@ class Format(Op):
         if not is_float(x.dtype):
             return map_objects(lambda number: str(int(number)), x)
         special = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
-        return map_objects(lambda number: special.get(text := f"{float(number):.8g}", text), x)
+        return map_objects(lambda number: special.get(text := format(float(number), self.spec), text), x)
 
 
 @dataclass(frozen=True)
@@ -40,7 +58,7 @@ class Parse(Op):
     dtype: DType
 
     def infer(self, x: TensorType) -> TensorType:
-        _require_strings(x)
+        require_strings(x)
         return TensorType(self.dtype, x.shape)
 
     def reference(self, x: Array) -> Array:
@@ -56,7 +74,7 @@ class Parse(Op):
 @dataclass(frozen=True)
 class Join(Op):
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        _require_strings(a, b)
+        require_strings(a, b)
         return a.with_shape(broadcast_shapes(a.shape, b.shape))
 
     def reference(self, a: Array, b: Array) -> Array:
@@ -71,7 +89,7 @@ class SplitText(Op):
     most_splits: int
 
     def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
-        _require_strings(x)
+        require_strings(x)
         return x.with_shape((*x.shape, UNKNOWN)), TensorType(np.dtype(np.int64), x.shape)
 
     def reference(self, x: Array) -> tuple[Array, Array]:
@@ -90,13 +108,65 @@ class FilterWords(Op):
     case: Literal["NONE", "LOWER", "UPPER"]
 
     def infer(self, x: TensorType) -> TensorType:
-        _require_strings(x)
+        require_strings(x)
         require(x.rank == 1 or (x.rank == 2 and equal(x.shape[0], 1)), f"needs one row of words, got {x}")
-        return x.with_shape((*x.shape[:-1], UNKNOWN))
+        return x.with_shape((*x.shape[:-1], UNKNOWN if self.stopwords else dims.maximum(x.shape[-1], 1)))
 
     def reference(self, x: Array) -> Array:
         key: Callable[[str], str] = str if self.exact else str.lower
         change: Callable[[str], str] = {"LOWER": str.lower, "UPPER": str.upper}.get(self.case, str)
         dropped = set(map(key, self.stopwords))
-        words = [change(word) for word in x.flat if key(word) not in dropped]
+        words = [change(word) for word in decoded(x) if key(word) not in dropped]
         return np.array(words or [""], object).reshape(*x.shape[:-1], -1)
+
+
+@dataclass(frozen=True)
+class FullMatch(Op):
+    """Whether each whole string matches a pattern in RE2's syntax."""
+
+    pattern: str
+
+    def infer(self, x: TensorType) -> TensorType:
+        require_strings(x)
+        compiled(self.pattern)
+        return TensorType(np.dtype(bool), x.shape)
+
+    def reference(self, x: Array) -> Array:
+        return np.array([*map(compiled(self.pattern).matches, decoded(x))], bool).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class Tokenize(Op):
+    """Each string's tokens of at least `shortest` characters on a new last axis, padded with `fill`.
+
+    They are the matches of `pattern`, or else what lies between those of `separators`. With `marks`, they
+    stand between the control characters for the start and the end of a text.
+    """
+
+    pattern: str
+    separators: tuple[str, ...]
+    shortest: int
+    fill: str
+    marks: bool
+
+    def infer(self, x: TensorType) -> TensorType:
+        require_strings(x)
+        for pattern in self.separators or [self.pattern]:
+            compiled(pattern)
+        return x.with_shape((*x.shape, UNKNOWN))
+
+    def reference(self, x: Array) -> Array:
+        rows = [*map(self._tokens, decoded(x))]
+        rows = [["\x02", *row, "\x03"] for row in rows] if self.marks and any(rows) else rows
+        tokens = np.full((len(rows), max(map(len, rows), default=0)), self.fill, object)
+        for padded, row in zip(tokens, rows, strict=True):
+            padded[: len(row)] = row
+        return tokens.reshape(*x.shape, tokens.shape[1])
+
+    def _tokens(self, text: str) -> list[str]:
+        if not self.separators:
+            return compiled(self.pattern).find_all(text, self.shortest)
+        parts = [text]
+        for regex in map(compiled, self.separators):
+            parts = [token for part in parts for token in regex.split(part) if len(token) >= self.shortest]
+        return parts

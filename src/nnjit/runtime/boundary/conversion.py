@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,15 @@ def as_array(given: Any, dtype: DType, what: str) -> Array:
     if not is_float(dtype) and not np.array_equal(typed, array):
         raise InputError(f"{what} must be {dtype.name}, which cannot hold all of the numbers given")
     return typed
+
+
+def as_maps(given: Any, is_sequence: bool, what: str) -> Array:
+    """A copy of a dict, or of a list of dicts, as an array of objects."""
+    maps = given if is_sequence else [given]
+    if not isinstance(maps, list | tuple) or not all(isinstance(item, Mapping) for item in maps):
+        wanted = "a list of dicts" if is_sequence else "a dict"
+        raise InputError(f"{what} must be {wanted}, got {type(given).__name__}")
+    return np.array([*map(dict, maps)], object).reshape(-1 if is_sequence else ())
 
 
 def is_convertible(source: DType, target: DType) -> bool:

@@ -14,7 +14,7 @@ from nnjit.errors import InputError
 from nnjit.plan.backend import wrap_errors
 from nnjit.plan.memory import Memory
 from nnjit.runtime.boundary.buffer import Buffer, Resident, content_of
-from nnjit.runtime.boundary.conversion import DENSE, convert
+from nnjit.runtime.boundary.conversion import DENSE, as_maps, convert
 from nnjit.runtime.bounded import SHAPES_KEPT, Bounded
 from nnjit.runtime.loading.source import Description
 from nnjit.runtime.process.gate import Gate
@@ -72,6 +72,8 @@ class Feeder:
 
         def tensor(given: Any, info: TensorInfo) -> Array | Resident:
             what = f"input {info.name!r}"
+            if info.map_types:
+                return as_maps(given, info.kind == "map sequence", what)
             if isinstance(given, Buffer):
                 buffers.append(given)
                 content = given._content(self._owner, info.dtype, info.shape)
@@ -130,7 +132,7 @@ def map_item(given: Any, info: TensorInfo, tensor: Callable[[Any, TensorInfo], A
     """Apply `tensor(part, info)` to a tensor, or to each item of a sequence."""
     if given is None and not info.optional:
         raise InputError(f"input {info.name!r} is not optional, got None")
-    if given is None or info.kind == "tensor":
+    if given is None or info.kind != "sequence":
         return None if given is None else tensor(given, info)
     if not isinstance(given, list | tuple):
         raise InputError(f"input {info.name!r} is a sequence and must be a list, got {type(given).__name__}")

@@ -85,7 +85,7 @@ class Ports:
             self._outputs.pop(name, None)
             return
         if info.kind != "tensor":
-            raise InputError(f"output {name!r} is a sequence, which cannot be bound")
+            raise InputError(f"output {name!r} is a {info.kind}, which cannot be bound")
         if not isinstance(source, Buffer | np.ndarray):
             source = Buffer(source, self._engine.gate, self._engine.variants.targets.memories.values())
         binding = self._binding(source, key, info, "output", layout, quantization)

@@ -62,6 +62,7 @@ class Engine:
         """The workspaces that runs borrow, idle or not. The others each belong to an execution."""
         self._owned: list[weakref.ref[Workspace]] = []
         self._runs = itertools.count()
+        self._map_outputs = [info.name for info in variants.description.outputs if info.map_types]
         self._hooked = [b for b in variants.targets.backends if type(b).after_run is not Backend.after_run]
         self._after_fork()
         host.reset_after_fork(self)
@@ -175,7 +176,11 @@ class Engine:
     def _compute(self, feed: Feed, workspace: Workspace, supervisor: Supervisor | None) -> Outcome:
         flat, structure, variant = self.variants.run(feed, workspace, supervisor)
         items = flat if variant and variant.is_flat else nest(structure, flat)
-        return dict(zip(feed.request.outputs, items)), flat, variant  # noqa: B905 - variables may follow
+        outputs: Outputs = dict(zip(feed.request.outputs, items))  # noqa: B905 - variables may follow
+        for name in self._map_outputs:
+            if outputs.get(name) is not None:
+                outputs[name] = outputs[name].tolist()
+        return outputs, flat, variant
 
     def _run_watched(self, feed: Feed, workspace: Workspace, supervisor: Supervisor) -> Outcome:
         subscriptions, is_profiled = self._timeline._subscriptions, self.profiler.enabled

@@ -71,7 +71,12 @@ def foresee_placement(
     examples = guessed_examples(description)
     if examples is None:
         return None
-    filled = [Example(e.dtype, e.shape, e.open_axes, content=np.ones(e.shape, e.dtype)) for e in examples]
+    filled = [
+        Example(
+            e.dtype, e.shape, e.open_axes, content=np.full(e.shape, "1" if e.dtype.hasobject else 1, e.dtype)
+        )
+        for e in examples
+    ]
     try:
         with deadline.imposed(time.monotonic() + _TRIAL_SECONDS):
             traced = import_graph(model, request, filled)

@@ -35,7 +35,7 @@ def guessed_examples(description: Description, *, blind: bool = False) -> list[E
 
     With `blind`, every open size counts as made up, so that no result's shape comes to rest on one.
     """
-    if any(info.shape is None or info.kind != "tensor" for info in description.inputs):
+    if any(info.shape is None or info.kind == "sequence" for info in description.inputs):
         return None
     labelled: dict[str, int] = {}
     examples = [_guess(info, labelled, blind) for info in description.inputs]

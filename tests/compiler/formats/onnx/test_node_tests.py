@@ -17,8 +17,7 @@ pytestmark = pytest.mark.xdist_group("onnx-node-tests")
 
 REFUSED = {
     *("Adagrad", "Adam", "Momentum"),
-    *("ArrayFeatureExtractor", "Binarizer", "LabelEncoder", "TreeEnsemble"),
-    *("DequantizePacked", "ImageDecoder", "RegexFullMatch", "TfIdfVectorizer"),
+    *("DequantizePacked", "ImageDecoder"),
 }
 RANDOM = "test_bernoulli"
 

@@ -12,7 +12,7 @@ from nnjit.compiler.formats.model import CustomOp, Item
 from nnjit.compiler.formats.onnx.library import Library
 from nnjit.compiler.formats.onnx.registry import find_operator
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
-from nnjit.compiler.formats.onnx.syntax import Body, Call, Reference
+from nnjit.compiler.formats.onnx.syntax import Body, Call, Column, Reference
 from nnjit.compiler.formats.onnx.widening import Widening
 from nnjit.compiler.formats.reporting import naming_node, printable
 from nnjit.compiler.graph import Origin, Value, originating_from
@@ -107,7 +107,8 @@ def _custom(
     types = tuple(body.declared[name] for name in call.outputs if name in body.declared)
     is_declared = len(types) == len(call.outputs) and all(value.type.is_static for value in values)
     settings = {
-        name: list(value) if isinstance(value, tuple) else value for name, value in attributes.items()
+        name: value.tolist() if isinstance(value, Column) else list(value) if type(value) is tuple else value
+        for name, value in attributes.items()
     }
     op = Custom(call.op, function, settings, len(call.outputs), types if is_declared else None)
     return op.apply(*values)

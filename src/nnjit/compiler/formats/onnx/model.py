@@ -13,6 +13,8 @@ from nnjit.compiler.formats.onnx.emitter import Emitter
 from nnjit.compiler.formats.onnx.library import Library
 from nnjit.compiler.formats.onnx.syntax import Reader, domain_name, tensor_info, text, versions
 from nnjit.compiler.formats.onnx.tensors import Storage
+from nnjit.compiler.graph import Value
+from nnjit.compiler.ops.maps import DeclareMaps
 from nnjit.errors import ModelError, require
 
 if TYPE_CHECKING:
@@ -60,7 +62,12 @@ class OnnxModel(Model):
         self.metadata = _metadata(proto)
 
     def emit(self, inputs: Mapping[str, Item]) -> Emitted:
-        tensors = Emitter(self._library).emit(self._body, inputs)
+        maps = {
+            info.name: DeclareMaps(*info.map_types).apply(given)[0]
+            for info in self.inputs
+            if info.map_types and isinstance(given := inputs[info.name], Value)
+        }
+        tensors = Emitter(self._library).emit(self._body, {**inputs, **maps})
         del tensors[""]
         return Emitted(tensors)
 

@@ -27,6 +27,7 @@ Floats: TypeAlias = tuple[float, ...]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
 
 _LAZY_DOMAINS = {MICROSOFT: "nnjit.compiler.formats.onnx.microsoft"}
 """The module that registers a domain's operators, and is imported when a model first uses one."""
@@ -135,7 +136,8 @@ def _fits(value: object, hint: Any) -> bool:
     if origin is Literal:
         return isinstance(value, int | str) and value in arguments
     if origin in (tuple, list):
-        return isinstance(value, origin) and all(_fits(item, arguments[0]) for item in value)
+        # A file cannot mix types in one list, and a vocabulary is too long to check whole.
+        return isinstance(value, origin) and all(_fits(item, arguments[0]) for item in value[:1])
     return (hint, type(value)) in ((float, int), (Subgraph, Body)) or isinstance(value, origin or hint)
 
 

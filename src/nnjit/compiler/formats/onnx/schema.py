@@ -29,10 +29,11 @@ _MESSAGES = {
         uint64[]:uint64_data=11 Entry[]:external_data=13 int32:data_location=14""",
     "SparseTensor": "Tensor:values=1 Tensor:indices=2 int64[]:dims=3",
     "ValueInfo": "string:name=1 Type:type=2",
-    "Type": """TensorType:tensor_type=1 Container:sequence_type=4 Unread:map_type=5 Unread:opaque_type=7
+    "Type": """TensorType:tensor_type=1 Container:sequence_type=4 Map:map_type=5 Unread:opaque_type=7
         Unread:sparse_tensor_type=8 Container:optional_type=9""",
     "TensorType": "int32:elem_type=1 Shape:shape=2",
     "Container": "Type:elem_type=1",
+    "Map": "int32:key_type=1 Type:value_type=2",
     "Shape": "Dimension[]:dim=1",
     "Dimension": "int64:dim_value=1 string:dim_param=2",
     "Unread": "",

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from nnjit import limits
 from nnjit.compiler.formats.model import TensorInfo
@@ -23,6 +26,10 @@ class Reference:
     """In a function, an attribute that the caller gives under `name`."""
 
     name: str
+
+
+class Column(np.ndarray[Any, Any]):
+    """A list of numbers with an item for each node of a tree ensemble. Millions are too many for a tuple."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +100,8 @@ def tensor_info(name: str, type: onnx.TypeProto, *, is_output: bool = False) -> 
     type = type.optional_type.elem_type if optional else type
     is_sequence = type.HasField("sequence_type")
     type = type.sequence_type.elem_type if is_sequence else type
+    if type.map_type.value_type.HasField("tensor_type"):
+        return _map_info(name, type.map_type, is_sequence, optional)
     if kind := next((field.name for field, _ in type.ListFields() if field.name != "tensor_type"), None):
         raise UnsupportedError(f"{name!r} holds a {kind.replace('_', ' ')}, which nnjit does not implement")
     tensor = type.tensor_type
@@ -108,6 +117,12 @@ def tensor_info(name: str, type: onnx.TypeProto, *, is_output: bool = False) -> 
         kind="sequence" if is_sequence else "tensor",
         optional=optional,
     )
+
+
+def _map_info(name: str, map: onnx.TypeProto.Map, is_sequence: bool, optional: bool) -> TensorInfo:
+    types = element_type(map.key_type), element_type(map.value_type.tensor_type.elem_type)
+    info = TensorInfo(name, (), np.dtype(object), kind="map", optional=optional, map_types=types)
+    return replace(info, shape=(None,), dim_names=(None,), kind="map sequence") if is_sequence else info
 
 
 @dataclass(frozen=True)
@@ -133,8 +148,9 @@ class Reader:
         require(not captures, f"function {function.name!r} reads {list(captures)}, which nothing defines")
         return Body(inputs, outputs, calls, (), defaults=reader.attributes(function.attribute_proto))
 
-    def attributes(self, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
-        return {text(attribute.name): self._attribute(attribute) for attribute in attributes}
+    def attributes(self, attributes: Iterable[onnx.AttributeProto], op: str = "") -> dict[str, Any]:
+        read = self._column if op.startswith("TreeEnsemble") else self._attribute
+        return {text(attribute.name): read(attribute) for attribute in attributes}
 
     def _calls(self, nodes: Sequence[onnx.NodeProto]) -> list[Call]:
         calls: dict[str, Call] = {}
@@ -144,9 +160,18 @@ class Reader:
             while name in calls:
                 name = f"{name}_{index}"
             inputs, outputs = _trimmed(node.input), _trimmed(node.output)
-            version, attributes = self.versions.get(domain, 1), self.attributes(node.attribute)
+            version, attributes = self.versions.get(domain, 1), self.attributes(node.attribute, op)
             calls[name] = Call(name, domain, op, text(node.overload), version, inputs, outputs, attributes)
         return list(calls.values())
+
+    def _column(self, attribute: onnx.AttributeProto) -> Any:
+        if attribute.ints:
+            return np.array(attribute.ints, np.int64).view(Column)
+        if attribute.floats:
+            return np.array(attribute.floats, np.float32).view(Column)
+        if attribute.strings:
+            return tuple(map(functools.cache(text), attribute.strings))
+        return self._attribute(attribute)
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         if attribute.ref_attr_name:

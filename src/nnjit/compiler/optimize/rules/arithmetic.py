@@ -12,6 +12,7 @@ from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.movement import broadcast
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import Reduce
+from nnjit.compiler.ops.trees import TreeEnsemble
 from nnjit.compiler.ops.windows import Conv
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
 from nnjit.compiler.optimize.matching import (
@@ -107,7 +108,9 @@ def multiply_by_reciprocal(graph: Graph, node: Node, op: Map) -> Outcome:
 
 
 def _jumps(node: Node) -> bool:
-    return function_of(node) in _JUMPS or (isinstance(node.op, Map) and not is_float(node.output.dtype))
+    if function_of(node) in _JUMPS or isinstance(node.op, TreeEnsemble):
+        return True
+    return isinstance(node.op, Map) and not is_float(node.output.dtype)
 
 
 def _carries_rounding_on(node: Node) -> bool:

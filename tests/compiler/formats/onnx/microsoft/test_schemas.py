@@ -16,7 +16,6 @@ LEFT_OUT = {
     "WhisperBeamSearch",
     "SampleOp",
     "SparseToDenseMatMul",
-    "Tokenizer",
 }
 ON_CPU = {
     k.op_name for k in get_all_opkernel_def() if (k.domain, k.provider) == (MICROSOFT, "CPUExecutionProvider")

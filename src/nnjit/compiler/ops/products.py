@@ -6,7 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnjit.compiler.graph import Array, DType, Op, TensorType, Value, broadcast_shapes, equal, is_float
+from nnjit.compiler.graph import (
+    Array,
+    DType,
+    Op,
+    TensorType,
+    Value,
+    broadcast_shapes,
+    equal,
+    is_float,
+    same_shape,
+)
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import checked_indices
 from nnjit.compiler.ops.movement import move_axis, squeeze, unsqueeze
@@ -81,7 +91,7 @@ class Attention(Op):
         require(is_float(q.dtype) and all(x.dtype == q.dtype for x in (k, v, *mask)), "needs one float type")
         scores = MatMul().infer(q, k.with_shape((*k.shape[:-2], k.shape[-1], k.shape[-2])))
         masked = broadcast_shapes(scores.shape, *(m.shape for m in mask))
-        require(masked == scores.shape, f"the mask does not fit scores of {scores}")
+        require(same_shape(masked, scores.shape), f"the mask does not fit scores of {scores}")
         return MatMul().infer(scores, v)
 
     def reference(self, q: Array, k: Array, v: Array, *mask: Array) -> Array:

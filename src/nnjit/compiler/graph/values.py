@@ -91,6 +91,10 @@ class Value(Infix):
     def __repr__(self) -> str:
         return f"{self.name!r} {self.type}" if self.name else str(self.type)
 
+    def __str__(self) -> str:
+        """The form for an error, which leaves out the name of a graph input: that is only its number."""
+        return repr(self) if self.producer or self.is_constant else str(self.type)
+
 
 def constant(content: Any, dtype: Any = None, name: str = "") -> Value:
     array = np.asarray(content, dtype)

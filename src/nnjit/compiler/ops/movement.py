@@ -18,6 +18,7 @@ from nnjit.compiler.graph import (
     TensorType,
     Value,
     broadcast_shapes,
+    ceil_div,
     equal,
     normalize_axis,
     product,
@@ -286,7 +287,7 @@ def pad(x: Value, pads: Sequence[tuple[Dim, Dim]], mode: PadMode = "constant", f
 
 def _extend(x: Value, axis: int, before: Dim, after: Dim, mode: PadMode) -> Value:
     size = x.shape[axis]
-    if (before, after) == (0, 0):
+    if (before, after) == (0, 0) or (size < 1 and before + after < 1):
         return x
     require(size > 0, f"cannot {mode}-pad the empty axis {axis} of {x.type}")
     if mode == "edge" or (mode == "reflect" and size < 2):
@@ -295,11 +296,19 @@ def _extend(x: Value, axis: int, before: Dim, after: Dim, mode: PadMode) -> Valu
             for index, count in ((0, before), (size - 1, after))
         )
         return concat([first, x, last], axis)
-    # A pad longer than the axis repeats the pattern, in rounds of whole periods.
     skip = int(mode == "reflect")
-    left, right = min(before, size - skip), min(after, size - skip)
+    if before > size - skip or after > size - skip:  # A pad longer than the axis repeats the pattern.
+        period = (
+            x if mode == "wrap" else concat([x, narrow(x, axis, size - 1 - skip, size - 2 * skip, -1)], axis)
+        )
+        start, length = -before % period.shape[axis], before + size + after
+        rounds = ceil_div(start + length, period.shape[axis])
+        return narrow(tile(period, [rounds if i == axis else 1 for i in range(x.rank)]), axis, start, length)
     if mode == "wrap":
-        first, last = narrow(x, axis, size - left, left), narrow(x, axis, 0, right)
+        first, last = narrow(x, axis, size - before, before), narrow(x, axis, 0, after)
     else:
-        first, last = narrow(x, axis, left - 1 + skip, left, -1), narrow(x, axis, size - 1 - skip, right, -1)
-    return _extend(concat([first, x, last], axis), axis, before - left, after - right, mode)
+        first, last = (
+            narrow(x, axis, before - 1 + skip, before, -1),
+            narrow(x, axis, size - 1 - skip, after, -1),
+        )
+    return concat([first, x, last], axis)

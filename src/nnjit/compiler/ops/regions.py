@@ -33,7 +33,8 @@ class RoiAlign(Op):
     def infer(self, x: TensorType, boxes: TensorType, images: TensorType) -> TensorType:
         fits = is_float(x.dtype) and (x.rank, boxes.rank, images.rank) == (4, 2, 1) and min(self.bins) > 0
         fits = fits and equal(boxes.shape[1], 4) and equal(boxes.shape[0], images.shape[0])
-        require(fits and x.shape[1] * x.shape[2] > 0, f"cannot pool boxes {boxes} of {images} from {x}")
+        needs = "needs images of rank 4 with pixels, boxes of [N, 4], N indices and at least one bin"
+        require(fits and x.shape[1] * x.shape[2] > 0, needs)
         return x.with_shape((boxes.shape[0], *self.bins, x.shape[3]))
 
     def reference(self, x: Array, boxes: Array, images: Array) -> Array:
@@ -85,3 +86,42 @@ class RoiAlign(Op):
         low, fraction = np.divmod(np.clip(np.nan_to_num(places), 0, size - 1), 1)
         pixels = np.hstack([low, np.minimum(low + 1, size - 1)]).astype(np.int64)
         return pixels, np.hstack([1 - fraction, fraction]) * counts
+
+
+@dataclass(frozen=True)
+class RoiPool(Op):
+    """Channels-last images and regions [N, (image, x1, y1, x2, y2)] -> [N, *bins, channels].
+
+    A bin gives its maximum, or 0 outside the image. The corners are rounded to pixels, which are both inside.
+    """
+
+    bins: tuple[int, int]
+    scale: float
+
+    def infer(self, x: TensorType, regions: TensorType) -> TensorType:
+        fits = is_float(x.dtype) and (x.rank, regions.rank) == (4, 2) and equal(regions.shape[1], 5)
+        require(fits and min(self.bins) > 0, "needs images of rank 4, regions of [N, 5] and at least one bin")
+        return x.with_shape((regions.shape[0], *self.bins, x.shape[3]))
+
+    def reference(self, x: Array, regions: Array) -> Array:
+        result = np.zeros((len(regions), *self.bins, x.shape[3]), x.dtype)
+        places = np.nan_to_num(regions[:, 1:] * np.float32(self.scale)).astype(np.float64)
+        corners = np.trunc(places + np.copysign(0.5, places)).clip(-(2**30), 2**30).astype(np.int64)
+        for out, (left, top, right, bottom), image in zip(
+            result, corners, checked_indices(regions[:, 0], len(x)), strict=True
+        ):
+            columns = _bins(left, right, self.bins[1], x.shape[2])
+            for row, rows in _bins(top, bottom, self.bins[0], x.shape[1]):
+                strip = x[image, rows].max(0)
+                for column, cells in columns:
+                    out[row, column] = strip[cells].max(0)
+        return result
+
+
+def _bins(first: int, last: int, count: int, size: int) -> list[tuple[int, slice]]:
+    """Return the number and the pixels of each bin that has any. The edges are float32, as in Caffe."""
+    edges = np.arange(count + 1, dtype=np.float32) * (
+        np.float32(max(last - first + 1, 1)) / np.float32(count)
+    )
+    starts, ends = (np.clip(e.astype(np.int64) + first, 0, size) for e in (np.floor(edges), np.ceil(edges)))
+    return [(i, slice(starts[i], ends[i + 1])) for i in range(count) if starts[i] < ends[i + 1]]

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.compiler.graph import Dim, Value, integer_range, is_float
+from nnjit.compiler.graph import Dim, DType, Value, integer_range, is_float
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import Iota, broadcast, narrow, reshape, select, unsqueeze
@@ -29,7 +29,10 @@ Coordinates = Literal[
     "tf_crop_and_resize",
 ]
 
+_POSITION = np.dtype(np.float32)
 _MOST_SEPARATE_TAPS = 4
+_ROUNDING_NOISE = 2**-13
+"""Added before truncating, so that a flat area keeps its value when the weights total a little under 1."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Sampling:
     exclude_outside: bool = False
     antialias: bool = False
     extrapolation: float = 0.0
+    truncates: bool = False
+    """Whether an integer result drops its fraction, rather than rounding it."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,8 @@ class Extent:
 
     size: Dim
     scale: Fraction | None = None
-    region: tuple[Fraction, Fraction] = (Fraction(0), Fraction(1))
+    region: tuple[Value, Value] | None = None
+    """Two float scalars, for which 0 is the first element and 1 the last."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +68,11 @@ class _Line:
     offset: Dim
     divisor: Dim
 
-    def split(self, length: Dim) -> tuple[Value, Value]:
-        """Each position's floor, and its remainder in units of `1 / divisor`."""
+    def split(self, length: Dim, dtype: DType) -> tuple[Value, Value]:
+        """Return each position's floor, and its fraction as a `dtype`."""
         numerators = Iota.of(length=length) * self.slope + self.offset
         remainders = apply("mod", numerators, self.divisor)
-        return (numerators - remainders) / self.divisor, remainders
+        return (numerators - remainders) / self.divisor, cast(remainders, dtype) / self.divisor
 
     def rounded(self, rounding: Rounding) -> _Line:
         """The line whose floors are this one's rounded positions."""
@@ -81,23 +87,24 @@ class _Line:
 
 
 def resize(x: Value, sizes: Mapping[int, Dim | Extent], sampling: Sampling) -> Value:
-    """Give each axis in `sizes` its new size. Integers are interpolated in float32 and rounded."""
+    """Give each axis in `sizes` its new size. Integers are interpolated in floats."""
     extents = {axis: size if isinstance(size, Extent) else Extent(size) for axis, size in sizes.items()}
     changed = [axis for axis in sorted(extents) if not _keeps(x.shape[axis], extents[axis])]
     # Whole rows gather faster than single elements, so the inner axes go while the tensor is smallest.
     shrinking = [axis for axis in changed if _shrinks(x.shape[axis], extents[axis].size)]
     dtype = x.dtype
     if changed and sampling.mode != "nearest" and dtype != np.float64:
-        x = cast(x, np.float32)
+        x = cast(x, np.float32 if is_float(dtype) or dtype.itemsize < 4 else np.float64)
     for axis in [*shrinking, *(axis for axis in reversed(changed) if axis not in shrinking)]:
         x = _resize_axis(x, axis, extents[axis], sampling)
     if x.dtype != dtype and not is_float(dtype):
-        x = clip(apply("round", x), *integer_range(dtype))
+        whole = x + apply("sign", x) * _ROUNDING_NOISE if sampling.truncates else apply("round", x)
+        x = clip(whole, *integer_range(dtype))
     return cast(x, dtype)
 
 
 def _keeps(size: Dim, extent: Extent) -> bool:
-    return extent.size == size and extent.scale in (None, 1) and extent.region == Extent(size).region
+    return extent.size == size and extent.scale in (None, 1) and not extent.region
 
 
 def _shrinks(old: Dim, new: Dim) -> bool:
@@ -110,16 +117,36 @@ def _resize_axis(x: Value, axis: int, extent: Extent, sampling: Sampling) -> Val
     if not length:
         return narrow(x, axis, 0, 0)
     scale = _scale(size, extent)
+    if extent.region:
+        return _crop(x, axis, length, extent.region, _taps(scale, sampling), sampling)
     line = _source_line(size, extent, scale, sampling.coordinates)
     if sampling.mode == "nearest":
-        y = _nearest(x, axis, length, line.rounded(sampling.rounding))
+        return _nearest(x, axis, length, line.rounded(sampling.rounding))
+    return _interpolate(x, axis, *line.split(length, x.dtype), _taps(scale, sampling), sampling)
+
+
+def _crop(
+    x: Value, axis: int, length: Dim, region: tuple[Value, Value], taps: tuple[int, float], sampling: Sampling
+) -> Value:
+    """Resize a region, which may be data. Its positions are float32, as in ONNX Runtime."""
+    last, (start, end) = x.shape[axis] - 1, (cast(edge, _POSITION) for edge in region)
+    if length > 1:
+        steps = cast(Iota.of(length=length), _POSITION) * (end - start) * last / (length - 1)
+        places = start * last + steps
     else:
-        y = _interpolate(x, axis, length, line, _taps(scale, sampling), sampling)
-    if sampling.coordinates != "tf_crop_and_resize":
-        return y
-    positions = Iota.of(length=length) * line.slope + line.offset
-    inside = (positions >= 0) & (positions <= (size - 1) * line.divisor)
-    return where(_along(inside, axis, x.rank), y, sampling.extrapolation)
+        places = reshape((start + end) * 0.5 * last, [1])
+    is_inside = (places >= 0) & (places <= last)
+    places = where(is_inside, places, 0)
+    if sampling.mode == "nearest":
+        half = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(sampling.rounding, 0)
+        index = apply(
+            "floor" if sampling.rounding in ("floor", "round_prefer_ceil") else "ceil", places + half
+        )
+        y = gather(x, cast(index, np.int64), axis)
+    else:
+        floors = apply("floor", places)
+        y = _interpolate(x, axis, cast(floors, np.int64), cast(places - floors, x.dtype), taps, sampling)
+    return where(_along(is_inside, axis, x.rank), y, sampling.extrapolation)
 
 
 def _scale(size: Dim, extent: Extent) -> tuple[Dim, Dim]:
@@ -133,12 +160,9 @@ def _scale(size: Dim, extent: Extent) -> tuple[Dim, Dim]:
 def _source_line(size: Dim, extent: Extent, scale: tuple[Dim, Dim], coordinates: Coordinates) -> _Line:
     new, old = scale
     if coordinates in ("align_corners", "tf_crop_and_resize"):
-        start, end = extent.region
-        unit = start.denominator * end.denominator
-        first, last = int(start * unit) * (size - 1), int(end * unit) * (size - 1)
         if extent.size > 1:
-            return _Line(last - first, first * (extent.size - 1), unit * (extent.size - 1))
-        return _Line(0, 0 if coordinates == "align_corners" else first + last, 2 * unit)
+            return _Line(size - 1, 0, extent.size - 1)
+        return _Line(0, 0 if coordinates == "align_corners" else size - 1, 2)
     if coordinates == "pytorch_half_pixel" and extent.size < 2:
         return _Line(0, 0, 1)
     offset = {
@@ -157,7 +181,7 @@ def _nearest(x: Value, axis: int, length: Dim, line: _Line) -> Value:
     if repeats and 0 <= line.offset < line.slope:
         copies = broadcast(unsqueeze(x, axis + 1), (*before, size, factor, *after))
         return reshape(copies, (*before, length, *after))
-    return gather(x, clip(line.split(length)[0], 0, size - 1), axis)
+    return gather(x, clip(line.split(length, _POSITION)[0], 0, size - 1), axis)
 
 
 def _taps(scale: tuple[Dim, Dim], sampling: Sampling) -> tuple[int, float]:
@@ -170,13 +194,12 @@ def _taps(scale: tuple[Dim, Dim], sampling: Sampling) -> tuple[int, float]:
 
 
 def _interpolate(
-    x: Value, axis: int, length: Dim, line: _Line, taps: tuple[int, float], sampling: Sampling
+    x: Value, axis: int, floors: Value, fractions: Value, taps: tuple[int, float], sampling: Sampling
 ) -> Value:
     reach, step = taps
-    floors, remainders = line.split(length)
     offsets = unsqueeze(Iota.of(length=2 * reach) + (1 - reach), 1)
     indices = floors + offsets
-    distances = apply("abs", cast(offsets, x.dtype) - cast(remainders, x.dtype) / line.divisor) * step
+    distances = apply("abs", cast(offsets, x.dtype) - fractions) * step
     weights = filter_weights(distances, sampling)
     if sampling.exclude_outside:
         weights = where((indices >= 0) & (indices < x.shape[axis]), weights, 0)

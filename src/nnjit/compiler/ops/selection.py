@@ -136,8 +136,9 @@ def top_k(x: Value, k: Dim, axis: int = -1, *, largest: bool = True) -> tuple[Va
 
 def arg_extreme(function: str, x: Value, axis: int, *, keep: bool = False, last: bool = False) -> Value:
     """The int64 index of the first, or last, "maximum" or "minimum" along `axis`. A NaN wins."""
-    size = x.shape[normalize_axis(axis, x.rank)]
-    require(size > 0, f"the empty axis {axis} of {x.type} has no {function}")
+    axis = normalize_axis(axis, x.rank)
+    size, others = x.shape[axis], (*x.shape[:axis], *x.shape[axis + 1 :])
+    require(size > 0 or not all(others), f"the empty axis {axis} of {x.type} has no {function}")
     is_extreme = apply("eq", x, reduce(function, x, [axis]))
     if is_float(x.dtype):
         is_extreme = is_extreme | apply("ne", x, x)

@@ -38,10 +38,10 @@ class Window:
         ones = [1] * len(kernel)
         steps = [tuple(map(int, part)) for part in (kernel, strides or ones, dilations or ones)]
         padding = tuple((before, after) for before, after in pads or [(0, 0)] * len(kernel))
-        window = Window(steps[0], steps[1], steps[2], padding)
         fits = all(len(part) == len(kernel) for part in (*steps, padding))
-        require(fits and all(n >= 1 for part in steps for n in part), f"{window} is not a valid window")
-        return window
+        shown = "a kernel of {} with strides {} and dilations {}".format(*map(list, steps))
+        require(fits and all(n >= 1 for part in steps for n in part), f"{shown} is not a valid window")
+        return Window(steps[0], steps[1], steps[2], padding)
 
     @property
     def spans(self) -> tuple[int, ...]:
@@ -62,12 +62,17 @@ class Window:
         return replace(self, pads=tuple(pads))
 
     def output_space(self, x: TensorType) -> Shape:
-        require(x.rank == len(self.kernel) + 2, f"a {len(self.kernel)}-D window cannot slide over {x}")
+        require(
+            x.rank == len(self.kernel) + 2, f"a {len(self.kernel)}-D window cannot slide over rank {x.rank}"
+        )
         require(all(n >= 0 for pair in self.pads for n in pair), f"pads {list(self.pads)} are negative")
         room = [
             n + sum(pair) - span for n, pair, span in zip(x.shape[1:-1], self.pads, self.spans, strict=True)
         ]
-        require(all(n >= 0 for n in room), f"a window of {list(self.spans)} does not fit {x}")
+        require(
+            all(n >= 0 for n in room),
+            f"a window of {list(self.spans)} does not fit a space of {list(x.shape[1:-1])}",
+        )
         return tuple(n // stride + 1 for n, stride in zip(room, self.strides, strict=True))
 
     def taps(self, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
@@ -92,9 +97,11 @@ class Conv(Op):
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
         space = self.window.output_space(x)
-        fits = self.groups >= 1 and w.rank == x.rank and all(map(equal, w.shape, self.window.kernel))
-        fits = fits and equal(x.shape[-1], w.shape[-2] * self.groups) and equal(w.shape[-1] % self.groups, 0)
-        require(fits, f"weights {w} in {self.groups} groups do not fit the channels-last input {x}")
+        fits = w.rank == x.rank and all(map(equal, w.shape, self.window.kernel))
+        require(fits, f"its weights do not have the kernel {list(self.window.kernel)}")
+        _check_groups(w.shape[-1], self.groups)
+        needed = w.shape[-2] * self.groups
+        require(equal(x.shape[-1], needed), f"its weights need {needed} input channels, got {x.shape[-1]}")
         return TensorType(product_dtype(x, w), (x.shape[0], *space, w.shape[-1]))
 
     def reference(self, x: Array, w: Array) -> Array:
@@ -115,7 +122,7 @@ class Pool(Op):
     function: Literal["sum", "maximum"]
 
     def infer(self, x: TensorType) -> TensorType:
-        require(x.dtype.kind != "O", f"cannot pool {x}")
+        require(x.dtype.kind != "O", "cannot pool strings")
         return x.with_shape((x.shape[0], *self.window.output_space(x), x.shape[-1]))
 
     def reference(self, x: Array) -> Array:
@@ -150,8 +157,8 @@ def conv_transpose(x: Value, w: Value, window: Window, groups: int = 1) -> Value
     of the stride are an ordinary convolution, so one `Conv` makes all phases, and a shuffle interleaves them.
     """
     rank = len(window.kernel)
-    require(x.rank == w.rank == rank + 2, f"weights {w.type} do not fit the channels-last input {x.type}")
-    require(groups >= 1 and equal(w.shape[-1] % groups, 0), f"{w.type} does not split into {groups} groups")
+    require(x.rank == w.rank == rank + 2, f"a {rank}-D window needs an input and weights of rank {rank + 2}")
+    _check_groups(w.shape[-1], groups)
     depth, width = w.shape[-2], w.shape[-1] // groups
     taps = [-(-span // stride) for span, stride in zip(window.spans, window.strides, strict=True)]
     for axis, (size, gap, stride) in enumerate(
@@ -175,6 +182,11 @@ def conv_transpose(x: Value, w: Value, window: Window, groups: int = 1) -> Value
         whole = (x.shape[axis] - 1) * window.strides[axis - 1] + window.spans[axis - 1]
         y = _pad_axis(narrow(y, axis, 0, whole), axis, -end, -start)
     return y
+
+
+def _check_groups(channels: Dim, groups: int) -> None:
+    fits = groups >= 1 and equal(channels % groups, 0)
+    require(fits, f"{channels} output channels do not split into {groups} groups")
 
 
 def _pad_axis(x: Value, axis: int, after: Dim, before: Dim = 0) -> Value:

@@ -233,7 +233,7 @@ def test_external_data_that_did_not_arrive_says_so(tmp_path, content, message):
 def test_a_model_proto_loads_and_other_messages_do_not():
     proto = onnx.load_from_string(parse(ADD, w=W))
     assert run(proto, W)[0].tolist() == [2, 4, 6]
-    with pytest.raises(nnjit.InputError, match="ModelProto or .*, got GraphProto"):
+    with pytest.raises(nnjit.InputError, match=r"ModelProto or .*, got GraphProto"):
         nnjit.load(proto.graph)
 
 

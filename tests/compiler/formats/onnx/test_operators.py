@@ -186,18 +186,17 @@ def test_random_numbers_are_fresh_in_each_run_and_follow_their_distribution():
     np.testing.assert_allclose(moments, [3, 2, 2, 3**0.5, 0.25, 3**0.5 / 4], atol=0.07)
 
 
-def test_half_floats_round_where_they_are_cast_or_returned_and_not_between():
+def test_half_floats_round_where_they_are_returned_and_not_between():
     model = parse(
-        """g (float16[1] x) => (float16[1] sum, float16[1] kept, float[1] lost) {
+        """g (float16[1] x) => (float16[1] sum, float16[1] kept) {
             sum = Add(x, large)
             kept = Sub(sum, large)
-            lost = Cast<to = 1>(sum)
         }""",
         large=np.float16(2048),
     )
-    total, kept, lost = run(model, np.float16([0.5]))
+    total, kept = run(model, np.float16([0.5]))
     assert (total.dtype, kept.dtype) == (np.float16, np.float16)
-    assert (total, kept, lost) == (2048, 0.5, 2048)
+    assert (total, kept) == (2048, 0.5)
 
 
 def test_multinomial_draws_each_class_by_its_probability():

@@ -13,7 +13,7 @@ from nnjit.compiler.formats.onnx.library import Library
 from nnjit.compiler.formats.onnx.registry import find_operator
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.formats.onnx.syntax import Body, Call, Column, Reference
-from nnjit.compiler.formats.onnx.widening import Widening
+from nnjit.compiler.formats.onnx.widening import Widening, exactly_read
 from nnjit.compiler.formats.reporting import naming_node, printable
 from nnjit.compiler.graph import Origin, Value, originating_from
 from nnjit.compiler.ops.custom import Custom
@@ -37,17 +37,21 @@ class Emitter:
         """Every name in `body`, given its inputs and captures."""
         limits.NESTING.check(self.depth, "the model")
         items: dict[str, Item] = {**body.constants, **given, "": None}
+        exact = exactly_read(body)
         for call in body.calls:
             limits.NODES.check(next(self.counter), "the model")
             is_users = self.arguments is None
             origins = (Origin(call.name, call.op), *self.origins) if is_users else self.origins
-            with naming_node(call.name, call.full_op), originating_from(*origins):
-                inputs = [items[name] for name in call.inputs]
+            inputs = [items[name] for name in call.inputs]
+            shown = zip(call.inputs, inputs, strict=True) if is_users and not call.bodies else ()
+            with naming_node(call.name, call.full_op, shown), originating_from(*origins):
                 results = self._call(call, inputs, items, body, origins)
                 require(len(results) >= len(call.outputs), f"cannot give {len(call.outputs)} outputs")
                 for name, result in zip(call.outputs, results, strict=False):
                     if isinstance(result, Value) and name:
                         result.name = result.name or ("" if self.depth else name)
+                        if name in exact:
+                            self.widening.round(result)
                     items[name] = result if name else None
         return items
 

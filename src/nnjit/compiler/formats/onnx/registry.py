@@ -37,8 +37,17 @@ _LAZY_DOMAINS = {MICROSOFT: "nnjit.compiler.formats.onnx.microsoft"}
 class Operator:
     function: Callable[..., Any]
     since: int
+    before: int | None
     typed_by: int | None
     statistics: Ints
+
+    def serves(self, call: Call) -> bool:
+        """Whether the call's opset has this meaning. An early one is not forced on a later form's node."""
+        if self.before is None:
+            return self.since <= call.version
+        least, most = self._arity
+        fits = least <= len(call.inputs) <= most and call.attributes.keys() <= self._attributes.keys()
+        return self.since <= call.version < self.before and fits
 
     def unimplemented(self, attributes: Mapping[str, Any]) -> Iterator[str]:
         """The settings that nnjit lacks. One of the wrong kind, or a missing one, is a `ModelError`."""
@@ -92,10 +101,16 @@ _operators: defaultdict[tuple[str, str], list[Operator]] = defaultdict(list)
 
 
 def onnx_op(
-    *names: str, since: int = 1, domain: str = "", typed_by: int | None = 0, statistics: Ints = ()
+    *names: str,
+    since: int = 1,
+    before: int | None = None,
+    domain: str = "",
+    typed_by: int | None = 0,
+    statistics: Ints = (),
 ) -> Callable[[_Function], _Function]:
     """Register a function, from the opset in which the operator last changed its meaning.
 
+    With `before`, it is an early meaning, which takes precedence until that opset.
     It returns one item, or a tuple of them. A list is a sequence.
 
     If input `typed_by` is a 16-bit float, the function gets float32 in place of those, and its float results
@@ -104,8 +119,8 @@ def onnx_op(
 
     def register(function: _Function) -> _Function:
         for name in names:
-            _operators[domain, name].append(Operator(function, since, typed_by, statistics))
-            _operators[domain, name].sort(key=lambda operator: operator.since)
+            _operators[domain, name].append(Operator(function, since, before, typed_by, statistics))
+            _operators[domain, name].sort(key=lambda op: (op.before is not None, op.since))
         return function
 
     return register
@@ -116,7 +131,7 @@ def find_operator(call: Call) -> Operator | None:
     if call.domain in _LAZY_DOMAINS:
         import_module(_LAZY_DOMAINS[call.domain])
     known = _operators.get((call.domain, call.op))
-    return next((op for op in reversed(known) if op.since <= call.version), known[0]) if known else None
+    return next((op for op in reversed(known) if op.serves(call)), known[0]) if known else None
 
 
 def supported_operators() -> dict[str, list[str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from nnjit import limits
 from nnjit.compiler.formats.model import TensorInfo
 from nnjit.compiler.formats.onnx.schema import AttributeType
 from nnjit.compiler.formats.onnx.tensors import Storage, element_type
+from nnjit.compiler.formats.onnx.upgrades import upgrade_attributes
 from nnjit.compiler.graph import TensorType, Value, constant
 from nnjit.errors import ModelError, UnsupportedError, require
 from nnjit.lazy import cached_property
@@ -72,6 +74,8 @@ class Body:
     """The static types that the file records. Tools leave stale ones, so they are a last resort."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """A function's attributes that have a default."""
+    when_empty: Mapping[str, TensorType] = field(default_factory=dict)
+    """The recorded type of each output, with 0 for an open size: for a loop that makes no trip."""
 
     def walk(self) -> Iterator[Call]:
         """Its nodes, and those of the graphs inside them."""
@@ -138,8 +142,12 @@ class Reader:
         inputs, outputs = (tuple(text(info.name) for info in part) for part in (graph.input, graph.output))
         calls, captures = _sort(self._calls(graph.node), [*inputs, *arrays], outputs)
         constants = {name: constant(array, name=name) for name, array in arrays.items()}
-        declared = dict(_static_types([*graph.value_info, *graph.output]))
-        return Body(inputs, outputs, calls, captures, constants, declared)
+        shaped = (
+            info for info in [*graph.value_info, *graph.output] if info.type.tensor_type.HasField("shape")
+        )
+        declared = {name: type for name, type in _recorded_types(shaped) if type.size}
+        when_empty = dict(_recorded_types(graph.output))
+        return Body(inputs, outputs, calls, captures, constants, declared, when_empty=when_empty)
 
     def function(self, function: onnx.FunctionProto) -> Body:
         reader = Reader(self.storage, {**self.versions, **versions(function.opset_import)})
@@ -161,6 +169,7 @@ class Reader:
                 name = f"{name}_{index}"
             inputs, outputs = _trimmed(node.input), _trimmed(node.output)
             version, attributes = self.versions.get(domain, 1), self.attributes(node.attribute, op)
+            attributes = attributes if domain else upgrade_attributes(op, version, attributes)
             calls[name] = Call(name, domain, op, text(node.overload), version, inputs, outputs, attributes)
         return list(calls.values())
 
@@ -209,15 +218,14 @@ def _trimmed(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(kept)
 
 
-def _static_types(infos: Iterable[onnx.ValueInfoProto]) -> Iterator[tuple[str, TensorType]]:
+def _recorded_types(infos: Iterable[onnx.ValueInfoProto]) -> Iterator[tuple[str, TensorType]]:
+    """The tensors that have an element type, with 0 for each open size."""
     for info in infos:
         tensor = info.type.tensor_type
-        shape = tuple(dim.dim_value for dim in tensor.shape.dim)
-        if tensor.HasField("shape") and all(size > 0 for size in shape):
-            try:
+        if tensor.elem_type:
+            with suppress(ModelError, UnsupportedError):
+                shape = tuple(max(dim.dim_value, 0) for dim in tensor.shape.dim)
                 yield text(info.name), TensorType(element_type(tensor.elem_type), shape)
-            except (ModelError, UnsupportedError):
-                continue
 
 
 def _sort(

@@ -11,6 +11,7 @@ from nnjit.compiler.formats.onnx.operators import (  # noqa: F401
     elementwise,
     generators,
     indexing,
+    legacy,
     ml,
     movement,
     normalization,

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Literal
 
 from nnjit.compiler.formats.onnx.registry import onnx_op
-from nnjit.compiler.graph import Value
+from nnjit.compiler.graph import Value, is_float
 from nnjit.compiler.ops import activations, elementwise
-from nnjit.compiler.ops.elementwise import apply, clip, where
+from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.errors import UnsupportedError
 
 
@@ -59,6 +59,12 @@ def hard_swish(x: Value) -> Value:
     return activations.hard_swish(x)
 
 
+@onnx_op("Shrink")
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    real = x if is_float(x.dtype) else cast(x, "float64")
+    return cast(where(real < -lambd, real + bias, where(real > lambd, real - bias, 0)), x.dtype)
+
+
 @onnx_op("Softsign")
 def softsign(x: Value) -> Value:
     return x / (apply("abs", x) + 1)
@@ -79,15 +85,18 @@ def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     return activations.gelu(x, by_tanh=approximate == "tanh")
 
 
-def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+@onnx_op("Affine")
+def affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
     return x * alpha + beta
 
 
-def _scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+@onnx_op("ScaledTanh")
+def scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return apply("tanh", x * beta) * alpha
 
 
-def _parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+@onnx_op("ParametricSoftplus")
+def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return apply("softplus", x * beta) * alpha
 
 
@@ -105,10 +114,10 @@ _NAMED: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
     "celu": (celu, ("alpha",)),
     "selu": (selu, ("alpha", "gamma")),
     "hardswish": (hard_swish, ()),
-    "parametricsoftplus": (_parametric_softplus, ("alpha", "beta")),
+    "parametricsoftplus": (parametric_softplus, ("alpha", "beta")),
     "hardsigmoid": (hard_sigmoid, ("alpha", "beta")),
-    "affine": (_affine, ("alpha", "beta")),
-    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
+    "affine": (affine, ("alpha", "beta")),
+    "scaledtanh": (scaled_tanh, ("alpha", "beta")),
     "clip": (_clip, ("alpha", "beta")),
 }
 

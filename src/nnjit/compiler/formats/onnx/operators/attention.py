@@ -190,7 +190,7 @@ def rotary_embedding(
 
 
 def _scale(q: Value, given: float | None) -> float:
-    return 1 / math.sqrt(int(q.shape[-1])) if given is None else given
+    return 1 / math.sqrt(int(q.shape[-1]) or 1) if given is None else given
 
 
 def _repeated(x: Value, heads: Dim) -> Value:

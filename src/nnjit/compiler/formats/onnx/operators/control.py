@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -21,19 +22,22 @@ from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.graph import (
     Array,
     Assumptions,
+    Dim,
     NeedsInputs,
     Sizes,
+    TensorType,
     Value,
     constant,
     example_contents,
     is_setting,
     known_sizes,
+    read_sizes,
     size_tensor,
 )
 from nnjit.compiler.ops.custom import Custom
-from nnjit.compiler.ops.movement import Iota, flip, full, move_axis, select, stack
+from nnjit.compiler.ops.movement import Iota, flip, full, move_axis, narrow, pad, select, stack
 from nnjit.compiler.ops.scan import scan, settled
-from nnjit.errors import ModelError, UnsupportedError, require
+from nnjit.errors import InputError, ModelError, require
 
 _Step = Callable[[Subgraph, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
@@ -61,24 +65,23 @@ def branch(
 def loop(
     trips: Value | None = None, proceed: Value | None = None, *states: Item, body: Subgraph
 ) -> tuple[Item, ...]:
-    require(trips or proceed, "it has neither a trip count nor a condition, so it never ends")
+    """Without `proceed`, the body's condition still ends it: that is how ONNX Script writes `break`."""
+    proceed = proceed or constant(True)
     require(len(body.body.outputs) > len(states), "its graph gives fewer values than it carries")
     tensors = [state for state in states if isinstance(state, Value)]
     if len(tensors) < len(states) or _has_sequences(body):
         return _unrolled(body, trips, proceed, states)
-    if trips and (not proceed or _is_true(proceed)):
+    if trips and _is_true(proceed):
         try:
-            return _counted(body, trips, proceed is not None, tensors)
+            return _counted(body, trips, tensors)
         except (NeedsInputs, ModelError):
             pass  # Its shapes or its end depend on the trip. A true fault shows again below.
 
     def run(graphs: Sequence[Subgraph], inputs: Sequence[Value]) -> Sequence[Any]:
-        return _unrolled(graphs[0], trips and inputs[0], proceed and inputs[1], inputs[2:])
+        return _unrolled(graphs[0], trips and inputs[0], inputs[1], inputs[2:])
 
-    unused = constant(0)
-    return _interpreted(
-        "Loop", run, [body], [trips or unused, proceed or unused, *tensors], len(body.body.outputs) - 1
-    )
+    inputs = [trips or constant(0), proceed, *tensors]
+    return _interpreted("Loop", run, [body], inputs, len(body.body.outputs) - 1)
 
 
 @onnx_op("Scan", since=9, typed_by=None)
@@ -104,7 +107,8 @@ def scan_axes(
         for index in range(int(inputs[count].shape[0])):
             states, items = step(graphs[0], states, [select(x, 0, index) for x in inputs[count:]])
             rows.append(items)
-        return [*states, *_stacked(body, rows, count)]
+        items = [Value(x.type.with_shape(x.shape[1:])) for x in inputs[count:]]
+        return [*states, *_stacked(graphs[0], rows, count, [*states, *items])]
 
     sequences = [
         _directed(move_axis(x, axis, 0), backwards)
@@ -122,27 +126,32 @@ def scan_axes(
 def scan_batches(
     lengths: Value | None, *inputs: Value, body: Subgraph, num_scan_inputs: int, directions: Ints = ()
 ) -> tuple[Value, ...]:
-    """In opset 8, every tensor has a batch axis first."""
-    if lengths:
-        raise UnsupportedError("sequence_lens is not implemented")
-    require(inputs and inputs[0].rank, "needs a batch to scan")
-    limits.NODES.check(batch := int(inputs[0].shape[0]), "its batch")
-    rows = [
-        scan_axes(
-            *(select(x, 0, i) for x in inputs),
-            body=body,
-            num_scan_inputs=num_scan_inputs,
-            scan_input_directions=directions,
+    """In opset 8, every tensor has a batch axis first. Past its length, a sequence gives zeros."""
+    require(0 < num_scan_inputs <= len(inputs) and inputs[-1].rank > 1, "needs a batch of sequences to scan")
+    count, batch, longest = len(inputs) - num_scan_inputs, int(inputs[-1].shape[0]), inputs[-1].shape[1]
+    limits.NODES.check(batch, "its batch")
+
+    def scan_one(item: Sequence[Value], length: Dim) -> list[Value]:
+        cut = [*item[:count], *(narrow(x, 0, 0, length) for x in item[count:])]
+        results = scan_axes(
+            *cut, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
         )
-        for i in range(batch)
-    ]
+        padded = (pad(y, [(0, longest - length), *[(0, 0)] * (y.rank - 1)]) for y in results[count:])
+        return [*results[:count], *padded]
+
+    if not batch:
+        results = scan_one([full(x.shape[1:], 0, x.dtype) for x in inputs], longest)
+        return tuple(full((0, *y.shape), 0, y.dtype) for y in results)
+    ends = read_sizes(lengths) if lengths else [longest] * batch
+    require(len(ends) == batch, f"needs {batch} sequence lengths, got {len(ends)}")
+    rows = [scan_one([select(x, 0, i) for x in inputs], end) for i, end in enumerate(ends)]
     return tuple(stack(column, 0) for column in zip(*rows, strict=True))
 
 
-def _counted(body: Subgraph, trips: Value, may_stop: bool, states: Sequence[Value]) -> tuple[Value, ...]:
+def _counted(body: Subgraph, trips: Value, states: Sequence[Value]) -> tuple[Value, ...]:
     def step(graph: Subgraph, states: list[Value], items: list[Value]) -> tuple[list[Value], list[Value]]:
         proceed, *results = graph.tensors(items[0], constant(True), *states)
-        require(not may_stop or _is_true(proceed), "the loop may stop early")
+        require(_is_true(proceed), "the loop may stop early")
         return results[: len(states)], results[len(states) :]
 
     count = max(size(trips), 0)
@@ -168,12 +177,11 @@ def _scanned(
 
 
 def _unrolled(
-    body: Subgraph, trips: Value | None, proceed: Value | None, states: Sequence[Item]
+    body: Subgraph, trips: Value | None, condition: Value, states: Sequence[Item]
 ) -> tuple[Item, ...]:
     count, rows = len(states), []
-    condition = proceed or constant(True)
     for trip in range(number(trips)) if trips else itertools.count():
-        if proceed and not number(condition):
+        if not number(condition):
             break
         limits.TRIPS.check(trip, "the loop")
         results = body(constant(trip, np.int64), condition, *states)
@@ -181,20 +189,30 @@ def _unrolled(
         require(
             1 + count + len(items) == len(results), "its condition and its stacked outputs must be tensors"
         )
-        if trips and (following is condition or not proceed):  # Nothing will end it early.
+        if trips and following is condition:  # Nothing will end it early.
             limits.TRIPS.check(number(trips), "the loop")
         condition = following
         states = [settled(x) if isinstance(x, Value) else x for x in results[1 : 1 + count]]
         rows.append(items)
-    return *states, *_stacked(body, rows, 1 + count)
+    return *states, *_stacked(body, rows, 1 + count, [constant(0, np.int64), constant(True), *states])
 
 
-def _stacked(body: Subgraph, rows: Sequence[Sequence[Value]], first: int) -> list[Value]:
-    """The items of the graph's outputs from `first` on. Without a trip, only the file knows their types."""
+def _stacked(
+    body: Subgraph, rows: Sequence[Sequence[Value]], first: int, inputs: Sequence[Item]
+) -> list[Value]:
+    """The items of the graph's outputs from `first` on.
+
+    Without a trip, their types are those for any `inputs` of the same types, or else what the file records.
+    """
     if rows:
         return [stack(column, 0) for column in zip(*rows, strict=True)]
-    types = [body.body.declared.get(name) for name in body.body.outputs[first:]]
-    return [full((0, *type.shape), 0, type.dtype) if type else full([0], 0, np.float32) for type in types]
+    unknown = TensorType(np.dtype(np.float32), ())
+    types = [body.body.when_empty.get(name, unknown) for name in body.body.outputs[first:]]
+    if types:
+        with suppress(NeedsInputs, ModelError, InputError):
+            results = body(*(Value(x.type) if isinstance(x, Value) else x for x in inputs))
+            types = [x.type if isinstance(x, Value) else unknown for x in results[first:]]
+    return [full((0, *type.shape), 0, type.dtype) for type in types]
 
 
 def _interpreted(

@@ -138,6 +138,9 @@ def limit(
     max: float | None = None,
 ) -> Value:
     require(is_float(x.dtype) or (min, max) == (None, None), f"cannot clip {x.type} to float bounds")
+    if x.dtype in (np.float32, np.float64):  # A missing bound is the largest finite number.
+        largest = float(np.finfo(x.dtype).max)
+        min, max = -largest if min is None else min, largest if max is None else max
     return clip(x, scalar(low) if low else min, scalar(high) if high else max)
 
 

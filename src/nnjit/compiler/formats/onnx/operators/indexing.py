@@ -12,7 +12,7 @@ from nnjit.compiler.graph import Value, constant, equal, is_float, normalize_axi
 from nnjit.compiler.ops import indexing, scatter, selection
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import positions
-from nnjit.compiler.ops.movement import broadcast, concat, full, move_axis, reshape, split, unsqueeze
+from nnjit.compiler.ops.movement import broadcast, concat, full, move_axis, narrow, reshape, split, unsqueeze
 from nnjit.compiler.ops.scatter import Combination
 from nnjit.errors import require
 
@@ -96,10 +96,11 @@ def non_zero(x: Value) -> Value:
 
 @onnx_op("Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    kept = selection.NonZero.of(reshape(condition, [condition.size]))
-    return indexing.gather(
-        reshape(x, [x.size]) if axis is None else x, reshape(kept, kept.shape[1:]), axis or 0
-    )
+    """Either the condition or the axis may be the longer, and its excess is ignored."""
+    x, axis = (reshape(x, [x.size]), 0) if axis is None else (x, normalize_axis(axis, x.rank))
+    count = min(condition.size, x.shape[axis])
+    kept = selection.NonZero.of(narrow(reshape(condition, [condition.size]), 0, 0, count))
+    return indexing.gather(x, reshape(kept, kept.shape[1:]), axis)
 
 
 @onnx_op("Unique")
@@ -126,5 +127,8 @@ def non_max_suppression(
         centre, extent = split(boxes, -1, [2, 2])
         boxes = concat([centre - extent / 2, centre + extent / 2], -1)
     defaults = (full((), 0, np.int64), full((), 0, np.float32), full((), -np.inf, np.float32))
-    settings = (scalar(x or default) for x, default in zip((most, overlap, least), defaults, strict=True))
+    settings = (
+        scalar(x) if x and x.size else default
+        for x, default in zip((most, overlap, least), defaults, strict=True)
+    )
     return selection.NonMaxSuppression.of(boxes, scores, *settings)

@@ -13,12 +13,14 @@ from nnjit.compiler.graph import (
     broadcast_shapes,
     ceil_div,
     equal,
+    is_float,
     normalize_axis,
     product,
     read_sizes,
     size_tensor,
 )
 from nnjit.compiler.ops import movement
+from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.movement import broadcast, full, reshape, transpose
 from nnjit.errors import require
 
@@ -99,6 +101,7 @@ def split(
     num_outputs: int = 0,
     outputs: int,
 ) -> tuple[Value, ...]:
+    given = cast(given, "int64") if given and is_float(given.dtype) else given  # In opset 1, it has x's type.
     lengths = read_sizes(given) if given and given.size else split
     if not lengths:
         total, count = x.shape[normalize_axis(axis, x.rank)], num_outputs or outputs

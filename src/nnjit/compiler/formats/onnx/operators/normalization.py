@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Literal
 
 from nnjit.compiler.formats.onnx.operators.arguments import along, plus
-from nnjit.compiler.formats.onnx.registry import onnx_op
+from nnjit.compiler.formats.onnx.registry import Ints, onnx_op
 from nnjit.compiler.graph import Value, equal, normalize_axis, product
 from nnjit.compiler.ops.elementwise import apply, cast, where, widened
 from nnjit.compiler.ops.movement import reshape
 from nnjit.compiler.ops.reduction import normalize, reduce
 from nnjit.compiler.ops.windows import Pool, Window
-from nnjit.errors import UnsupportedError, require
+from nnjit.errors import require
 
 
 @onnx_op("BatchNormalization")
@@ -28,22 +28,23 @@ def batch_normalization(
     training_mode: int = 0,
     outputs: int,
 ) -> tuple[Value, ...]:
-    if outputs > 1 and not training_mode:
-        raise UnsupportedError("the training outputs from before opset 14 are not implemented")
-    running = []
-    if training_mode:
-        axes = [0, *range(2, x.rank)]
+    """Before opset 14, a node is in training if it names more than one output."""
+    statistics = []
+    if training_mode or outputs > 1:
+        axes = [0, *range(2, x.rank)] if spatial else [0]
         centre = reduce("mean", x, axes)
         seen = [reshape(y, mean.shape) for y in (centre, reduce("mean", (x - centre) * (x - centre), axes))]
         running = [
-            old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), seen, strict=True)
+            old * momentum + cast(new, old.dtype) * (1 - momentum)
+            for old, new in zip((mean, variance), seen, strict=True)
         ]
         mean, variance = seen
+        statistics = [*running, mean, 1 / apply("sqrt", variance + epsilon)]
     factor = cast(scale, x.dtype) / apply("sqrt", cast(variance, x.dtype) + epsilon)
     shift = cast(bias, x.dtype) - cast(mean, x.dtype) * factor
     if spatial and x.rank > 1:
         factor, shift = along(factor, 1, x.rank), along(shift, 1, x.rank)
-    return x * factor + shift, *running
+    return x * factor + shift, *statistics
 
 
 @onnx_op("InstanceNormalization")
@@ -91,6 +92,24 @@ def rms_normalization(
     return (y,) if outputs == 1 else (y, _inverse_spread(wide, axes, epsilon))
 
 
+@onnx_op("MeanVarianceNormalization")
+def mean_variance_normalization(
+    x: Value,
+    *,
+    axes: Ints | None = None,
+    epsilon: float = 1e-9,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
+) -> Value:
+    """Before opset 9, `across_channels` chooses the axes."""
+    default = [axis for axis in range(x.rank) if axis != 1 or across_channels]
+    chosen = default if axes is None else axes or range(x.rank)
+    centred = x - reduce("mean", x, chosen)
+    if not normalize_variance:
+        return centred
+    return centred / (apply("sqrt", reduce("mean", centred * centred, chosen)) + epsilon)
+
+
 @onnx_op("LpNormalization")
 def lp_normalization(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     norm = reduce("sum", apply("abs", x), [axis]) if p == 1 else apply("sqrt", reduce("sum", x * x, [axis]))
@@ -101,6 +120,9 @@ def lp_normalization(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value
 def local_response_normalization(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
+    require(x.rank > 1, f"{x.type} has no channels")
+    if x.shape[1] < 1:
+        return x
     squares = reshape(x * x, (*x.shape[:2], product(x.shape[2:])))
     totals = Pool.of(squares, window=Window.of([size], pads=[((size - 1) // 2, size // 2)]), function="sum")
     return x * apply("pow", reshape(totals, x.shape) * (alpha / size) + bias, -beta)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nnjit.compiler.formats.onnx.operators.activations import named_activation
+from nnjit.compiler.formats.onnx.operators.arguments import along
 from nnjit.compiler.formats.onnx.registry import Floats, onnx_op
 from nnjit.compiler.graph import Value, equal, same_shape
 from nnjit.compiler.ops import recurrent
-from nnjit.compiler.ops.elementwise import clip
+from nnjit.compiler.ops.elementwise import clip, where
 from nnjit.compiler.ops.movement import concat, full, move_axis, select, split, stack, transpose
 from nnjit.compiler.ops.recurrent import Activation, Layer, LstmCell
 from nnjit.errors import require
@@ -168,8 +169,12 @@ def _each_direction(
         layer = Layer(inner, outer, first, direction == "reverse" or index == 1, lengths)
         results.append(run(_Pass(index, x, layer, second, [select(state, 0, index) for state in initial])))
     outputs, *last = zip(*results, strict=True)
-    y = stack(outputs, 1)
-    return move_axis(y, 2, 0) if batch_first else y, *(stack(state, int(bool(batch_first))) for state in last)
+    y, finals = stack(outputs, 1), [stack(state, 0) for state in last]
+    if lengths:  # ONNX does not say what state an empty sequence leaves. ONNX Runtime gives zeros.
+        finals = [where(along(lengths, 1, 3) > 0, state, 0) for state in finals]
+    return (
+        (move_axis(y, 2, 0), *(move_axis(state, 1, 0) for state in finals)) if batch_first else (y, *finals)
+    )
 
 
 def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:

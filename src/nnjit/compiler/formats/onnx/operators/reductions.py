@@ -11,12 +11,12 @@ import numpy as np
 from nnjit.compiler.formats.onnx.operators.arguments import integers, number
 from nnjit.compiler.formats.onnx.operators.movement import flatten
 from nnjit.compiler.formats.onnx.registry import Ints, onnx_op
-from nnjit.compiler.graph import Value, is_float
+from nnjit.compiler.graph import Value, is_float, normalize_axis
 from nnjit.compiler.ops import reduction
 from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import positions
-from nnjit.compiler.ops.movement import reshape, squeeze
+from nnjit.compiler.ops.movement import narrow, reshape, squeeze
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.selection import arg_extreme
 
@@ -32,9 +32,15 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     return apply("log", reduce("sum", apply("exp", x - shift), axes)) + shift
 
 
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    """ONNX leaves the mean of nothing undefined. It is 0 in ONNX Runtime, and exporters rely on that."""
+    is_empty = any(x.shape[normalize_axis(axis, x.rank)] < 1 for axis in axes)
+    return reduce("sum" if is_empty else "mean", x, axes)
+
+
 _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "Sum": lambda x, axes: reduce("sum", x, axes),
-    "Mean": lambda x, axes: reduce("mean", x, axes),
+    "Mean": _mean,
     "Prod": lambda x, axes: reduce("product", x, axes),
     "Max": lambda x, axes: reduce("maximum", x, axes),
     "Min": lambda x, axes: reduce("minimum", x, axes),
@@ -61,10 +67,20 @@ def _register_reduction(name: str) -> None:
         return result if keepdims else squeeze(result, *chosen)
 
 
+def _search(function: str, x: Value, axis: int, *, last: bool) -> Value:
+    """ONNX is silent on NaN. In ONNX Runtime's search, one neither displaces an element nor is displaced."""
+    if not is_float(x.dtype) or x.shape[normalize_axis(axis, x.rank)] < 1:
+        return arg_extreme(function, x, axis, keep=True, last=last)
+    numbers = where(apply("ne", x, x), -math.inf if function == "maximum" else math.inf, x)
+    index, first = arg_extreme(function, numbers, axis, keep=True, last=last), narrow(x, axis, 0, 1)
+    return where(apply("ne", first, first), 0, index)
+
+
 def _register_search(name: str, function: str) -> None:
     @onnx_op(name)
     def search(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-        return arg_extreme(function, x, axis, keep=bool(keepdims), last=bool(select_last_index))
+        index = _search(function, x, axis, last=bool(select_last_index))
+        return index if keepdims else squeeze(index, axis)
 
 
 def _register_total(name: str, function: Literal["add", "mul"]) -> None:
@@ -91,6 +107,8 @@ def over_trailing_axes(function: Callable[[Value, int], Value], x: Value, axis: 
 
 
 def _hardmax(x: Value, axis: int) -> Value:
+    if x.shape[normalize_axis(axis, x.rank)] < 1:
+        return x
     return cast(apply("eq", positions(x.shape, axis), arg_extreme("maximum", x, axis, keep=True)), x.dtype)
 
 

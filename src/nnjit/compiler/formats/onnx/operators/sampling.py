@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Literal
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.operators.arguments import plus, sizes
+from nnjit.compiler.formats.onnx.operators.arguments import plus, scalar, sizes
 from nnjit.compiler.formats.onnx.operators.ratios import read_ratios
 from nnjit.compiler.formats.onnx.operators.windows import channels_first, channels_last, window_over
 from nnjit.compiler.formats.onnx.registry import Floats, Ints, onnx_op
@@ -19,14 +20,14 @@ from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.indexing import gather, positions
 from nnjit.compiler.ops.movement import reshape, select, split, unsqueeze
 from nnjit.compiler.ops.products import MatMul
-from nnjit.compiler.ops.regions import RoiAlign
+from nnjit.compiler.ops.regions import RoiAlign, RoiPool
 from nnjit.compiler.ops.resize import Coordinates, Extent, Mode, Rounding, Sampling, filter_weights, resize
 from nnjit.errors import require
 
 _Padding = Literal["zeros", "border", "reflection"]
 
 _FINEST_SCALE = 10_000
-"""A scale is taken for the simple fraction that its float32 stands for, so that 10 * 0.7 is 7."""
+_FLOAT_BITS = 24
 
 
 @onnx_op("Resize", since=11)
@@ -54,8 +55,9 @@ def resize_axes(
         require(scales, "needs either scales or sizes")
         extents = _scaled(old, scales) if scales else []
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi and roi.size:
-        starts, ends = (map(_fraction, row) for row in read_constant(reshape(roi, (2, len(chosen)))))
-        extents = [Extent(e.size, e.scale, (a, b)) for e, a, b in zip(extents, starts, ends, strict=True)]
+        extents = [
+            replace(e, region=region) for e, region in zip(extents, _regions(roi, len(old)), strict=True)
+        ]
     sampling = Sampling(
         mode,
         coordinate_transformation_mode,
@@ -64,6 +66,7 @@ def resize_axes(
         bool(exclude_outside),
         bool(antialias),
         extrapolation_value,
+        truncates=not antialias,
     )
     return resize(x, dict(zip(chosen, extents, strict=True)), sampling)
 
@@ -76,16 +79,21 @@ def upsample(
     mode: Literal["nearest", "linear", "bilinear"] = "nearest",
     scales: Floats = (),
 ) -> Value:
-    for axis, extent in reversed(list(enumerate(_scaled(x.shape, given or constant(scales, np.float32))))):
-        rounding: Rounding = "ceil" if extent.scale and extent.scale < 1 else "floor"
-        x = resize(
-            x, {axis: extent}, Sampling("nearest" if mode == "nearest" else "linear", "asymmetric", rounding)
-        )
+    extents = dict(enumerate(_scaled(x.shape, given or constant(scales, np.float32))))
+    if mode != "nearest":
+        return resize(x, extents, Sampling("linear", "asymmetric", truncates=True))
+    for axis, extent in reversed(extents.items()):
+        shrinks = extent.scale < 1 if extent.scale else extent.size < x.shape[axis]
+        x = resize(x, {axis: extent}, Sampling("nearest", "asymmetric", "ceil" if shrinks else "floor"))
     return x
 
 
-def _fraction(number: float) -> Fraction:
-    return Fraction(float(number)).limit_denominator(_FINEST_SCALE)
+def _regions(roi: Value, count: int) -> list[tuple[Value, Value] | None]:
+    """Return each axis's start and end, or `None` where it is known to be whole."""
+    require(equal(roi.size, 2 * count), f"needs a region of {2 * count} numbers, got {roi}")
+    edges = reshape(roi, (2, count))
+    pairs = [tuple(scalar(edge) for edge in split(select(edges, 1, i), 0, [1, 1])) for i in range(count)]
+    return [None if roi.is_constant and a.array == 0 and b.array == 1 else (a, b) for a, b in pairs]
 
 
 def _scaled(old: Sequence[Dim], scales: Value) -> list[Extent]:
@@ -93,9 +101,34 @@ def _scaled(old: Sequence[Dim], scales: Value) -> list[Extent]:
     ratios = None if scales.is_constant else read_ratios(scales)
     if ratios is not None and all(r.denominator in (1, n) for r, n in zip(ratios.flat, old, strict=True)):
         return [Extent(n * r.numerator // r.denominator) for r, n in zip(ratios.flat, old, strict=True)]
-    factors = [_fraction(scale) for scale in read_constant(scales).flat]
-    require(all(factor > 0 for factor in factors), f"scales must be positive, got {[*map(float, factors)]}")
-    return [Extent(n * f.numerator // f.denominator, f) for f, n in zip(factors, old, strict=True)]
+    factors = [float(scale) for scale in read_constant(scales).flat]
+    require(all(0 < factor < math.inf for factor in factors), f"scales must be positive, got {factors}")
+    new = list(map(_scaled_size, old, factors))
+    if all(1 <= factor < 2 for factor in factors) and all(a <= b for a, b in zip(new, old, strict=True)):
+        return list(map(Extent, old))  # ONNX Runtime and PyTorch copy a tensor whose shape stays.
+    return list(map(Extent, new, map(_fraction, factors)))
+
+
+def _scaled_size(size: Dim, scale: float) -> Dim:
+    """Return the floor of the product as float32 rounds it, so that 10 * 0.7 is 7 but 100 * 0.53 is 52."""
+    numerator, denominator = scale.as_integer_ratio()
+    exact = size * numerator
+    if denominator <= _FINEST_SCALE:
+        return exact // denominator
+    # Rounding adds at most half the last place, which lies between these. It rarely matters where.
+    low, high = ((exact + exact // (1 << bits)) // denominator for bits in (_FLOAT_BITS + 1, _FLOAT_BITS))
+    if low >= high:
+        return low
+    half = 1
+    while exact >= half << (_FLOAT_BITS + 1):
+        half *= 2
+    return (exact + half) // denominator
+
+
+def _fraction(scale: float) -> Fraction:
+    """Return the simple fraction that a float32 stands for, if any: a tie then falls as its author meant."""
+    simple = Fraction(scale).limit_denominator(_FINEST_SCALE)
+    return simple if np.float32(simple) == np.float32(scale) else Fraction(scale)
 
 
 def _fitted(old: Sequence[Dim], new: Sequence[Dim], policy: str) -> list[Extent]:
@@ -203,6 +236,12 @@ def unaligned_roi_align(
     return channels_first(*op.apply(channels_last(x), regions, images))
 
 
+@onnx_op("MaxRoiPool")
+def max_roi_pool(x: Value, regions: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
+    require(len(pooled_shape) == 2, f"pooled_shape must be a height and a width, got {list(pooled_shape)}")
+    return channels_first(RoiPool.of(channels_last(x), regions, bins=pooled_shape, scale=spatial_scale))
+
+
 def _sample(
     x: Value, places: Sequence[Value], mode: Mode, padding: _Padding = "zeros", align_corners: int = 0
 ) -> Value:
@@ -211,27 +250,27 @@ def _sample(
     axes = [_taps(*pair, mode, padding, align_corners) for pair in zip(places, x.shape[1:-1], strict=True)]
     terms = []
     for corner in itertools.product(*axes):
-        flat, weight = images, constant(1, x.dtype)
-        for (index, share), size in zip(corner, x.shape[1:-1], strict=True):
-            flat, weight = flat * size + index, weight * share
-        terms.append(gather(rows, flat, 0) * unsqueeze(weight, -1))
+        flat, weight, is_inside = images, constant(1, x.dtype), constant(True)
+        for (index, share, is_met), size in zip(corner, x.shape[1:-1], strict=True):
+            flat, weight, is_inside = flat * size + index, weight * share, is_inside & is_met
+        term = gather(rows, flat, 0) * unsqueeze(weight, -1)
+        # A weight of 0 would not hide a NaN at the image's edge.
+        terms.append(where(unsqueeze(is_inside, -1), term, 0) if padding == "zeros" else term)
     return sum(terms[1:], terms[0])
 
 
 def _taps(
     place: Value, size: Dim, mode: Mode, padding: _Padding, align_corners: int
-) -> list[tuple[Value, Value]]:
-    """The index and the weight of each pixel that a coordinate draws on."""
+) -> list[tuple[Value, Value, Value]]:
+    """The index and the weight of each pixel that a coordinate draws on, and whether it is in the image."""
     base = apply("round" if mode == "nearest" else "floor", place)
     taps = []
     for offset in {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[mode]:
         pixel, weight = base + offset, constant(1, place.dtype)
         if mode != "nearest":
             weight = filter_weights(apply("abs", place - pixel), Sampling(mode))
-        if padding == "zeros":
-            weight = where((pixel >= 0) & (pixel < size), weight, 0)
         index = cast(_inside(pixel, size, padding, align_corners), np.int64)
-        taps.append((clip(index, 0, size - 1), weight))  # The clip is for NaN.
+        taps.append((clip(index, 0, size - 1), weight, (pixel >= 0) & (pixel < size)))  # The clip is for NaN.
     return taps
 
 

@@ -11,7 +11,7 @@ from nnjit.compiler.graph import Value, normalize_axis
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.fourier import Fourier
 from nnjit.compiler.ops.indexing import gather, positions
-from nnjit.compiler.ops.movement import Iota, narrow, unsqueeze
+from nnjit.compiler.ops.movement import Iota, full, narrow, unsqueeze
 from nnjit.errors import require
 
 
@@ -31,6 +31,8 @@ def dft_along_attribute(
     axis = normalize_axis(axis, x.rank)
     natural = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     points = size(length) if length else natural
+    if not length and points < 1:
+        return full((*x.shape[:-1], 1 if inverse and onesided else 2), 0, x.dtype)
     return Fourier.of(x, axis=axis, length=points, inverse=bool(inverse), onesided=bool(onesided))
 
 
@@ -41,10 +43,8 @@ def stft(
     signal = unsqueeze(signal, 2) if signal.rank == 2 else signal
     require(signal.rank == 3, f"needs a signal of [batch, samples, 1 or 2], got {signal.type}")
     width, hop = size(length) if length else window.size if window else signal.shape[1], size(step)
-    require(
-        hop > 0 and 0 < width <= signal.shape[1], f"frames of {width}, {hop} apart, do not fit {signal.type}"
-    )
-    shape = ((signal.shape[1] - width) // hop + 1, width)
+    require(hop > 0 and width > 0, f"cannot take frames of {width} that are {hop} apart")
+    shape = (max((signal.shape[1] - width) // hop + 1, 0), width)
     frames = gather(signal, positions(shape, 0) * hop + positions(shape, 1), 1)
     frames = frames * along(window, 2, 4) if window else frames
     return Fourier.of(frames, axis=2, length=width, onesided=bool(onesided))

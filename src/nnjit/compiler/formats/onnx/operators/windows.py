@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from nnjit.compiler.formats.onnx.operators.arguments import plus, sizes
 from nnjit.compiler.formats.onnx.registry import Ints, onnx_op
 from nnjit.compiler.graph import Dim, Shape, Value, product, same_shape
 from nnjit.compiler.ops import windows
-from nnjit.compiler.ops.elementwise import apply
+from nnjit.compiler.ops.elementwise import apply, cast
 from nnjit.compiler.ops.indexing import gather, positions
 from nnjit.compiler.ops.movement import Iota, broadcast, full, move_axis, pad, reshape, transpose
 from nnjit.compiler.ops.reduction import reduce
@@ -61,6 +63,8 @@ def conv(
     strides: Ints = (),
 ) -> Value:
     window = window_over(x.shape[2:], kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
+    if 0 in x.shape[2:] and (empty := _empty_result(window, x, w.shape[0])):
+        return empty
     y = Conv.of(channels_last(x), transpose(w, (*range(2, w.rank), 1, 0)), window=window, groups=group)
     return channels_first(_with_bias(y, bias))
 
@@ -116,7 +120,9 @@ def max_pool(
     outputs: int,
 ) -> tuple[Value, ...]:
     window = window_over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded_up(window, x, auto_pad) if ceil_mode else window
+    window = _pooling(window, x, auto_pad, ceil_mode)
+    if empty := _empty_result(window, x, x.shape[1]):
+        return empty, cast(empty, np.int64)
     y = channels_first(Pool.of(channels_last(x), window=window, function="maximum"))
     return (y,) if outputs == 1 else (y, _maximum_indices(x, y.shape[2:], window, bool(storage_order)))
 
@@ -134,7 +140,9 @@ def average_pool(
     strides: Ints = (),
 ) -> Value:
     declared = window_over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded_up(declared, x, auto_pad) if ceil_mode else declared
+    window = _pooling(declared, x, auto_pad, ceil_mode)
+    if empty := _empty_result(window, x, x.shape[1]):
+        return empty
     # PyTorch never counts the cells that `ceil_mode` adds. ONNX's tests do, for dilations, which it lacks.
     is_dilated = window.spans != window.kernel
     counted = (window if is_dilated else declared).pads if count_include_pad else None
@@ -149,12 +157,14 @@ def lp_pool(
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     dilations: Ints = (),
-    p: int = 2,
+    p: float = 2,
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
     window = window_over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded_up(window, x, auto_pad) if ceil_mode else window
+    window = _pooling(window, x, auto_pad, ceil_mode)
+    if empty := _empty_result(window, x, x.shape[1]):
+        return empty
     totals = Pool.of(channels_last(apply("pow", apply("abs", x), p)), window=window, function="sum")
     return apply("pow", channels_first(totals), 1 / p)
 
@@ -170,7 +180,7 @@ def global_max_pool(x: Value) -> Value:
 
 
 @onnx_op("GlobalLpPool")
-def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+def global_lp_pool(x: Value, *, p: float = 2) -> Value:
     return apply("pow", reduce("sum", apply("pow", apply("abs", x), p), range(2, x.rank)), 1 / p)
 
 
@@ -218,18 +228,32 @@ def _with_bias(y: Value, bias: Value | None) -> Value:
     return plus(y, bias)
 
 
-def _rounded_up(window: Window, x: Value, auto_pad: AutoPad) -> Window:
-    """With the padding for a last, partial window, unless that would start beyond the input."""
-    if auto_pad not in ("NOTSET", ""):
+def _pooling(window: Window, x: Value, auto_pad: AutoPad, ceil_mode: int) -> Window:
+    """Return `window` with the padding for a last, partial window, unless that would start beyond the input.
+
+    An axis gets one with `ceil_mode`, or if it is shorter than the window: ONNX's shape inference and
+    ONNX Runtime both round a negative quotient up.
+    """
+    if auto_pad.startswith("SAME"):
         return window
     pads = []
     for size, span, stride, (before, after) in zip(
         x.shape[2:], window.spans, window.strides, window.pads, strict=True
     ):
-        most = max(min(after + stride, span) - 1, after)
-        unused = (size + before + most - span) % stride
-        pads.append((before, max(most - unused, after) if isinstance(unused, int) else most))
+        if ceil_mode or size + before + after < span:
+            most = max(min(after + stride, span) - 1, after)
+            unused = (size + before + most - span) % stride
+            after = max(most - unused, after) if isinstance(unused, int) else most
+        pads.append((before, after))
     return replace(window, pads=tuple(pads))
+
+
+def _empty_result(window: Window, x: Value, channels: Dim) -> Value | None:
+    """Return the result if the size formula gives it an axis of 0."""
+    axes = zip(x.shape[2:], window.pads, window.spans, window.strides, strict=True)
+    space = [(size + sum(pair) - span) // stride + 1 for size, pair, span, stride in axes]
+    is_empty = any(size < 1 for size in space) and all(size >= 0 for size in space)
+    return full((x.shape[0], channels, *space), 0, x.dtype) if is_empty else None
 
 
 def _coordinates(window: Window, space: Shape) -> list[Value]:

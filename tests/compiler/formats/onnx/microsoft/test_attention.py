@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.compiler.formats.onnx.microsoft.support import Case, each, f, i8, i32, scales, u8
+from tests.compiler.formats.onnx.microsoft.support import Case, Way, each, f, i8, i32, scales, u8
 
 PADDING = i32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
 X, STEP, PROJECTION = f(2, 5, 8), f(2, 1, 8), (f(8, 24) / 2, f(24))
@@ -84,3 +84,8 @@ CASES = [
 @each(CASES)
 def test_operator(case, way):
     case.check(way)
+
+
+@each([case for case in CASES if case.outputs == 4])
+def test_a_mask_has_an_open_length_of_its_own(case):
+    case.check(Way(["reference"], is_open=True))

@@ -197,7 +197,7 @@ def _attend_with_one_cache(
     k, present_key = _remember(past and select(past, 0, 0), k, past_length)
     v, present_value = _remember(past and select(past, 0, 1), v, past_length)
     y = attend(q, k, v, scoring.mask(q, k, k.shape[2] - q.shape[2]), scoring.scale or None)
-    return join_heads(y), *([stack([present_key, present_value], 0)] if k.shape == v.shape else [])
+    return join_heads(y), *([stack([present_key, present_value], 0)] if equal(k.shape[3], v.shape[3]) else [])
 
 
 def _remember(

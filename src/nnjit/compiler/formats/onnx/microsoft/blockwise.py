@@ -10,7 +10,7 @@ from nnjit.compiler.formats.onnx.microsoft.bits import narrowed, unpack, words
 from nnjit.compiler.formats.onnx.operators.arguments import integers, plus
 from nnjit.compiler.formats.onnx.operators.quantization import dequantize
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
-from nnjit.compiler.graph import Value, ceil_div, constant, is_float, normalize_axis
+from nnjit.compiler.graph import Value, ceil_div, constant, equal, is_float, normalize_axis
 from nnjit.compiler.ops.elementwise import cast, where
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import flip, full, narrow, pad, reshape, split, transpose, unsqueeze
@@ -45,7 +45,7 @@ def matmul_narrow_weights(
 ) -> Value:
     """`owners` names the block whose scale each row of the weights takes. Empty weights count as zeros."""
     require(block_size > 0 and N > 0, f"cannot split {K} by {N} weights into blocks of {block_size}")
-    if 0 in packed.shape:
+    if not packed.size:
         return plus(full((*a.shape[:-1], N), 0, a.dtype), bias)
     blocks = ceil_div(K, block_size)
     codes = unpack(reshape(packed, (N, blocks, -1)), bits, block_size)
@@ -123,7 +123,13 @@ def gather_narrow_rows(
     indices = where(indices < 0, indices + count, indices)
     is_inside = (indices >= 0) & (indices < count)
     indices = where(is_inside, indices, 0)
-    owners = indices / block_size if axis == blocked else indices * 0 if scales.shape[axis] == 1 else indices
+    owners = (
+        indices / block_size
+        if axis == blocked
+        else indices
+        if equal(scales.shape[axis], count)
+        else indices * 0
+    )
     rows, factors = gather(table, indices, axis), gather(scales, owners, axis)
     zeros = zero_points and gather(zero_points, owners, axis)
     if table.dtype == np.uint8:

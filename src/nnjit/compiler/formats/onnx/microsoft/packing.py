@@ -56,6 +56,7 @@ class Packing:
         tokens = clip(gather(reshape(self.starts, [self.count]), sequences, 0) + places, 0, self.tokens - 1)
         if not past:
             return gather(x, tokens, 0)
+        require(past.rank == x.rank + 1, f"{past.type} cannot be the past of {x.type}")
         history = past.shape[1]
         sources = concat([x, reshape(past, (self.count * history, *past.shape[2:]))], 0)
         return gather(sources, where(places < 0, (sequences + 1) * history + places + self.tokens, tokens), 0)

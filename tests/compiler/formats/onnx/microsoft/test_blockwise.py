@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from tests.compiler.formats.onnx.microsoft.support import Case, each, f, f32, i8, i32, i64, scales, u8
 
@@ -59,12 +60,12 @@ def test_operator(case, way):
 def test_weights_in_blobs(kind, way):
     blobs = np.concatenate([scales(5, 2, 1).view(np.uint8), u8(5, 2, min(kind, 1)) % 16, u8(5, 2, 16)], -1)
     case = Case("MatMulFpQ4", f(2, 3, 50), blobs.ravel(), i64([50, 5]), blk_quant_type=kind)
-    if (
-        "avx512"
-        not in " ".join(k for k, has in np._core._multiarray_umath.__cpu_features__.items() if has).lower()
-    ):
+    try:
+        expected = case.expected()
+    except Fail as error:
+        assert "hardware" in str(error)
         pytest.skip("ONNX Runtime has this operator only with AVX-512")
-    case.check(way)
+    case.check(way, expected)
 
 
 def test_packed_zero_points_count_when_rows_name_their_blocks(way):
@@ -76,7 +77,7 @@ def test_packed_zero_points_count_when_rows_name_their_blocks(way):
 
 
 def test_levels_that_are_not_transposed(way):
-    """ONNX Runtime reads beyond its input for these, so it only gives the weights."""
+    """ONNX Runtime multiplies these wrongly, so it only gives the weights."""
     a, weights, settings = f(3, 4), (u8(128), f(4)), {"K": 64, "N": 4, "block_size": 64, "quant_type": 1}
     (transposed,) = Case("MatMulBnb4", f32(np.eye(64)), *weights, **settings).expected()
     Case("MatMulBnb4", a, *weights, transB=0, **settings).check(way, [a @ transposed.T])

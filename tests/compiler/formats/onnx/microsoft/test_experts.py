@@ -1,6 +1,11 @@
 import numpy as np
+import pytest
 
+import nnjit
+from nnjit.compiler.ops.products import GatherMatMul
+from nnjit.compiler.optimize.weights import block_weights
 from tests.compiler.formats.onnx.microsoft.support import Case, each, f, f16, f32, scales, u8
+from tests.onnx_writer import run, traced
 
 X, LOGITS = f(2, 3, 32), f(6, 4)
 TIED = f32([[0, 1, 2, -1], [1, 1, 1, 1], [2, 1, 1, 0]] * 2)
@@ -89,3 +94,17 @@ CASES = [
 @each(CASES)
 def test_operator(case, way):
     case.check(way)
+
+
+def test_quantized_experts_keep_their_codes_for_a_backend_to_find():
+    model, feed = quantized(blocks=[2], zeros=True, **FUSED).model()
+    products = [node for node in traced(model, **feed).graph.nodes if isinstance(node.op, GatherMatMul)]
+    assert [block_weights(node.inputs[1]).codes.max() for node in products] == [15, 15]
+
+
+def test_what_only_a_gpu_kernel_has_is_refused_by_name():
+    case = quantized(**FUSED)
+    with pytest.raises(nnjit.UnsupportedError, match="QMoE with quant_type='fp4'"):
+        run(*Case("QMoE", *case.inputs, quant_type="fp4", **case.attributes).model())
+    with pytest.raises(nnjit.UnsupportedError, match=r"input 15 \(fc1_global_scale\) is not implemented"):
+        run(*Case("QMoE", *case.inputs, f(4), **case.attributes).model())

@@ -1,6 +1,7 @@
-"""A small hybrid language model, compiled with open sizes and run from its prompt on, step by step."""
+"""A small hybrid language model, with open sizes, run from its prompt on, step by step."""
 
 import numpy as np
+import pytest
 
 import nnjit
 from tests.compiler.formats.onnx.microsoft.support import f, i32, scales, u8
@@ -25,7 +26,8 @@ step (float[B, S, 32] x, int32[B] last, int32 total, float[B, 1, P, 16] k, float
 """
 
 
-def test_every_step_is_like_the_peers():
+@pytest.mark.parametrize("backends", [["reference"], pytest.param(None, marks=pytest.mark.slow)])
+def test_every_step_is_like_the_peers(backends):
     layers = {"codes": u8(64, 1, 16), "steps": scales(64), "sinks": f(2), "kernel": f(32, 1, 3)}
     experts = {
         "up": u8(4, 64, 16),
@@ -36,7 +38,7 @@ def test_every_step_is_like_the_peers():
     model = parse(MODEL, router=f(32, 4), **layers, **experts)
     carried = {"k": f(2, 1, 0, 16), "v": f(2, 1, 0, 16), "taps": f(2, 2, 32), "state": f(2, 2, 16, 16)}
     judge = peer(model)
-    with nnjit.load(model) as net:
+    with nnjit.load(model, backends) as net:
         for length in (5, 1, 1, 1):
             total = carried["k"].shape[2] + length
             feed = {"x": f(2, length, 32), "last": i32([total - 1] * 2), "total": i32(total), **carried}

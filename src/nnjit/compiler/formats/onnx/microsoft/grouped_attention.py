@@ -91,11 +91,8 @@ def group_query_attention(
     k = _normalized(k, key_norm, k_norm_epsilon or qk_norm_epsilon)
     queries, total, ends = q.shape[2], size(total_length), _per_sequence(last_positions, q) + 1
     is_prompt = not query_lengths and equal(total, queries)
-    starts = (
-        ends * 0
-        if is_prompt
-        else clip(ends - (_per_sequence(query_lengths, q) if query_lengths else queries), 0, None)
-    )
+    added = _per_sequence(query_lengths, q) if query_lengths else queries
+    starts = ends * 0 if is_prompt else clip(ends - added, 0, None)
     if do_rotary:
         if places and is_prompt:  # A prompt counts on from the first position that is given.
             places = narrow(reshape(places, [1, places.size]), 1, 0, 1) + Iota.of(length=queries)
@@ -104,10 +101,7 @@ def group_query_attention(
     # With no new keys, the past is another layer's present, which holds this step's already.
     cache: _Cache | _SlidingCache = _Cache(starts if k.shape[2] else ends, total)
     if sliding_window_cache:
-        require(
-            past_key and k.shape[2] and not qk_output,
-            "a sliding cache needs a past and new keys, and gives no scores",
-        )
+        require(k.shape[2] and not qk_output, "a sliding cache needs new keys, and gives no scores")
         cache = _SlidingCache(starts, ends, queries, past_key.shape[2] if past_key else 0, local_window_size)
     key_format = _Format.of(k, k_quant_type, key_scale, kv_cache_bit_width)
     value_format = _Format.of(v, v_quant_type, value_scale, kv_cache_bit_width)

@@ -108,7 +108,7 @@ def attending_lstm(
 
     def one_direction(index: int) -> list[Value]:
         unused = {"alpha": list(activation_alpha), "beta": list(activation_beta)}
-        for name in activations[: 3 * index]:
+        for name in activations[: 3 * index]:  # The first direction takes its parameters first.
             named_activation(name, unused)
         alphas, betas = tuple(unused["alpha"]), tuple(unused["beta"])
         weights = narrow(w, 0, index, 1), narrow(r, 0, index, 1)

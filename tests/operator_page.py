@@ -10,6 +10,15 @@ from nnjit.compiler.formats import tflite
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
+LEFT_OUT = {
+    "Whole searches": [
+        f"com.microsoft.{name}" for name in ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
+    ],
+    "Sparse tensors": ["com.microsoft.SparseToDenseMatMul"],
+    "A sample for authors of operators": ["com.microsoft.SampleOp"],
+}
+"""ONNX Runtime's CPU kernels that nnjit lacks on purpose. A test holds it to all the others."""
+
 TEMPLATE = """\
 # Operators
 
@@ -20,6 +29,16 @@ anything else gets one `UnsupportedError` that lists all of it, and `custom_ops`
 ## ONNX
 
 {onnx}
+
+### Left out of ONNX Runtime's
+
+nnjit has every other operator that ONNX Runtime has a CPU kernel for in `ai.onnx`, `ai.onnx.ml` and
+`com.microsoft`. It lacks the domain `com.microsoft.nchwc`, which ONNX Runtime writes when it saves a model
+at its highest level of optimisation: save it at the extended level, or load the original.
+
+| Kind | Operators |
+| --- | --- |
+{left_out}
 
 ## TFLite and Circle
 
@@ -45,8 +64,12 @@ def page():
     ]
     titles = {"builtin": "Builtin", "circle": "Circle only", "custom": "Custom"}
     tflite_sections = [section(titles[kind], names) for kind, names in tflite.supported_operators().items()]
+    rows = [f"| {kind} | {' '.join(f'`{name}`' for name in names)} |" for kind, names in LEFT_OUT.items()]
     return TEMPLATE.format(
-        version=release(), onnx="\n\n".join(onnx_sections), tflite="\n\n".join(tflite_sections)
+        version=release(),
+        left_out="\n".join(rows),
+        onnx="\n\n".join(onnx_sections),
+        tflite="\n\n".join(tflite_sections),
     )
 
 

@@ -8,20 +8,14 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema,
 
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, find_operator
 from nnjit.compiler.formats.onnx.syntax import Call
+from tests.operator_page import LEFT_OUT
 
-LEFT_OUT = {
-    "BeamSearch",
-    "GreedySearch",
-    "Sampling",
-    "WhisperBeamSearch",
-    "SampleOp",
-    "SparseToDenseMatMul",
-}
+EXCUSED = {name.removeprefix(f"{MICROSOFT}.") for names in LEFT_OUT.values() for name in names}
 ON_CPU = {
     k.op_name for k in get_all_opkernel_def() if (k.domain, k.provider) == (MICROSOFT, "CPUExecutionProvider")
 }
 SCHEMAS = {
-    s.name: s for s in get_all_operator_schema() if s.domain == MICROSOFT and s.name in ON_CPU - LEFT_OUT
+    s.name: s for s in get_all_operator_schema() if s.domain == MICROSOFT and s.name in ON_CPU - EXCUSED
 }
 
 

@@ -16,6 +16,7 @@ from nnjit.compiler.cpu.kernel import KernelBuilder, Machine
 from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.precision import stored_type
 from nnjit.compiler.cpu.select import KernelSelector
+from nnjit.compiler.cpu.trees import TOTAL, TreeKernel
 from nnjit.compiler.graph import Dim, Graph, Node, TensorType, Value, dims, product
 from nnjit.compiler.llvm.function import Module
 from nnjit.compiler.llvm.vector import I64
@@ -24,7 +25,8 @@ from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import core_of
 from nnjit.compiler.ops.loop import While
 from nnjit.compiler.ops.products import Attention, MatMul
-from nnjit.compiler.ops.terms import Term, input_term
+from nnjit.compiler.ops.terms import Term, call, input_term
+from nnjit.compiler.ops.trees import Forest, TreeEnsemble
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.program import Step
 from nnjit.compiler.views import View
@@ -55,6 +57,8 @@ class CpuLowering(Lowering):
         match node.op:
             case Attention() as op:
                 self._emit_attention(op, node)
+            case TreeEnsemble() as op:
+                self._emit_trees(op, node)
             case While(body):
                 self._emit_loop(body, node)
             case _:
@@ -107,6 +111,23 @@ class CpuLowering(Lowering):
         flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
         traffic = sum(view.nbytes for view in (q, keys, values, target))
         self._add(k, "attention", tasks, op.name, flops, traffic)
+
+    def _emit_trees(self, op: TreeEnsemble, node: Node) -> None:
+        x, *tables = node.inputs
+        rows = x.shape[0]
+        kernel = TreeKernel(self.machine, op, Forest(*(table.array for table in tables)), rows)
+        table, parts = kernel.table, kernel.parts
+        keys = View.temporary(TensorType(table.word, (rows, len(table.keys.features))))
+        for term, sources, columns in table.keys.maps(self.in_memory(self.view(x)), keys):
+            self.emit_map(term, (), sources, columns)
+        target = self.destination(node.output).broadcast((1, rows, op.targets))
+        totals = target if parts == 1 else View.temporary(TensorType(TOTAL, (parts, rows, op.targets)))
+        k = KernelBuilder(self.machine)
+        tasks = kernel.emit(k, keys, totals)
+        self._add(k, "trees", tasks, op.name, rows * kernel.steps, table.words.nbytes + keys.nbytes)
+        if parts != 1:
+            reduction = {"add": "sum", "min": "minimum", "max": "maximum"}[op.aggregate]
+            self.emit_map(call(reduction, input_term(0, TOTAL)).cast(target.dtype), (0,), [totals], target)
 
     def _emit_loop(self, body: Graph, node: Node) -> None:
         given = [self.in_memory(self.view(value)) for value in node.inputs]

@@ -10,6 +10,7 @@ from nnjit.compiler.llvm.target import Target
 from nnjit.compiler.ops.loop import While
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.terms import Term
+from nnjit.compiler.ops.trees import TreeEnsemble
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.support import Support
 
@@ -33,6 +34,9 @@ class CpuSupport(Support):
             case Attention():
                 dtype = node.inputs[0].dtype.name
                 return None if dtype == "float32" else f"there is no attention kernel for {dtype}"
+            case TreeEnsemble():
+                words = 5 * (node.inputs[2].size + node.inputs[-1].size)
+                return None if words < 2**31 else "the trees have too many nodes"
             case While(body):
                 return self.body_reason(body)
         return super().core_reason(core, node)

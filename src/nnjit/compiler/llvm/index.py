@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from nnjit.compiler.llvm.function import Function, Register
 
@@ -96,6 +96,16 @@ def less(a: Size, b: Size) -> Condition:
 def differs(a: Size, b: Size) -> Condition:
     difference = a - b
     return difference != 0 if isinstance(difference, int) else _compare("ne", a, b)
+
+
+def is_below(a: Size, b: Size) -> Index:
+    """1 if `a` is less than `b` as an unsigned number, and else 0. Adding it takes one instruction."""
+    flag, function = _compare("ult", a, b), _function(a, b)
+    return Index.of(function, function.pure(f"zext i1 {flag.text} to i64", flag))
+
+
+def bitwise(instruction: Literal["and", "or"], a: Size, b: Size) -> Index:
+    return _binary(instruction, a, b)
 
 
 def select(function: Function, condition: Condition, chosen: Size, otherwise: Size) -> Size:

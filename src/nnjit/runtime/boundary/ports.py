@@ -65,6 +65,8 @@ class Ports:
         if source is None:
             self._inputs.pop(name, None)
             return
+        if self._declared[name].map_types:
+            raise InputError(f"input {name!r} is a map, which cannot be bound: give it to Network.run")
 
         def bind(part: Any, info: TensorInfo) -> Binding:
             current = info if info.shape == self._allowed[name] else replace(info, shape=self._allowed[name])

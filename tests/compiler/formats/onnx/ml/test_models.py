@@ -102,7 +102,7 @@ def test_a_radial_kernel_is_exact_far_from_the_origin_and_at_infinity(rng):
         node("SVMRegressor", **machine, rho=[0.0], kernel_type="RBF", kernel_params=[gamma, 0, 0])
         for gamma in (0.5, 1e-5)
     ]
-    like_peer(nodes, backends=["cpu"], x=x)
+    like_peer(nodes, x=x)
 
 
 def test_support_vector_classifiers(rng, floats, svc):

@@ -142,6 +142,8 @@ def test_maps_at_the_boundary():
             ("map", (object, np.float32)),
             ("map sequence", (np.int64, np.float32)),
         ]
+        with net.execution() as execution, pytest.raises(nnjit.InputError, match="cannot be bound"):
+            execution.set_input("x", {})
         row, maps = net.submit([{}, p]).result().values()
         assert (row.tolist(), maps) == ([[0]], [])
         for given, problem in [

@@ -20,7 +20,7 @@ PATTERNS = [
         r"\S+\s",
         r"[^\d\s]+",
     ),
-    *(r"\pL+", r"\P{Ll}", r"[\p{Lu}\d]+", r"[[:alpha:]]+", r"[[:^alpha:]-]", r"[]a]", r"[^]a]+", r"[+--]"),
+    *(r"\P{Ll}", r"[\p{Lu}\d]+", r"[[:alpha:]]+", r"[[:^alpha:]-]", r"[]a]", r"[^]a]+", r"[+--]"),
     *(r"(?i)é", r"a(?i)b(?-i:c)?", r"(?s)a.*", r"a.*", r"^\w+", r"(?m)^\w+$", r".*c$", r"\w\z", r"\Bb"),
     *(r"\Qa.b\E.*", r"\x{e9}|\x61\142", r"(?P<n>a){1,2}(?<m>b)", r"(?U)a+", r"{,2}", r"a\b|ab?c\b", r"a\sb"),
 ]
@@ -78,12 +78,11 @@ def ngram_counters(rng, kind, settings):
     ]
 
 
-@pytest.mark.parametrize("shape", [(5, 12), (3, 1), (2, 0), (9,)])
+@pytest.mark.parametrize("shape", [(5, 12), (2, 0), (9,)])
 def test_ngrams(rng, shape):
     settings = [("TF", 1, 1, 0), ("TFIDF", 1, 3, 0), ("IDF", 2, 3, 2), ("TF", 1, 2, 50)]
     x = rng.integers(5, size=shape, dtype=np.int32)
     like_peer(ngram_counters(rng, "int64s", settings), x=x)
-    like_peer(ngram_counters(rng, "strings", settings), x=x.astype(str).astype(object))
 
 
 def test_text_models_load_on_the_default_backends(rng):

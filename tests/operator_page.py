@@ -7,8 +7,10 @@ import onnx
 
 from nnjit.compiler.formats import onnx as onnx_format
 from nnjit.compiler.formats import tflite
+from nnjit.compiler.formats.tflite import schema
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+NOT_OPERATORS = {"CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
 
 LEFT_OUT = {
     "Whole searches": [
@@ -65,6 +67,8 @@ def page():
     titles = {"builtin": "Builtin", "circle": "Circle only", "custom": "Custom"}
     tflite_sections = [section(titles[kind], names) for kind, names in tflite.supported_operators().items()]
     rows = [f"| {kind} | {' '.join(f'`{name}`' for name in names)} |" for kind, names in LEFT_OUT.items()]
+    absent = {*schema.OPERATORS.values()} - {*tflite.supported_operators()["builtin"]} - NOT_OPERATORS
+    tflite_sections.append(section("Builtins for which neither nnjit nor LiteRT has a kernel", absent))
     return TEMPLATE.format(
         version=release(),
         left_out="\n".join(rows),

@@ -40,6 +40,7 @@ def _conversions():
     yield case("BITCAST", f(2, 3), out="int32")
     yield case("BITCAST", Fed(integers(2, 3, dtype="int64")), out="uint16", label="narrower")
     yield case("BITCAST", Fed(reals(3, 1).view("int8")), out="float32", label="wider")
+    yield case("BITCAST", c(3), out="int32", label="complex")
     for low, high in [(-1.3, 1.1), (0.2, 1.5)]:
         yield case("FAKE_QUANT", f(50), o=options("FakeQuant", min=low, max=high, numBits=5), label=str(low))
     yield case("NumericVerify", q(9), f(9), o=custom_options(tolerance=0.0), out="float32")
@@ -115,6 +116,20 @@ def _selections():
     yield case("MATRIX_DIAG", f(2, 3))
     yield case("MATRIX_SET_DIAG", f(2, 4, 3), f(2, 3))
     yield case("MATRIX_SET_DIAG", i(2, 4), i(2), label="wide")
+
+
+def _ties():
+    """Some positions lie exactly between two pixels, and float32 rounds them to either side."""
+    for flags in ([], ["halfPixelCenters"], ["alignCorners"], ["alignCorners", "halfPixelCenters"]):
+        o = options("ResizeNearestNeighbor", **dict.fromkeys(flags, True))
+        for old, new in [((26, 16), (22, 13)), ((2, 14), (82, 47))]:
+            yield case(
+                "RESIZE_NEAREST_NEIGHBOR",
+                f(1, *old, 1),
+                ints(*new),
+                o=o,
+                label="-".join([*flags, str(old[0])]),
+            )
 
 
 def _segments():
@@ -207,6 +222,8 @@ def _products():
         )
         operands = ints(1, *space, 4), reals(2, 3, 3, 4, 2), f(1, 3, 3, 4, 2), reals(4)
         yield case("CONV_3D_TRANSPOSE", *operands, o=o, label=str(padding))
+    yield case("BATCH_MATMUL", q(2, 3, 4), q(2, 4, 5), o=options("BatchMatMul"), out="int32", label="sums")
+    yield case("QUANTIZE", Fed(integers(9, low=-9999, high=9999), (1e-4, 0)), out="int8", q=(0.01, 3))
     operands = q(4, 32, dtype="uint8", zero=128), Held(integers(8, 32, dtype="uint8", low=1), (0.004, 128))
     bias, out = Held(integers(8, low=-999, high=999), (8e-5, 0)), [("int16", (1e-3, 0)), ("uint8", None)]
     o, shapes = options("FullyConnected", weightsFormat=1), [(4, 8), (4, 32)]
@@ -315,5 +332,5 @@ def _recurrent():
 
 RARE_CASES = [
     *_conversions(), *_complex_numbers(), *_signals(), *_random_numbers(), *_selections(), *_segments(),
-    *_text(), *_stablehlo(), *_products(), *_blocks(), *_recurrent(),
+    *_ties(), *_text(), *_stablehlo(), *_products(), *_blocks(), *_recurrent(),
 ]  # fmt: skip

@@ -10,6 +10,7 @@ import numpy as np
 
 from nnjit import deadline
 from nnjit.compiler.graph import UNKNOWN, Array, Op, TensorType
+from nnjit.compiler.ops.text import decoded
 from nnjit.errors import require
 
 
@@ -30,10 +31,8 @@ class SkipGrams(Op):
         return sentence.with_shape((UNKNOWN,))
 
     def reference(self, sentence: Array) -> Array:
-        text = sentence.item()
-        words = re.findall(
-            r"\S+", text.decode(errors="replace") if isinstance(text, bytes) else text, re.ASCII
-        )
+        (text,) = decoded(sentence)
+        words = re.findall(r"\S+", text, re.ASCII)
 
         def grams(chosen: list[str], candidates: range) -> Iterator[str]:
             deadline.check()

@@ -94,15 +94,15 @@ def test_all_missing_operators_are_listed_together():
     x = writer.op("STABLEHLO_SORT", writer.input("x", (4,)), dtype="variant")
     x = writer.op("Flex\x1b[2J", writer.op("STABLEHLO_SORT", x))
     body, o = writer.subgraph(), options("StablehloScatter", updateComputationSubgraphIndex=1)
-    body.output(body.op("STABLEHLO_CBRT", body.input("x", ())))
+    body.output(body.op("STABLEHLO_CBRT", body.variable(())))
     x = writer.op("STABLEHLO_SCATTER", x, x, x, options=o)
     o = options("FullyConnected", quantSpec=custom_options(spec="int1")["customOptions"])
     writer.output(writer.op("FULLY_CONNECTED", x, x, options=o))
     with pytest.raises(nnjit.UnsupportedError) as caught:
         nnjit.load(writer.to_bytes())
     message = " ".join(str(caught.value).split())
-    assert "needs 6 things" in message and "STABLEHLO_SORT 2 nodes, first 'STABLEHLO_SORT_0'" in message
-    for need in ("variant", "STABLEHLO_CBRT", "STABLEHLO_SCATTER with a body", "quant_spec 'int1'"):
+    assert "needs 7 things" in message and "STABLEHLO_SORT 2 nodes, first 'STABLEHLO_SORT_0'" in message
+    for need in ("variant", "STABLEHLO_CBRT", "STABLEHLO_SCATTER with a body", "quant_spec 'int1'", "inner"):
         assert need in message
     assert "\x1b" not in message
 

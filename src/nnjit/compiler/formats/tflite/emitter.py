@@ -16,7 +16,7 @@ from nnjit.compiler.formats.tflite.quantization import dequantize, dequantize_bl
 from nnjit.compiler.formats.tflite.records import File, Operator, Subgraph
 from nnjit.compiler.formats.tflite.registry import BUILTINS, CUSTOMS, Definition, Domain
 from nnjit.compiler.formats.tflite.tensors import Tensor
-from nnjit.compiler.graph import Origin, Value, constant, is_float, originating_from
+from nnjit.compiler.graph import Array, Origin, Value, constant, is_float, originating_from
 from nnjit.compiler.ops.complex import complex_of, is_complex, parts
 from nnjit.compiler.ops.custom import Custom
 from nnjit.compiler.ops.elementwise import apply, cast, clip
@@ -109,7 +109,7 @@ class Emitter:
     declares_variables: bool = False
     """Whether an assignment may add to `variables`, as it does while they get their initial content."""
     tally: Tally = field(default_factory=Tally)
-    tables: dict[str, tuple[Value, Value]] = field(default_factory=dict)
+    tables: dict[str, tuple[Array, Array]] = field(default_factory=dict)
     """The keys and the values of each hash table that has been filled."""
 
     def call(self, index: int, inputs: Sequence[Value]) -> list[Value]:

@@ -16,7 +16,7 @@ from nnjit.compiler.formats.tflite.operators.random import counter_of
 from nnjit.compiler.formats.tflite.records import File, Subgraph
 from nnjit.compiler.formats.tflite.support import check_support, reachable
 from nnjit.compiler.formats.tflite.tensors import Tensor
-from nnjit.compiler.graph import Array, Value, constant
+from nnjit.compiler.graph import Array, Value
 from nnjit.errors import InputError, ModelError, require
 
 
@@ -61,8 +61,7 @@ class TFLiteModel(Model):
     def emit(self, inputs: Mapping[str, Item]) -> Emitted:
         given = {name: item for name, item in inputs.items() if isinstance(item, Value)}
         variables = {name: given[name] for name in self.variables}
-        tables = {name: (constant(keys), constant(items)) for name, (keys, items) in self._tables.items()}
-        emitter = Emitter(self._file, self._custom_ops, variables, tables=tables)
+        emitter = Emitter(self._file, self._custom_ops, variables, tables=dict(self._tables))
         values = emitter.emit(self.subgraph, {tensor: given[tensor.name] for tensor in self.subgraph.inputs})
         return Emitted({tensor.name: value for tensor, value in values.items()}, variables)
 
@@ -76,13 +75,11 @@ class TFLiteModel(Model):
 
     def _initial_variables(self) -> dict[str, Array]:
         """Variable tensors and generators start at zero. CALL_ONCE fills resource variables and tables."""
-        emitter = Emitter(self._file, self._custom_ops, {}, declares_variables=True)
+        emitter = Emitter(self._file, self._custom_ops, {}, declares_variables=True, tables=self._tables)
         for operator in self.subgraph.operators:
             if "init_subgraph" in operator.options:
                 emitter.call(operator.options["init_subgraph"], [])
-        contents = [*emitter.variables.values(), *(x for table in emitter.tables.values() for x in table)]
-        require(all(x.is_constant for x in contents), "a variable or a table starts with no content")
-        self._tables = {name: (keys.array, items.array) for name, (keys, items) in emitter.tables.items()}
+        require(all(x.is_constant for x in emitter.variables.values()), "a variable starts with no content")
         everywhere = [
             each for subgraph in reachable(self._file, self.subgraph) for each in subgraph.operators
         ]

@@ -19,8 +19,10 @@ def check_support(file: File, main: Subgraph, custom_ops: Container[str], label:
         if subgraph.is_channels_first:
             users["the data format CHANNELS_FIRST"].append(f"subgraph {subgraph.index}")
         for operator in subgraph.operators:
-            tensors = filter(None, (*operator.inputs, *operator.outputs))
+            tensors = [*filter(None, operator.inputs), *operator.outputs]
             needs = [need for tensor in tensors for need in _lacking_for_tensor(tensor)]
+            if subgraph is not main and any(x.is_variable and x not in subgraph.inputs for x in tensors):
+                needs.append("a variable tensor in an inner subgraph")
             needs += [] if operator.op in custom_ops else _lacking_for_operator(operator, file)
             for need in dict.fromkeys(needs):
                 users[need].append(operator.name)

@@ -6,21 +6,10 @@ import numpy as np
 
 from nnjit.compiler.formats.tflite.emitter import Call
 from nnjit.compiler.formats.tflite.registry import Domain, builtin, custom
-from nnjit.compiler.graph import (
-    DType,
-    Value,
-    constant,
-    integer_range,
-    is_float,
-    is_integer,
-    same_shape,
-)
+from nnjit.compiler.graph import DType, Value, constant, integer_range, is_float, is_integer, same_shape
 from nnjit.compiler.ops.complex import complex_of, is_complex, parts
 from nnjit.compiler.ops.elementwise import Map, apply, cast, clip, where, widened
-from nnjit.compiler.ops.movement import (
-    full,
-    unsqueeze,
-)
+from nnjit.compiler.ops.movement import full, reshape, stack, unsqueeze
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.terms import input_term
 from nnjit.errors import require
@@ -53,6 +42,10 @@ def bitcast(x: Value, *, node: Call) -> Value:
 
 def reinterpret(x: Value, dtype: DType) -> Value:
     """Return the same bytes as `dtype`. A narrower type adds a last axis, and a wider one consumes it."""
+    if is_complex(x.dtype):
+        return reshape(
+            reinterpret(stack(parts(x), -1), dtype), (*x.shape, x.dtype.itemsize // dtype.itemsize)
+        )
     require(
         all(each.kind in "biuf" or is_float(each) for each in (x.dtype, dtype)), f"cannot read {x} as {dtype}"
     )

@@ -19,12 +19,12 @@ _UNARY = {
     "SIN": "sin", "SQRT": "sqrt", "TANH": "tanh",
 }  # fmt: skip
 _BINARY = {
-    "ADD": "add", "ATAN2": "atan2", "BITWISE_XOR": "xor", "DIV": "div", "EQUAL": "eq", "FLOOR_MOD": "mod",
+    "ADD": "add", "ATAN2": "atan2", "DIV": "div", "EQUAL": "eq", "FLOOR_MOD": "mod",
     "LESS": "lt", "LESS_EQUAL": "le", "LOGICAL_AND": "and", "LOGICAL_OR": "or",
     "NOT_EQUAL": "ne", "POW": "pow", "SUB": "sub",
 }  # fmt: skip
 _ON_STORED = {
-    "STABLEHLO_AND": "and", "STABLEHLO_MAXIMUM": "max", "STABLEHLO_MINIMUM": "min",
+    "BITWISE_XOR": "xor", "STABLEHLO_AND": "and", "STABLEHLO_MAXIMUM": "max", "STABLEHLO_MINIMUM": "min",
     "STABLEHLO_SHIFT_LEFT": "shl",
 }  # fmt: skip
 _CLIPS = {"RELU": (0, None), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}

@@ -9,24 +9,12 @@ from nnjit.compiler.formats.tflite.emitter import Call
 from nnjit.compiler.formats.tflite.operators.casts import reinterpret
 from nnjit.compiler.formats.tflite.records import File, Operator
 from nnjit.compiler.formats.tflite.registry import Domain, builtin
-from nnjit.compiler.graph import (
-    Value,
-    constant,
-    same_shape,
-)
-from nnjit.compiler.ops.elementwise import apply, cast
+from nnjit.compiler.graph import Value, constant, same_shape
+from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.farmhash import fingerprint
-from nnjit.compiler.ops.find import Find
 from nnjit.compiler.ops.indexing import Gather
-from nnjit.compiler.ops.movement import (
-    Iota,
-    broadcast,
-    concat,
-    narrow,
-    reshape,
-    select,
-    unsqueeze,
-)
+from nnjit.compiler.ops.lookup import look_up
+from nnjit.compiler.ops.movement import Iota, broadcast, concat, narrow, reshape, select, unsqueeze
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.skip_grams import SkipGrams
 from nnjit.errors import UnsupportedError, require
@@ -41,24 +29,28 @@ def hashtable(*, table_id: int) -> Value:
 def hashtable_import(handle: Value, keys: Value, items: Value, *, node: Call) -> list[Value]:
     """A table is filled once, and later imports change nothing."""
     require(same_shape(keys.shape, items.shape), f"keys {keys.type} do not fit values {items.type}")
-    node.emitter.tables.setdefault(_name(handle), (reshape(keys, [keys.size]), reshape(items, [items.size])))
+    if not (keys.is_constant and items.is_constant):
+        raise UnsupportedError("a hash table can be filled only from constants")
+    node.emitter.tables.setdefault(_name(handle), (keys.array.ravel(), items.array.ravel()))
     return []
 
 
 @builtin("HASHTABLE_FIND", Domain.STORED)
 def hashtable_find(handle: Value, wanted: Value, default: Value, *, node: Call) -> Value:
+    """The first of equal keys counts."""
     require(_name(handle) in node.emitter.tables, f"nothing fills {_name(handle)}")
     keys, items = node.emitter.tables[_name(handle)]
-    last = narrow(reshape(default, [default.size]), 0, 0, 1)
-    return Gather.of(concat([items, last], 0), Find.of(keys, wanted), axis=0)
+    default = narrow(reshape(default, [default.size]), 0, 0, 1)
+    if not len(keys):
+        return broadcast(reshape(default, ()), wanted.shape)
+    places = look_up(wanted, keys[::-1], np.arange(len(keys))[::-1], len(keys))
+    return Gather.of(concat([constant(items), default], 0), places, axis=0)
 
 
 @builtin("HASHTABLE_SIZE", Domain.STORED)
 def hashtable_size(handle: Value, *, node: Call) -> Value:
-    if _name(handle) not in node.emitter.tables:
-        return constant([0], np.int64)
-    keys, _ = node.emitter.tables[_name(handle)]
-    return reduce("sum", cast(apply("eq", Find.of(keys, keys), Iota.of(length=keys.size)), np.int64), [0])
+    keys, _ = node.emitter.tables.get(_name(handle), ((), ()))
+    return constant([len(set(keys))], np.int64)
 
 
 def _name(handle: Value) -> str:

@@ -10,7 +10,9 @@ from nnjit.compiler.formats.tflite.quantization import dequantize
 from nnjit.compiler.formats.tflite.registry import Domain, builtin, custom
 from nnjit.compiler.graph import Dim, Value, same_shape
 from nnjit.compiler.ops.detection import Selection, decode_boxes, select_boxes, select_detections
-from nnjit.compiler.ops.movement import narrow, reshape, squeeze
+from nnjit.compiler.ops.elementwise import apply, as_value, cast, clip
+from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.movement import Iota, narrow, reshape, squeeze
 from nnjit.compiler.ops.resize import Sampling, resize
 from nnjit.errors import require
 
@@ -27,12 +29,21 @@ def resize_bilinear(x: Value, size: Value, *, align_corners: bool, half_pixel_ce
 
 @builtin("RESIZE_NEAREST_NEIGHBOR", Domain.STORED)
 def resize_nearest_neighbor(x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool) -> Value:
-    require(not (align_corners and half_pixel_centers), "cannot both align corners and use pixel centres")
-    if align_corners:
-        return resize(x, _space(x, size), Sampling("nearest", "align_corners", "round_prefer_ceil"))
-    if half_pixel_centers:
-        return resize(x, _space(x, size), Sampling("nearest", "tf_half_pixel_for_nn", "floor"))
-    return resize(x, _space(x, size), Sampling("nearest", "asymmetric", "floor"))
+    """LiteRT finds each position in float32, which decides where one falls exactly between two pixels."""
+    for axis, length in reversed(_space(x, size).items()):
+        old = x.shape[axis]
+        require(old > 0 and length > 0, f"cannot resize axis {axis} of {x} to {length}")
+        factor = length // old
+        repeats = isinstance(factor, int) and factor * old == length and not align_corners
+        if repeats and (half_pixel_centers or float(np.float32(1 / int(factor))) * int(factor) >= 1):
+            x = resize(x, {axis: length}, Sampling("nearest", "asymmetric", "floor"))
+            continue
+        spans = (old - 1, length - 1) if align_corners and length > 1 else (old, length)
+        scale = apply("div", *(as_value(span, np.float32) for span in spans))
+        places = cast(Iota.of(length=length), np.float32) + 0.5 * half_pixel_centers
+        halves = cast(places * (scale * 2), np.int32)
+        x = gather(x, clip((halves + int(align_corners)) >> 1, None, old - 1), axis)
+    return x
 
 
 def _space(x: Value, size: Value) -> dict[int, Dim]:

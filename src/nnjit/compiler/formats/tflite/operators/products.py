@@ -104,7 +104,10 @@ def fully_connected(
 
 @builtin("BATCH_MATMUL")
 @custom("BatchMatMulV2")
-def batch_matmul(a: Value, b: Value, *, adj_x: bool = False, adj_y: bool = False) -> Value:
+def batch_matmul(a: Value, b: Value, *, adj_x: bool = False, adj_y: bool = False, node: Call) -> Value:
+    """An int32 result sums the products of the stored integers, whatever their quantisation."""
+    if node.output.dtype == np.int32:
+        a, b = node.read(node.tensor(0)), node.read(node.tensor(1))
     return MatMul.of(move_axis(a, -1, -2) if adj_x else a, move_axis(b, -1, -2) if adj_y else b)
 
 

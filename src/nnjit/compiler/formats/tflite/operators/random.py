@@ -14,24 +14,10 @@ from nnjit.compiler.formats.tflite.emitter import Call
 from nnjit.compiler.formats.tflite.operators.arguments import sizes
 from nnjit.compiler.formats.tflite.records import Operator
 from nnjit.compiler.formats.tflite.registry import Domain, builtin, custom
-from nnjit.compiler.graph import (
-    Dim,
-    Value,
-    ceil_div,
-    constant,
-    dims,
-    product,
-)
+from nnjit.compiler.graph import Dim, Value, ceil_div, constant, dims, product
 from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
-from nnjit.compiler.ops.movement import (
-    Iota,
-    narrow,
-    reshape,
-    select,
-    stack,
-    unsqueeze,
-)
+from nnjit.compiler.ops.movement import Iota, narrow, reshape, select, stack, unsqueeze
 from nnjit.compiler.ops.random import Random
 from nnjit.compiler.ops.random_bits import halves, philox, threefry
 from nnjit.compiler.ops.reduction import reduce

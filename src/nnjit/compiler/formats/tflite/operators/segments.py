@@ -6,19 +6,10 @@ import numpy as np
 
 from nnjit.compiler.formats.tflite.operators.arguments import sizes
 from nnjit.compiler.formats.tflite.registry import Domain, builtin
-from nnjit.compiler.graph import (
-    Value,
-    is_float,
-)
+from nnjit.compiler.graph import Value, is_float
 from nnjit.compiler.ops.elementwise import apply, clip, where
 from nnjit.compiler.ops.indexing import gather
-from nnjit.compiler.ops.movement import (
-    broadcast,
-    full,
-    narrow,
-    reshape,
-    select,
-)
+from nnjit.compiler.ops.movement import broadcast, full, narrow, reshape, select
 from nnjit.compiler.ops.scatter import Combination, scatter, scatter_nd
 from nnjit.errors import require
 

@@ -10,24 +10,12 @@ import numpy as np
 from nnjit import limits
 from nnjit.compiler.formats.tflite.operators.arguments import settings, sizes
 from nnjit.compiler.formats.tflite.registry import builtin, custom
-from nnjit.compiler.graph import (
-    Array,
-    Value,
-    constant,
-    dims,
-)
+from nnjit.compiler.graph import Array, Value, constant, dims
 from nnjit.compiler.ops.complex import AsComplex
 from nnjit.compiler.ops.elementwise import apply, cast, clip
 from nnjit.compiler.ops.fourier import Fourier
 from nnjit.compiler.ops.indexing import gather, positions
-from nnjit.compiler.ops.movement import (
-    move_axis,
-    narrow,
-    reshape,
-    select,
-    transpose,
-    unsqueeze,
-)
+from nnjit.compiler.ops.movement import move_axis, narrow, reshape, select, transpose, unsqueeze
 from nnjit.compiler.ops.products import MatMul, matmul
 from nnjit.errors import require
 

@@ -16,16 +16,7 @@ from nnjit.compiler.formats.tflite.emitter import Call
 from nnjit.compiler.formats.tflite.operators.arguments import settings
 from nnjit.compiler.formats.tflite.records import File, Operator
 from nnjit.compiler.formats.tflite.registry import Domain, builtin
-from nnjit.compiler.graph import (
-    Dim,
-    Shape,
-    Value,
-    constant,
-    dims,
-    equal,
-    product,
-    same_shape,
-)
+from nnjit.compiler.graph import Dim, Shape, Value, constant, dims, equal, product, same_shape
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.indexing import gather, positions
 from nnjit.compiler.ops.movement import (

@@ -15,15 +15,17 @@ def litert(data, kernels=REFERENCE):
     interpreter.allocate_tensors()
 
     def run(inputs):
+        is_resized = False
         for details, array in zip(interpreter.get_input_details(), inputs, strict=True):
             if tuple(details["shape"]) != array.shape:
                 interpreter.resize_tensor_input(details["index"], array.shape)
-                interpreter.allocate_tensors()
+                is_resized = True
+        if is_resized:
+            interpreter.allocate_tensors()
         for details, array in zip(interpreter.get_input_details(), inputs, strict=True):
             interpreter.set_tensor(details["index"], array)
         interpreter.invoke()
-        outputs = [interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()]
-        return [_decoded(array) if array.dtype.hasobject else array for array in outputs]
+        return [_output(interpreter, details) for details in interpreter.get_output_details()]
 
     return run
 
@@ -45,5 +47,12 @@ def builtins_with_kernels():
     return {name for name in vars(schema.BuiltinOperator) if name.isupper() and has_kernel(name)} - {"CUSTOM"}
 
 
-def _decoded(strings):
-    return np.array([item.decode() for item in strings.flat], object).reshape(strings.shape)
+def _output(interpreter, details):
+    if 0 in details["shape"] and details["dtype"] != np.bytes_:  # It may have no memory to read.
+        return np.zeros(details["shape"], details["dtype"])
+    array = np.asarray(interpreter.get_tensor(details["index"]))
+    return (
+        np.array([item.decode() for item in array.flat], object).reshape(array.shape)
+        if array.dtype.hasobject
+        else array
+    )

@@ -14,11 +14,11 @@ from nnjit.compiler.cpu import integers
 from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.kernel import KernelBuilder, Machine
 from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows
-from nnjit.compiler.llvm import objects
-from nnjit.compiler.llvm.function import Module
+from nnjit.compiler.llvm.library import job_for
 from nnjit.compiler.llvm.memory import Pointer
-from nnjit.compiler.llvm.target import TARGETS, Caches
 from nnjit.compiler.llvm.vector import F32
+from nnjit.compiler.llvm.worker import compile_assembly
+from nnjit.runtime.host import TARGETS, Caches
 
 TRIPLE, DEPTH, ROUNDS = "aarch64-unknown-linux-gnu", 512, 100
 CORES = {
@@ -41,7 +41,7 @@ KINDS = [  # with the instruction, and the multiply-adds in it
 
 def tile_assembly(arithmetic, columns):
     """A function that multiplies one tile of the greatest height."""
-    k, module = KernelBuilder(Machine(arithmetic.target, Caches(), 1)), Module(arithmetic.target)
+    k = KernelBuilder(Machine(arithmetic.target, Caches()))
     left, right, result = (Pointer.to(k.parameter(n)) for n in range(3))
     rows = Rows(
         arithmetic.tile_rows(columns),
@@ -54,8 +54,7 @@ def tile_assembly(arithmetic, columns):
             (result + row * columns * 4).store(vector)
 
     MatMulKernel(arithmetic, rows, Columns(columns, right, columns), finish).emit(k)
-    module.add(k, "tile")
-    return objects.compile_assembly(module.text(), arithmetic.target, TRIPLE)
+    return compile_assembly(job_for(k))
 
 
 def cycles(program, loop, core, target):

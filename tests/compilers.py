@@ -1,14 +1,15 @@
-"""The compilers that tests run on, by name."""
+"""The backends that kernel tests run on, by name: each target of the `cpu` backend, and each GPU backend."""
 
 import os
 from contextlib import contextmanager
 
 import pytest
 
-from nnjit.compiler.cpu import CpuCompiler
-from nnjit.compiler.gpu import CudaCompiler, OpenClCompiler
-from nnjit.compiler.llvm.target import runnable_targets
+from nnjit.devices.cuda.backend import CudaBackend
+from nnjit.devices.opencl.backend import OpenClBackend
 from nnjit.errors import BackendError
+from nnjit.runtime.backends import CpuBackend
+from nnjit.runtime.host import runnable_targets
 from tests.arm import emulator
 
 # Each of the tests' kernels runs once or twice, so PoCL would spend longer optimising it than running it.
@@ -17,7 +18,7 @@ if os.environ.get("NNJIT_SLOW") != "1":
     os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
 
 CPU_TARGETS = [target.name for target in runnable_targets()] + list(emulator.CORES if emulator.FOLDER else ())
-GPU_BACKENDS = {"cuda": CudaCompiler, "opencl": OpenClCompiler}
+GPU_BACKENDS = {"cuda": CudaBackend, "opencl": OpenClBackend}
 
 
 def gpu_compiler(name):
@@ -33,7 +34,7 @@ def gpu_compiler(name):
 @contextmanager
 def open_compiler(name):
     """`name` is a GPU backend, or a target of the `cpu` backend."""
-    cpu_compiler = emulator.EmulatedCompiler if emulator.FOLDER and name in emulator.CORES else CpuCompiler
+    cpu_compiler = emulator.EmulatedBackend if emulator.FOLDER and name in emulator.CORES else CpuBackend
     compiler = gpu_compiler(name) if name in GPU_BACKENDS else cpu_compiler(name)
     yield compiler
     compiler.close()

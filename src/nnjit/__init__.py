@@ -3,7 +3,7 @@
 import importlib
 import typing
 
-from nnjit.compiler.formats.model import Quantization, TensorInfo
+from nnjit import pickling as _pickling  # noqa: F401 - it registers networks with pickle
 from nnjit.errors import (
     BackendError,
     Error,
@@ -14,18 +14,20 @@ from nnjit.errors import (
     UnsupportedError,
     Warning,
 )
-from nnjit.plan.backend import BACKEND_API, Backend
-from nnjit.plan.memory import Memory, empty
-from nnjit.runtime.boundary.buffer import Buffer
-from nnjit.runtime.default import load
+from nnjit.lazy import importing as _importing
+from nnjit.runtime.backends import BACKEND_API, Backend
+from nnjit.runtime.inputs import Buffer
+from nnjit.runtime.memory import Memory, empty
 from nnjit.runtime.network import Network
-from nnjit.runtime.runtime import Runtime
+from nnjit.runtime.runtime import Runtime, load
+from nnjit.types import VERSION as _VERSION
+from nnjit.types import Quantization, TensorInfo
 
 if typing.TYPE_CHECKING:
-    from nnjit.runtime.builder.graph import Graph
+    from nnjit.builder.graph import Graph
     from nnjit.runtime.execution import Execution
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 __all__ = [
     "BACKEND_API", "Backend", "BackendError", "Buffer", "Error", "Execution", "Graph", "InputError", "Memory",
@@ -33,7 +35,7 @@ __all__ = [
     "UnsupportedError", "Warning", "empty", "load",
 ]  # fmt: skip
 
-_ON_DEMAND = {"Execution": "nnjit.runtime.execution", "Graph": "nnjit.runtime.builder.graph"}
+_ON_DEMAND = {"Execution": "nnjit.runtime.execution", "Graph": "nnjit.builder.graph"}
 """Imported when they are first named, which keeps a plain start quick."""
 
 
@@ -44,4 +46,5 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> typing.Any:
     if name not in _ON_DEMAND:
         raise AttributeError(f"module 'nnjit' has no attribute {name!r}")
-    return getattr(importlib.import_module(_ON_DEMAND[name]), name)
+    with _importing:
+        return getattr(importlib.import_module(_ON_DEMAND[name]), name)

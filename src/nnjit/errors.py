@@ -1,6 +1,12 @@
 """The errors and the warning category that users see."""
 
+from __future__ import annotations
+
 import builtins
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Error(Exception):
@@ -52,3 +58,27 @@ def expect(condition: object, argument: str, wanted: str, given: object) -> None
     """Check an argument of the public API."""
     if not condition:
         raise InputError(f"{argument} must be {wanted}, got {given!r}")
+
+
+def warn(message: str) -> None:
+    """Issue an `nnjit.Warning` that points at the caller's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "nnjit":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, Warning, stacklevel=level)
+
+
+@contextmanager
+def wrap_errors(activity: str) -> Iterator[None]:
+    """Turn a foreign exception into a `BackendError` that says what failed."""
+    try:
+        yield
+    except (Error, TimeoutError):
+        raise
+    except Exception as error:
+        raise failure(activity, error) from error
+
+
+def failure(activity: str, error: Exception) -> BackendError:
+    cause = "out of memory" if isinstance(error, MemoryError) else type(error).__name__
+    return BackendError(f"{activity} failed: {cause}" + (f": {error}" if str(error) else ""))

@@ -1,13 +1,24 @@
-"""A cached property that is safe across `fork`."""
+"""Lazy work that is safe across `fork`: imports inside functions, and cached properties."""
 
 from __future__ import annotations
 
 import functools
+import os
+import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+importing = threading.RLock()
+"""Hold it around each import inside a function. A fork waits for it, since the child would inherit the module
+half made and locked by a thread that it lacks."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=importing.acquire, after_in_parent=importing.release, after_in_child=importing.release
+    )
 
 
 class cached_property(functools.cached_property[T]):

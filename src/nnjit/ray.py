@@ -9,7 +9,7 @@ import numpy as np
 import ray
 
 import nnjit
-from nnjit.compiler.graph import Array
+from nnjit.types import Array
 
 __all__ = ["Predictor"]
 

@@ -11,8 +11,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from nnjit.compiler.cpu import CpuCompiler
-from tests.guarded import run_fenced
+from nnjit.runtime.backends import CpuBackend
+from nnjit.runtime.image import ImageWriter
+from tests.guarded import link, run_fenced, targets_of
 
 FOLDER = os.environ.get("NNJIT_ARM_FOLDER")
 CORES = {"neon": "cortex-a53", "neon-dot": "cortex-a76", "neon-i8mm": "max"}
@@ -58,21 +59,20 @@ def emulator_for(target):
     return Emulator(CORES[target])
 
 
-class EmulatedCompiler(CpuCompiler):
-    """For `Guarded`. Its executable is the options, since each run links the program anew."""
+class EmulatedBackend(CpuBackend):
+    """For `Guarded`. Each run links the image anew."""
 
-    def link(self, program, options):
-        return options
-
-    def run_fenced(self, *arguments):
-        return emulator_for(self.target.name).call(_link_and_run, self.target.name, *arguments)
-
-
-_compiler = functools.cache(CpuCompiler)
+    def run_fenced(self, image, targets, inputs, control):
+        emulator = emulator_for(self.target.name)
+        return emulator.call(
+            _link_and_run, image.blobs, image.manifest, self.target.name, targets.threads, inputs, control
+        )
 
 
-def _link_and_run(target, options, program, *arguments):
-    return run_fenced(_compiler(target).link(program, options), program, *arguments)
+def _link_and_run(blobs, manifest, target, threads, *arguments):
+    writer = ImageWriter()
+    assert [*map(writer.add, blobs)] == [*range(len(blobs))]
+    return run_fenced(link(writer.finish(manifest), targets_of(CpuBackend(target), threads)), *arguments)
 
 
 def _send(message, pipe):

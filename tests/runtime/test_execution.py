@@ -108,7 +108,7 @@ def test_variants_are_kept_up_to_a_bound(rt, cache_dir):
         ex.set_input_shape(0, (1, width))
         ex.set_input(0, np.ones((1, width), np.float32))
         assert_array_equal(ex.run()["y"], np.full((1, width), 3))
-    assert len(net._engine.variants.linked) == 16
+    assert len(net._runner.variants.linked) == 16
 
 
 def test_open_sizes_come_from_the_array(rt):
@@ -135,7 +135,7 @@ def test_resizing_within_a_plan_imports_nothing(rt, monkeypatch):
     text = "g (float[n, 4] a, float[n, 4] b) => (float[m, 4] y) { s = Add(a, b) y = Concat<axis = 0>(s, a) }"
     net = rt.load(model(text))
     net.run([np.ones((3, 4), np.float32)] * 2)
-    monkeypatch.delattr("nnjit.runtime.variants.building.import_graph")
+    monkeypatch.delattr("nnjit.compiler.examples.import_graph")
     with net.execution() as ex:
         for rows in (5, 9):
             ex.set_input_shape("a", (rows, 4))

@@ -98,7 +98,7 @@ def test_threads_and_precision_reach_the_backend(make_runtime):
 
 def test_fixed_shapes_compile_all_at_load(rt, monkeypatch):
     net = rt.load(affine("n, m"), shapes={"x": (2, 3)})
-    monkeypatch.delattr("nnjit.runtime.variants.building.build")
+    monkeypatch.delattr("nnjit.compiler.compile.compile_graph")
     assert (net.inputs[0].shape, net.outputs[0].shape) == ((2, 3), (2, 3))
     assert_array_equal(net.run(np.ones((2, 3)))["y"], np.full((2, 3), 3))
     with pytest.raises(nnjit.InputError, match=r"must be float32\[2, 3\]"):
@@ -254,8 +254,8 @@ def test_a_worker_cannot_wait_for_another_networks_queue(make_runtime, hold):
 def test_unloading_frees_code_and_weights(rt):
     net = rt.load(layers())
     net.run(X)
-    code = weakref.ref(net._engine.variants.linked[0]._layouts[0]._executables[0])
-    blob = weakref.ref(net._engine.variants.linked[0].plan.stages[0].tasks[0].program.blobs[0])
+    code = weakref.ref(net._runner.variants.linked[0].code)
+    blob = weakref.ref(net._runner.variants.linked[0].image.blobs[0])
     net.close()
     assert code() is None and blob() is None
 
@@ -263,7 +263,7 @@ def test_unloading_frees_code_and_weights(rt):
 def test_a_dropped_network_of_the_default_runtime_is_freed():
     net = nnjit.load(layers())
     net.run(X)
-    variant = weakref.ref(net._engine.variants.linked[0])
+    variant = weakref.ref(net._runner.variants.linked[0])
     del net
     assert variant() is None
 

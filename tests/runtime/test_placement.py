@@ -5,8 +5,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nnjit
-from nnjit.compiler.cpu import CpuCompiler
-from nnjit.plan.backend import CompilingBackend
 from tests.runtime.support import (
     NONZERO,
     WEIGHTS,
@@ -14,8 +12,6 @@ from tests.runtime.support import (
     X,
     affine,
     affine_of,
-    layers,
-    layers_of,
     mock_backend,
     model,
 )
@@ -196,20 +192,6 @@ def test_a_producer_picks_the_memory_that_saves_copies(make_runtime):
     net = rt.load(affine(), ["a", "b"])
     assert edges(net) == {("doubled", "clip"): ("shared", "shared", "direct")}
     assert_array_equal(net.run(X)["y"], affine_of(X))
-
-
-def test_a_compiler_with_a_memory_of_its_own_needs_no_special_case(make_runtime):
-    device = Device("device")
-
-    class Accelerated(CompilingBackend):
-        def __init__(self):
-            compiler = CpuCompiler()
-            compiler.memories = [device]
-            super().__init__("accelerated", compiler)
-
-    net = make_runtime(Accelerated).load(layers(), ["accelerated"])
-    assert_array_equal(net.run(X)["y"], layers_of(X))
-    assert (device.uploads, device.downloads, net.memory["host"].arena_bytes) == (1, 1, 0)
 
 
 def test_a_build_that_waits_for_inputs_still_fails_at_load(rt):

@@ -71,7 +71,7 @@ def test_every_kind_of_run_is_profiled(rt, threads):
 
 
 def test_the_record_is_bounded(rt, monkeypatch):
-    monkeypatch.setattr("nnjit.runtime.watching.profiler._MOST_EVENTS", 10)
+    monkeypatch.setattr("nnjit.runtime.profiling._MOST_EVENTS", 10)
     net = rt.load(layers())
     with net.profiler:
         for _ in range(20):
@@ -83,7 +83,7 @@ def test_a_plain_run_is_not_supervised(rt, monkeypatch):
     net = rt.load(layers())
     with net.profiler, rt.timeline.subscribe(len):
         net.run(X)
-    monkeypatch.delattr("nnjit.runtime.running.supervision.Supervisor.run_stage")
+    monkeypatch.delattr("nnjit.runtime.context.Context._run_controlled")
     assert_array_equal(net.run(X)["y"], layers_of(X))
 
 
@@ -107,7 +107,7 @@ def test_the_debug_callback_sees_every_tensor(rt, backends, monkeypatch):
         seen[-1][2], outputs["y"]
     )
     net.set_debug_callback(None)
-    monkeypatch.delattr("nnjit.runtime.variants.building.build")
+    monkeypatch.delattr("nnjit.compiler.compile.compile_graph")
     assert list(outputs) == ["y"] and np.array_equal(net.run(x)["y"], outputs["y"]) and len(seen) == 5
 
 

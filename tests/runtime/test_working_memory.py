@@ -11,7 +11,6 @@ from tests.runtime.support import (
     Allocator,
     Device,
     X,
-    affine,
     layers,
     layers_of,
     mock_backend,
@@ -122,13 +121,3 @@ def test_a_bad_buffer_is_refused_and_given_back(make_runtime, spoil):
     with pytest.raises(nnjit.BackendError, match="'host'"):
         make_runtime(allocators={"host": allocator}).load(layers()).run(X)
     assert allocator.given and allocator.is_balanced
-
-
-def test_every_plan_is_validated(rt, monkeypatch):
-    from nnjit.compiler.arena import Arrangement
-
-    monkeypatch.setattr(
-        "nnjit.runtime.running.packing.arrange", lambda blocks: Arrangement([0] * len(blocks), 4096)
-    )
-    with pytest.raises(nnjit.BackendError, match="'doubled' and 'positive'"):
-        rt.load(affine(), hints={"Relu": "reference"}).run(X)

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnjit import InputError, Quantization
 from nnjit.cli.output import complain
-from nnjit.compiler.graph import Array
+from nnjit.types import Array
 
 
 def read_labels(path: Path) -> list[str]:

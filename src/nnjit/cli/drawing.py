@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from nnjit import Network
 from nnjit.cli.output import abridge, escape_controls
 from nnjit.measure.steps import StepTime
-from nnjit.runtime.watching.debugging import in_dependency_order
+from nnjit.types import in_dependency_order
 
 _COLOURS = ["#cfe8cf", "#fde2b8", "#cfdff5", "#e8d3ee", "#f5d0d0"]
 

@@ -16,8 +16,8 @@ import typer
 from nnjit import InputError, TensorInfo
 from nnjit.cli.output import complain
 from nnjit.cli.pictures import PictureOptions, Scale, read_picture
-from nnjit.compiler.graph import Array
 from nnjit.measure.samples import complete_inputs, sample_shape
+from nnjit.types import Array
 
 _NPY, _NPZ = b"\x93NUMPY", b"PK"
 

@@ -11,7 +11,7 @@ import typer
 
 import nnjit
 from nnjit.cli.output import progress
-from nnjit.runtime.process.host import usable_cores
+from nnjit.runtime.host import usable_cores
 
 
 class Precision(StrEnum):

@@ -10,8 +10,6 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from nnjit.plan.progress import reporting_to
-
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _FORMAT_VERSION = 1
@@ -91,9 +89,8 @@ def progress(activity: str) -> Iterator[None]:
 
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as display:
-        task = display.add_task(printable(activity))
-        with reporting_to(lambda phase: display.update(task, description=printable(f"{activity}: {phase}"))):
-            yield
+        display.add_task(printable(activity))
+        yield
 
 
 def abridge(names: Sequence[str]) -> str:

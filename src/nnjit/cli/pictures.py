@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnjit import InputError, TensorInfo
-from nnjit.compiler.graph import Array, is_float
+from nnjit.types import Array, is_float
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -3,10 +3,7 @@
 from collections.abc import Mapping
 
 from nnjit import Network
-from nnjit.compiler.graph import Array
-from nnjit.runtime.boundary.feeding import default_request
-from nnjit.runtime.variants import building
-from nnjit.runtime.variants.examples import guessed_examples, real_examples
+from nnjit.types import Array
 
 _QUANTIZED_OPERATORS = ("quantize", "qlinear", "integer", "qgemm", "nbits")
 
@@ -20,23 +17,14 @@ def is_quantized(network: Network) -> bool:
 
 def is_built(network: Network) -> bool:
     """False while the build waits for real inputs."""
-    return bool(network._engine.variants.linked)
+    return bool(network._runner.variants.linked)
 
 
 def float_leftovers(network: Network, inputs: Mapping[str, Array] | None) -> list[tuple[str, str]]:
     """Each product of quantised tensors that computes in float, and why. Optimises the model anew."""
-    from nnjit.compiler import optimize
-
-    variants = network._engine.variants
-    if inputs is None:
-        request = default_request(variants.description)
-        examples = guessed_examples(variants.description)
-    else:
-        feed = network._engine.feeder.read(inputs)
-        request = feed.request
-        examples = real_examples(variants.description, request, feed.arrays)
-    assert examples is not None, "a network that is built has example inputs"
-    traced = building.import_graph(variants.source.model(), request, examples)
-    with traced.assumptions.active():
-        optimize.optimize(traced.graph)
-        return optimize.float_leftovers(traced.graph)
+    runner = network._runner
+    feed = None if inputs is None else runner.feeder.read(inputs)
+    with runner.variants.compiling() as compilation:
+        return compilation.float_leftovers(
+            feed.request if feed else runner.feeder.plain_request, feed.arrays if feed else None
+        )

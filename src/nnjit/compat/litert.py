@@ -13,8 +13,8 @@ import numpy as np
 
 import nnjit
 from nnjit.compat._shared import as_runtime_error
-from nnjit.compiler.graph import Array
 from nnjit.lazy import cached_property
+from nnjit.types import Array
 
 if TYPE_CHECKING:
     from nnjit.compiler.formats.tflite.tensors import Tensor

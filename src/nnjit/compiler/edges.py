@@ -3,23 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from nnjit.plan.memory import Memory
-
-Strategy = Literal["direct", "export", "copy"]
-
-
-@dataclass(frozen=True)
-class Edge:
-    """`tensor` lives in the memory `source`; the partition that holds `consumer` reads it in `target`."""
-
-    tensor: str
-    consumer: str
-    source: str
-    target: str
-    strategy: Strategy
+from nnjit.runtime.memory import Memory
+from nnjit.types import Strategy
 
 
 class Link(NamedTuple):

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
-import numpy as np
-
-from nnjit.compiler.graph import Array, Dim, Graph, Node, Origin, Sizes, TensorType, Value
-from nnjit.compiler.graph.dims import symbol
+from nnjit.compiler import control
+from nnjit.compiler.graph import Dim, Graph, Node, Origin, Read, Sizes, Value
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
-from nnjit.compiler.ops.scan import Scan
 from nnjit.compiler.ops.terms import Term, input_term
-from nnjit.compiler.program import Address, Program, Repeat, Step, Temporary
+from nnjit.compiler.program import Address, Program
 from nnjit.compiler.views import Storage, View
 
 _COUNTING = Storage("counting")
@@ -31,18 +26,13 @@ class Lowering(ABC):
     output, a concatenation or a pad gets its *home* there in advance, so that its producer writes in place.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, program: Program, backend: str, memory: str) -> None:
+        self.program, self.backend, self.memory = program, backend, memory
         self.origins: tuple[Origin, ...] = ()
         """Those of the steps that are being emitted."""
         self._views: dict[Value, View] = {}
         self._homes: dict[Value, View] = {}
-        self._copies: dict[View, View] = {}
-        self._steps: list[Step] = []
-        self._repeats: list[Repeat] = []
-        self._temporaries: dict[Storage, Temporary] = {}
-        self._numbers: dict[Storage, int] = {}
-        self._blobs: list[Array] = []
-        self._scans = 0
+        self._copies: dict[Hashable, View] = {}
 
     @abstractmethod
     def emit_map(self, term: Term, axes: tuple[int, ...], sources: Sequence[View], target: View) -> None:
@@ -52,22 +42,9 @@ class Lowering(ABC):
     def emit_node(self, node: Node, graph: Graph) -> None:
         """Any other node, such as a product or a window, whose result is not empty."""
 
-    def lower(self, graph: Graph) -> None:
-        inputs = [View.dense(Storage("input", x.type.nbytes, i), x.type) for i, x in enumerate(graph.inputs)]
-        outputs = [
-            View.dense(Storage("output", x.type.nbytes, i), x.type) for i, x in enumerate(graph.outputs)
-        ]
-        self.lower_graph(graph, inputs, outputs)
-
-    def program(self, details: Mapping[str, Any], *last_blobs: Array) -> Program:
-        blobs = (*self._blobs, *last_blobs)
-        return Program(
-            tuple(self._steps), tuple(self._temporaries.values()), blobs, details, tuple(self._repeats)
-        )
-
     def view(self, value: Value) -> View:
         if value not in self._views:
-            self._views[value] = View.of_array(value.array)
+            self._views[value] = self.program.constant(value.array)
         return self._views[value]
 
     def in_memory(self, view: View) -> View:
@@ -94,7 +71,7 @@ class Lowering(ABC):
     def destination(self, value: Value, *, dense_rows: bool = False) -> View:
         """Where the producer of `value` must write."""
         home = self._homes.get(value)
-        usable = home is not None and (home.has_dense_rows or not dense_rows)
+        usable = home is not None and (home.has_dense_rows or not dense_rows) and self.program.knows(home)
         self._views[value] = home if home and usable else self.temporary(value)
         return self._views[value]
 
@@ -108,38 +85,15 @@ class Lowering(ABC):
             self.emit_map(input_term(0, source.dtype), (), [source.broadcast(target.shape)], target)
 
     def address(self, storage: Storage, offset: Dim) -> Address:
-        """For the step that is added next, which the storage then lives through."""
-        now = len(self._steps)
-        if storage.space == "input" or storage.space == "output":
-            return Address(storage.space, storage.index, offset)
-        if storage.content is not None:
-            if storage not in self._numbers:
-                self._numbers[storage] = len(self._blobs)
-                self._blobs.append(storage.content.reshape(-1).view(np.uint8))
-            return Address("blob", self._numbers[storage], offset)
-        number = self._numbers.setdefault(storage, len(self._temporaries))
-        first = self._temporaries[storage].first if storage in self._temporaries else now
-        self._temporaries[storage] = Temporary(storage.nbytes, first, now)
-        return Address("temporary", number, offset)
-
-    def add_step(self, step: Step) -> None:
-        self._steps.append(step)
-
-    @property
-    def step_count(self) -> int:
-        return len(self._steps)
+        return self.program.address(storage, offset, self.memory, self.origins)
 
     @contextmanager
-    def repeated(self, *kept: View) -> Iterator[None]:
-        """For steps that run more than once: `kept`, and all that they use from before, outlives them."""
-        first, older, copies = self.step_count, set(self._temporaries), dict(self._copies)
-        yield
+    def conditional(self) -> Iterator[None]:
+        """Lower what may not run, so that nothing later relies on its copies."""
+        copies = dict(self._copies)
+        with self.program.conditional():
+            yield
         self._copies = copies
-        for storage in older | {view.storage for view in kept}:
-            if (life := self._temporaries.get(storage)) and life.last >= first:
-                self._temporaries[storage] = replace(
-                    life, first=min(life.first, first), last=self.step_count - 1
-                )
 
     def lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
         self._views.update(zip(graph.inputs, inputs, strict=True))
@@ -150,16 +104,16 @@ class Lowering(ABC):
             self._choose_homes(node, graph)
         for node in nodes:
             self.origins = node.origins
-            if all(0 in value.shape for value in node.outputs):
+            if all(0 in value.shape for value in node.outputs) and not node.learns:
                 self._views.update({value: View.temporary(value.type) for value in node.outputs})
             else:
-                self._lower_node(node, graph)
+                self.lower_node(node, graph)
         for value, home in zip(graph.outputs, outputs, strict=True):
             self.origins = value.producer.origins if value.producer else ()
             self.copy(self.view(value), home)
 
     def _choose_homes(self, node: Node, graph: Graph) -> None:
-        home = self._homes.get(node.outputs[0])
+        home = self._homes.get(node.outputs[0]) if node.outputs else None
         wanted: Sequence[View | None] = ()
         match node.op:
             case Concat() | Pad():
@@ -178,7 +132,10 @@ class Lowering(ABC):
             if place and not value.is_constant and (place.has_dense_rows or graph.only_user(value)):
                 self._homes.setdefault(value, place)
 
-    def _lower_node(self, node: Node, graph: Graph) -> None:
+    def lower_node(self, node: Node, graph: Graph) -> None:
+        if node.op.bodies or isinstance(node.op, Read):
+            control.lower(self, node)
+            return
         result = node.outputs[0]
         match node.op:
             case Reshape(shape):
@@ -193,7 +150,7 @@ class Lowering(ABC):
                 table, indices = map(self.view, node.inputs)
                 if table.storage is _COUNTING or any(x.indices.varies_along(axis) for x in table.lookups):
                     table = self.dense_copy(table)
-                self._views[result] = table.gather(axis, self.in_memory(indices))
+                self._views[result] = table.gather(axis, self.in_memory(indices), _gatherer(node))
             case Iota():
                 self._views[result] = View.dense(_COUNTING, result.type)
             case Sizes((size,)):
@@ -212,8 +169,6 @@ class Lowering(ABC):
                 whole = Map(input_term(0, result.dtype)).infer(*(x.type for x in node.inputs)).shape
                 sources = [self.view(x).broadcast(whole) for x in node.inputs]
                 self.emit_map(term, axes, sources, self.destination(result))
-            case Scan() as scan:
-                self._lower_scan(scan, node)
             case _:
                 self.emit_node(node, graph)
 
@@ -221,36 +176,23 @@ class Lowering(ABC):
         if reshaped := source.reshape(result.shape):
             return reshaped
         home = self._homes.get(result)
-        if home is None or not home.has_dense_rows or not home.reshape(source.shape):
+        if (
+            home is None
+            or not home.has_dense_rows
+            or not home.reshape(source.shape)
+            or not self.program.knows(home)
+        ):
             home = self.temporary(result)
         target = home.reshape(source.shape)
         assert target
         self.copy(source, target)
         return home
 
-    def _lower_scan(self, scan: Scan, node: Node) -> None:
-        """The body's steps repeat, with the states in the two halves of a buffer by turns."""
-        self._scans += 1
-        counter = f"@{self._scans}"
-        step, end = symbol(counter), scan.states + scan.sequences
-        given = [self.in_memory(self.view(value)) for value in node.inputs]
-        length = given[scan.states].shape[0]
-        states = [View.temporary(TensorType(x.dtype, (2, *x.shape))) for x in given[: scan.states]]
-        for initial, state in zip(given, states, strict=False):
-            self.copy(initial, state.item(0))
-        results = [self.destination(value) for value in node.outputs[scan.states :]]
-        inputs = [*(x.item(step % 2) for x in states), *(x.item(step) for x in given[scan.states : end])]
-        outputs = [*(x.item((step + 1) % 2) for x in states), *(x.item(step) for x in results)]
 
-        first = self.step_count
-        with self.repeated(*results):
-            self.lower_graph(scan.body, [*inputs, *given[end:]], outputs)
-        if self.step_count > first:
-            # Before the inner ones, which may span the very same steps.
-            self._repeats.insert(0, Repeat(first, self.step_count - 1, counter, length))
-        self._views.update(
-            {value: x.item(length % 2) for value, x in zip(node.outputs, states, strict=False)}
-        )
+def _gatherer(node: Node) -> Origin:
+    """Return the model's node to name for a bad index. Rewrites may have added its neighbours' origins."""
+    origins = [origin for origin in node.origins if "gather" in origin.op.lower()] or node.origins
+    return origins[0] if origins else Origin(node.name, node.op.name)
 
 
 def _is_transposed_in_rows(value: Value, graph: Graph) -> bool:

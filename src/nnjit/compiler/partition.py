@@ -9,7 +9,7 @@ from typing import Any
 
 from nnjit.compiler.graph import Array, DType, Expr, Graph, Node, Origin, Value
 from nnjit.lazy import cached_property
-from nnjit.plan.compiler import Options, Precision
+from nnjit.types import Precision, read_only
 
 
 class TensorView:
@@ -31,10 +31,10 @@ class TensorView:
         """`None` stands for a size that is known only at run time."""
         return tuple(map(_plain, self._value.shape))
 
-    @property
+    @cached_property
     def constant(self) -> Array | None:
         """The content, if it is known at load."""
-        return read_only(self._value.array) if self._value.is_constant else None
+        return read_only(self._value.array.copy()) if self._value.is_constant else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorView) and other._value is self._value
@@ -89,9 +89,15 @@ class Partition:
     """Nodes that one backend compiles together, in an order in which they can run."""
 
     def __init__(
-        self, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value], options: Options
+        self,
+        nodes: Sequence[Node],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        threads: int,
+        precision: Precision | None,
     ) -> None:
-        self._nodes, self._inputs, self._outputs, self._options = nodes, inputs, outputs, options
+        self._nodes, self._inputs, self._outputs = nodes, inputs, outputs
+        self.threads, self.precision = threads, precision
         self._rejected: dict[Node, str] = {}
 
     @cached_property
@@ -107,14 +113,6 @@ class Partition:
     def outputs(self) -> tuple[TensorView, ...]:
         return tuple(map(TensorView, self._outputs))
 
-    @property
-    def threads(self) -> int:
-        return self._options.threads
-
-    @property
-    def precision(self) -> Precision | None:
-        return self._options.precision
-
     def reject(self, node: NodeView, reason: str) -> None:
         """Pass `node` on to the next backend. What `compile` then returns is ignored."""
         if node._node not in self._nodes:
@@ -124,13 +122,14 @@ class Partition:
     def _as_graph(self) -> Graph:
         """A copy that the backend may rewrite."""
         copies = {value: Value(value.type, value.name) for value in self._inputs}
-        inputs = list(copies.values())
+        inputs, checks = list(copies.values()), list[Node]()
         for node in self._nodes:
             copy = Node(node.op, [copies.get(v, v) for v in node.inputs], [v.type for v in node.outputs])
-            copy.origins = node.origins
+            copy.origins, copy.learns = node.origins, node.learns
+            checks += [copy] * bool(node.learns)
             for old, new in zip(node.outputs, copy.outputs, strict=True):
                 new.name, copies[old] = old.name, new
-        return Graph(inputs, [copies[value] for value in self._outputs])
+        return Graph(inputs, [copies[value] for value in self._outputs], checks)
 
 
 def origins_of(nodes: Iterable[Node]) -> tuple[Origin, ...]:
@@ -142,12 +141,6 @@ def tensor_name(value: Value) -> str:
     if value.name or not value.producer:
         return value.name
     return f"{value.producer.name}:{value.producer.outputs.index(value)}"
-
-
-def read_only(array: Array) -> Array:
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 def _plain(item: Any) -> Any:

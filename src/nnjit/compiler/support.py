@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from nnjit.compiler.graph import Graph, Node, Op, Sizes, Value
+from nnjit.compiler.graph import Graph, Node, Op, Read, Sizes, Value
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import Fused, core_of
 from nnjit.compiler.ops.indexing import Gather
@@ -35,7 +35,7 @@ class Support(ABC):
         return None
 
     def unsupported_reason(self, node: Node) -> str | None:
-        if node.learns:
+        if node.learns and not isinstance(node.op, Read) and not node.op.bodies:
             return "its result decides a shape"
         if reason := _first(map(self.value_reason, (*node.inputs, *node.outputs))):
             return reason

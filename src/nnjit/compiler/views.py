@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
-from nnjit.compiler.graph import Array, Dim, DType, Shape, TensorType, product
+from nnjit.compiler.graph import Array, Dim, DType, Origin, Shape, TensorType, product
 
 
 @dataclass(eq=False)
 class Storage:
     """A run of bytes. "counting" has none: each of its elements is its own offset."""
 
-    space: Literal["input", "output", "temporary", "blob", "scratch", "counting"]
+    space: Literal["input", "output", "temporary", "blob", "scratch", "counting", "arena", "import"]
     nbytes: Dim = 0
     index: int = 0
+    """A blob's number in the image, once its `content` has gone there."""
     content: Array | None = None
+    memory: str = ""
+    """By default, the memory of the backend that first uses it."""
+    grows: bool = False
+    """Whether it needs a buffer of its own even if its size is known early."""
+    parent: Storage | None = None
+    """The storage whose bytes it is at another time, when they have another size."""
+    kept: Dim = 0
+    """The bytes of the parent that must survive if the buffer grows."""
+    imported_from: Storage | None = None
+
+    @property
+    def root(self) -> Storage:
+        return self.parent.root if self.parent else self
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,7 @@ class Lookup:
     indices: View
     stride: Dim
     bound: Dim
+    origin: Origin = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -119,7 +134,7 @@ class View:
         kept = tuple(replace(lookup, indices=indices) for lookup, indices in lookups if indices)
         return View(self.storage, self.dtype, shape, strides, self.offset, kept)
 
-    def gather(self, axis: int, indices: View) -> View:
+    def gather(self, axis: int, indices: View, origin: Origin) -> View:
         """No lookup of this view may vary along `axis`."""
         before, after = self.shape[:axis], self.shape[axis + 1 :]
         shape = (*before, *indices.shape, *after)
@@ -133,7 +148,7 @@ class View:
         )
         result = widened(self)
         return replace(
-            result, lookups=(*result.lookups, Lookup(spread, self.strides[axis], self.shape[axis]))
+            result, lookups=(*result.lookups, Lookup(spread, self.strides[axis], self.shape[axis], origin))
         )
 
     def _changed(

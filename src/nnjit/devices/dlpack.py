@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnjit.compiler.graph import Array, DType
 from nnjit.errors import InputError
+from nnjit.types import Array, DType
 
 CUDA = 2
 """DLPack's number for this kind of device."""

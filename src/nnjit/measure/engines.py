@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from nnjit import TensorInfo
-    from nnjit.compiler.graph import Array
+    from nnjit.types import Array
 
 Arrays: TypeAlias = "dict[str, Array]"
 Call: TypeAlias = "Callable[[Arrays], Any]"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from nnjit import InputError, TensorInfo
-from nnjit.compiler.graph import Array, is_float
 from nnjit.limits import check_tensor
+from nnjit.types import Array, is_float
 
 _OPEN_SIZE = 64
 _PLACEHOLDERS = {"O": "text", "f": 1.0}

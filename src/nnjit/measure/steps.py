@@ -13,7 +13,7 @@ from nnjit.measure.engines import Arrays
 
 if TYPE_CHECKING:
     from nnjit.compiler.cpu.roofline import Limits
-    from nnjit.runtime.watching.timeline import Event
+    from nnjit.runtime.profiling import Event
 
 _MOST_RUNS = 100
 

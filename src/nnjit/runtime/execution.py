@@ -5,40 +5,39 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
-from threading import TIMEOUT_MAX, Lock, RLock
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from threading import TIMEOUT_MAX, Lock, RLock, get_ident
+from typing import Any, Self, TypeAlias, TypeVar
+
+import numpy as np
 
 from nnjit.errors import StateError, expect
-from nnjit.runtime.boundary.bindings import ArrayLayout, Key
-from nnjit.runtime.boundary.feeding import Feed
-from nnjit.runtime.boundary.ports import Ports
-from nnjit.runtime.boundary.transfers import Copies, Transfer, transfers_of
-from nnjit.runtime.process import host
-from nnjit.runtime.process.gate import Gate, through
-from nnjit.runtime.running.engine import Outputs
-from nnjit.runtime.running.supervision import Supervisor
-from nnjit.runtime.variants.request import Pattern
-from nnjit.runtime.variants.variant import Variant
-
-if TYPE_CHECKING:
-    from nnjit.runtime.network import Network
+from nnjit.runtime.bindings import ArrayLayout, Copies, Key, Ports, Transfer, transfers_of
+from nnjit.runtime.inputs import Feed
+from nnjit.runtime.runner import Outputs, Runner
+from nnjit.runtime.steps import Control
+from nnjit.runtime.threads import Gate, reset_after_fork, through
+from nnjit.runtime.variants import Variant
+from nnjit.types import Array, Pattern, TensorInfo
 
 T = TypeVar("T")
+_Binding: TypeAlias = tuple[tuple[Array | None, ...], list[Array]]
+"""What a native run binds to each port, and the state that it leaves."""
 
 
 class Execution:
     """Made by `Network.execution`. A `key` is the name or the index of an input or an output."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, runner: Runner, outputs: Sequence[TensorInfo], network: object) -> None:
         self._network = network  # The default runtime frees a network that nobody holds.
-        self._engine = network._engine
-        self._ports = Ports(self._engine, network.outputs)
-        self._workspace = self._engine.new_workspace(is_owned=True)
-        self._state = self._engine.feeder.initial_state
+        self._runner, self._ports = runner, Ports(runner, outputs)
+        self._workspace = runner.new_workspace(is_owned=True)
+        self._state = runner.feeder.initial_state
         self._gate, self._turn = Gate("the execution"), RLock()
         self._last: _Run | None = None
         self._last_route: tuple[Sequence[str], Copies, Variant | None] | None = None
-        host.reset_after_fork(self)
+        self._steady: list[_Binding] | None = None
+        """While runs can repeat natively: two bindings that take turns, so that a state is never copied."""
+        reset_after_fork(self)
 
     def set_input(
         self, key: Key, array: Any, layout: ArrayLayout | None = None, *, quantization: Any = None
@@ -70,7 +69,31 @@ class Execution:
 
     def run(self) -> Outputs:
         """Run on the bound arrays' current content."""
-        return self._at_rest(self._run)
+        with self._turn:
+            runner, steady, workspace = self._runner, self._steady, self._workspace
+            if steady and not (
+                runner.profiler.enabled or runner.timeline._subscriptions or runner.debug_callback
+            ):
+                gate, thread, outputs = runner.gate, get_ident(), None
+                try:  # As in `Network.run`, the gate is written out.
+                    self._steady = None
+                    gate.tickets.append(thread)
+                    with workspace.in_use:
+                        if not (gate.is_closed or self._gate.is_closed):
+                            outputs = workspace.call(None, steady[0][0])
+                except BaseException as error:
+                    self._last = _Run()
+                    self._last.end(error)
+                    raise
+                finally:
+                    gate.tickets.remove(thread)
+                    if gate.is_closed:
+                        gate.wake_closers()
+                if outputs is not None and self._last:
+                    self._state, self._steady, self._last.outputs = steady[0][1], steady, outputs
+                    steady.reverse()
+                    return outputs.copy()
+            return self._at_rest(self._run)
 
     def start(self) -> None:
         """Check the bindings and begin a run in the background."""
@@ -105,11 +128,11 @@ class Execution:
         with self._workspace.in_use:
             self._workspace.release()
         self._ports.clear()
-        self._last_route = None
+        self._last_route = self._steady = None
 
     def __enter__(self) -> Self:
         self._gate.check()
-        self._engine.gate.check()
+        self._runner.gate.check()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -117,18 +140,19 @@ class Execution:
 
     def _in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
         with self._turn:
-            result: T = self._engine.gate.call(self._gate.call, work, *arguments)
+            result: T = self._runner.gate.call(self._gate.call, work, *arguments)
             return result
 
     def _at_rest(self, work: Callable[..., T], *arguments: Any) -> T:
         with self._turn:
             if self._last is not None and not self._last.has_ended:
                 raise StateError("a run of this execution is in flight: wait for it first")
-            result: T = self._engine.gate.call(self._gate.call, work, *arguments)
+            self._steady = None
+            result: T = self._runner.gate.call(self._gate.call, work, *arguments)
             return result
 
     def _reset(self) -> None:
-        self._state = self._engine.feeder.initial_state
+        self._state = self._runner.feeder.initial_state
 
     def _output(self, key: Key) -> Any:
         name = self._ports.output_name(key)
@@ -141,26 +165,40 @@ class Execution:
         try:
             self._last = run
             feed, copies = self._ports.feed(self._state)
-            return dict(through(feed.gates, self._execute, run, feed, copies))
+            outputs = dict(through(feed.gates, self._execute, run, feed, copies))
+            self._settle(feed, copies)
+            return outputs
         except BaseException as error:
             run.end(error)
             raise
+
+    def _settle(self, feed: Feed, copies: Copies) -> None:
+        """After a run that used every array in place, let the next ones repeat it natively."""
+        outputs, variant = self._ports.arrays_in_place(copies), self._last_route and self._last_route[2]
+        if outputs is None or not variant or feed.request != self._runner.feeder.plain_request:
+            return
+        if not any(port.is_late for port in variant.outputs):
+            inputs = feed.arrays[: len(feed.arrays) - len(self._state)]
+            state, spare = self._state, [*map(np.empty_like, self._state)]
+            self._steady = [
+                ((*inputs, *old, *outputs, *new), new) for old, new in [(state, spare), (spare, state)]
+            ]
 
     def _start(self) -> None:
         feed, copies = self._ports.feed(self._state)
         run, cancelled = _Run(), StateError("the run was cancelled")
         work = partial(self._execute, run, feed, copies)
-        future = self._engine.enqueue(work, [self._gate, *feed.gates], "medium")
+        future = self._runner.enqueue(work, [self._gate, *feed.gates], "medium")
         future.add_done_callback(lambda f: run.end(cancelled if f.cancelled() else f.exception()))
         self._last = run
 
     def _execute(self, run: _Run, feed: Feed, copies: Copies) -> Outputs:
         placed: dict[str, Any] = {}
         destinations = partial(self._ports.destination, copies, placed) if copies.outputs else None
-        supervisor = Supervisor(destinations=destinations) if destinations else None
+        control = Control(destinations=destinations) if destinations else None
         with self._workspace.in_use:
             finish = partial(self._ports.deliver, placed)
-            outputs, flat, variant = self._engine.run(feed, self._workspace, supervisor, finish)
+            outputs, flat, variant = self._runner.run(feed, self._workspace, control, finish)
         self._state = flat[len(flat) - len(self._state) :]
         self._last_route = feed.request.outputs, copies, variant
         run.outputs = outputs

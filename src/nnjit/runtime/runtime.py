@@ -1,4 +1,4 @@
-"""The owner of networks, backends and worker threads."""
+"""`Runtime`, and `nnjit.load` on a default one."""
 
 from __future__ import annotations
 
@@ -6,44 +6,63 @@ import itertools
 import os
 import weakref
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
 
-from nnjit.compiler.formats.model import CustomOp
-from nnjit.errors import InputError, ModelError, StateError, expect
-from nnjit.plan.backend import Backend, failure, wrap_errors
-from nnjit.plan.compiler import Precision
-from nnjit.plan.memory import Allocator
-from nnjit.runtime.loading import plugins
-from nnjit.runtime.loading.opening import open_variants
-from nnjit.runtime.loading.options import LoadOptions, is_count
-from nnjit.runtime.loading.registry import BackendInfo, Registry
+from nnjit import progress
+from nnjit.errors import (
+    InputError,
+    ModelError,
+    StateError,
+    UnsupportedError,
+    expect,
+    failure,
+    warn,
+    wrap_errors,
+)
+from nnjit.runtime.backends import (
+    Backend,
+    BackendInfo,
+    CpuBackend,
+    Folders,
+    Registry,
+    Targets,
+    call_hook,
+    canonical_name,
+    search_path,
+)
+from nnjit.runtime.cache import Cache
+from nnjit.runtime.host import TARGETS, usable_cores
+from nnjit.runtime.memory import HOST, Allocator, Memory
 from nnjit.runtime.network import Network
-from nnjit.runtime.process import host
-from nnjit.runtime.process.gate import Gate
-from nnjit.runtime.process.workers import Workers, is_worker
-from nnjit.runtime.running.engine import Engine, Services, tell
-from nnjit.runtime.variants.variants import Variants
-from nnjit.runtime.watching import reports
-from nnjit.runtime.watching.timeline import Timeline, message
+from nnjit.runtime.profiling import Message, Timeline, message
+from nnjit.runtime.runner import Runner, Services
+from nnjit.runtime.source import Files, LoadOptions, Source, is_count
+from nnjit.runtime.threads import Gate, Pools, Workers, is_worker
+from nnjit.runtime.variants import Variants
+from nnjit.types import CustomOp, Description, Precision
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from nnjit.runtime.builder.graph import Graph
+    from nnjit.builder.graph import Graph
+
 
 ModelLike: TypeAlias = (
     "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ModelProto | Graph"
 )
 
+DEFAULT_BACKENDS = ("cpu", "reference")
+
 
 class Runtime:
-    """Two runtimes share nothing but the cache on disk."""
+    """Owns networks, backends and worker threads. Two runtimes share nothing but the cache on disk."""
 
     def __init__(
         self,
         *,
-        plugin_path: plugins.Folders = None,
+        plugin_path: Folders = None,
         allocators: Mapping[str, Allocator] | None = None,
         workers: int | None = None,
     ) -> None:
@@ -52,13 +71,14 @@ class Runtime:
         for name, allocator in (allocators or {}).items():
             if not all(callable(getattr(allocator, method, None)) for method in ("allocate", "free")):
                 raise InputError(f"the allocator for memory {name!r} needs the methods allocate and free")
-        self._registry = Registry(plugins.search_path(plugin_path))
+        self._registry = Registry(search_path(plugin_path))
         self._networks: MutableMapping[int, Network] = {}
+        self._pools = Pools()
         self._ids = itertools.count()
         self._gate = Gate("the runtime")
         self.counters = self._registry.counters
-        self.timeline = Timeline(lambda: [reports.structure(net._engine) for net in self.networks.values()])
-        pool = Workers(workers or host.usable_cores())
+        self.timeline = Timeline(lambda: [*map(_structure, self.networks.values())])
+        pool = Workers(workers or usable_cores())
         self._services = Services(dict(allocators or {}), pool, self.timeline, self.counters)
         weakref.finalize(self, pool.stop, 0).atexit = False
         self._start()
@@ -102,13 +122,13 @@ class Runtime:
         """Refuse new runs, wait for the accepted ones, and then free the network's memory and code."""
         expect(isinstance(network, Hashable), "network", "a network or its id", network)
         found = network if isinstance(network, Network) else self.networks.get(network)
-        if found is None or found._runtime is not self:
+        if found is None or found._unload != self.unload:
             raise StateError(f"this runtime has no network {network!r}")
-        engine = found._engine
-        engine.gate.close(inside_a_run=self._is_inside_a_run())
-        with engine.unloading:
+        runner = found._runner
+        runner.gate.close(inside_a_run=self._is_inside_a_run())
+        with runner.unloading:
             if self._networks.get(found.id) is found:
-                self._remove(engine)
+                self._remove(runner)
 
     def close(self) -> None:
         """Unload every network, stop the workers and close the backends."""
@@ -118,6 +138,7 @@ class Runtime:
         for network in self.networks.values():
             self.unload(network)
         self._services.workers.stop()
+        self._pools.close()
         self._registry.close()
 
     def __enter__(self) -> Self:
@@ -138,68 +159,127 @@ class Runtime:
     def _load(self, model: object, options: LoadOptions) -> Network:
         if snapshot := getattr(model, "_snapshot", None):  # A `Graph`, whose module most loads never need.
             model, options = snapshot(options)
-        return self._gate.call(self._open, model, options)
+        with progress.shown(str(model) if isinstance(model, str | os.PathLike) else "the model"):
+            return self._gate.call(self._open, model, options)
 
     def _open(self, model: object, options: LoadOptions) -> Network:
         try:
-            variants = open_variants(model, options, self._registry)
-            network = self._prepare(Engine(next(self._ids), variants, self._services), options)
+            variants = _open_variants(model, options, self._registry, self._pools)
+            network = self._prepare(Runner(next(self._ids), variants, self._services), options)
         except MemoryError as error:
             raise failure("the load", error) from error
         self.counters._add("loads")
-        self.timeline._announce(lambda: self._add(network), lambda: reports.structure(network._engine))
+        self.timeline._announce(lambda: self._add(network), lambda: _structure(network))
         return network
 
-    def _prepare(self, engine: Engine, options: LoadOptions) -> Network:
-        variants = engine.variants
+    def _prepare(self, runner: Runner, options: LoadOptions) -> Network:
         told: list[Backend] = []
         try:
-            for backend in variants.targets.backends:
+            for backend in runner.variants.targets.backends:
                 with wrap_errors(f"before_load of backend {backend.name!r}"):
-                    backend.before_load(engine.number)
+                    backend.before_load(runner.number)
                 told.append(backend)
-            _link_first_variant(variants, options)
+            _link_first_variant(runner.variants, options)
             for backend in told:
                 with wrap_errors(f"after_load of backend {backend.name!r}"):
-                    backend.after_load(engine.number)
+                    backend.after_load(runner.number)
         except BaseException:
-            _free(engine, told)
+            _free(runner, told)
             raise
-        return Network(self, engine, options)
+        return Network(runner, options, self.unload)
 
     def _add(self, network: Network) -> None:
         self._networks[network.id] = network
 
-    def _remove(self, engine: Engine) -> None:
+    def _remove(self, runner: Runner) -> None:
         self.timeline._announce(
-            lambda: self._networks.pop(engine.number), lambda: message("unload", engine.guid)
+            lambda: self._networks.pop(runner.number), lambda: message("unload", runner.guid)
         )
-        _free(engine, engine.variants.targets.backends)
+        _free(runner, runner.variants.targets.backends)
         self.counters._add("unloads")
 
     def _is_inside_a_run(self) -> bool:
-        return any(network._engine.gate.holds_this_thread for network in self.networks.values())
+        return any(network._runner.gate.holds_this_thread for network in self.networks.values())
+
+
+def _structure(network: Network) -> Message:
+    return message("structure", network.guid, id=network.id, **network._reports.structure())
+
+
+def _open_variants(model: object, options: LoadOptions, registry: Registry, pools: Pools) -> Variants:
+    """Read and describe the model, and choose its backends. Compile nothing yet."""
+    chosen = registry.choose(options.backends) if options.backends else None
+    compiles = chosen is None or any(backend._kind not in ("reference", "plugin") for backend in chosen)
+    cache = Cache.from_environment() if compiles else Cache()
+    source = Source(Files.of(model, cache), options, cache)
+    description = _adjusted(source.description, options)
+    settings = description.settings
+    backends = chosen or registry.choose(DEFAULT_BACKENDS, settings.backends)
+    _check_custom_ops(description, options, backends)
+    memories: dict[str, Memory] = {HOST: Memory()}
+    for backend in backends:
+        memories = {memory.name: memory for memory in backend.memories} | memories
+    target = next((b.target for b in backends if isinstance(b, CpuBackend)), TARGETS["baseline"])
+    threads = options.threads or settings.threads or usable_cores()
+    hints, precision = _usable_hints(description, options, backends), options.precision or settings.precision
+    targets = Targets(backends, memories, hints, target.name, threads, precision)
+    return Variants(source, description, targets, cache, pools)
+
+
+def _adjusted(description: Description, options: LoadOptions) -> Description:
+    names = [info.name for info in description.inputs]
+    if unknown := [name for name in options.shapes if name not in names]:
+        raise InputError(f"shapes names {unknown}, but the model's inputs are {names}")
+    inputs = [
+        replace(
+            info,
+            shape=options.shapes.get(info.name, info.shape),
+            quantization=options.quantizations.get(info.name, info.quantization),
+        )
+        for info in description.inputs
+    ]
+    return description.with_inputs(inputs)
+
+
+def _usable_hints(
+    description: Description, options: LoadOptions, backends: Sequence[Backend]
+) -> dict[str, str]:
+    """A hint for a listed backend that this machine lacks goes with that backend."""
+    usable = [backend.name for backend in backends]
+    listed = [*map(canonical_name, options.backends or DEFAULT_BACKENDS), *usable]
+    hints = {key: canonical_name(name) for key, name in options.hints.items()}
+    for key, name in hints.items():
+        if name not in listed:
+            raise InputError(f"the hint for {key!r} names {name!r}, which is not among the backends {usable}")
+    keys = {key for node in description.nodes for key in (node.name, node.op)} if hints else set()
+    if unmatched := [key for key in hints if key not in keys]:
+        warn(f"the hints for {unmatched} match no node and no operator of the model")
+    return {key: name for key, name in hints.items() if name in usable}
+
+
+def _check_custom_ops(description: Description, options: LoadOptions, backends: Sequence[Backend]) -> None:
+    """The build may wait for the first run, but this must be reported at load."""
+    supplied = {*options.custom_ops, *(name.rpartition(".")[2] for name in options.custom_ops)}
+    custom = [node.name for node in description.nodes if node.op in supplied] if supplied else []
+    if custom and not any(backend.name == "reference" for backend in backends):
+        raise UnsupportedError(f"the custom nodes {custom} run only on 'reference', which is not listed")
 
 
 def _link_first_variant(variants: Variants, options: LoadOptions) -> None:
     try:
-        prepared = variants.prepare()
+        variants.link_first()
     except ModelError as error:
         if not options.shapes:
             raise
         raise InputError(f"the model cannot take the shapes {dict(options.shapes)}: {error}") from error
-    if prepared:
-        variants.link(prepared)
-    elif all(backend.name != "reference" for backend in variants.targets.backends):
-        variants.foresee_placement()  # A node that fits nowhere must fail the load, not a run.
 
 
-def _free(engine: Engine, backends: Sequence[Backend]) -> None:
+def _free(runner: Runner, backends: Sequence[Backend]) -> None:
     for backend in backends:
-        tell(backend, "before_unload", engine.number)
-    engine.free()
+        call_hook(backend, "before_unload", runner.number)
+    runner.free()
     for backend in backends:
-        tell(backend, "after_unload", engine.number)
+        call_hook(backend, "after_unload", runner.number)
 
 
 def precompile(model: str | os.PathLike[str], target: str | None = None, **options: Any) -> bool:
@@ -207,9 +287,52 @@ def precompile(model: str | os.PathLike[str], target: str | None = None, **optio
 
     Returns whether the cache now holds a plan. It does not if the model's plans need real inputs.
     """
-    registry = Registry(plugins.search_path(None), target)
+    registry = Registry(search_path(None), target)
     try:
-        prepared = open_variants(model, LoadOptions.of(**options), registry).prepare()
+        image, _ = _open_variants(model, LoadOptions.of(**options), registry, Pools()).first_image()
     finally:
         registry.close()
-    return prepared is not None and prepared.identity is not None
+    return image.is_stored and bool(image.manifest["programs"])
+
+
+class _DefaultRuntime(Runtime):
+    """Nobody can close it, so a network that its user drops is freed, unless a plug-in expects its hooks."""
+
+    def _start(self) -> None:
+        """Looking for plug-ins can wait until a name calls for one."""
+        self._networks = weakref.WeakValueDictionary()
+        self._with_plugins: dict[int, Network] = {}
+
+    def _add(self, network: Network) -> None:
+        super()._add(network)
+        if any(backend._fingerprint is None for backend in network._runner.variants.targets.backends):
+            self._with_plugins[network.id] = network
+
+    def _remove(self, runner: Runner) -> None:
+        super()._remove(runner)
+        self._with_plugins.pop(runner.number, None)
+
+
+_default: dict[None, Runtime] = {}
+"""A dictionary, whose `setdefault` settles a race without a lock."""
+
+
+def load(
+    model: ModelLike,
+    backends: Sequence[str] | None = None,
+    threads: int | None = None,
+    precision: Precision | None = None,
+    *,
+    hints: Mapping[str, str] | None = None,
+    custom_ops: Mapping[str, CustomOp] | None = None,
+    signature: str | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Network:
+    """`Runtime.load` on a runtime that is made on first use."""
+    options = LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes)
+    return load_with(model, options)
+
+
+def load_with(model: object, options: LoadOptions) -> Network:
+    runtime = _default.get(None) or _default.setdefault(None, _DefaultRuntime())
+    return runtime._load(model, options)

@@ -32,14 +32,14 @@ def test_few_columns_take_vectors_along_the_depth(check, conv, normal, depth, co
     guarded = check(lambda x: relu(layer(x)), x, open_axes=(1, 2), threads=2)
     guarded.check(normal(2, 5, 70, depth))
     if columns == 1:  # Panels would be padded to whole vectors.
-        assert max(blob.nbytes for blob in guarded.program.blobs[:-2]) == 4 * depth * window[0][1]
+        assert max(blob.nbytes for blob in guarded.program.weights) == 4 * depth * window[0][1]
 
 
 def test_float16_halves_the_weights_where_the_target_multiplies_in_it(check, compiler, conv, normal):
     layer, x = conv(35, 43, (3, 3), (2, 2)), normal(1, 9, 21, 35)
     wide = check(lambda x: relu(layer(x)), x)
     narrow = check(lambda x: relu(layer(x)), x, precision="float16", tolerance=1e-2)
-    wide_bytes, narrow_bytes = (sum(blob.nbytes for blob in g.program.blobs[:-2]) for g in (wide, narrow))
+    wide_bytes, narrow_bytes = (sum(blob.nbytes for blob in g.program.weights) for g in (wide, narrow))
     assert (narrow_bytes < 0.6 * wide_bytes) == ("fullfp16" in compiler.target.features)
 
 

@@ -1,20 +1,20 @@
 """Compiles for every target and system, whatever this machine is, and reads the result. Nothing runs."""
 
 import functools
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from benchmarks.hot_loops import count, hottest, spills
+from nnjit.compiler.assembly import add_support
 from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.lowering import CpuLowering
-from nnjit.compiler.cpu.scheduler import walker_module
-from nnjit.compiler.formats.model import Emitted
-from nnjit.compiler.formats.tracing import Example, trace
 from nnjit.compiler.graph import constant
-from nnjit.compiler.llvm import objects
-from nnjit.compiler.llvm.target import TARGETS, Caches
+from nnjit.compiler.llvm.library import job_for
+from nnjit.compiler.llvm.link import relocate
+from nnjit.compiler.llvm.worker import Job, compile_assembly, compile_object
 from nnjit.compiler.ops.elementwise import apply, cast, relu
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.maths import EXPANSIONS
@@ -24,10 +24,13 @@ from nnjit.compiler.ops.quantization import Quantize
 from nnjit.compiler.ops.reduction import softmax
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.optimize import fuse
-from tests.compiler.cpu.objects import undefined_symbols
+from nnjit.compiler.program import Program
+from nnjit.compiler.views import Storage, View
+from nnjit.errors import BackendError
+from nnjit.runtime.host import TARGETS, Caches
+from nnjit.runtime.image import ImageWriter
+from tests.guarded import traced
 
-# As each system's LLVM names itself.
-SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin23", "windows": "pc-windows-msvc"}
 SAME = Window.of((3, 3), None, None, [(1, 1), (1, 1)])
 FMA = "vfmadd|fmla .*\\.4s"
 BY_ELEMENT = r" .*\.[hs4b]+\[\d\]"
@@ -50,41 +53,53 @@ def weights(*shape, dtype="f", largest=100):
     return constant(np.random.default_rng(0).uniform(-largest, largest, shape).astype(dtype))
 
 
-def module_text(target, function, *types, precision=None, label="", open_axes=()):
-    """The IR of a function of values, whose (dtype, shape) are `types`. A step must have `label`."""
-    examples = {
-        str(i): Example(np.dtype(t), shape, frozenset(open_axes)) for i, (t, shape) in enumerate(types)
-    }
-    traced = trace(lambda values: Emitted({"results": function(*values.values())}), examples, ["results"])
-    lowering = CpuLowering(Machine(target, Caches(), 2, precision))
-    with traced.assumptions.active():
-        fuse(traced.graph)
-        lowering.lower(traced.graph)
-    assert any(label in step.label for step in lowering.program({}).steps)
-    return lowering.module.text()
+def jobs_of(target, function, *types, precision=None, label="", open_axes=()):
+    """Return the modules for a function of values, whose (dtype, shape) are `types`.
+
+    A step must have `label`.
+    """
+    jobs, inputs = [], [np.zeros(shape, dtype) for dtype, shape in types]
+    recorder = SimpleNamespace(add=lambda function: jobs.append(job_for(function)))
+    trace, _ = traced(function, inputs, open_axes)
+    with trace.assumptions.active():
+        fuse(graph := trace.graph)
+        ends = [
+            [View.dense(Storage(space, x.type.nbytes), x.type) for x in values]
+            for space, values in [("input", graph.inputs), ("output", graph.outputs)]
+        ]
+        program = Program(target, ["host"], recorder, ImageWriter(), trace.assumptions.examples)
+        CpuLowering(program, Machine(target, Caches(), precision)).lower_graph(graph, *ends)
+    assert any(label in step.label for step in program.instructions)
+    return jobs
 
 
-def assembly(target, text):
-    return objects.compile_assembly(text, target, f"{target.architecture}-{SYSTEMS['linux']}")
+def support_jobs(target, system):
+    jobs = []
+    add_support(SimpleNamespace(add=lambda function: jobs.append(job_for(function))), target, system)
+    return jobs
 
 
-def assert_tight(target, text, instruction, least, share):
+def assembly(target, jobs):
+    return "\n".join(compile_assembly(job).replace(".LBB0", f".LBB{n}") for n, job in enumerate(jobs))
+
+
+def assert_tight(target, jobs, instruction, least, share):
     """The hot loop has at least `least` such instructions, they are `share` of it, and nothing spills."""
-    loop = hottest(assembly(target, text), instruction)
+    loop = hottest(assembly(target, jobs), instruction)
     assert count(loop, instruction) >= max(least, share * len(loop)), "\n".join(loop)
     assert not spills(loop)
 
 
-def assert_tight_float_product(target, text):
+def assert_tight_float_product(target, jobs):
     if target.is_arm:
-        assert_tight(target, text, "fmla" + BY_ELEMENT, 32, 0.7)
+        assert_tight(target, jobs, "fmla" + BY_ELEMENT, 32, 0.7)
     else:
-        assert_tight(target, text, *((FMA, 24, 0.5) if target.has_fma else ("mulps", 8, 0.2)))
+        assert_tight(target, jobs, *((FMA, 24, 0.5) if target.has_fma else ("mulps", 8, 0.2)))
 
 
 def product(target, dtype, precision=None, depth=256, largest=100):
     w = weights(depth, 96, dtype="f" if dtype == "f" else "int8", largest=largest)
-    return module_text(target, lambda x: [relu(MatMul.of(x, w))], (dtype, (120, depth)), precision=precision)
+    return jobs_of(target, lambda x: [relu(MatMul.of(x, w))], (dtype, (120, depth)), precision=precision)
 
 
 @every_target
@@ -102,8 +117,8 @@ def test_integer_product(name):
 def test_no_division_enters_the_hot_loop_of_a_product_with_open_rows():
     """The rate at which a tile prefetches is a quotient of run-time sizes."""
     target, w = TARGETS["avx2"], weights(384, 1152)
-    text = module_text(target, lambda x: [MatMul.of(x, w)], ("f", (1, 96, 384)), open_axes=(0, 1))
-    assert_tight_float_product(target, text)
+    jobs = jobs_of(target, lambda x: [MatMul.of(x, w)], ("f", (1, 96, 384)), open_axes=(0, 1))
+    assert_tight_float_product(target, jobs)
 
 
 def test_integer_product_on_tiles():
@@ -136,17 +151,15 @@ def test_narrow_float_product(name, precision, instruction):
 @every_target
 def test_depthwise_convolution(target):
     w = weights(3, 3, 1, 64)
-    text = module_text(target, lambda x: [Conv.of(x, w, window=SAME, groups=64)], ("f", (1, 16, 16, 64)))
-    assert_tight(target, text, *((FMA, 24, 0.45) if target.has_fma else ("mulps", 24, 0.2)))
+    jobs = jobs_of(target, lambda x: [Conv.of(x, w, window=SAME, groups=64)], ("f", (1, 16, 16, 64)))
+    assert_tight(target, jobs, *((FMA, 24, 0.45) if target.has_fma else ("mulps", 24, 0.2)))
 
 
 @every_target
 def test_winograd_product(target):
     w = weights(3, 3, 64, 64)
-    text = module_text(
-        target, lambda x: [Conv.of(x, w, window=SAME)], ("f", (1, 24, 24, 64)), label="Winograd"
-    )
-    assert_tight_float_product(target, text)
+    jobs = jobs_of(target, lambda x: [Conv.of(x, w, window=SAME)], ("f", (1, 24, 24, 64)), label="Winograd")
+    assert_tight_float_product(target, jobs)
 
 
 @functools.cache
@@ -177,30 +190,26 @@ def every_kernel(target):
         ]
 
     types = ("f", (1, 32, 32, 16)), ("uint8", (32, 64)), ("f", (2, 8)), ("int64", (3,))
-    return module_text(target, kernels, *types, label="Winograd")
+    return jobs_of(target, kernels, *types, label="Winograd")
 
 
-@pytest.mark.parametrize("system", SYSTEMS)
 @pytest.mark.parametrize("name", ["amx", "avx2", "baseline", "neon-i8mm", "neon"])
-def test_no_object_needs_a_library(name, system):
+def test_no_function_needs_a_library(name):
     target = TARGETS[name]
-    for text in (every_kernel(target), walker_module(target).text()):
-        assert not undefined_symbols(
-            objects.compile_object(text, target, f"{target.architecture}-{SYSTEMS[system]}")
-        )
+    for job in {*every_kernel(target), *support_jobs(target, "posix"), *support_jobs(target, "windows")}:
+        assert relocate(compile_object(job))
 
 
-@pytest.mark.parametrize("system", SYSTEMS)
-def test_the_reader_of_objects_finds_a_missing_symbol(system):
+def test_the_linker_names_a_missing_symbol():
     text = "declare void @somewhere_else()\ndefine void @f() {\ncall void @somewhere_else()\nret void\n}"
-    code = objects.compile_object(text, TARGETS["neon"], f"aarch64-{SYSTEMS[system]}")
-    assert {name.lstrip("_") for name in undefined_symbols(code)} == {"somewhere_else"}
+    with pytest.raises(BackendError, match="somewhere_else"):
+        relocate(compile_object(Job(text, "aarch64", "", "", 0)))
 
 
 @pytest.mark.parametrize(("name", "update"), [("neon", "ldaxr"), ("neon-dot", "ldaddal")])
-def test_the_walker_orders_its_memory_on_arm(name, update):
+def test_the_scheduler_orders_its_memory_on_arm(name, update):
     """An emulator on x86 cannot show a missing barrier."""
-    instructions = set(assembly(TARGETS[name], walker_module(TARGETS[name]).text()).split())
+    instructions = set(assembly(TARGETS[name], support_jobs(TARGETS[name], "posix")).split())
     assert {"ldar", "stlr", update} <= instructions
     assert not instructions & {"ldxr", "stxr", "ldadd", "swp", "ldapr"}
 
@@ -213,6 +222,6 @@ def test_a_result_is_stored_as_bfloat16_only_for_a_product_of_that_type(hidden, 
         y = MatMul.of(x, first)
         return [MatMul.of(y, second) + y]
 
-    text = module_text(target, residual, ("f", (3, 5)), precision="bfloat16")
-    assert ("bfloat" in text) == is_narrow
-    assert not undefined_symbols(objects.compile_object(text, target, f"x86_64-{SYSTEMS['linux']}"))
+    jobs = jobs_of(target, residual, ("f", (3, 5)), precision="bfloat16")
+    assert any("bfloat" in job.text for job in jobs) == is_narrow
+    assert all(relocate(compile_object(job)) for job in jobs)

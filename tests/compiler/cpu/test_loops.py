@@ -3,12 +3,11 @@ import time
 import numpy as np
 import pytest
 
-from nnjit import UnsupportedError, limits
 from nnjit.compiler.graph import Graph, Value
 from nnjit.compiler.ops.loop import While
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.scan import scan
-from nnjit.plan.compiler import Control
+from nnjit.runtime.steps import Control
 
 
 def repeat(proceeds, step, x, shared):
@@ -45,11 +44,8 @@ def test_loops_nest_in_each_other_and_in_a_scan(check):
     check(model, np.arange(1, 21, dtype="f").reshape(4, 5), np.zeros(5, "f"), np.float32(99), tolerance=0)
 
 
-def test_an_endless_loop_meets_the_limit_or_the_deadline(check, monkeypatch):
+def test_an_endless_loop_meets_the_deadline(check):
     ones, zeros, bound = np.ones(3, "f"), np.zeros(3, "f"), np.float32(9)
-    with pytest.raises(UnsupportedError, match="trips"):
-        check(grown, ones, bound).run(zeros, bound)
-    monkeypatch.setattr(limits, "TRIPS", limits.Limit(2**62, "trips"))
     guarded = check(grown, ones, bound)
     with pytest.raises(TimeoutError):
         guarded.run(zeros, bound, control=Control(deadline=time.monotonic() + 0.02))

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import nnjit
-from nnjit.compiler.cpu import CpuCompiler
 from nnjit.compiler.formats.onnx import OnnxModel
-from nnjit.compiler.llvm.target import Caches, runnable_targets
+from nnjit.runtime.backends import CpuBackend
+from nnjit.runtime.host import Caches, runnable_targets
 from tests.guarded import Guarded
 from tests.onnx_writer import parse, run
 
@@ -118,10 +118,10 @@ class Network:
 
 
 @pytest.mark.parametrize("seed", range(CASES))
-def test_kernels_keep_to_their_buffers(seed):
+def test_kernels_keep_to_their_buffers(seed, monkeypatch):
     network = Network(seed)
-    compiler, model = CpuCompiler(network.target), OnnxModel(network.model)
-    compiler.caches = network.caches
+    compiler, model = CpuBackend(network.target), OnnxModel(network.model)
+    monkeypatch.setattr("nnjit.compiler.cpu.compiler.host_caches", lambda: network.caches)
 
     def emit(x):
         return model.emit({"x": x}).tensors[model.outputs[0].name]

@@ -13,7 +13,7 @@ DEPTH, WIDTH = 192, 203
 
 
 def weight_bytes(guarded):
-    return sum(blob.nbytes for blob in guarded.program.blobs[:-2])
+    return sum(blob.nbytes for blob in guarded.program.weights)
 
 
 def dequantized(rng, dtype, low, high, blocks):

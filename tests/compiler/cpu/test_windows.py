@@ -1,17 +1,20 @@
+from collections import defaultdict
+
 import numpy as np
 import pytest
 
-from nnjit.compiler.cpu import CpuCompiler, winograd
+from nnjit.compiler.cpu import winograd
 from nnjit.compiler.cpu.fusion import Tiling
 from nnjit.compiler.cpu.tiling import Estimate
 from nnjit.compiler.cpu.toom_cook import transforms
 from nnjit.compiler.formats.tracing import input_symbol
 from nnjit.compiler.graph import constant, dims
-from nnjit.compiler.llvm.target import Caches
 from nnjit.compiler.ops.elementwise import apply, clip, relu
 from nnjit.compiler.ops.movement import concat, transpose
 from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.windows import Conv, Pool, Window
+from nnjit.runtime.backends import CpuBackend
+from nnjit.runtime.host import Caches
 from tests.guarded import Guarded
 
 SAME = [(1, 1), (1, 1)]
@@ -67,7 +70,7 @@ def test_a_prime_number_of_narrow_groups_stays_apart(check, conv, normal, width)
     guarded = check(
         conv(channels, channels, (3, 3), (2, 2), None, SAME, groups=13), normal(1, 6, 15, channels)
     )
-    assert sum(blob.nbytes for blob in guarded.program.blobs[:-2]) == 4 * channels * (9 * width + 1)
+    assert sum(blob.nbytes for blob in guarded.program.weights) == 4 * channels * (9 * width + 1)
 
 
 @pytest.fixture
@@ -101,17 +104,17 @@ def test_tiling_and_threads_change_no_bit(check, block, normal, monkeypatch, ban
     x = normal(2, 59, 70, 3)
     (wanted,) = check(block, x).run(x)
 
-    def forced(estimate):
-        granule = estimate.links[-1].stage.row_granule
+    def forced(estimate, by_thread_count):
+        granule = estimate._links[-1].stage.row_granule
         return Tiling(band and band * granule, task_rows and task_rows * granule, None)
 
-    monkeypatch.setattr(Estimate, "tiling", property(forced))
+    monkeypatch.setattr(Estimate, "tiling", forced)
     np.testing.assert_array_equal(check(block, x, threads=3).run(x)[0], wanted)
 
 
 @pytest.mark.parametrize("window", [[(1, 1), (2, 2)], [(1, 3), None, None, [(0, 2), (1, 1)]]])
 def test_ragged_bands_before_a_window_one_row_high(check, conv, normal, monkeypatch, window):
-    monkeypatch.setattr(Estimate, "tiling", Tiling(12, None, None))
+    monkeypatch.setattr(Estimate, "tiling", lambda *_: Tiling(12, None, None))
     first, second = conv(32, 64, (1, 1)), conv(64, 64, *window, groups=64)
     assert ">" in check(lambda x: second(first(x)), normal(1, 51, 49, 32)).program.steps[0].label
 
@@ -144,13 +147,12 @@ def test_scratch_follows_the_height_where_rows_have_any_length(check, conv, norm
     guarded = check(conv(4, 16, (3, 2), None, None, SAME), normal(1, 4, 4, 4), open_axes=(1, 2))
     wide = normal(1, 2, 5000, 4)
     sizes = {input_symbol(0, axis): size for axis, size in enumerate(wide.shape)}
+    sizes = defaultdict(lambda: 1, sizes)  # One thread takes all rows as one part.
     assert 0 < max(dims.evaluate(step.scratch, sizes) for step in guarded.program.steps) < 4 * wide.nbytes
     guarded.check(wide)
 
 
-def test_transformed_tiles_of_a_large_picture_stay_out_of_memory(conv):
+def test_transformed_tiles_of_a_large_picture_stay_out_of_memory(conv, monkeypatch):
     layer = conv(64, 64, (3, 3), None, None, SAME)
-    compiler = CpuCompiler("baseline")
-    compiler.caches = Caches()
-    assert not Guarded(compiler, layer, np.zeros((1, 224, 224, 64), "f")).program.temporaries
-    compiler.close()
+    monkeypatch.setattr("nnjit.compiler.cpu.compiler.host_caches", Caches)
+    assert not Guarded(CpuBackend("baseline"), layer, np.zeros((1, 224, 224, 64), "f")).program.temporaries

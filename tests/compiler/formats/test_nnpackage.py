@@ -8,8 +8,9 @@ import pytest
 
 import nnjit
 from nnjit import limits
-from nnjit.compiler.formats.detect import open_model, read_package_folder
-from nnjit.compiler.formats.model import Settings
+from nnjit.compiler.formats.detect import open_model
+from nnjit.sources.package_folder import pack_folder
+from nnjit.types import Settings
 from tests.nnpackage_writer import as_folder, as_zip, features, head, package_files
 from tests.tflite_cases import case, f, lstm_operands
 from tests.tflite_writer import TANH, options
@@ -211,7 +212,7 @@ def test_a_link_may_not_leave_a_folder(tmp_path):
 def test_equal_folders_pack_to_equal_bytes(tmp_path):
     first, second = as_folder(package_files(), tmp_path / "a"), as_folder(package_files(), tmp_path / "b")
     (second / "unrelated").write_text("not named in the manifest")
-    assert read_package_folder(first) == read_package_folder(second)
+    assert pack_folder(first) == pack_folder(second)
 
 
 def test_an_entry_that_unpacks_past_the_limit_is_not_read():

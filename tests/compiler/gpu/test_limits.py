@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nnjit.compiler.gpu.compiler import GpuCompiler
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply
 from nnjit.compiler.ops.reduction import reduce, softmax
-from nnjit.devices.device import MOST_ELEMENTS
 from nnjit.errors import BackendError
 from tests.compilers import gpu_compiler
 from tests.guarded import Guarded
@@ -28,7 +28,7 @@ def test_groups_fit_a_small_device(check, conv, normal):
     def model(x):
         return [softmax(layer(x), 3), reduce("sum", x, [1, 2])]
 
-    kernels = check(model, normal(1, 19, 19, 20)).program.details["kernels"]
+    kernels = check(model, normal(1, 19, 19, 20)).program.kernels
     assert all(threads <= 16 and shared_bytes <= 4096 for _, threads, shared_bytes, _ in kernels)
 
 
@@ -38,7 +38,7 @@ def test_groups_shrink_to_what_the_driver_allows_a_kernel(monkeypatch, conv, nor
     monkeypatch.setattr("pyopencl.Kernel.get_work_group_info", lambda *arguments: 20)
     guarded = Guarded(compiler, lambda x: [softmax(layer(x) * 2, 3), reduce("sum", x, [1, 2])], x)
     guarded.check(x)
-    assert max(threads for _, threads, _, _ in guarded.program.details["kernels"]) == 16
+    assert max(threads for _, threads, _, _ in guarded.program.kernels) == 16
 
 
 @pytest.mark.parametrize(
@@ -50,10 +50,11 @@ def test_groups_shrink_to_what_the_driver_allows_a_kernel(monkeypatch, conv, nor
     ],
 )
 def test_refusals_give_the_reason(compiler, function, x, reason):
-    assert reason in compiler.unsupported_reason(apply(function, constant(x)).producer)
+    assert reason in GpuCompiler(compiler).unsupported_reason(apply(function, constant(x)).producer)
 
 
-def test_sizes_beyond_32_bits_are_an_error(check, normal):
+def test_sizes_beyond_32_bits_are_an_error(check, normal, monkeypatch):
     guarded = check(lambda x: -x, normal(5), open_axes=(0,))
+    monkeypatch.setattr("nnjit.devices.calls.MOST_ELEMENTS", 10)
     with pytest.raises(BackendError, match="smaller batch"):
-        guarded.executable.schedule({"in0.0": MOST_ELEMENTS + 1}, [])
+        guarded.run(normal(11))

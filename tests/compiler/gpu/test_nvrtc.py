@@ -5,8 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nnjit.compiler.gpu.compiler import GpuCompiler
-from nnjit.compiler.gpu.nvrtc import Nvrtc
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, cast
 from nnjit.compiler.ops.functions import FUNCTIONS
@@ -15,6 +13,8 @@ from nnjit.compiler.ops.movement import reshape
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import normalize, reduce
 from nnjit.compiler.ops.windows import Pool, Window
+from nnjit.devices.backend import GpuBackend
+from nnjit.devices.cuda.nvrtc import Nvrtc
 from nnjit.errors import BackendError
 from tests.compiler.gpu.emulator import H100
 from tests.guarded import Guarded
@@ -22,26 +22,27 @@ from tests.guarded import Guarded
 pytest.importorskip("cuda.bindings")
 
 
-class OfflineCompiler(GpuCompiler):
+class OfflineCompiler(GpuBackend):
+    dialect = "cuda"
+
     def __init__(self, capability):
         super().__init__(
-            H100 if capability == 90 else replace(H100, shared_bytes=99 << 10, has_warp_groups=False), "NVRTC"
+            "offline",
+            H100 if capability == 90 else replace(H100, shared_bytes=99 << 10, has_warp_groups=False),
+            "NVRTC",
         )
         self.nvrtc = Nvrtc(capability)
 
     def translate(self, sources):
         return self.nvrtc.translate(sources)
 
-    def link(self, program, options):
-        return None
 
-
-def assert_compiled(program, kinds):
-    modules = [blob.tobytes() for blob in program.blobs[-program.details["modules"] :]]
-    assert {step.kernel.partition("_")[0] for step in program.steps} == kinds
-    for number, (name, *_) in enumerate(program.details["kernels"]):
-        module = modules[number % len(modules)]
-        assert module.startswith(b"\x7fELF") and name.encode() in module
+def assert_compiled(guarded, kinds):
+    ((_, launch),) = guarded.manifest["host_steps"]
+    (module,) = (guarded.image.blobs[number].tobytes() for number in launch["modules"])
+    names = [name for name, *_ in launch["kernels"]]
+    assert {name.partition("_")[0] for name in names} == kinds
+    assert module.startswith(b"\x7fELF") and all(name.encode() in module for name in names)
 
 
 @pytest.mark.parametrize(("capability", "precision"), [(80, "bfloat16"), (90, "float16"), (86, None)])
@@ -59,7 +60,7 @@ def test_each_kind_of_kernel(conv, normal, capability, precision):
 
     inputs = normal(2, 9, 9, 3), np.arange(20), np.zeros((4, 9), "uint8")
     compiled = Guarded(OfflineCompiler(capability), model, *inputs, open_axes=(0,), precision=precision)
-    assert_compiled(compiled.program, {"nest", "product", "sliding", *["pad", "attention"] * bool(precision)})
+    assert_compiled(compiled, {"nest", "product", "sliding", *["pad", "attention"] * bool(precision)})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "uint64"])
@@ -70,7 +71,7 @@ def test_every_function(dtype):
         results = [cast(apply(name, *[x] * FUNCTIONS[name].arity), dtype) for name in names]
         return reduce("maximum", sum(results[1:], results[0]), [1])
 
-    assert_compiled(Guarded(OfflineCompiler(90), functions, np.ones((3, 33), dtype)).program, {"nest"})
+    assert_compiled(Guarded(OfflineCompiler(90), functions, np.ones((3, 33), dtype)), {"nest"})
 
 
 def test_errors_say_what_to_do():

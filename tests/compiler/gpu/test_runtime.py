@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import nnjit
-from nnjit.compiler.gpu import kernel, opencl
+from nnjit.compiler.gpu import kernel
+from nnjit.devices.opencl import backend as opencl
 from tests.compilers import gpu_compiler
 from tests.runtime.support import OFFERED, Device, Opaque, layers, layers_of, mock_backend, model, run_script
 

@@ -30,7 +30,7 @@ def whole(rng):
 
 
 def kinds(guarded):
-    return [step.kernel.partition("_")[0] for step in guarded.program.steps]
+    return [guarded.program.kernels[step.sizes[3]][0].partition("_")[0] for step in guarded.program.steps]
 
 
 @pytest.mark.parametrize("number", range(len(tiling.WARP_SHAPES + tiling.WARP_GROUP_SHAPES)))

@@ -3,10 +3,10 @@ import ctypes
 import numpy as np
 import pytest
 
-from nnjit.compiler.llvm import objects
 from nnjit.compiler.llvm.builder import IRBuilder
-from nnjit.compiler.llvm.function import Module
-from nnjit.compiler.llvm.target import runnable_targets
+from nnjit.compiler.llvm.library import machine_code
+from nnjit.runtime.host import runnable_targets
+from nnjit.runtime.image import Code
 
 
 @pytest.fixture(params=runnable_targets(), ids=lambda target: target.name)
@@ -15,14 +15,13 @@ def jit(request):
 
     def jit(generate):
         count = generate.__code__.co_argcount - 1
-        k, module = IRBuilder(request.param, count), Module(request.param)
+        k = IRBuilder(request.param, count)
         result = generate(k, *map(k.parameter, range(count)))
         k.leave_if(True, 0 if result is None else result)
-        name = module.add(k, "test")
-        library = objects.Library([objects.compile_object(module.text(), request.param)], [name])
+        code = Code(machine_code(k))
 
         def call(*arguments):
-            function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (count + 1))(library.addresses[name])
+            function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (count + 1))(code.address)
             return function(*(x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments))
 
         return call

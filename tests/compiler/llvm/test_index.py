@@ -3,9 +3,10 @@ import itertools
 import pytest
 
 from nnjit.compiler.llvm.builder import IRBuilder
-from nnjit.compiler.llvm.function import Module
 from nnjit.compiler.llvm.index import divide, larger, less, smaller
-from nnjit.compiler.llvm.target import TARGETS
+from nnjit.compiler.llvm.library import Library
+from nnjit.runtime.cache import Cache
+from nnjit.runtime.host import TARGETS
 
 EXPRESSIONS = {
     "linear": lambda a, b: 3 * (a - 2) - (5 - b) + a,
@@ -56,5 +57,6 @@ def test_equal_functions_are_kept_once():
         k.leave_if(True, k.parameter(0) * factor)
         return k
 
-    module = Module(TARGETS["baseline"])
-    assert [module.add(scaled(factor), "f") for factor in (2, 3, 2)] == ["f0", "f1", "f0"]
+    with Library(Cache()) as library:
+        keys = [library.add(scaled(factor)) for factor in (2, 3, 2)]
+    assert keys[0] == keys[2] != keys[1]

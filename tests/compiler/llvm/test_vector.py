@@ -4,8 +4,8 @@ import pytest
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.shuffles import fold, interleave, join, transposed
-from nnjit.compiler.llvm.target import TARGETS
 from nnjit.compiler.llvm.vector import F32, I32
+from nnjit.runtime.host import TARGETS
 from tests.guarded import fenced
 
 

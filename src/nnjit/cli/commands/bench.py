@@ -13,7 +13,7 @@ from nnjit.cli.output import AsJson, complain, figure, print_json, print_table, 
 from nnjit.measure.contest import hold_contest
 from nnjit.measure.engines import Settings, installed_peers
 from nnjit.measure.timing import time_calls
-from nnjit.runtime.loading import hub
+from nnjit.sources import hub
 
 _COLUMNS = {
     "runs": "runs",

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from nnjit import BackendError, InputError
-from nnjit.cache import Cache, key_of
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
 from nnjit.cli.output import AsJson, print_json, progress, say
-from nnjit.compiler.llvm.target import choose_target
+from nnjit.runtime.cache import Cache, key_of
+from nnjit.runtime.host import choose_target
 from nnjit.runtime.runtime import precompile
 
 
@@ -34,7 +34,7 @@ def compile(
     if must_run and targets != [choose_target().name]:
         raise InputError("inputs and --shape make the model run, so they cannot go with another --target")
     cache = Cache.from_environment()
-    if not cache.write(key := key_of("probe"), b""):
+    if not cache.write(key := key_of("probe"), lambda _: None).is_stored:
         raise BackendError(f"the cache {cache.folder} is turned off, read-only, full, or open to other users")
     cache.discard(key)
     seconds = {name: _compile_for(name, loading, feeding if must_run else None) for name in targets}

@@ -13,7 +13,7 @@ from nnjit.cli.classes import best_classes, class_scores, read_labels
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
 from nnjit.cli.output import AsJson, describe_type, print_json, progress, say
-from nnjit.compiler.graph import Array, DType, is_float
+from nnjit.types import Array, DType, is_float
 
 _SHOWN_VALUES, _JSON_VALUES = 8, 1024
 

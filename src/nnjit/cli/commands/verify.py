@@ -10,9 +10,8 @@ from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
 from nnjit.cli.output import AsJson, complain, print_json, print_table, progress, say
 from nnjit.cli.quantization import is_quantized
-from nnjit.compiler.formats.model import ModelNode
 from nnjit.measure.agreement import FLOAT_TOLERANCE, NARROW_TOLERANCE, relative_error
-from nnjit.runtime.watching.debugging import in_dependency_order
+from nnjit.types import ModelNode, in_dependency_order
 
 _QUANTIZED_TOLERANCE = 0.1
 """A value that rounds the other way moves by a whole step, and later layers spread that."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnjit import InputError
 from nnjit.compat.onnxruntime.values import NodeArg, OrtValue, as_dtype, require_host
-from nnjit.compiler.graph import Array
+from nnjit.types import Array
 
 if TYPE_CHECKING:
     from nnjit.compat.onnxruntime.session import InferenceSession

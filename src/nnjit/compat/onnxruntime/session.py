@@ -79,13 +79,13 @@ class InferenceSession:
         return self._describe(self._network.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._describe(self._network._engine.variants.description.overridable)
+        return self._describe(self._network._runner.description.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
         """From the file itself, since `Network.metadata` lets an entry hide a header field of its name."""
         from onnx import ModelProto
 
-        model = ModelProto.FromString(bytes(self._network._engine.variants.source.files.main.read()))
+        model = ModelProto.FromString(bytes(self._network._source.main.read()))
         header = model.producer_name, model.graph.name, model.graph.doc_string, model.domain, model.doc_string
         return ModelMetadata(*header, model.model_version, {e.key: e.value for e in model.metadata_props})
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from nnjit import InputError, TensorInfo, UnsupportedError
-from nnjit.compiler.graph import Array, DType
 from nnjit.devices import dlpack
+from nnjit.types import Array, DType
 
 _ONNX_TYPE_NAMES = {
     "float32": "float",

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import nnjit
-from nnjit.compiler.graph import Array, DType
+from nnjit.types import Array, DType
 
 _DTYPES = ("float16", "float32", "uint8", "int32", "bool", "int16", "int8", "int8", "bfloat16", "int64")
 """By Arm NN's number for the type. Of the two for int8, tensors from a model get the asymmetric one."""

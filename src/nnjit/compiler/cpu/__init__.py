@@ -1,5 +1,1 @@
-"""The `cpu` backend: machine code for this model on this processor."""
-
-from nnjit.compiler.cpu.compiler import CpuCompiler
-
-__all__ = ["CpuCompiler"]
+"""Generates machine code for the CPU: one kernel for each step of a partition."""

@@ -16,8 +16,8 @@ from nnjit.compiler.llvm import dots
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import Size
 from nnjit.compiler.llvm.memory import Pointer
-from nnjit.compiler.llvm.target import Target
 from nnjit.compiler.llvm.vector import Vector
+from nnjit.runtime.host import Target
 
 Right = Callable[[int, int], Vector]
 """Loads the right operand: takes a step along the depth, and which of the tile's vectors."""

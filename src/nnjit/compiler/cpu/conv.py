@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from nnjit.compiler.cpu import amx
 from nnjit.compiler.cpu.epilogue import EpilogueWriter
@@ -51,10 +54,12 @@ class DenseConv(LayerKernel):
         reads_singly = self.arithmetic.group == 1 and not isinstance(self.arithmetic, SkinnyMatMul)
         return is_planar and reads_singly and dims.example(source.shape[-1]) <= _FEW_CHANNELS
 
-    def working_set(self, pixels: int, source_bytes: float, share: float) -> float:
-        if self.weight_bytes * share <= self._resident:
-            return self.weight_bytes * share
-        return source_bytes + 2 * self.weight_bytes * self.weights.panel / self._width
+    def working_set(self, pixels: Any, source_bytes: Any, share: Any) -> Any:
+        weights, two_panels = (
+            self.weight_bytes * share,
+            2 * self.weight_bytes * self.weights.panel / self._width,
+        )
+        return np.where(weights <= self._resident, weights, source_bytes + two_panels)
 
     def emit(self, k: KernelBuilder, region: Region) -> None:
         groups, width = self.weights.groups, self.weights.width

@@ -19,6 +19,7 @@ _COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "mi
 _LONGEST_INTERLEAVED = 4
 _WIDEST_TILE = 16
 _CYCLES_PER_TASK = 6000
+_MOST_TASKS = 64
 _RUN = 1024
 _SHORT = 8  # A longer term takes several vectors at a time, to hide its latency.
 
@@ -73,7 +74,16 @@ class LoopNest:
     def _wanted_tasks(self, machine: Machine) -> int:
         per_vector = (scalars.cost(self.term) + 2 * len(self.sources) + 2) / 2
         cycles = _typical(product(self.shape)) / machine.target.lanes * per_vector
-        return 1 if machine.threads == 1 else min(4 * machine.threads, int(cycles / _CYCLES_PER_TASK))
+        return min(_MOST_TASKS, int(cycles / _CYCLES_PER_TASK))
+
+
+def emit_loop_nest(
+    k: KernelBuilder, term: Term, axes: Sequence[int], sources: Sequence[View], target: View
+) -> Dim:
+    """Emit one task of a whole nest, and return the number of tasks."""
+    task, tasks = LoopNest.plan(term, axes, sources, target, k.target.lanes).split(k)
+    task.emit(k)
+    return tasks
 
 
 class _Emitter:

@@ -6,7 +6,6 @@ So no kernel knows of edges. Rows that two bands share slide to the top, and are
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +42,8 @@ class Tiling:
 
     band: int | None
     task_rows: Dim | None
-    block: int | None
+    block: Dim | None
+    widest_block: int = 0
     blocks_outermost: bool = False
 
 
@@ -58,18 +58,19 @@ class FusionGroup:
         """Those of the source and of each link's result. A *level* is an index into this list."""
         return [self.source.shape, *(link.shape for link in self.links)]
 
-    def emit(self, k: KernelBuilder, tiling: Tiling) -> Dim:
-        """Emit one task, and return the number of tasks."""
-        *batch, height, _, channels = self.target.shape
-        parts = 1 if tiling.task_rows is None else dims.ceil_div(height, dims.maximum(tiling.task_rows, 1))
-        blocks = dims.ceil_div(channels, tiling.block) if tiling.block else 1
-        if tiling.blocks_outermost:
-            block, *image, part = k.task_indices([blocks, *batch, parts])
-        else:
-            *image, part, block = k.task_indices([*batch, parts, blocks])
-        rows = _share(k.dim(part), tiling.task_rows, height)
-        _Task(k, self, tiling, image, _share(k.dim(block), tiling.block, channels)).emit(*rows)
-        return product([*batch, parts, blocks])
+
+def emit_group(k: KernelBuilder, group: FusionGroup, tiling: Tiling) -> Dim:
+    """Emit one task, and return the number of tasks."""
+    *batch, height, _, channels = group.target.shape
+    parts = 1 if tiling.task_rows is None else dims.ceil_div(height, dims.maximum(tiling.task_rows, 1))
+    blocks = dims.ceil_div(channels, tiling.block) if tiling.block is not None else 1
+    if tiling.blocks_outermost:
+        block, *image, part = k.task_indices([blocks, *batch, parts])
+    else:
+        *image, part, block = k.task_indices([*batch, parts, blocks])
+    rows = _share(k.dim(part), tiling.task_rows, height)
+    _Task(k, group, tiling, image, _share(k.dim(block), tiling.block, channels)).emit(*rows)
+    return product([*batch, parts, blocks])
 
 
 def _share(index: Dim, length: Dim | None, total: Dim) -> tuple[Dim, Dim]:
@@ -109,8 +110,9 @@ class _Task:
         if band is None:
             self._produce(last, first, end)
             return
+        is_even = self.height % band == 0 and self.task_rows % band == 0
         with k.loop(first, end, band, self.held) as row:
-            self._produce(last, row, row + band if rows % band == 0 else smaller(row + band, end))
+            self._produce(last, row, row + band if is_even else smaller(row + band, end))
 
     def _tallest_band(self) -> Dim:
         """Rows of open length may far outgrow the example's, so buffers hold no more than a task has."""
@@ -133,7 +135,8 @@ class _Task:
             epilogue = Epilogue(link.term, operands, self._part(self.chain.target, level, row, rows))
         else:
             epilogue = Epilogue(links[level].stage.prepare(link.term), operands, buffer.narrow(0, 0, rows))
-        block = self.tiling.block if self.channels[level] is self.channels[-1] else None
+        is_split = self.tiling.block is not None and self.channels[level] is self.channels[-1]
+        block = self.tiling.widest_block if is_split else None
         place = self.image, row, self.channels[level][0], block
         link.stage.emit(
             k, Region(source, epilogue, *place, self.capacities[level - 1], self._rows_form(level))
@@ -182,10 +185,13 @@ class _Task:
             link.stage.source_rows(0, 2) == (0, 2) and link.stage.window.pads[0] == (0, 0)
             for link in self.chain.links[level:]
         )
-        if not (keeps_rows and isinstance(self.height, int) and isinstance(self.task_rows, int)):
-            return None
-        unit = math.gcd(self.tiling.band or 0, 0 if self.tiling.task_rows is None else self.task_rows)
-        return (unit, self.height % unit) if unit else None
+        band = self.tiling.band
+        has_whole_bands = band and (self.tiling.task_rows is None or self.task_rows % band == 0)
+        return (
+            (band, self.height % band)
+            if keeps_rows and band and has_whole_bands and isinstance(self.height, int)
+            else None
+        )
 
     def _buffer(self, level: int) -> View:
         reader, channels = self.chain.links[level].stage, self.channels[level][1]

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from nnjit.compiler.cpu.fusion import FusedLayer, FusionGroup, Tiling
 from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.layer_kernel import POINTWISE, Copy
+from nnjit.compiler.cpu.specification import Specification
 from nnjit.compiler.cpu.tiling import Estimate
 from nnjit.compiler.graph import TensorType, product
 from nnjit.compiler.ops.terms import input_term
+from nnjit.compiler.program import Program
 from nnjit.compiler.views import View, reshape_all
 
 _LONGEST = 3
@@ -26,7 +28,7 @@ class _Cut(NamedTuple):
 
 
 def cut(
-    machine: Machine, source: View, links: Sequence[FusedLayer], target: View
+    machine: Machine, program: Program, source: View, links: Sequence[FusedLayer], target: View
 ) -> Iterator[tuple[FusionGroup, Tiling]]:
     between = [View.temporary(TensorType(link.term.dtype, link.shape)) for link in links[:-1]]
     views, best = [source, *between, target], [_Cut(0.0, 0, None)]
@@ -37,14 +39,15 @@ def cut(
                 chain = _flattened(
                     _staged(machine, FusionGroup(views[start], tuple(links[start:end]), views[end]))
                 )
-                estimate = Estimate(machine, chain)
+                key = Estimate, Specification(machine, chain, near_bytes=machine.near_bytes).key
+                estimate = program.memo.get(key) or program.memo.setdefault(key, Estimate(machine, chain))
                 options.append(_Cut(best[start].cycles + estimate.cycles, start, (chain, estimate)))
         best.append(min(options, key=lambda option: option.cycles))
     chosen, latest = [], best[-1]
     while latest.last:
         chosen.append(latest.last)
         latest = best[latest.start]
-    return ((chain, estimate.tiling) for chain, estimate in reversed(chosen))
+    return ((chain, estimate.tiling(program.by_thread_count)) for chain, estimate in reversed(chosen))
 
 
 def _staged(machine: Machine, chain: FusionGroup) -> FusionGroup:

@@ -4,40 +4,42 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from nnjit.compiler.cpu.layout import Status
-from nnjit.compiler.graph import Dim, DType, Expr, dims
+from nnjit.compiler.graph import Dim, DType, Expr, Origin, dims
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import Size, divide, larger
-from nnjit.compiler.llvm.memory import Pointer
-from nnjit.compiler.llvm.shuffles import join
-from nnjit.compiler.llvm.target import Caches, Target
+from nnjit.compiler.llvm.memory import Pointer, Words
+from nnjit.compiler.llvm.shuffles import fold, join
 from nnjit.compiler.llvm.vector import I64, Vector
-from nnjit.compiler.views import Storage, View
-from nnjit.plan.compiler import Precision
+from nnjit.compiler.views import Lookup, Storage, View
+from nnjit.runtime.abi import Status, Word
+from nnjit.runtime.host import Caches, Target
+from nnjit.types import Precision
 
 LINE = 64
 _U64 = np.dtype(np.uint64)
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     """All that tuning may depend on, beside shapes."""
 
     target: Target
     caches: Caches
-    threads: int
     precision: Precision | None = None
+
+    @property
+    def near_bytes(self) -> int:
+        """The largest tensor that stays in a core's own cache."""
+        return self.caches.l2 // 2
 
 
 class KernelBuilder(IRBuilder):
-    """A function of (arguments, bases, task, scratch).
+    """A function of (arguments, words, task, scratch), with the calling convention in `compiler.builtins`.
 
-    Address `i` is `bases[arguments[2i]] + arguments[2i + 1]`, and size `j` is `arguments[-1 - j]`. So the
-    arguments depend only on shapes, and layers of equal shape share their code.
+    Addresses and sizes come through the arguments, so layers of equal shape share their code.
     """
 
     def __init__(self, machine: Machine) -> None:
@@ -46,6 +48,7 @@ class KernelBuilder(IRBuilder):
         self.task = self.parameter(2)
         self.addresses: dict[tuple[Storage, Dim], int] = {}
         self.sizes: dict[str, int] = {}
+        self.gathers: dict[Origin, int] = {}
         self.scratch_bytes: Dim = 0
         self._scratch: dict[Storage, Dim] = {}
         self._locals: dict[str, Size] = {}
@@ -94,10 +97,7 @@ class KernelBuilder(IRBuilder):
 
     def is_far(self, view: View) -> bool:
         """Whether it is part of a tensor too large to be in the core's own cache."""
-        return (
-            view.storage.space != "scratch"
-            and dims.example(view.storage.nbytes) > self.machine.caches.l2 // 2
-        )
+        return view.storage.space != "scratch" and dims.example(view.storage.nbytes) > self.machine.near_bytes
 
     def pointer(self, view: View) -> Pointer:
         offset = view.offset * view.dtype.itemsize
@@ -107,11 +107,28 @@ class KernelBuilder(IRBuilder):
         fixed = dims.evaluate(
             offset, {name: 0 if name in self._locals else dims.symbol(name) for name in names}
         )
-        slot = Pointer.to(self.parameter(0)) + 16 * self.addresses.setdefault(
-            (view.storage, fixed), len(self.addresses)
-        )
-        base = (Pointer.to(self.parameter(1)) + slot.word(invariant=True) * 8).word(invariant=True)
-        return Pointer.to(self.variable(base + (slot + 8).word(invariant=True))) + self.size(offset - fixed)
+        number = 2 * self.addresses.setdefault((view.storage, fixed), len(self.addresses))
+        start = self._argument(number) + self._argument(number + 1)
+        return Pointer.to(self.variable(start)) + self.size(offset - fixed)
+
+    def refuse_index(self, is_bad: Vector, indices: Vector, lookup: Lookup) -> None:
+        """End the run if any lane of `is_bad` is set, and tell it one such index."""
+        with self.when(is_bad.any()):
+            words, lowest = Words(self.parameter(1)), np.iinfo(np.int64).min
+            culprit = fold(is_bad.where(indices, lowest), lambda a, b: a.extreme("max", b)).lane(0)
+            details = (
+                self.gathers.setdefault(lookup.origin, len(self.gathers)),
+                culprit,
+                self.size(lookup.bound),
+            )
+            for number, detail in enumerate(details):
+                words[Word.DETAILS + number] = detail
+            self.leave_if(True, Status.BAD_INDEX)
+
+    def _argument(self, index: int) -> Size:
+        """Return the word whose number is this argument."""
+        number = (Pointer.to(self.parameter(0)) + 8 * index).word(invariant=True)
+        return (Pointer.to(self.parameter(1)) + number * 8).word(invariant=True)
 
     def _atom(self, atom: dims.Atom) -> Size:
         if atom.kind != "symbol":
@@ -119,8 +136,7 @@ class KernelBuilder(IRBuilder):
             return a // b if atom.kind == "//" else larger(a, b)
         if atom.text in self._locals:
             return self._locals[atom.text]
-        number = self.sizes.setdefault(atom.text, len(self.sizes))
-        return (Pointer.to(self.parameter(0)) + -8 * (number + 1)).word(invariant=True)
+        return self._argument(-1 - self.sizes.setdefault(atom.text, len(self.sizes)))
 
 
 class Tensor:
@@ -147,7 +163,7 @@ class Tensor:
         pointer, per_lane = self.at(*indices), []
         for lookup, tensor in zip(self.view.lookups, self._indices, strict=True):
             varies = lanes > 1 and lookup.indices.varies_along(along)
-            found = self._checked(tensor.load(indices, lanes if varies else 1, along), lookup.bound)
+            found = self._checked(tensor.load(indices, lanes if varies else 1, along), lookup)
             step = self.k.size(lookup.stride * self.element.itemsize)
             if varies:
                 per_lane.append((found, step))
@@ -161,13 +177,14 @@ class Tensor:
     def store(self, indices: Sequence[Size], value: Vector, along: int = -1) -> None:
         self.at(*indices).store(value, self.strides[along] if self.strides else None)
 
-    def _checked(self, indices: Vector, bound: Dim) -> Vector:
+    def _checked(self, indices: Vector, lookup: Lookup) -> Vector:
+        bound = lookup.bound
         if indices.dtype == np.uint8 and isinstance(bound, int) and bound >= 256:
             return indices
         wide, limit = indices.cast(I64), Vector.counting(self.k, self.k.size(bound), 0, indices.lanes)
-        wide = wide.binary("lt", 0).where(wide + limit, wide)
-        self.k.leave_if(limit.bitcast(_U64).binary("le", wide.bitcast(_U64)).any(), Status.BAD_INDEX)
-        return wide
+        wrapped = wide.binary("lt", 0).where(wide + limit, wide)
+        self.k.refuse_index(limit.bitcast(_U64).binary("le", wrapped.bitcast(_U64)), wide, lookup)
+        return wrapped
 
 
 def stored_as(dtype: DType) -> DType:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class LayerKernel(ABC):
         """Whether it can read the channels of `source` from planes, as they are."""
         return False
 
-    def working_set(self, pixels: int, source_bytes: float, share: float) -> float:
+    def working_set(self, pixels: Any, source_bytes: Any, share: Any) -> Any:
         """The bytes that a band of `pixels` reads again and again, for `share` of the channels."""
         return 0
 

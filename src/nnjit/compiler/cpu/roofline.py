@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import time
 from collections.abc import Callable
@@ -12,12 +11,12 @@ import numpy as np
 
 from nnjit.compiler.cpu import integers
 from nnjit.compiler.cpu.arithmetic import Arithmetic
-from nnjit.compiler.llvm import objects
 from nnjit.compiler.llvm.builder import IRBuilder
-from nnjit.compiler.llvm.function import Module
+from nnjit.compiler.llvm.library import machine_code
 from nnjit.compiler.llvm.memory import Pointer
-from nnjit.compiler.llvm.target import Target, choose_target, host_caches
 from nnjit.compiler.llvm.vector import F32
+from nnjit.runtime.host import SYSTEM, Target, choose_target, host_caches
+from nnjit.runtime.image import Code
 
 _SUMS, _ROUNDS = 12, 1 << 18
 
@@ -79,15 +78,13 @@ def _read(nbytes: int, k: IRBuilder, data: Pointer) -> None:
 
 
 def _seconds(target: Target, generate: Callable[[IRBuilder, Pointer], None], nbytes: int) -> float:
-    k, module = IRBuilder(target, 1), Module(target)
+    k = IRBuilder(target, 2, SYSTEM, is_exported=True)
     generate(k, Pointer.to(k.parameter(0)))
-    name = module.add(k, "probe")
-    library = objects.Library([objects.compile_object(module.text(), target)], [name])
-    function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library.addresses[name])
+    function = Code(machine_code(k)).function(0)
     data = np.ones(nbytes // 4 + 16, np.float32)
     address, times = -(-data.ctypes.data // 64) * 64, []
     for _ in range(12):
         start = time.perf_counter()
-        function(address)
+        function(address, 0)
         times.append(time.perf_counter() - start)
     return min(times)

@@ -11,11 +11,11 @@ from nnjit.compiler.cpu.kernel import KernelBuilder, stored_as
 from nnjit.compiler.cpu.requantize import shorten
 from nnjit.compiler.graph import DType, is_float
 from nnjit.compiler.llvm import bfloat16
-from nnjit.compiler.llvm.target import Target
 from nnjit.compiler.llvm.vector import BOOL, F32, Vector
 from nnjit.compiler.ops.functions import REDUCTIONS
 from nnjit.compiler.ops.maths import EXPANSIONS, expand
 from nnjit.compiler.ops.terms import Term
+from nnjit.runtime.host import Target
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min"}
 _COMPARISONS = {"eq", "ne", "lt", "le"}

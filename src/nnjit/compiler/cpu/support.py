@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nnjit.compiler.cpu.scalars import term_reason
-from nnjit.compiler.graph import Node, Op
-from nnjit.compiler.llvm.target import Target
+from nnjit.compiler.graph import Node, Op, Read
 from nnjit.compiler.ops.loop import While
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.ops.trees import TreeEnsemble
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.support import Support
+from nnjit.runtime.host import Target
 
 _MULTIPLIED = ("float32", "float64", "int8", "uint8", "int32", "uint32", "int64", "uint64")
 
@@ -37,6 +37,8 @@ class CpuSupport(Support):
             case TreeEnsemble():
                 words = 5 * (node.inputs[2].size + node.inputs[-1].size)
                 return None if words < 2**31 else "the trees have too many nodes"
+            case Read():
+                return None
             case While(body):
                 return self.body_reason(body)
         return super().core_reason(core, node)

@@ -1,61 +1,88 @@
-"""Cuts a chain into tasks and bands. It sees only shapes and the machine, and never changes a result."""
+"""Cuts a fusion group into tasks and bands. It sees only shapes and caches, and never changes a result.
+
+The code must serve every thread count. So the height of a band is fixed, as a compromise among those counts,
+while the bands and the channels in a task are chosen for each and reach the kernel as sizes.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 
-from nnjit.compiler.cpu.cost import Choice, Cost
+import numpy as np
+
+from nnjit.compiler.cpu.cost import Cost
 from nnjit.compiler.cpu.fusion import FusionGroup, Tiling
 from nnjit.compiler.cpu.kernel import Machine
-from nnjit.compiler.graph import dims
+from nnjit.compiler.graph import Array, Dim, dims
+from nnjit.compiler.program import THREAD_COUNTS
 
-_LONGEST_TASK = 50e6  # cycles, so that a run can pause often enough
+_IMPORTANCE = np.array([30, 30, 3, 12, 3, 10, 2, 6, 1, 2, 1]) / 100 * np.array(THREAD_COUNTS) ** 0.75
+"""Of a cycle at each thread count. More threads are rarer, but each of their cycles is more of a run."""
+_PARTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024])
 _BAND_HEIGHTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _TALLEST_OPEN_BAND = 1 << 10
 
 
 class Estimate:
-    """The cheapest tiling of one chain, and its cycles."""
+    """The cheapest tiling of one group, and its cycles over all thread counts."""
 
-    def __init__(self, machine: Machine, chain: FusionGroup) -> None:
-        self.machine, self.links, self._cost = machine, chain.links, Cost(machine, chain)
-        last, width = self.links[-1].stage, self._cost.width
+    def __init__(self, machine: Machine, group: FusionGroup) -> None:
+        self._machine, self._links, self._cost = machine, group.links, Cost(machine, group)
+        last, width = self._links[-1].stage, self._cost.width
         self._granule = last.row_granule
         if width < last.tile_pixels and last.row_granule == 1:
             self._granule = last.tile_pixels // math.gcd(width, last.tile_pixels)
-        self.cycles, self._choice = min((self._cost.cycles(choice), choice) for choice in self._choices())
+        units = -(-self._cost.height // self._granule)
+        counts = {*_PARTS[:8].tolist(), *(-(-units // height) for height in _BAND_HEIGHTS)}
+        heights = np.array(sorted({-(-units // count) for count in counts}, reverse=True))[:, None, None]
+        # The axes are the band, the block of channels, the rows in a task, and the thread count.
+        bands, blocks = heights * self._granule, np.array(self._blocks())[:, None]
+        rows = -(-units // (heights * _PARTS)) * bands
+        cycles = self._cost.cycles(blocks, rows, bands)
+        if last.is_channelwise:  # Its code is for one block.
+            band, block = np.unravel_index(np.argmin(cycles.min(2) @ _IMPORTANCE), cycles.shape[:2])
+            blocks, options = blocks[block : block + 1], cycles[band, block : block + 1]
+        else:
+            options = cycles[band := np.argmin(cycles.min((1, 2)) @ _IMPORTANCE)]
+        chosen = np.unravel_index(options.reshape(-1, len(THREAD_COUNTS)).argmin(0), options.shape[:2])
+        self.cycles = float(options.min((0, 1)) @ _IMPORTANCE)
+        self._band = int(bands[band, 0, 0])
+        self._task_blocks: Array = blocks[chosen[0], 0]
+        self._task_rows: Array = rows[band, 0, chosen[1]]
 
-    @property
-    def tiling(self) -> Tiling:
-        cost, (block, rows, band) = self._cost, self._choice
-        height, parts = self.links[-1].shape[-3], -(-cost.height // rows)
-        split = block if block < cost.channels else None
-        blocks_outermost = sum(link.stage.weight_bytes for link in self.links) > cost.source_bytes
+    def tiling(self, by_thread_count: Callable[[Sequence[int]], Dim]) -> Tiling:
+        cost, band, widest = self._cost, self._band, int(self._task_blocks.max())
+        height, unit = self._links[-1].shape[-3], self._links[-1].stage.channel_granule or 1
+        block = None
+        if self._task_blocks.min() < cost.channels:
+            block = by_thread_count((-(-self._task_blocks // unit)).tolist()) * unit
+        channels = block, widest, sum(link.stage.weight_bytes for link in self._links) > cost.source_bytes
         if isinstance(height, int):
-            return Tiling(band if band < rows else None, rows if parts > 1 else None, split, blocks_outermost)
+            rows = by_thread_count((self._task_rows // band).tolist()) * band
+            return Tiling(
+                band if band < height else None, rows if self._task_rows.min() < height else None, *channels
+            )
         # For other sizes than the example's: bands as tall as the cache allows, and more tasks for more rows.
-        room = 0.6 * self.machine.caches.l2
-        while rows <= band < _TALLEST_OPEN_BAND and cost.working_set(block, 2 * band) < room:
+        room, is_whole = 0.6 * self._machine.caches.l2, band >= self._task_rows[1]
+        while (
+            is_whole and band < _TALLEST_OPEN_BAND and cost.working_set(self._task_blocks[1], 2 * band) < room
+        ):
             band *= 2
-        task_rows = dims.minimum(dims.round_up(dims.ceil_div(height, parts), self._granule), 8 * band)
-        return Tiling(band, task_rows, split, blocks_outermost)
-
-    def _choices(self) -> Iterator[Choice]:
-        cost, threads, granule = self._cost, self.machine.threads, self._granule
-        units = -(-cost.height // granule)
-        for block in self._blocks():
-            others = cost.images * -(-cost.channels // block)
-            fewest = math.ceil(cost.arithmetic * block / cost.channels / _LONGEST_TASK) or 1
-            wanted = {1} | {-(-threads * n // others) for n in (1, 2, 4) if threads > 1}
-            for rows in {-(-units // max(parts, fewest)) for parts in wanted}:
-                for bands in {1, *(-(-rows // height) for height in _BAND_HEIGHTS)}:
-                    yield Choice(block, rows * granule, -(-rows // bands) * granule)
+        parts = by_thread_count((-(-cost.height // self._task_rows)).tolist())
+        return Tiling(
+            band,
+            dims.minimum(dims.round_up(dims.ceil_div(height, parts), self._granule), 8 * band),
+            *channels,
+        )
 
     def _blocks(self) -> list[int]:
-        """Channelwise stages need a block of known width, which must therefore divide the channels."""
-        channels, threads, split = self._cost.channels, self.machine.threads, []
-        for link in reversed(self.links):
+        """Return the widths to try, widest first.
+
+        A channelwise kernel needs one that divides the channels.
+        """
+        channels, split = self._cost.channels, []
+        for link in reversed(self._links):
             split.append(link.stage)
             if not link.stage.is_channelwise:
                 break
@@ -64,8 +91,9 @@ class Estimate:
             return [channels]
         units = -(-channels // granule)
         if not split[0].is_channelwise:
-            counts = {1, 2, 4, 8, 16, 64, threads, 2 * threads, 4 * threads}
-            return sorted({min(-(-units // count) * granule, channels) for count in counts})
-        if not isinstance(self.links[-1].shape[-1], int) or channels % granule:
+            return sorted(
+                {min(-(-units // count) * granule, channels) for count in _PARTS.tolist()}, reverse=True
+            )
+        if not isinstance(self._links[-1].shape[-1], int) or channels % granule:
             return [channels]
-        return [n * granule for n in range(1, units + 1) if units % n == 0]
+        return [n * granule for n in range(units, 0, -1) if units % n == 0]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnjit.compiler.graph import Array, DType
+from nnjit.compiler.graph import Array, DType, Origin
 from nnjit.compiler.ops.terms import Term, call, input_term, literal
 from nnjit.compiler.ops.trees import WINDOW, Forest, levels
 from nnjit.compiler.views import View
@@ -95,7 +95,7 @@ class Keys:
         nans = -(codes & 1).astype(word)
         return Keys((codes >> 1 & 2**31 - 1), nans, starts[(codes[ordered:] >> 32) - 1], ordered), chosen
 
-    def maps(self, x: View, keys: View) -> Iterator[tuple[Term, list[View], View]]:
+    def maps(self, x: View, keys: View, origin: Origin) -> Iterator[tuple[Term, list[View], View]]:
         """The terms that fill `keys`, each with its sources and its target."""
         value, nan, start = input_term(0, x.dtype), input_term(1, keys.dtype), input_term(2, x.dtype)
         offset = value - start
@@ -109,7 +109,7 @@ class Keys:
             if count := len(self.features[span]):
                 target = keys.narrow(1, span.start, count)
                 constants = [View.of_array(row).broadcast(target.shape) for row in (self.nans[span], *more)]
-                picked = x.gather(1, View.of_array(self.features[span]))
+                picked = x.gather(1, View.of_array(self.features[span]), origin)
                 yield call("where", call("ne", value, value), nan, key), [picked, *constants], target
 
 

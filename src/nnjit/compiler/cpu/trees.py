@@ -24,6 +24,7 @@ from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import Vector
 from nnjit.compiler.ops.terms import Term, input_term, literal
 from nnjit.compiler.ops.trees import IDENTITIES, Forest, TreeEnsemble
+from nnjit.compiler.program import THREADS
 from nnjit.compiler.views import View
 
 TOTAL = np.dtype(np.float64)
@@ -90,7 +91,7 @@ class TreeKernel:
         most = (
             machine.caches.l2 // 4 // (int(columns) * keys.dtype.itemsize + self.op.targets * TOTAL.itemsize)
         )
-        wanted = 1 if machine.threads == 1 else dims.ceil_div(4 * machine.threads, self.parts)
+        wanted = dims.ceil_div(dims.minimum(4 * THREADS, 8 * THREADS - 7), self.parts)  # One, for one thread.
         even = dims.maximum(dims.ceil_div(rows, wanted), -(-_STEPS_PER_TASK // self.steps))
         return dims.round_up(
             dims.minimum(even, max(most, 1)), _VECTORS_IN_SWEEP * self.lanes if self.sweep else 1

@@ -169,7 +169,7 @@ def _narrowed_for_groups(arithmetic: Arithmetic, groups: int, width: int) -> Ari
     def instructions(option: Arithmetic) -> int:
         return -(-_groups_to_join(groups, width, option.lanes) * width // option.lanes)
 
-    return min((replace(arithmetic, target=replace(target, vector_bytes=n)) for n in sizes), key=instructions)
+    return min((replace(arithmetic, target=target._replace(vector_bytes=n)) for n in sizes), key=instructions)
 
 
 def _merge_groups(weights: Array, groups: int, lanes: int) -> tuple[Array, int]:

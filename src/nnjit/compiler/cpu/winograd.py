@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.epilogue import EpilogueWriter
@@ -176,7 +177,7 @@ class MultiplyTiles(LayerKernel):
     def source_rows(self, first: Dim, end: Dim) -> tuple[Dim, Dim]:
         return first // self.tile, dims.ceil_div(end, self.tile)
 
-    def working_set(self, pixels: int, source_bytes: float, share: float) -> float:
+    def working_set(self, pixels: Any, source_bytes: Any, share: Any) -> Any:
         return source_bytes + pixels / self.tile**2 * self.positions * self.panel * 4
 
     def emit(self, k: KernelBuilder, region: Region) -> None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
 
-from nnjit.compiler.formats.model import CustomOp, ExternalData, Model
+from nnjit.compiler.formats.model import ExternalData, Model
 from nnjit.errors import InputError, ModelError
+from nnjit.types import CustomOp
 
 _OPENING = 1024
 
@@ -67,28 +66,6 @@ def open_model(
     from nnjit.compiler.formats.onnx import OnnxModel
 
     return OnnxModel(data, label=label, external=external, custom_ops=custom_ops)
-
-
-def serialize_model_proto(model: Any) -> bytes | None:
-    """Return the bytes of an `onnx.ModelProto`, or `None` for any other object. Does not import `onnx`."""
-    if getattr(getattr(type(model), "DESCRIPTOR", None), "full_name", None) != "onnx.ModelProto":
-        return None
-    from google.protobuf.message import EncodeError
-
-    try:
-        return bytes(model.SerializeToString())
-    except (EncodeError, ValueError) as error:
-        raise InputError(
-            "protobuf cannot write this ModelProto, whose limit is 2 GiB. "
-            "Save it with save_as_external_data=True, and load it by its path."
-        ) from error
-
-
-def read_package_folder(path: Path) -> bytes:
-    """An nnpackage folder as one zip archive, which is the same for the same content."""
-    from nnjit.compiler.formats.nnpackage import pack_folder
-
-    return pack_folder(path)
 
 
 def refuse_placeholder(data: bytes | memoryview, label: str) -> None:

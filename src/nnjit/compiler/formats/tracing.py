@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from nnjit import limits
 from nnjit.compiler.formats.model import Emitted, Item
-from nnjit.compiler.graph import Array, Assumptions, DType, Graph, NeedsInputs, TensorType, Value, constant
+from nnjit.compiler.graph import Array, Assumptions, DType, Graph, NeedsInputs, TensorType, Value
 from nnjit.errors import InputError, UnsupportedError
 
 
@@ -32,8 +32,8 @@ Examples: TypeAlias = "Example | list[Example] | None"
 class Trace:
     """An imported graph. Its inputs and outputs are flat: a sequence gives one for each item.
 
-    Input `i` is named `str(i)`, and its open axis `a` has the symbol `input_symbol(i, a)`. An input in
-    `assumptions.pinned` stays in the list, unused. The variables' new contents are the last outputs.
+    Input `i` is named `str(i)`, and its open axis `a` has the symbol `input_symbol(i, a)`.
+    The variables' new contents are the last outputs.
     """
 
     graph: Graph
@@ -86,7 +86,7 @@ def _make_inputs(
         flat.append(value)
         if example.content is not None:
             assumptions.evaluated[value] = example.content
-        return constant(assumptions.pinned[value.name]) if value.name in assumptions.pinned else value
+        return value
 
     items: dict[str, Item] = {
         name: [*map(tensor, given)] if isinstance(given, list) else tensor(given) if given else None

@@ -1,10 +1,4 @@
-"""The `cuda` and `opencl` backends: one kernel generator, and a driver for each.
+"""Generates kernels for CUDA and OpenCL, as C source.
 
-At a build, `support` accepts nodes and `lowering` makes steps of them: `operands`, `precision` and `tiling`
-decide how, and `kernels` writes their C. At a run, `calls` sizes the steps, and `cuda` or `opencl` launches.
+`support` accepts nodes and `lowering` makes steps of them. `operands`, `precision` and `tiling` decide how.
 """
-
-from nnjit.compiler.gpu.cuda import CudaCompiler
-from nnjit.compiler.gpu.opencl import OpenClCompiler
-
-__all__ = ["CudaCompiler", "OpenClCompiler"]

@@ -1,59 +1,79 @@
-"""What both backends' compilers share. The generators are imported only when something compiles."""
+"""The compiler of the GPU backends.
+
+A partition's steps record their launches, and its last step makes them.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
-import numpy as np
+from nnjit.compiler.backends import Compiler, Replan
+from nnjit.compiler.gpu.kernel import Source, translation_unit
+from nnjit.compiler.gpu.lowering import GpuLowering
+from nnjit.compiler.gpu.precision import narrow_type
+from nnjit.compiler.gpu.support import GpuSupport
+from nnjit.compiler.graph import Node, TensorType
+from nnjit.compiler.partition import Partition, origins_of
+from nnjit.compiler.program import Program, Step, Word
+from nnjit.compiler.views import Storage, View
+from nnjit.devices.backend import GpuBackend
+from nnjit.errors import BackendError
+from nnjit.types import dtype_named
 
-from nnjit.compiler.graph import Graph, Node, dims
-from nnjit.compiler.program import Program
-from nnjit.devices.device import Device
-from nnjit.plan.compiler import Executable, Options
 
-if TYPE_CHECKING:
-    from nnjit.compiler.gpu.kernel import Source
-
-
-class GpuCompiler(ABC):
-    def __init__(self, limits: Device, toolchain: str) -> None:
-        self.limits, self.device = limits, limits.name
-        self.fingerprint = f"{limits} {toolchain}"
-
-    @abstractmethod
-    def translate(self, sources: Sequence[Source]) -> list[bytes]:
-        """The modules that hold these kernels, in the form in which they are cached."""
-
-    @abstractmethod
-    def link(self, program: Program, options: Options) -> Executable: ...
+class GpuCompiler(Compiler):
+    def __init__(self, backend: GpuBackend) -> None:
+        super().__init__(backend)
+        self._gpu, self._limits = backend, backend.limits
 
     def unsupported_reason(self, node: Node) -> str | None:
-        from nnjit.compiler.gpu.support import GpuSupport
+        return GpuSupport(self._limits).unsupported_reason(node)
 
-        return GpuSupport(self.limits).unsupported_reason(node)
-
-    def compile(self, graph: Graph, options: Options) -> Program:
-        return self._compile_within(self.limits, graph, options)
-
-    def _compile_within(self, limits: Device, graph: Graph, options: Options) -> Program:
-        """The modules are the last blobs. Kernel number `i` is in module `i` modulo their number."""
-        from nnjit.compiler.gpu.lowering import GpuLowering
-        from nnjit.compiler.gpu.precision import narrow_type
-
-        lowering = GpuLowering(limits, narrow_type(options.precision))
-        lowering.lower(graph)
-        sources = list(lowering.sources.values())
-        modules = self.translate(sources) if sources else []
-        details = {
+    def lower(
+        self, program: Program, partition: Partition, inputs: Sequence[View], outputs: Sequence[View]
+    ) -> None:
+        lowering = GpuLowering(
+            program, self.name, self.memories[0].name, self._limits, narrow_type(partition.precision)
+        )
+        lowering.lower(partition._as_graph(), inputs, outputs)
+        if not (sources := list(lowering.sources.values())):
+            return
+        for view in inputs:  # They are not read until the launch.
+            lowering.address(view.storage, 0)
+        action = {
+            "kind": "launch",
+            "backend": self.name,
+            "records": program.operand(View.dense(program.records, TensorType(dtype_named("<i8"), ()))),
+            "modules": [*map(program.writer.add, self._translate(sources))],
             "kernels": [[x.name, x.threads, x.shared_bytes, x.checks] for x in sources],
-            "modules": len(modules),
-            "inputs": [dims.to_data(value.type.nbytes) for value in graph.inputs],
-            "outputs": [dims.to_data(value.type.nbytes) for value in graph.outputs],
-            "extents": [dims.to_data(extent) for extent in sorted(lowering.extents, key=str)],
+            "operands": [*map(_operand, lowering.storages)],
+            "extents": [*map(Word, sorted(lowering.extents, key=str))],
         }
-        return lowering.program(details, *(np.frombuffer(module, np.uint8) for module in modules))
+        program.add(Step(None, origins=origins_of(partition._nodes), action=action))
 
-    def close(self) -> None:  # noqa: B027 - all that a driver holds is freed with the last thing that uses it
-        pass
+    def _translate(self, sources: Sequence[Source]) -> list[bytes]:
+        """Return the modules. Kernel number `i` is in module `i` modulo their number."""
+        count = self._gpu.module_count(len(sources))
+        modules = self._gpu.translate(
+            [translation_unit(self._gpu.dialect, sources[i::count]) for i in range(count)]
+        )
+        threads = {source.name: source.threads for source in sources}
+        shortfalls = [
+            n for module in modules for name, n in self._gpu.group_limits(module).items() if n < threads[name]
+        ]
+        if not shortfalls:
+            return modules
+        if not 0 < (allowed := min(shortfalls)) < self._limits.threads:
+            raise BackendError(f"{self._limits.name} allows a kernel only {allowed} threads in a group")
+        self._limits = replace(self._limits, threads=1 << (allowed.bit_length() - 1))
+        raise Replan
+
+
+def _operand(storage: Storage) -> list[object]:
+    """Return a storage's base word, its kind, and its bytes. A temporary's buffer knows its own size."""
+    root = storage.root
+    return [Word(root), root.space, Word(0 if root.space == "temporary" else root.nbytes)]
+
+
+compiler_for = GpuCompiler

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnjit.compiler import builtins
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu import attention, operands
 from nnjit.compiler.gpu.depthwise import emit_sliding
@@ -29,24 +30,27 @@ from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.optimize import fuse
 from nnjit.compiler.optimize.driver import Outcome, rewrite, rule
-from nnjit.compiler.program import Step
+from nnjit.compiler.program import Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.devices.device import Device
+from nnjit.runtime.memory import HOST
 
 _SIZE_CLASS = 32
 """An open number of rows gets a second kernel, tiled for this many times more, or fewer."""
 
 
 class GpuLowering(Lowering):
-    def __init__(self, device: Device, narrow: DType | None) -> None:
-        super().__init__()
+    def __init__(
+        self, program: Program, backend: str, memory: str, device: Device, narrow: DType | None
+    ) -> None:
+        super().__init__(program, backend, memory)
         self.device, self.narrow = device, narrow
         self.sources: dict[str, Source] = {}
         self.extents: set[Dim] = set()
         """The number of elements of each tensor that a kernel indexes."""
-        self._padded: dict[tuple[View, DType, Dim], View] = {}
+        self.storages: dict[Storage, None] = {}
 
-    def lower(self, graph: Graph) -> None:
+    def lower(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
         @rule(Attention)
         def spell_out_attention(graph: Graph, node: Node, op: Attention) -> Outcome:
             return None if self._has_attention_kernel(node) else op.decompose(*node.inputs)
@@ -55,13 +59,7 @@ class GpuLowering(Lowering):
             rewrite(body, [spell_out_attention])
         fuse(graph)
         self.extents.update(x.size for node in graph.nodes for x in (*node.inputs, *node.outputs))
-        super().lower(graph)
-
-    def lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
-        """A copy that a loop's body makes is of no use after the loop."""
-        outer = dict(self._padded)
-        super().lower_graph(graph, inputs, outputs)
-        self._padded = outer
+        self.lower_graph(graph, inputs, outputs)
 
     def temporary(self, value: Value) -> View:
         dtype = self.narrow if self.narrow and is_activation(value) else value.dtype
@@ -75,15 +73,15 @@ class GpuLowering(Lowering):
 
     def padded_copy(self, view: View, dtype: DType, channels: Dim) -> View:
         """A dense copy, made once for all readers, whose last axis is filled up with zeros."""
-        if (view, dtype, channels) not in self._padded:
+        if (view, dtype, channels) not in self._copies:
             target = View.temporary(TensorType(dtype, (*view.shape[:-1], channels)))
             if channels == view.shape[-1]:
                 self.copy(view, target)
             else:
                 emit_padded_copy(k := Kernel(self.device), view, target)
                 self._add(k, "pad", "copy", 0, [view, target])
-            self._padded[view, dtype, channels] = target
-        return self._padded[view, dtype, channels]
+            self._copies[view, dtype, channels] = target
+        return self._copies[view, dtype, channels]
 
     def emit_map(self, term: Term, axes: tuple[int, ...], sources: Sequence[View], target: View) -> None:
         source = sources[term.value] if term.function == "input" else None
@@ -204,12 +202,16 @@ class GpuLowering(Lowering):
         source = k.finish(stem)
         self.sources[source.name] = source
         self.extents.update(view.type.size * is_on for view in views)
-        addresses = tuple(self.address(storage, offset) for storage, offset, _ in k.pointers)
-        traffic = sum(view.nbytes for view in views)
-        self.add_step(
-            Step(
-                source.name, addresses, tuple(k.sizes), k.groups * is_on, label, self.origins, flops, traffic
-            )
+        program, traffic = self.program, sum(view.nbytes for view in views)
+        records = program.address(program.records, 0, HOST)
+        addresses = [self.address(storage, offset) for storage, offset, _ in k.pointers]
+        self.storages |= dict.fromkeys(address.storage for address in addresses)
+        head = [program.step_count, [*self.sources].index(source.name), k.groups * is_on, flops]
+        sizes = [2 + len(head) + len(k.sizes), len(addresses), *head, *k.sizes]
+        gathers = [*dict.fromkeys(lookup.origin for view in views for lookup in view.lookups)]
+        tasks, about = dims.minimum(k.groups * is_on, 1), (label, self.origins, self.backend, flops, traffic)
+        program.add(
+            Step(program.builtin(builtins.record), [records, *addresses], sizes, tasks, *about, 0, gathers)
         )
 
 

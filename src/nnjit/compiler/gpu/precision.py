@@ -10,7 +10,7 @@ from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.windows import Conv, Pool
-from nnjit.plan.compiler import Precision
+from nnjit.types import Precision
 
 _PASSING_ON = (Reshape, Transpose, Slice, Broadcast, Concat, Pad, Gather, Pool)
 

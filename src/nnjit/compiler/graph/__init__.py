@@ -6,19 +6,9 @@ from nnjit.compiler.graph.graph import Graph
 from nnjit.compiler.graph.infix import Infix
 from nnjit.compiler.graph.op import Op, Sizes, has_known_sizes, known_sizes, size_tensor
 from nnjit.compiler.graph.reading import Read, is_setting, read_constant, read_sizes
-from nnjit.compiler.graph.types import (
-    UNKNOWN,
-    Array,
-    DType,
-    TensorType,
-    broadcast_shapes,
-    integer_range,
-    is_float,
-    is_integer,
-    normalize_axis,
-    same_shape,
-)
+from nnjit.compiler.graph.types import UNKNOWN, TensorType, broadcast_shapes, normalize_axis, same_shape
 from nnjit.compiler.graph.values import Node, Operand, Origin, Value, constant, originating_from
+from nnjit.types import Array, DType, integer_range, is_float, is_integer
 
 __all__ = [
     "UNKNOWN", "Array", "Assumptions", "DType", "Dim", "Expr", "Graph", "Guard", "Infix", "NeedsInputs",

@@ -13,7 +13,7 @@ from nnjit.compiler.graph.dims import Dim, Expr, Relation
 from nnjit.compiler.graph.values import Node, Value, compute, dependency_order, inputs_behind
 
 if TYPE_CHECKING:
-    from nnjit.compiler.graph.types import Array
+    from nnjit.types import Array
 
 
 class NeedsInputs(Exception):
@@ -27,6 +27,10 @@ class Guard:
     difference: Expr
     relation: Relation
 
+    @property
+    def symbols(self) -> frozenset[str]:
+        return self.difference.symbols
+
     def holds(self, sizes: Mapping[str, int]) -> bool:
         try:
             value: int = dims.evaluate(self.difference, sizes)
@@ -38,8 +42,8 @@ class Guard:
 class Assumptions:
     """The oracle of one build.
 
-    An equality that names a symbol becomes an alias, and an input whose content was read becomes pinned.
-    Importing again with `refined()` applies both from the start, which makes them plain from the form
+    An equality that names a symbol becomes an alias.
+    Importing again with `refined()` applies those from the start, which makes them plain from the form
     of the graph: after that, passes compare shapes with `==` and add no guards.
     """
 
@@ -48,8 +52,6 @@ class Assumptions:
         self.guards: dict[Guard, None] = {}
         self.checks: list[Node] = []
         """The nodes that learn symbols from data, in the order in which they must run."""
-        self.pinned: dict[str, Array] = {}
-        """The content that each of these inputs must have."""
         self.evaluated: dict[Value, Array] = {}
         """Example contents: the inputs', and whatever has been computed from them."""
         self.is_settled = True
@@ -74,7 +76,7 @@ class Assumptions:
 
     def refined(self) -> Assumptions:
         following = Assumptions()
-        following._aliases, following.pinned = dict(self._aliases), dict(self.pinned)
+        following._aliases = dict(self._aliases)
         return following
 
     def fresh_name(self, stem: str) -> str:
@@ -90,7 +92,7 @@ class Assumptions:
         usable = alias is not None and dims.symbols_in([alias]) <= self._symbols.keys()
         if alias is not None and usable and self.example(alias) == example:
             alias = dims.evaluate(alias, self._symbols)
-            self._guard(result - alias, "==")
+            self.assume(result - alias, "==")
             result = alias
         self._symbols[name] = result
         return result
@@ -101,14 +103,10 @@ class Assumptions:
             self._aliases[name] = 0
         result = self.integer(name, example)
         if example:
-            self._guard(result - 1, ">=")
+            self.assume(result - 1, ">=")
         if guessed:
             self._guessed.add(name)
         return result
-
-    def pin_input(self, name: str, content: Array) -> None:
-        self.pinned[name] = content.copy()
-        self.is_settled = False
 
     def drop_unused_checks(self, outputs: Sequence[Value]) -> None:
         """Forget each data-dependent node of which neither a result nor a size matters to `outputs`."""
@@ -142,12 +140,12 @@ class Assumptions:
     def decide(self, difference: Expr, relation: Relation) -> bool:
         holds = Guard(difference, relation).holds(self.examples)
         if relation == ">=":
-            self._guard(difference if holds else -difference - 1, ">=")
+            self.assume(difference if holds else -difference - 1, ">=")
         elif holds == (relation == "=="):
-            self._guard(difference, "==")
+            self.assume(difference, "==")
             self._solve(difference)
         else:
-            self._guard(difference, "!=")
+            self.assume(difference, "!=")
         return holds
 
     def pin(self, dim: Expr) -> int:
@@ -163,7 +161,7 @@ class Assumptions:
             for name in sorted(dim.symbols):
                 dims.equal(dims.symbol(name), self.examples[name])
 
-    def _guard(self, difference: Dim, relation: Relation) -> None:
+    def assume(self, difference: Dim, relation: Relation) -> None:
         if isinstance(difference, Expr):
             self.guards[Guard(difference, relation)] = None
 

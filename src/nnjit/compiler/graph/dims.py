@@ -60,6 +60,10 @@ class Expr:
             )
         )
 
+    @property
+    def is_symbol(self) -> bool:
+        return self._text in self.symbols
+
     def __repr__(self) -> str:
         return self._text
 
@@ -198,23 +202,6 @@ def evaluate(dim: Dim, values: Mapping[str, Any]) -> Any:
                 factor = factor * (a // b if atom.kind == "//" else _larger(a, b))
         total = total + factor
     return total
-
-
-class Formulas:
-    """Dimensions that are evaluated together, again and again. Each distinct one is computed once."""
-
-    def __init__(self, dims: Iterable[Dim]) -> None:
-        items = list(dims)
-        distinct = dict.fromkeys(items)
-        self._constants = [dim for dim in distinct if not isinstance(dim, Expr)]
-        self._expressions = [dim for dim in distinct if isinstance(dim, Expr)]
-        position = {dim: index for index, dim in enumerate([*self._constants, *self._expressions])}
-        self._positions = [position[dim] for dim in items]
-
-    def at(self, values: Mapping[str, Any]) -> list[Any]:
-        """`evaluate` of each."""
-        results = self._constants + [evaluate(dim, values) for dim in self._expressions]
-        return [results[position] for position in self._positions]
 
 
 def to_data(dim: Dim) -> Any:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from nnjit.compiler.graph.types import Array
 from nnjit.compiler.graph.values import Node, Value, compute, dependency_order
+from nnjit.types import Array
 
 
 class Graph:

@@ -13,8 +13,10 @@ from nnjit import limits
 from nnjit.compiler.graph import dims
 from nnjit.compiler.graph.assumptions import Assumptions, example_contents
 from nnjit.compiler.graph.dims import Dim, Expr
-from nnjit.compiler.graph.types import UNKNOWN, Array, DType, TensorType
+from nnjit.compiler.graph.graph import Graph
+from nnjit.compiler.graph.types import UNKNOWN, TensorType
 from nnjit.compiler.graph.values import Node, Value, constant
+from nnjit.types import Array, DType
 
 _LARGEST_SIZE_TENSOR = 64
 _WIDEST_DECODING = 32
@@ -58,6 +60,11 @@ class Op:
     def folds(self, inputs: Sequence[Value]) -> bool:
         """Whether the results for these inputs are constants, which the reference computes at load."""
         return self.is_deterministic and all(v.is_constant for v in inputs) and not self.symbols()
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        """The graphs that a branch or a loop runs."""
+        return ()
 
     @property
     def name(self) -> str:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from nnjit.compiler.graph.assumptions import Assumptions, example_contents
 from nnjit.compiler.graph.dims import Dim
 from nnjit.compiler.graph.op import Op, Sizes, known_sizes
-from nnjit.compiler.graph.types import Array, TensorType
+from nnjit.compiler.graph.types import TensorType
 from nnjit.compiler.graph.values import Node, Value, dependency_order, inputs_behind
 from nnjit.errors import require
+from nnjit.types import Array
 
 _LARGEST_SETTING = 16
+_LARGEST_SIZE = 1 << 40
 
 
 @dataclass(frozen=True)
@@ -43,14 +45,7 @@ def read_constant(value: Value) -> Array:
     if value.is_constant:
         return value.array
     (content,) = example_contents([value])
-    if isinstance(value.op, Sizes):
-        pinned = value.op.items
-    elif is_setting(value):
-        pinned = ()
-        for leaf in inputs_behind([value]):
-            Assumptions.current().pin_input(leaf.name, example_contents([leaf])[0])
-    else:
-        pinned = _read(value)
+    pinned = value.op.items if isinstance(value.op, Sizes) else _read(value)
     for item in (*value.shape, *pinned):
         int(item)
     return content
@@ -70,4 +65,6 @@ def _read(value: Value) -> tuple[Dim, ...]:
     (items,) = node.op.observe(example_contents([value]), [])
     node.learns = (tuple(assumptions.fresh_name(node.name) for _ in items),)
     assumptions.checks.append(node)
-    return tuple(map(assumptions.integer, node.learns[0], items))
+    symbols = tuple(map(assumptions.integer, node.learns[0], items))
+    # Sizes are computed in 64 bits, so one that is far beyond any tensor's becomes a constant.
+    return tuple(size if -_LARGEST_SIZE <= size <= _LARGEST_SIZE else int(size) for size in symbols)

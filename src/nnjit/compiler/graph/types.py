@@ -4,33 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import numpy as np
 
 from nnjit.compiler.graph.dims import Dim, Shape, equal, evaluate, product, stretches, symbol, symbols_in
 from nnjit.errors import require
-
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-DType: TypeAlias = np.dtype[Any]
+from nnjit.types import DType
 
 UNKNOWN = symbol("?")
 """In a shape rule's result: a size that only the data decides."""
-
-
-def is_float(dtype: DType) -> bool:
-    """True for NumPy's floats and for the narrow ones of `ml_dtypes`."""
-    return "float" in dtype.type.__name__
-
-
-def is_integer(dtype: DType) -> bool:
-    return dtype.kind in "iu" or "int" in dtype.type.__name__
-
-
-def integer_range(dtype: DType) -> tuple[int, int]:
-    """The least and greatest value, also of the 2-bit and 4-bit types."""
-    bits = int(dtype.name.rpartition("int")[2])
-    return (0, 2**bits - 1) if dtype.name.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ import numpy as np
 
 from nnjit.compiler.graph.dims import Dim, Shape
 from nnjit.compiler.graph.infix import Infix
-from nnjit.compiler.graph.types import Array, DType, TensorType
+from nnjit.compiler.graph.types import TensorType
+from nnjit.types import Array, DType
 
 if TYPE_CHECKING:
     from nnjit.compiler.graph.op import Op
@@ -87,6 +88,11 @@ class Value(Infix):
         if self._array is None:
             self._array = compute([self], {}, {})[0]
         return self._array
+
+    def forget_content(self) -> None:
+        """Free a constant's content if it can be computed again."""
+        if self.producer and self.producer.op.is_deterministic:
+            self._array = None
 
     def __repr__(self) -> str:
         return f"{self.name!r} {self.type}" if self.name else str(self.type)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -121,13 +121,25 @@ class IRBuilder(Function):
                         yield at, step
 
     def leave_if(self, condition: Condition, result: Size) -> None:
-        flag = Register(str(condition).lower()) if isinstance(condition, bool) else condition
-        self.return_if(flag, register_of(result))
+        if condition is not False:
+            self.return_if(_flag(condition), register_of(result))
 
-    def call(self, function: Index, *arguments: Size) -> Index:
-        """Call the C function at that address, with 64-bit integers or addresses."""
+    def call(self, function: Size, *arguments: Size, convention: str = "") -> Index:
+        """Call the image's function at that address."""
         operands = ", ".join(f"i64 {register_of(argument).text}" for argument in arguments)
-        return Index.of(self, self.emit(f"call i64 {Pointer.to(function).register.text}({operands})"))
+        callee = Pointer.to(self.variable(function)).register.text
+        return Index.of(self, self.emit(f"call {convention}i64 {callee}({operands})"))
+
+    def call_system(self, function: Size, *arguments: Size) -> Index:
+        """Call the C function at that address, with 64-bit integers or addresses."""
+        return self.call(function, *arguments, convention=self.system_convention)
+
+    def jump(self, label: str, condition: Condition = True) -> None:
+        self.branch(f"br i1 {_flag(condition).text}, label %{label}, label %next")
+
+    def switch(self, value: Index, labels: Mapping[int, str]) -> None:
+        cases = " ".join(f"i64 {case}, label %{label}" for case, label in labels.items())
+        self.branch(f"switch i64 {value.register.text}, label %next [{cases}]")
 
     def pause(self) -> None:
         """Tell the core that this is a spin loop."""
@@ -158,3 +170,7 @@ class IRBuilder(Function):
             self.do(self.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", slot.register.text)))
         elif self.target.is_arm:
             self.do(self.intrinsic("aarch64.set.fpcr", "void", ("i64", register_of(mode).text)))
+
+
+def _flag(condition: Condition) -> Register:
+    return Register(str(condition).lower()) if isinstance(condition, bool) else condition

@@ -6,12 +6,12 @@ optimisation pass: values are in SSA form, and address arithmetic is shared and 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self, TypeVar
 
-from nnjit.compiler.llvm.target import Target
+from nnjit.runtime.host import Target
 
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 1000000}'
 
@@ -44,10 +44,23 @@ class _Scope:
 
 
 class Function:
-    """Takes and returns 64-bit integers; addresses are integers too."""
+    """A function that takes and returns 64-bit integers. Addresses are integers too.
 
-    def __init__(self, target: Target, parameters: int) -> None:
-        self.target = target
+    An image's functions call each other in one way on every system. One that `is_exported` is called by the
+    system's own convention. LLVM spends little time on one that is not `is_hot`.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        parameters: int,
+        system: str = "",
+        *,
+        is_exported: bool = False,
+        is_hot: bool = True,
+    ) -> None:
+        self.target, self.is_exported, self.is_hot = target, is_exported, is_hot
+        self.system_convention = "win64cc " if system == "windows" and target.is_x86 else ""
         self.parameters = [Register(f"%p{i}") for i in range(parameters)]
         self.declarations: set[str] = set()
         self._scopes = [_Scope("entry")]
@@ -73,7 +86,7 @@ class Function:
         return result
 
     def reserve(self, nbytes: int) -> Register:
-        """Stack memory for the whole call. Keep it under a page, which Windows would have to probe."""
+        """Return stack memory that lasts for the whole call."""
         name = self._fresh("%v")
         self._scopes[0].lines.insert(0, f"{name} = alloca i8, i64 {nbytes}, align 64")
         return Register(name)
@@ -124,44 +137,40 @@ class Function:
         ]
 
     def return_if(self, condition: Register, result: Register) -> None:
-        leave, stay = self._fresh("b"), self._fresh("b")
-        scope = self._scopes[-1]
-        scope.lines += [f"br i1 {condition.text}, label %{leave}, label %{stay}"]
-        scope.lines += [f"{leave}:", f"ret i64 {result.text}", f"{stay}:"]
+        leave = self._fresh("b")
+        self.branch(f"br i1 {condition.text}, label %{leave}, label %next\n{leave}:\nret i64 {result.text}")
+
+    def label(self, name: str) -> None:
+        """Start a block that `jump` can reach.
+
+        Of the values made so far, only those before any branch last.
+        """
+        (scope,) = self._scopes
+        scope.lines += [f"br label %{name}", f"{name}:"]
+        scope.block, scope.computed = name, {}
+
+    def branch(self, terminator: str) -> None:
+        """End the block with this instruction, in which `%next` stands for the code that follows."""
+        scope, stay = self._scopes[-1], self._fresh("b")
+        scope.lines += [terminator.replace("%next", f"%{stay}"), f"{stay}:"]
         scope.block = stay
 
-    def definition(self) -> str:
-        """All that follows the function's name, so that equal functions have equal text. It returns 0."""
+    def module(self) -> str:
+        """Return the IR of a module with only this function, which returns 0 at its end.
+
+        The code needs nothing of a system: it has no red zone, and probes its stack itself.
+        """
         (scope,) = self._scopes
         parameters = ", ".join(f"i64 {parameter.text}" for parameter in self.parameters)
-        return "\n".join([f"({parameters}) #0 {{", "entry:", *scope.lines, "ret i64 0", "}"])
+        bits = self.target.vector_bytes * 8
+        attributes = (
+            f'nounwind noredzone "no-jump-tables"="true" "probe-stack"="inline-asm" '
+            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        )
+        head = f"define {self.system_convention * self.is_exported}i64 @f({parameters}) #0 {{"
+        body = [head, "entry:", *scope.lines, "ret i64 0", "}", f"attributes #0 = {{ {attributes} }}"]
+        return "\n".join([*sorted(self.declarations), *body])
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
         return f"{prefix}{self._count}"
-
-
-class Module:
-    """Functions that are compiled together. Equal ones are kept once."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._names: dict[str, str] = {}
-        self._declarations: set[str] = set()
-
-    @property
-    def names(self) -> Sequence[str]:
-        return list(self._names.values())
-
-    def add(self, function: Function, stem: str) -> str:
-        self._declarations |= function.declarations
-        return self._names.setdefault(function.definition(), f"{stem}{len(self._names)}")
-
-    def text(self, first: int = 0) -> str:
-        """The IR of the functions from number `first` on."""
-        widths = (
-            f'"{kind}-vector-width"="{self.target.vector_bytes * 8}"' for kind in ("prefer", "min-legal")
-        )
-        definitions = (f"define i64 @{name}{body}" for body, name in list(self._names.items())[first:])
-        attributes = f"attributes #0 = {{ nounwind {' '.join(widths)} }}"
-        return "\n".join([*sorted(self._declarations), *definitions, attributes])

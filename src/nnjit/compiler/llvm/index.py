@@ -80,6 +80,9 @@ class Index:
     def __mod__(self, other: Size) -> Size:
         return self - self // other * other
 
+    def __and__(self, other: Size) -> Size:
+        return _binary("and", self, other)
+
     def __bool__(self) -> bool:
         raise TypeError("a run-time integer cannot steer the generator")
 
@@ -106,6 +109,11 @@ def is_below(a: Size, b: Size) -> Index:
 
 def bitwise(instruction: Literal["and", "or"], a: Size, b: Size) -> Index:
     return _binary(instruction, a, b)
+
+
+def equals(a: Size, b: Size) -> Condition:
+    difference = a - b
+    return difference == 0 if isinstance(difference, int) else _compare("eq", a, b)
 
 
 def select(function: Function, condition: Condition, chosen: Size, otherwise: Size) -> Size:

@@ -15,6 +15,23 @@ _BYTE = np.dtype(np.uint8)
 _WIDEST_SHUFFLED_STRIDE = 4
 
 
+class Words:
+    """An array of 64-bit integers at an address. Each access is a load or a store, in its place."""
+
+    def __init__(self, address: Size) -> None:
+        assert isinstance(address, Index)
+        self.address = address
+
+    def at(self, index: Size) -> Pointer:
+        return Pointer.to(self.address) + index * 8
+
+    def __getitem__(self, index: Size) -> Index:
+        return self.at(index).word()
+
+    def __setitem__(self, index: Size, value: Size) -> None:
+        self.at(index).set_word(value)
+
+
 class Pointer:
     """A base and an offset in bytes."""
 

@@ -20,6 +20,10 @@ class While(Op):
     body: Graph
     is_deterministic = False  # Folding would run a loop of unknown length while loading.
 
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         return inputs[: len(self.body.outputs)]
 

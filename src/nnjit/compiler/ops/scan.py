@@ -28,6 +28,10 @@ class Scan(Op):
     states: int
     sequences: int
 
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         sequences = inputs[self.states : self.states + self.sequences]
         length = sequences[0].shape[0]

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nnjit.compiler.gpu.nvrtc import INSTALL
+from nnjit.devices.cuda.nvrtc import INSTALL
 from nnjit.devices.device import Device
 from nnjit.errors import BackendError
 

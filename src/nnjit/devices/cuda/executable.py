@@ -1,129 +1,124 @@
-"""A program on the device, and the launcher that serves one execution at one set of sizes."""
+"""A partition on the device, and the launcher that serves one context's runs of it."""
 
 from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from nnjit.compiler.program import Program
-from nnjit.devices.calls import Agenda, Contents
+from nnjit import deadline
+from nnjit.devices.calls import Call, GpuPartition, Recent
 from nnjit.devices.cuda.driver import Context
 from nnjit.devices.cuda.graphs import Replay
 from nnjit.devices.cuda.memory import CudaMemory, Span
 from nnjit.devices.device import VECTOR_BYTES
-from nnjit.devices.uploads import Uploads
-from nnjit.plan.backend import check_deadline
-from nnjit.plan.compiler import Control, Launch
-from nnjit.plan.memory import address_of
+from nnjit.runtime.memory import address_of
+from nnjit.runtime.steps import Control
+from nnjit.types import Array
 
 
 class CudaExecutable:
     def __init__(
-        self, program: Program, context: Context, memory: CudaMemory, uploads: Uploads[Span]
+        self, partition: GpuPartition, modules: Sequence[Array], context: Context, memory: CudaMemory
     ) -> None:
-        self.contents, self.context, self.memory = Contents(program), context, memory
-        self.weights = [uploads.get(blob) for blob in self.contents.weights]
+        self.partition, self.context, self.memory = partition, context, memory
         self.functions: dict[str, Any] = {}
         api = context.api
         most_shared = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with context:
-            modules = [
-                context.create(self, api.cuModuleUnload, api.cuModuleLoadData, address_of(module))
-                for module in self.contents.modules
+            loaded = [
+                context.create(self, api.cuModuleUnload, api.cuModuleLoadData, address_of(x)) for x in modules
             ]
-            for number, (name, kernel) in enumerate(self.contents.kernels.items()):
+            for number, kernel in enumerate(partition.kernels):
                 function = context.call(
-                    api.cuModuleGetFunction, modules[number % len(modules)], name.encode()
+                    api.cuModuleGetFunction, loaded[number % len(loaded)], kernel.name.encode()
                 )
                 context.call(api.cuFuncSetAttribute, function, most_shared, kernel.shared_bytes)
-                self.functions[name] = function
+                self.functions[kernel.name] = function
 
-    def schedule(self, sizes: Mapping[str, int], offsets: Sequence[int]) -> CudaSchedule:
-        return CudaSchedule(self, self.contents.agenda(sizes, offsets))
-
-
-@dataclass
-class CudaSchedule:
-    executable: CudaExecutable
-    agenda: Agenda
-    scratch: int = 0
-
-    def launcher(self, arena: int, scratch: int) -> Launch:
-        return _Launcher(self.executable, self.agenda, arena).launch
+    def launcher(self) -> Callable[..., int]:
+        return _Launcher(self).launch
 
 
 class _Launcher:
     """Has a stream of its own, and returns when the device has finished."""
 
-    def __init__(self, executable: CudaExecutable, agenda: Agenda, arena: int) -> None:
-        self._executable, self._agenda, self._context = executable, agenda, executable.context
-        self._fixed = [arena, *(weight.buffer.address for weight in executable.weights)]
-        self._replays: dict[bool, list[Replay]] = {}
-        self._addresses: Sequence[int] | None = None
+    def __init__(self, executable: CudaExecutable) -> None:
+        self._executable, self._context, self._bases = (
+            executable,
+            executable.context,
+            executable.partition.bases,
+        )
+        self._varying = [(i, base) for i, base in enumerate(self._bases) if base.space != "blob"]
+        self._addresses: list[int] = []
+        self._replays = {is_timed: Recent[list[Replay]]() for is_timed in (False, True)}
         self._stand_ins: dict[int, Span] = {}
-        """Aligned memory for the inputs and outputs that are not."""
+        """Aligned memory for the caller's tensors that are not."""
         self._fault = ctypes.c_int32()
         context, api = self._context, self._context.api
         with context:
             self._stream = context.create(self, api.cuStreamDestroy, api.cuStreamCreate, 0)
-            if executable.contents.checks:  # Kernels can write to pinned memory, so reading it costs no copy.
+            if (
+                executable.partition.checks
+            ):  # Kernels can write to pinned memory, so reading it costs no copy.
                 pinned = context.create(
                     self, api.cuMemFreeHost, api.cuMemHostAlloc, 4, api.CU_MEMHOSTALLOC_DEVICEMAP
                 )
                 self._fault = ctypes.c_int32.from_address(int(pinned))
                 self._fault.value = 0
 
-    def launch(self, addresses: Sequence[int], control: Control | None) -> None:
+    def launch(self, records: bytes, words: Sequence[int], control: Control | None) -> int:
+        """Return 0, or one more than the step that met a bad index."""
         context, api, stream = self._context, self._context.api, self._stream
-        timings = control.timings if control else None
+        is_timed = bool(control and control.on_step)
         with context:
-            if addresses != self._addresses or (timings is not None) not in self._replays:
-                self._prepare(addresses, is_timed=timings is not None)
-            if self._stand_ins:
-                self._copy(addresses, inward=True)
-            for replay in self._replays[timings is not None]:
-                if control:
-                    check_deadline(control)
+            misaligned = self._locate(words)
+            replays = self._replays[is_timed].get(records, lambda: self._capture(records, words, is_timed))
+            self._copy(misaligned, words, inward=True)
+            for replay in replays:
+                if control and control.deadline is not None:
+                    deadline.check(control.deadline)
+                replay.rebase(self._addresses)
                 try:
                     context.call(api.cuGraphLaunch, replay.handle, stream)
                 finally:  # Whatever happens, nothing may still be using the caller's memory.
                     context.call(api.cuStreamSynchronize, stream)
-                if timings is not None:
-                    timings += replay.timings(time.perf_counter_ns())
+                for span in replay.timings(time.perf_counter_ns()) if is_timed else ():
+                    control.add_span(*span)  # type: ignore[union-attr]
                 if culprit := self._fault.value:
                     self._fault.value = 0
-                    raise self._executable.contents.bad_index(culprit)
-            if self._stand_ins:
-                self._copy(addresses, inward=False)
+                    return culprit
+            self._copy(misaligned, words, inward=False)
+        return 0
 
-    def _prepare(self, addresses: Sequence[int], *, is_timed: bool) -> None:
-        executable, self._addresses = self._executable, None
-        self._stand_ins = {
-            index: self._stand_ins.get(index) or executable.memory.allocate(nbytes, VECTOR_BYTES)
-            for index, nbytes in enumerate(self._agenda.tensor_bytes)
-            if addresses[index] % VECTOR_BYTES and nbytes
-        }
-        used = [self._stand_ins[i].address if i in self._stand_ins else x for i, x in enumerate(addresses)]
-        for replays in self._replays.values():
-            for replay in replays:
-                replay.rebase(used)
-        if is_timed not in self._replays:
-            bases, fault = [*used, *self._fixed], ctypes.addressof(self._fault)
-            self._replays[is_timed] = [
-                Replay(self._context, executable.functions, calls, bases, fault, is_timed=is_timed)
-                for calls in self._agenda.batches
-            ]
-        self._addresses = list(addresses)
+    def _locate(self, words: Sequence[int]) -> list[int]:
+        """Note each base's address, and return the positions of those that have got a stand-in."""
+        self._addresses, misaligned = self._addresses or [words[base.word] for base in self._bases], []
+        for position, base in self._varying:
+            address = words[base.word]
+            if address % VECTOR_BYTES and (nbytes := base.nbytes(words)):
+                if position not in self._stand_ins or self._stand_ins[position].nbytes != nbytes:
+                    self._stand_ins[position] = self._executable.memory.allocate(nbytes, VECTOR_BYTES)
+                address = self._stand_ins[position].address
+                misaligned.append(position)
+            self._addresses[position] = address
+        return misaligned
 
-    def _copy(self, addresses: Sequence[int], *, inward: bool) -> None:
+    def _capture(self, records: bytes, words: Sequence[int], is_timed: bool) -> list[Replay]:
+        def replay(calls: Sequence[Call]) -> Replay:
+            fault = ctypes.addressof(self._fault)
+            return Replay(
+                self._context, self._executable.functions, calls, self._addresses, fault, is_timed=is_timed
+            )
+
+        return [*map(replay, self._executable.partition.batches(records, words))]
+
+    def _copy(self, positions: Sequence[int], words: Sequence[int], *, inward: bool) -> None:
         context = self._context
-        for index, stand_in in self._stand_ins.items():
-            if inward == (index < self._agenda.inputs):
-                ends = (
-                    (stand_in.address, addresses[index]) if inward else (addresses[index], stand_in.address)
-                )
+        for position in positions:
+            base, stand_in = self._bases[position], self._stand_ins[position]
+            if inward != base.is_written:
+                ends = (stand_in.address, words[base.word])[:: 1 if inward else -1]
                 context.call(context.api.cuMemcpyDtoDAsync, *ends, stand_in.nbytes, self._stream)
-        context.call(context.api.cuStreamSynchronize, self._stream)
+                context.call(context.api.cuStreamSynchronize, self._stream)

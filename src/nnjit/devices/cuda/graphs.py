@@ -10,8 +10,7 @@ import numpy as np
 
 from nnjit.devices.calls import Call
 from nnjit.devices.cuda.driver import Context
-from nnjit.plan.compiler import Timing
-from nnjit.plan.memory import address_of
+from nnjit.runtime.memory import address_of
 
 _LEAST_FOR_EARLY_START = 90
 
@@ -52,22 +51,25 @@ class Replay:
 
     def rebase(self, addresses: Sequence[int]) -> None:
         """Point at other inputs and outputs."""
+        if addresses == self._bases:
+            return
         changed = {index for index, address in enumerate(addresses) if address != self._bases[index]}
-        self._bases[: len(addresses)] = addresses
+        self._bases = list(addresses)
         context = self._context
-        for call, node in zip(self._calls, self._nodes, strict=True) if changed else ():
-            if any(place.base in changed for place in call.places):
+        for call, node in zip(self._calls, self._nodes, strict=True):
+            if any(base in changed for base, _ in call.places):
                 context.call(
                     context.api.cuGraphExecKernelNodeSetParams, self.handle, node, self._parameters(call)
                 )
 
-    def timings(self, end: int) -> list[Timing]:
-        """Of the last launch, which ended at `end` by the host's clock."""
+    def timings(self, end: int) -> list[tuple[int, int, int]]:
+        """Return each call's step, start and duration in the last launch, which ended at `end` by the host's
+        clock.
+        """
         context, last = self._context, self._events[-1]
         times = [end - int(1e6 * context.call(context.api.cuEventElapsedTime, x, last)) for x in self._events]
         return [
-            Timing(call.step, a, b - a)
-            for call, (a, b) in zip(self._calls, itertools.pairwise(times), strict=True)
+            (call.step, a, b - a) for call, (a, b) in zip(self._calls, itertools.pairwise(times), strict=True)
         ]
 
     def _connect(self, chain: Sequence[Any], *, starts_early: bool) -> None:

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.compiler.graph import Array, DType
 from nnjit.devices import dlpack
 from nnjit.devices.cuda.driver import Context
 from nnjit.devices.device import VECTOR_BYTES
 from nnjit.errors import InputError
-from nnjit.plan.memory import Memory
+from nnjit.runtime.memory import Memory
+from nnjit.types import Array, DType
 
 _LEGACY_STREAM = 1
 _CHUNK = 1 << 20

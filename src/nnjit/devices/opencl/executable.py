@@ -1,108 +1,107 @@
-"""A built program, and the launcher that serves one execution at one set of sizes."""
+"""A built partition, and the launcher that serves one context's runs of it."""
 
 from __future__ import annotations
 
 import struct
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from nnjit.compiler.program import Program
-from nnjit.devices.calls import Agenda, Call, Contents
+from nnjit import deadline
+from nnjit.devices.calls import Call, GpuPartition, Recent
 from nnjit.devices.opencl.driver import Context
-from nnjit.devices.opencl.memory import DeviceMemory, Operand, SharedMemory
-from nnjit.devices.uploads import Uploads
-from nnjit.plan.backend import check_deadline
-from nnjit.plan.compiler import Control, Launch, Timing
+from nnjit.devices.opencl.memory import DeviceMemory, Region, SharedMemory
+from nnjit.runtime.steps import Control
 
 _integer = struct.Struct("q").pack
 
 
 class OpenClExecutable:
-    """The module is source text, since drivers keep their own cache of what they have built."""
-
     def __init__(
-        self, program: Program, context: Context, memory: DeviceMemory | SharedMemory, uploads: Uploads[Any]
+        self, partition: GpuPartition, source: bytes, context: Context, memory: DeviceMemory | SharedMemory
     ) -> None:
-        self.contents, self.context, self.memory = Contents(program), context, memory
-        with context.checked("loading the weights"):
-            self.weights = [uploads.get(blob) for blob in self.contents.weights]
-        for module in self.contents.modules:
-            self.built = context.build(module.tobytes())
+        self.partition, self.context, self.memory = partition, context, memory
+        self.built = context.build(source)
+        self.weights: dict[int, tuple[Any, int]] = {}
+        """The buffer and the offset of each base that is a constant, once it has been used."""
 
-    def schedule(self, sizes: Mapping[str, int], offsets: Sequence[int]) -> OpenClSchedule:
-        return OpenClSchedule(self, self.contents.agenda(sizes, offsets))
-
-
-@dataclass
-class OpenClSchedule:
-    executable: OpenClExecutable
-    agenda: Agenda
-    scratch: int = 0
-
-    def launcher(self, arena: int, scratch: int) -> Launch:
-        with self.executable.context.checked("preparing a run"):
-            return _Launcher(self.executable, self.agenda, arena).launch
+    def launcher(self) -> Callable[..., int]:
+        with self.context.checked("preparing a run"):
+            return _Launcher(self).launch
 
 
 class _Launcher:
     """Has a queue and kernel objects of its own, and returns when the device has finished."""
 
-    def __init__(self, executable: OpenClExecutable, agenda: Agenda, arena: int) -> None:
+    def __init__(self, executable: OpenClExecutable) -> None:
         context, api = executable.context, executable.context.api
-        self._executable, self._agenda, self._api, self._queue = executable, agenda, api, context.queue()
-        self._arena = Operand(arena, agenda.arena_bytes, is_written=True)
-        self._weights = [(x.buffer, 0) for x in executable.weights]
-        self._kernels = {name: api.Kernel(executable.built, name) for name in executable.contents.kernels}
+        self._executable, self._partition, self._api, self._queue = (
+            executable,
+            executable.partition,
+            api,
+            context.queue(),
+        )
+        self._kernels = {
+            kernel.name: api.Kernel(executable.built, kernel.name) for kernel in self._partition.kernels
+        }
+        self._batches = Recent[list[list[Call]]]()
         self._culprit = np.zeros(1, np.int32)
         flags = api.mem_flags.READ_WRITE | api.mem_flags.COPY_HOST_PTR
         self._fault = api.Buffer(context.handle, flags, hostbuf=self._culprit)
 
-    def launch(self, addresses: Sequence[int], control: Control | None) -> None:
-        executable, agenda, memory = self._executable, self._agenda, self._executable.memory
-        tensors = [
-            Operand(address, nbytes, is_written=index >= agenda.inputs)
-            for index, (address, nbytes) in enumerate(zip(addresses, agenda.tensor_bytes, strict=True))
-        ]
+    def launch(self, records: bytes, words: Sequence[int], control: Control | None) -> int:
+        """Return 0, or one more than the step that met a bad index."""
+        executable, memory, bases = self._executable, self._executable.memory, self._partition.bases
+        batches = self._batches.get(records, lambda: self._partition.batches(records, words))
         with executable.context.checked("a run"):
-            bases = [*memory.bind([*tensors, self._arena]), *self._weights]
+            weights = executable.weights.copy()
+            regions = {
+                i: Region(words[x.word], x.nbytes(words), x.is_written)
+                for i, x in enumerate(bases)
+                if i not in weights
+            }
+            buffers = weights | dict(zip(regions, memory.bind([*regions.values()]), strict=True))
+            executable.weights = {i: buffers[i] for i, base in enumerate(bases) if base.space == "blob"}
             try:
-                for calls in agenda.batches:
-                    self._run(calls, bases, control)
-                for tensor, (buffer, offset) in zip(tensors, bases, strict=False):
-                    if tensor.is_written and tensor.nbytes:
-                        memory.publish(self._queue, buffer, offset, tensor.nbytes)
+                for calls in batches:
+                    if culprit := self._run(calls, buffers, control):
+                        return culprit
+                for position, region in regions.items():
+                    if region.is_written and region.nbytes:
+                        memory.publish(self._queue, *buffers[position], region.nbytes)
             finally:  # Whatever happens, nothing may still be using the caller's memory.
                 self._queue.finish()
+        return 0
 
-    def _run(self, calls: Sequence[Call], bases: Sequence[tuple[Any, int]], control: Control | None) -> None:
+    def _run(
+        self, calls: Sequence[Call], buffers: dict[int, tuple[Any, int]], control: Control | None
+    ) -> int:
         events = []
         for call in calls:
             if control and control.deadline is not None:
                 self._queue.finish()
-                check_deadline(control)
-            events.append(self._enqueue(call, bases))
-        if control and control.timings is not None:
+                deadline.check(control.deadline)
+            events.append(self._enqueue(call, buffers))
+        if control and control.on_step:
             self._queue.finish()
             skew = time.perf_counter_ns() - events[-1].profile.end
-            spans = ((event.profile.start, event.profile.end) for event in events)
-            control.timings += [
-                Timing(x.step, a + skew, b - a) for x, (a, b) in zip(calls, spans, strict=True)
-            ]
-        if self._executable.contents.checks:
+            for call, event in zip(calls, events, strict=True):
+                control.add_span(
+                    call.step, event.profile.start + skew, event.profile.end - event.profile.start
+                )
+        if self._partition.checks:
             self._api.enqueue_copy(self._queue, self._culprit, self._fault, is_blocking=True)
-            if culprit := int(self._culprit[0]):
+            if self._culprit[0]:
                 self._api.enqueue_copy(self._queue, self._fault, np.zeros(1, np.int32), is_blocking=True)
-                raise self._executable.contents.bad_index(culprit)
+        return int(self._culprit[0])
 
-    def _enqueue(self, call: Call, bases: Sequence[tuple[Any, int]]) -> Any:
+    def _enqueue(self, call: Call, buffers: dict[int, tuple[Any, int]]) -> Any:
         kernel, threads = self._kernels[call.kernel.name], call.kernel.threads
         arguments: list[Any] = []
         for base, offset in call.places:
-            buffer, start = bases[base]
+            buffer, start = buffers[base]
             arguments += buffer, _integer(start + offset)
         arguments += map(_integer, call.sizes)
         if call.kernel.checks:

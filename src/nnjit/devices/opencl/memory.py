@@ -7,33 +7,25 @@ import ctypes
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnjit.compiler.graph import Array, DType
 from nnjit.devices.opencl.driver import Context
 from nnjit.errors import BackendError
-from nnjit.plan.memory import Memory
+from nnjit.runtime.memory import Memory
+from nnjit.types import Array, DType
 
 _OFFSET_BITS = 40
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     """A buffer, or a tensor in one."""
 
     address: int
     nbytes: int
-
-
-class Operand(NamedTuple):
-    """Bytes that one launch uses: an input, an output or the arena."""
-
-    address: int
-    nbytes: int
-    is_written: bool
+    is_written: bool = False
+    """By the launch that it is bound for."""
 
 
 class DeviceMemory(Memory):
@@ -84,7 +76,7 @@ class DeviceMemory(Memory):
         """A `pyopencl.Buffer` and an offset."""
         return self._locate(tensor.address, tensor.nbytes)
 
-    def bind(self, operands: Sequence[Operand]) -> list[tuple[Any, int]]:
+    def bind(self, operands: Sequence[Region]) -> list[tuple[Any, int]]:
         """Return each operand's buffer, and its offset in that."""
         return [self._locate(address, nbytes) for address, nbytes, _ in operands]
 
@@ -107,17 +99,17 @@ class SharedMemory(Memory):
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def bind(self, operands: Sequence[Operand]) -> list[tuple[Any, int]]:
+    def bind(self, operands: Sequence[Region]) -> list[tuple[Any, int]]:
         """Return a new buffer for each operand, over the bytes as they are now, and the offset in it.
 
-        Operands that overlap share one, because OpenCL leaves overlapping buffers undefined.
+        Regions that overlap share one, because OpenCL leaves overlapping buffers undefined.
         """
-        spans: list[Operand] = []
+        spans: list[Region] = []
         for operand in sorted(x for x in operands if x.nbytes):
             if spans and operand.address < spans[-1].address + spans[-1].nbytes:
                 start, nbytes, is_written = spans.pop()
                 nbytes = max(nbytes, operand.address + operand.nbytes - start)
-                operand = Operand(start, nbytes, is_written or operand.is_written)
+                operand = Region(start, nbytes, is_written or operand.is_written)
             spans.append(operand)
         buffers, starts = [self._buffer_over(span) for span in spans], [span.address for span in spans]
 
@@ -135,7 +127,7 @@ class SharedMemory(Memory):
         )
         mapped.base.release(queue)
 
-    def _buffer_over(self, span: Operand) -> Any:
+    def _buffer_over(self, span: Region) -> Any:
         api, content = self._context.api, (ctypes.c_char * span.nbytes).from_address(span.address)
         access = api.mem_flags.READ_WRITE if span.is_written else api.mem_flags.READ_ONLY
         return api.Buffer(self._context.handle, access | api.mem_flags.USE_HOST_PTR, hostbuf=content)

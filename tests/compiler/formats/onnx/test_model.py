@@ -148,7 +148,9 @@ def test_external_data_is_read_once_at_load(tmp_path):
     )
     data.parent.mkdir()
     data.write_bytes(b"odd" + W.tobytes() + b"more")
-    assert OnnxModel(path.read_bytes(), external=path).external_files == ("sub/weights",)
+    assert OnnxModel(path.read_bytes(), external=lambda _: data.read_bytes()).external_files == (
+        "sub/weights",
+    )
     with nnjit.load(path) as net:
         data.unlink()
         assert net.run(W)["y"].tolist() == [2, 4, 6]
@@ -252,11 +254,6 @@ def test_external_data_that_is_not_there_is_a_model_error(tmp_path, location, en
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(nnjit.ModelError):
         nnjit.load(with_external_data(tmp_path, location, **entries))
-
-
-def test_external_data_must_be_among_the_given_files(tmp_path):
-    with pytest.raises(nnjit.ModelError, match="'weights' is not among"):
-        OnnxModel(with_external_data(tmp_path, "weights").read_bytes(), external={"other": W.tobytes()})
 
 
 def test_external_data_needs_a_path(tmp_path):

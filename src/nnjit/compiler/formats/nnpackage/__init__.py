@@ -1,6 +1,5 @@
 """nnpackage: TFLite and Circle models, and a manifest that connects them, in a folder or a zip archive."""
 
-from nnjit.compiler.formats.nnpackage.folder import pack_folder
 from nnjit.compiler.formats.nnpackage.model import PackageModel
 
-__all__ = ["PackageModel", "pack_folder"]
+__all__ = ["PackageModel"]

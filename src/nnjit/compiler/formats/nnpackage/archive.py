@@ -10,8 +10,8 @@ import zlib
 from collections.abc import Collection, Iterator
 
 from nnjit import limits
-from nnjit.compiler.formats.nnpackage.manifest import MANIFEST, inner_path
 from nnjit.errors import ModelError, UnsupportedError, require
+from nnjit.sources.package_manifest import MANIFEST, inner_path
 
 _IS_ENCRYPTED, _HAS_UTF8_NAME = 0x1, 0x800
 _OTHER_ARCHIVES = {

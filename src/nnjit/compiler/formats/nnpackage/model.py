@@ -9,19 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from nnjit import limits
-from nnjit.compiler.formats.model import CustomOp, Emitted, Item, Model, ModelNode, Settings, TensorInfo
+from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.nnpackage.archive import Archive
-from nnjit.compiler.formats.nnpackage.manifest import (
-    MANIFEST,
-    Address,
-    Manifest,
-    parse_config,
-    parse_manifest,
-)
 from nnjit.compiler.formats.tflite import TFLiteModel
 from nnjit.compiler.formats.tflite.quantization import requantize
 from nnjit.compiler.graph import Dim, Origin, Value, equal, originating_from
 from nnjit.errors import ModelError, require
+from nnjit.sources.package_manifest import MANIFEST, Address, Manifest, parse_config, parse_manifest
+from nnjit.types import CustomOp, ModelNode, Settings, TensorInfo
 
 T = TypeVar("T")
 

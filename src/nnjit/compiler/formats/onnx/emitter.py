@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from nnjit import limits
-from nnjit.compiler.formats.model import CustomOp, Item
+from nnjit.compiler.formats.model import Item
 from nnjit.compiler.formats.onnx.library import Library
 from nnjit.compiler.formats.onnx.registry import find_operator
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
@@ -18,6 +18,7 @@ from nnjit.compiler.formats.reporting import naming_node, printable
 from nnjit.compiler.graph import Origin, Value, originating_from
 from nnjit.compiler.ops.custom import Custom
 from nnjit.errors import UnsupportedError, require
+from nnjit.types import CustomOp
 
 
 @dataclass(frozen=True)

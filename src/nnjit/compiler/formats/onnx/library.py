@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nnjit import limits
-from nnjit.compiler.formats.model import CustomOp
 from nnjit.compiler.formats.onnx import operators  # noqa: F401 - fills the registry
 from nnjit.compiler.formats.onnx.registry import find_operator
 from nnjit.compiler.formats.onnx.syntax import Body, Call
 from nnjit.compiler.formats.reporting import naming_node, unsupported
+from nnjit.types import CustomOp
 
 
 @dataclass(frozen=True)

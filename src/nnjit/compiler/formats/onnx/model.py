@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
 
-from nnjit.compiler.formats.model import CustomOp, Emitted, ExternalData, Item, Model, ModelNode, TensorInfo
+from nnjit.compiler.formats.model import Emitted, ExternalData, Item, Model
 from nnjit.compiler.formats.onnx import schema
 from nnjit.compiler.formats.onnx.emitter import Emitter
 from nnjit.compiler.formats.onnx.library import Library
@@ -16,6 +16,7 @@ from nnjit.compiler.formats.onnx.tensors import Storage
 from nnjit.compiler.graph import Value
 from nnjit.compiler.ops.maps import DeclareMaps
 from nnjit.errors import ModelError, require
+from nnjit.types import CustomOp, ModelNode, TensorInfo
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nnjit import limits
-from nnjit.compiler.formats.model import TensorInfo
 from nnjit.compiler.formats.onnx.schema import AttributeType
 from nnjit.compiler.formats.onnx.tensors import Storage, element_type
 from nnjit.compiler.formats.onnx.upgrades import upgrade_attributes
 from nnjit.compiler.graph import TensorType, Value, constant
 from nnjit.errors import ModelError, UnsupportedError, require
 from nnjit.lazy import cached_property
+from nnjit.types import TensorInfo
 
 if TYPE_CHECKING:
     import onnx

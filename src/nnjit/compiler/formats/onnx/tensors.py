@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnjit import limits
 from nnjit.compiler.formats.detect import refuse_placeholder
-from nnjit.compiler.formats.external import external_file
 from nnjit.compiler.formats.model import ExternalData
 from nnjit.compiler.formats.onnx.schema import EXTERNAL
 from nnjit.compiler.graph import Array, DType
@@ -57,9 +55,8 @@ class Storage:
 
     def __init__(self, external: ExternalData = None) -> None:
         self._source = external
-        self._contents: dict[Path, Array] = {}
-        self.files: dict[str, Path] = {}
-        """The real file behind each name of external data that was read from the model's folder."""
+        self.files: dict[str, Array] = {}
+        """The content of each file of external data, by the model's name for it."""
 
     def dense(self, tensor: TensorProto) -> Array:
         subject, dtype = f"tensor {tensor.name!r}", element_type(tensor.data_type)
@@ -103,20 +100,11 @@ class Storage:
         return content[offset : offset + length]
 
     def _read(self, location: str, subject: str) -> Array:
-        name = Path(location).as_posix()
         if self._source is None:
             raise ModelError(f"{subject} cannot be found from a model in memory: load the model by its path")
-        if not isinstance(self._source, Path):
-            require(name in self._source, f"{subject} is not among the model's files")
-            return np.frombuffer(self._source[name], np.uint8)
-        path = self.files[name] = self.files.get(name) or external_file(self._source, location)
-        if path not in self._contents:
-            try:
-                limits.TENSOR_BYTES.check(path.stat().st_size, subject)
-                self._contents[path] = np.fromfile(path, np.uint8)
-            except OSError as error:
-                raise ModelError(f"{subject} cannot be read: {error}") from error
-        return self._contents[path]
+        if location not in self.files:
+            self.files[location] = np.frombuffer(self._source(location), np.uint8)
+        return self.files[location]
 
 
 def _bits(dtype: DType) -> int:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from nnjit import limits
-from nnjit.compiler.formats.model import CustomOp
 from nnjit.compiler.formats.reporting import naming_node
 from nnjit.compiler.formats.tflite import flexbuffer
 from nnjit.compiler.formats.tflite.quantization import dequantize, dequantize_blocks, requantize, stored_as
@@ -21,6 +20,7 @@ from nnjit.compiler.ops.complex import complex_of, is_complex, parts
 from nnjit.compiler.ops.custom import Custom
 from nnjit.compiler.ops.elementwise import apply, cast, clip
 from nnjit.errors import ModelError, UnsupportedError, require
+from nnjit.types import CustomOp
 
 _BOUNDS = {"NONE": (None, None), "RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {

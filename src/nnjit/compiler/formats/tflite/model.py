@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnjit import limits
-from nnjit.compiler.formats.model import CustomOp, Emitted, Item, Model, ModelNode, TensorInfo
+from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.tflite import operators  # noqa: F401 - fills the registry
 from nnjit.compiler.formats.tflite.emitter import Emitter
 from nnjit.compiler.formats.tflite.operators.random import counter_of
@@ -18,6 +18,7 @@ from nnjit.compiler.formats.tflite.support import check_support, reachable
 from nnjit.compiler.formats.tflite.tensors import Tensor
 from nnjit.compiler.graph import Array, Value
 from nnjit.errors import InputError, ModelError, require
+from nnjit.types import CustomOp, ModelNode, TensorInfo
 
 
 class TFLiteModel(Model):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnjit.compiler.formats.model import Quantization
 from nnjit.compiler.formats.tflite.tensors import Tensor
 from nnjit.compiler.graph import (
     Dim,
@@ -25,6 +24,7 @@ from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.movement import broadcast, pad, reshape
 from nnjit.compiler.ops.quantization import Dequantize, Quantize
 from nnjit.errors import require
+from nnjit.types import Quantization
 
 
 def parameters(quantization: Quantization, dtype: DType, rank: int) -> tuple[Value, Value]:

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nnjit import limits
-from nnjit.compiler.formats.model import Quantization
 from nnjit.compiler.formats.tflite import schema
 from nnjit.compiler.formats.tflite.flatbuffer import FlatBuffer, Table
 from nnjit.compiler.formats.tflite.sparse import Level, Sparsity
 from nnjit.compiler.formats.tflite.tensors import Blocks, Tensor
 from nnjit.compiler.graph import Array
 from nnjit.errors import ModelError, require
+from nnjit.types import Quantization
 
 T = TypeVar("T")
 

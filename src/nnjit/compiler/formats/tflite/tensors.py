@@ -9,11 +9,11 @@ from itertools import pairwise
 import numpy as np
 
 from nnjit import limits
-from nnjit.compiler.formats.model import Quantization, TensorInfo
 from nnjit.compiler.formats.tflite.sparse import Sparsity
 from nnjit.compiler.graph import Array, DType, is_integer
 from nnjit.errors import UnsupportedError, require
 from nnjit.lazy import cached_property
+from nnjit.types import Quantization, TensorInfo
 
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 _EXTENSION_TYPES = (*_PACKED_BITS, "bfloat16", "float8_e4m3fn", "float8_e5m2")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from nnjit import limits
-from nnjit.compiler.formats.model import Item, TensorInfo
+from nnjit.compiler.formats.model import Item
 from nnjit.compiler.formats.onnx.operators.arguments import number
 from nnjit.compiler.formats.onnx.registry import onnx_op
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.graph import Value, constant, normalize_axis, read_sizes
 from nnjit.compiler.ops.movement import concat, narrow, split, squeeze, stack
 from nnjit.errors import require
+from nnjit.types import TensorInfo
 
 
 @onnx_op("SequenceEmpty", typed_by=None)

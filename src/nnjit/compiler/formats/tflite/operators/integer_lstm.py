@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from nnjit.compiler.formats.model import Quantization
 from nnjit.compiler.formats.tflite.emitter import Call
 from nnjit.compiler.formats.tflite.fixed_point import LOWEST, ONE, sigmoid_table, tanh_table
 from nnjit.compiler.formats.tflite.operators import lstm_slots as slots
@@ -24,6 +23,7 @@ from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.recurrent import GATES, NORM_EPSILON, Gate, Layer, recur
 from nnjit.compiler.ops.reduction import normalize
 from nnjit.errors import ModelError, require
+from nnjit.types import Quantization
 
 _SUM_STEP, _OPENING_STEP = np.float32(2**-12), np.float32(2**-15)
 

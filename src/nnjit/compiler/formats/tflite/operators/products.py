@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.compiler.formats.model import Quantization
 from nnjit.compiler.formats.tflite import flexbuffer
 from nnjit.compiler.formats.tflite.emitter import Call
 from nnjit.compiler.formats.tflite.operators.casts import reinterpret
@@ -21,6 +20,7 @@ from nnjit.compiler.ops.movement import full, move_axis, reshape, transpose
 from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.errors import require
+from nnjit.types import Quantization
 
 _SHUFFLED_4X16_INT8, _SHUFFLED_16X1_FLOAT32 = 1, 127
 _CENTERED_SPEC = "cint2_fp32_int4_e8m0_drq"  # Its weights lie half a step above their integers.

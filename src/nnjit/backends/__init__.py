@@ -1,1 +1,0 @@
-"""The built-in backends. Each turns a partition into steps, and none imports another."""

@@ -1,0 +1,266 @@
+"""From a parsed model to a program in an image: import, optimise, place, lower and assemble."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from nnjit import deadline, progress
+from nnjit.compiler import examples, placement
+from nnjit.compiler.assembly import Assembler, add_support
+from nnjit.compiler.backends import Replan, compiler_for
+from nnjit.compiler.formats.model import Model
+from nnjit.compiler.formats.tracing import Example, Trace, input_symbol
+from nnjit.compiler.graph import Array, Graph, NeedsInputs, Node, Shape, TensorType, dims, example_contents
+from nnjit.compiler.llvm.library import Library
+from nnjit.compiler.ops.custom import Custom
+from nnjit.compiler.planner import COPIED, Planner
+from nnjit.compiler.program import Program
+from nnjit.compiler.views import Storage, View
+from nnjit.errors import Error, InputError, ModelError
+from nnjit.lazy import importing
+from nnjit.runtime.backends import Targets
+from nnjit.runtime.cache import Cache, key_of
+from nnjit.runtime.host import SYSTEM, TARGETS
+from nnjit.runtime.image import ImageWriter
+from nnjit.runtime.memory import HOST
+from nnjit.types import Description, Pattern, Request, Structure, TensorInfo, flat_names, nest
+
+_TRIAL_SECONDS = 5.0
+"""Made-up inputs may keep a loop from ending."""
+_HEAVY = 250_000
+"""A node that reads and writes this many elements takes about a millisecond in NumPy."""
+
+
+class Compilation:
+    """All that the runtime asks of the compiler about one model. `release` pages the model's files out."""
+
+    def __init__(
+        self, model: Model, description: Description, targets: Targets, release: Callable[[], None]
+    ) -> None:
+        self._model, self._description, self._targets, self._release = model, description, targets, release
+
+    def compile(
+        self,
+        request: Request,
+        arrays: Sequence[Any] | None,
+        known: Container[str],
+        writer: ImageWriter,
+        functions: list[Any],
+        cache: Cache,
+    ) -> dict[str, Any] | None:
+        """Return the manifest of a program for these inputs, or for likely ones. It adds to `functions`.
+
+        There is none if it needs real inputs, or if its signature is `known` already.
+        """
+        if (given := self._examples(request, arrays)) is None:
+            return None
+        with Library(cache) as library:
+            support = add_support(library, TARGETS[self._targets.target], SYSTEM)
+            try:
+                traced = examples.import_graph(self._model, request, given)
+                if (signature := _signature(traced)) in known:
+                    return None
+                with traced.assumptions.active():
+                    if request.debugged is None:
+                        self._optimize(traced.graph)
+                    writer.after_blob = self._release
+                    manifest = compile_graph(
+                        traced, given, request, self._targets, library, support, writer, functions
+                    )
+            except NeedsInputs:
+                return None
+        return manifest | {"signature": signature}
+
+    def evaluate(self, request: Request, arrays: Sequence[Any]) -> tuple[list[Array], Structure]:
+        """Return the results in NumPy, by an import that takes every decision for these very inputs."""
+        traced = examples.import_graph(
+            self._model, request, examples.real(self._description, request, arrays)
+        )
+        with traced.assumptions.active():
+            results = example_contents(traced.graph.outputs)
+            return [np.array(result, order="C") for result in results], traced.structure
+
+    def output_shapes(self, inputs: Sequence[TensorInfo]) -> dict[str, Pattern | None]:
+        """Return what follows for the outputs from the shapes of `inputs` alone."""
+        description = self._description.with_inputs(inputs)
+        request = Request.default(description)
+        shapes = {info.name: info.shape and (None,) * len(info.shape) for info in description.outputs}
+        if (given := examples.guessed(description, blind=True)) is None:
+            return shapes
+        try:
+            traced = examples.import_graph(self._model, request, given)
+        except NeedsInputs:
+            return shapes
+        except ModelError as error:
+            raise InputError(
+                f"the model cannot take the shapes {[list(e.shape) for e in given]}: {error}"
+            ) from error
+        for name, item in zip(request.outputs, nest(traced.structure, traced.graph.outputs), strict=True):
+            shapes[name] = None if item is None or isinstance(item, list) else _pattern(item.shape)
+        return shapes
+
+    def foresee_placement(self) -> list[tuple[str, str, str]] | None:
+        """Return where inputs of ones would take the nodes, if they are valid inputs."""
+        if (given := examples.guessed(self._description)) is None:
+            return None
+        filled = [
+            Example(
+                e.dtype,
+                e.shape,
+                e.open_axes,
+                content=np.full(e.shape, "1" if e.dtype.hasobject else 1, e.dtype),
+            )
+            for e in given
+        ]
+        try:
+            with deadline.imposed(time.monotonic() + _TRIAL_SECONDS):
+                traced = examples.import_graph(self._model, Request.default(self._description), filled)
+            with traced.assumptions.active():
+                self._optimize(traced.graph)
+        except (Error, NeedsInputs, TimeoutError):
+            return None
+        with traced.assumptions.active():
+            compilers = [*map(compiler_for, self._targets.backends)]
+            return placement.summarize(placement.place(traced.graph, compilers, self._targets.hints))
+
+    def float_leftovers(self, request: Request, arrays: Sequence[Any] | None) -> list[tuple[str, str]]:
+        """Return each matmul of quantised tensors that computes in float, and why."""
+        with importing:
+            from nnjit.compiler import optimize
+
+        traced = examples.import_graph(self._model, request, self._examples(request, arrays) or ())
+        with traced.assumptions.active():
+            optimize.optimize(traced.graph)
+            return optimize.float_leftovers(traced.graph)
+
+    def _examples(self, request: Request, arrays: Sequence[Any] | None) -> list[Example] | None:
+        if arrays is None:
+            return examples.guessed(self._description)
+        return examples.real(self._description, request, arrays)
+
+    def _optimize(self, graph: Graph) -> None:
+        if any(backend.name != "reference" for backend in self._targets.backends):
+            with importing:
+                from nnjit.compiler.optimize import optimize
+
+            progress.report("optimising")
+            optimize(graph)
+
+
+def compile_graph(
+    traced: Trace,
+    given: Sequence[Example],
+    request: Request,
+    targets: Targets,
+    library: Library,
+    support: Mapping[str, str],
+    writer: ImageWriter,
+    functions: list[Any],
+) -> dict[str, Any]:
+    """Return the manifest of a graph's program. Call it under the graph's assumptions."""
+    graph, compilers = traced.graph, [*map(compiler_for, targets.backends)]
+    shapes = [
+        tuple(
+            dims.symbol(input_symbol(i, axis)) if axis in e.open_axes else n for axis, n in enumerate(e.shape)
+        )
+        for i, e in enumerate(given)
+    ]
+    while True:
+        choices = placement.place(graph, compilers, targets.hints)
+        early = dims.symbols_in(size for shape in shapes for size in shape)
+        program = Program(TARGETS[targets.target], [*targets.memories], library, writer, early)
+        inputs, outputs = _ports(traced, request, program)
+        with suppress(Replan):
+            (planner := Planner(program, targets, choices)).lower_graph(graph, inputs, outputs)
+            break
+    functions += program.functions
+    fed = [
+        program.operand(view)._replace(type=view.type.with_shape(n))
+        for view, n in zip(inputs, shapes, strict=True)
+    ]
+    ends = {"inputs": fed, "outputs": [*map(program.operand, outputs)]}
+    transfers = [
+        ("copy", COPIED) if program.is_late(view.storage) else planner.transfers.get(view, ("direct", ""))
+        for view in (*inputs, *outputs)
+    ]
+    assembler = Assembler(program, targets.memories)
+    manifest: dict[str, Any] = assembler.encode(ends) | assembler.finish(traced.assumptions.guards, support)
+    steps = [
+        {"label": x.label, "backend": x.backend, "nodes": x.origins, "gathers": x.gathers}
+        for x in assembler.steps
+    ]
+    report = {
+        "steps": steps,
+        "placement": placement.summarize(choices),
+        "edges": planner.edges,
+        "transfers": transfers,
+    }
+    return manifest | {
+        "request": request,
+        "structure": traced.structure,
+        "patterns": [*map(_pattern, shapes)],
+        "output_patterns": [_pattern(value.shape) for value in graph.outputs],
+        "reads_data": bool(graph.checks),
+        "warnings": _slow_fallbacks(choices),
+        "report": writer.add_document(report),
+    }
+
+
+def _ports(traced: Trace, request: Request, program: Program) -> tuple[list[View], list[View]]:
+    """Return the views of the inputs and the outputs.
+
+    One of a late size stays in a buffer until the run ends.
+    """
+
+    def view(space: Any, type: TensorType, memory: str) -> View:
+        is_late = not dims.symbols_in(type.shape) <= program.early
+        space, memory = ("temporary", HOST) if is_late else (space, memory)
+        return View.dense(Storage(space, type.nbytes, memory=memory, grows=is_late), type)
+
+    graph, resident, wanted = traced.graph, dict(request.resident_inputs), dict(request.resident_outputs)
+    names = dict(enumerate(flat_names(request.outputs, traced.structure)))
+    return (
+        [view("input", value.type, resident.get(i, HOST)) for i, value in enumerate(graph.inputs)],
+        [
+            view("output", value.type, wanted.get(names.get(i, ""), HOST))
+            for i, value in enumerate(graph.outputs)
+        ],
+    )
+
+
+def _signature(traced: Trace) -> str:
+    """Return what is equal for two builds of a request exactly if they serve the same inputs."""
+    inputs = [str(value.type) for value in traced.graph.inputs]
+    return key_of(
+        inputs, [*map(str, traced.assumptions.guards)], [node.learns for node in traced.graph.checks]
+    )
+
+
+def _pattern(shape: Shape) -> Pattern:
+    return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _slow_fallbacks(choices: Mapping[Node, placement.Choice]) -> list[str]:
+    slow = {
+        node.name: reason
+        for node, choice in choices.items()
+        if choice.compiler
+        and choice.compiler.name == "reference"
+        and choice.refusals
+        and (reason := _why_slow(node, choice))
+    }
+    others = f" and {len(slow) - 1} more" if len(slow) > 1 else ""
+    return [f"the slow 'reference' backend runs {next(iter(slow.values()))}{others}"] if slow else []
+
+
+def _why_slow(node: Node, choice: placement.Choice) -> str | None:
+    if isinstance(node.op, Custom) and node.op.is_loop:
+        return f"the loop {node.name!r} (its length or its shapes depend on data)"
+    if not node.learns and sum(dims.example(v.size) for v in (*node.inputs, *node.outputs)) >= _HEAVY:
+        return f"the large node {node.name!r} ({choice.reason})"
+    return None

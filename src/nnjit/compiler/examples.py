@@ -1,0 +1,107 @@
+"""The example inputs that steer a build, a run's own or likely ones, and the import of a model for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnjit import progress
+from nnjit.compiler.formats.model import Emitted, Item, Model
+from nnjit.compiler.formats.tracing import Example, Trace, input_symbol, trace
+from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs
+from nnjit.errors import InputError, ModelError
+from nnjit.types import Description, Pattern, Request, TensorInfo, fits, nest
+
+_GUESSED_SIZE = 96
+
+
+def real(description: Description, request: Request, arrays: Sequence[Any]) -> list[Example]:
+    """Return a run's inputs.
+
+    An axis that the model declares fixed stays fixed, at the size that it now has.
+    """
+    patterns = description.fixed_sizes(request, [array.shape for array in arrays])
+    return [
+        Example(
+            x.dtype, x.shape, frozenset(i for i, n in enumerate(pattern) if n is None), content=np.asarray(x)
+        )
+        for x, pattern in zip(arrays, patterns, strict=True)
+    ]
+
+
+def guessed(description: Description, *, blind: bool = False) -> list[Example] | None:
+    """Return likely inputs, with no content; `None` if not even their ranks are known.
+
+    With `blind`, every open size counts as made up, so that no result's shape comes to rest on one.
+    """
+    if any(info.shape is None or info.kind == "sequence" for info in description.inputs):
+        return None
+    labelled: dict[str, int] = {}
+    examples = [_guess(info, labelled, blind) for info in description.inputs]
+    return examples + [Example(content.dtype, content.shape) for content in description.variables.values()]
+
+
+def import_graph(model: Model, request: Request, examples: Sequence[Example]) -> Trace:
+    """Return the model's graph for these inputs."""
+
+    def emit(inputs: Mapping[str, Item]) -> Emitted:
+        try:
+            emitted = model.emit(inputs)
+        except (ModelError, InputError) as error:
+            is_made_up = all(example.content is None for example in examples)
+            if is_made_up and not all(map(_is_certain, Assumptions.current().guards)):
+                raise NeedsInputs from error  # Other sizes may do.
+            raise
+        if not request.debugged:
+            return emitted
+        found = {name: emitted.tensors[name] for name in request.outputs if name in emitted.tensors}
+        return Emitted(dict.fromkeys(request.outputs[-request.debugged :]) | found, emitted.variables)
+
+    progress.report("importing")
+    try:
+        return trace(
+            emit, dict(zip(request.inputs, nest(request.structure, examples), strict=True)), request.outputs
+        )
+    except ModelError as error:
+        if all(example.content is None for example in examples):
+            raise
+        raise _refusal(examples, error) from error
+
+
+def _is_certain(guard: Guard) -> bool:
+    """Whether it holds for all sizes from 1 up."""
+    terms = guard.difference.terms
+    rises = all(
+        factor > 0 and all(a.kind == "symbol" for a in atoms) for atoms, factor in terms.items() if atoms
+    )
+    return rises and guard.relation == ">=" and sum(terms.values()) >= 0
+
+
+def _refusal(examples: Sequence[Example], error: ModelError) -> InputError:
+    """Return the importer's complaint, with the inputs' sizes in place of their symbols."""
+    given = ", ".join(f"{array.dtype.name}{list(array.shape)}" for array in examples)
+    problem = str(error)
+    for index, shape in enumerate(example.shape for example in examples):
+        for axis, size in reversed(list(enumerate(shape))):  # The symbol of axis 10 begins like that of 1.
+            problem = problem.replace(input_symbol(index, axis), str(size))
+    return InputError(f"the model cannot take these inputs ({given}): {problem}")
+
+
+def _guess(info: TensorInfo, labelled: dict[str, int], blind: bool) -> Example:
+    pattern: Pattern = info.shape or ()
+    stored = info.default_shape if info.default_shape and fits(info.default_shape, pattern) else None
+    labels = dict(enumerate(info.dim_names))
+    shape, guessed = [], set()
+    for axis, size in enumerate(pattern):
+        if size is None:
+            likely = None if blind else stored[axis] if stored else 1 if axis == 0 else None
+            size = likely or _GUESSED_SIZE
+            if (label := labels.get(axis)) and label.isidentifier():
+                size = labelled.setdefault(label, size)
+            if size != likely:
+                guessed.add(axis)
+        shape.append(size)
+    open_axes = frozenset(axis for axis, size in enumerate(pattern) if size is None)
+    return Example(info.dtype, tuple(shape), open_axes, frozenset(guessed))

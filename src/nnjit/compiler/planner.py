@@ -1,0 +1,191 @@
+"""Lowers a graph across backends: each partition in turn, with the moves between their memories."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from nnjit import progress
+from nnjit.compiler import placement
+from nnjit.compiler.backends import Compiler
+from nnjit.compiler.edges import Link, route
+from nnjit.compiler.graph import Graph, Node, Value
+from nnjit.compiler.lowering import Lowering
+from nnjit.compiler.ops.terms import Term
+from nnjit.compiler.partition import Partition, tensor_name
+from nnjit.compiler.placement import Choice
+from nnjit.compiler.program import Program, Step
+from nnjit.compiler.views import Storage, View
+from nnjit.errors import wrap_errors
+from nnjit.runtime.backends import Targets
+from nnjit.runtime.memory import HOST, Memory
+from nnjit.types import Strategy
+
+
+class Planner(Lowering):
+    """It is itself the lowering for control flow whose bodies span backends, on dense views of the host's."""
+
+    def __init__(self, program: Program, targets: Targets, choices: Mapping[Node, Choice]) -> None:
+        super().__init__(program, "", HOST)
+        self.targets, self.choices = targets, choices
+        self.edges: list[tuple[str, str, str, str, Strategy]] = []
+        """Each tensor that leaves a partition, a reader, the two memories, and how it gets across."""
+        self.transfers: dict[View, tuple[Strategy, str]] = {}
+        """How each given view is read or filled, unless that is direct."""
+
+    def emit_map(self, term: Term, axes: tuple[int, ...], sources: Sequence[View], target: View) -> None:
+        self.program.copy(sources[0], target, self.origins)
+
+    def emit_node(self, node: Node, graph: Graph) -> None:
+        raise AssertionError(f"{node.op.name} has no backend")
+
+    def view(self, value: Value) -> View:
+        return self._views.get(value) or self.program.constant(value.array, is_dense=True)
+
+    def lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+        _GraphPlanner(self, graph, inputs, outputs).lower()
+
+    def lower_control(self, nodes: Sequence[Node], graph: Graph, known: Mapping[Value, View]) -> None:
+        self._views.update(known)
+        for node in nodes:
+            self.origins = node.origins
+            self.lower_node(node, graph)
+
+    def move(self, value: Value, source: View, target: View, mechanism: str | None = None) -> None:
+        """Copy between views in any memories, or make `target` an import of `source`."""
+        origin, destination = map(_memory_of, (source, target))
+        origins = value.producer.origins if value.producer else ()
+        if origin == destination == HOST and not mechanism:
+            self.program.copy(source, target, origins)
+            return
+        name = tensor_name(value)
+        ends = {"source": self.program.operand(source), "target": self.program.operand(target, HOST, origins)}
+        action = {"kind": "move", "tensor": name, "mechanism": mechanism, **ends}
+        label = "" if mechanism else f"{name}: {origin} to {destination}"
+        self.program.add(Step(None, label=label, traffic=2 * value.type.nbytes, action=action))
+
+
+class _Part:
+    """A partition, with the values that cross its boundary."""
+
+    def __init__(self, graph: Graph, nodes: Sequence[Node], compiler: Compiler | None, host: Memory) -> None:
+        self.nodes, self.compiler, members = nodes, compiler, set(nodes)
+        self.memories = compiler.memories if compiler else [host]
+        takes_constants = compiler is not None and not compiler.is_native
+        self.readers: dict[Value, Node] = {}
+        """Each input, and the first node that reads it."""
+        for node in nodes:
+            for value in node.inputs:
+                if takes_constants if value.is_constant else value.producer not in members:
+                    self.readers.setdefault(value, node)
+        written = (value for node in nodes for value in node.outputs)
+        self.outputs = [v for v in written if graph.is_output(v) or not members.issuperset(v.uses)]
+
+
+class _GraphPlanner:
+    """Lowers one graph: the model's, or a body."""
+
+    def __init__(
+        self, planner: Planner, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]
+    ) -> None:
+        self.planner, self.program, self.graph = planner, planner.program, graph
+        self.memories, self.outputs = planner.targets.memories, outputs
+        groups = placement.partition(graph.nodes, planner.choices)
+        self.parts = [_Part(graph, x, planner.choices[x[0]].compiler, self.memories[HOST]) for x in groups]
+        self.readers: dict[Value, list[_Part]] = defaultdict(list)
+        for part in self.parts:
+            for value in part.readers:
+                self.readers[value].append(part)
+        self.wanted = dict(reversed(list(zip(graph.outputs, outputs, strict=True))))
+        """The first view in which each output must end up."""
+        self.homes = dict(zip(graph.inputs, inputs, strict=True))
+        self.links: dict[tuple[Value, _Part], Link] = {}
+        self.copies: dict[tuple[Value, str], View] = {}
+        for value, view in self.homes.items():
+            self._route(value, [self.memories[_memory_of(view)]])
+
+    def lower(self) -> None:
+        for part in self.parts:
+            inputs = [self._operand(value, part) for value in part.readers]
+            outputs = [self._home(value, part) for value in part.outputs]
+            if part.compiler:
+                targets = self.planner.targets
+                partition = Partition(
+                    part.nodes, [*part.readers], part.outputs, targets.threads, targets.precision
+                )
+                progress.report(f"compiling {len(part.nodes)} nodes for {part.compiler.name}")
+                name = part.nodes[0].name
+                with wrap_errors(f"compiling {name!r} and its neighbours for backend {part.compiler.name!r}"):
+                    part.compiler.lower(self.program, partition, inputs, outputs)
+            else:
+                self.planner.lower_control(
+                    part.nodes, self.graph, dict(zip(part.readers, inputs, strict=True))
+                )
+                outputs = [self.planner.view(value) for value in part.outputs]
+            self.homes.update(zip(part.outputs, outputs, strict=True))
+        for value, view in zip(self.graph.outputs, self.outputs, strict=True):
+            self._deliver(value, view)
+
+    def _route(self, value: Value, homes: Sequence[Memory]) -> str:
+        kept_in = _memory_of(self.wanted[value]) if value in self.wanted else None
+        readers = self.readers[value]
+        home, links = route(homes, [part.memories for part in readers], kept_in)
+        for part, link in zip(readers, links, strict=True):
+            self.links[value, part] = link
+            if value.producer:
+                self.planner.edges.append(
+                    (tensor_name(value), part.readers[value].name, home, link.target, link.strategy)
+                )
+        return home
+
+    def _home(self, value: Value, part: _Part) -> View:
+        memory, wanted = self._route(value, part.memories), self.wanted.get(value)
+        return wanted if wanted and _memory_of(wanted) == memory else _temporary(value, memory)
+
+    def _operand(self, value: Value, part: _Part) -> View:
+        if value.is_constant:
+            key = value, part.memories[0].name
+            return self.copies.get(key) or self.copies.setdefault(
+                key, self.program.constant(value.array, is_dense=True)
+            )
+        home, link = self.homes[value], self.links[value, part]
+        if link.strategy == "direct":
+            return home
+        if not value.producer and self.planner.transfers.get(home, ("",))[0] != "copy":
+            is_host = link.target == HOST
+            reason = "the host reads it" if is_host else f"a backend uses it in memory {link.target!r}"
+            self.planner.transfers[home] = link.strategy, "" if link.mechanism else reason
+        if link.mechanism:
+            storage = Storage("import", value.type.nbytes, memory=link.target, imported_from=home.storage)
+            self.planner.move(value, home, imported := View.dense(storage, value.type), link.mechanism)
+            return imported
+        if (value, link.target) not in self.copies:
+            wanted = self.wanted.get(value)
+            is_wanted = wanted and _memory_of(wanted) == link.target and self.program.knows(wanted)
+            copy = self.copies[value, link.target] = (
+                wanted if wanted and is_wanted else _temporary(value, link.target)
+            )
+            self.planner.move(value, home, copy)
+        return self.copies[value, link.target]
+
+    def _deliver(self, value: Value, view: View) -> None:
+        home = self.program.constant(value.array, is_dense=True) if value.is_constant else self.homes[value]
+        if home != view:
+            moved = f"a backend uses it in memory {_memory_of(home)!r}"
+            is_moved = value.producer and _memory_of(home) != _memory_of(view)
+            self.planner.transfers[view] = "copy", moved if is_moved else COPIED
+        source = self.copies.get((value, _memory_of(view))) or home
+        if source != view and 0 not in view.shape:
+            self.planner.move(value, replace(source, shape=view.shape), view)
+
+
+COPIED = "it is also an input, a constant, another output or a data-dependent result"
+
+
+def _memory_of(view: View) -> str:
+    return view.storage.root.memory or HOST
+
+
+def _temporary(value: Value, memory: str) -> View:
+    return View.dense(Storage("temporary", value.type.nbytes, memory=memory), value.type)

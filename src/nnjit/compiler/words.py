@@ -1,0 +1,99 @@
+"""Numbers the words of a program's runs, and gives each storage its base word and its offset from that."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from nnjit.compiler import arena
+from nnjit.compiler.graph import Dim, Expr, dims
+from nnjit.compiler.program import SCRATCH, SCRATCH_EACH, THREADS, Address, Program
+from nnjit.compiler.scheduler import Private
+from nnjit.compiler.views import Storage
+from nnjit.runtime.abi import Slot, Word
+from nnjit.runtime.memory import ALIGNMENT, Memory
+
+
+class WordTable:
+    """Each distinct constant, symbol and expression has one word."""
+
+    def __init__(self, program: Program, memories: Mapping[str, Memory]) -> None:
+        self.program, self.initial = program, [0] * Private.END
+        self.definitions: dict[Expr, Expr] = {}
+        """The early symbols that stand for expressions, in the order in which they can be computed."""
+        self.early: dict[Expr, int] = {}
+        """The expressions that `prepare` computes."""
+        self.exact: set[Dim] = set()
+        """The sizes that must not overflow, unlike the flops and bytes that only steer and report."""
+        self.slots: dict[int, str] = {}
+        """The memory of each buffer, by its base word. A memory's arena is its first."""
+        self.arenas: dict[Storage, Dim] = {}
+        self.weights: dict[tuple[int, str], int] = {}
+        """The base word of each blob in each memory."""
+        self._numbers: dict[Dim, int] = {
+            0: Word.ZERO,
+            THREADS: Word.THREADS,
+            SCRATCH: Private.SCRATCH,
+            SCRATCH_EACH: Private.SCRATCH_EACH,
+        }
+        self._places: dict[Storage, tuple[int, Dim]] = {}
+        self._place_temporaries(memories)
+
+    def number(self, size: Dim) -> int:
+        """Return the word that holds `size`. A late expression must be computed before each use."""
+        if size not in self._numbers:
+            word = self._numbers[size] = self.append(0 if isinstance(size, Expr) else int(size))
+            if isinstance(size, Expr) and not size.is_symbol and size.symbols <= self.program.early:
+                self.early[size] = word
+        return self._numbers[size]
+
+    def append(self, *values: int) -> int:
+        self.initial += values
+        return len(self.initial) - len(values)
+
+    def locate(self, address: Address) -> tuple[int, Dim]:
+        """Return the base word of an address, and its offset from that."""
+        root = address.storage.root
+        if root not in self._places:
+            is_new = root.space != "blob" or (root.index, root.memory) not in self.weights
+            base = self.append(0) if is_new else self.weights[root.index, root.memory]
+            if root.space == "blob":
+                self.weights[root.index, root.memory] = base
+            self._places[root] = base, 0
+        base, offset = self._places[root]
+        return base, offset + address.offset
+
+    def define(self, size: Dim) -> Dim:
+        if not isinstance(size, Expr) or size.is_symbol:
+            return size
+        if size not in self.definitions:
+            self.definitions[size] = dims.symbol(self.program.fresh_name("bytes"))
+            self.program.early |= self.definitions[size].symbols
+        return self.definitions[size]
+
+    def _place_temporaries(self, memories: Mapping[str, Memory]) -> None:
+        program = self.program
+        groups: dict[tuple[str, bool], list[Storage]] = defaultdict(list)
+        for storage in program.lifetimes:
+            groups[storage.memory, program.is_late(storage)].append(storage)
+        for memory, whole in program.arenas.items():
+            slot, early, late = self._new_slot(memory), groups[memory, False], groups[memory, True]
+            alignment = max(memories[memory].alignment, ALIGNMENT)
+            offsets, nbytes = arena.arrange([*map(self._block, early)], alignment, self.define)
+            self._places |= {
+                x: (slot, offset) for x, offset in zip([whole, *early], [0, *offsets], strict=True)
+            }
+            self.arenas[whole] = nbytes + ALIGNMENT * bool(early)
+            numbers = arena.share_buffers([*map(self._block, late)])
+            slots = [self._new_slot(memory) for _ in set(numbers)]
+            self._places |= {x: (slots[number], 0) for x, number in zip(late, numbers, strict=True)}
+        self.initial[Private.ARENA] = self._places[program.host_arena][0]
+
+    def _new_slot(self, memory: str) -> int:
+        slot = self.append(*[0] * Slot.SIZE)
+        self.slots[slot] = memory
+        return slot
+
+    def _block(self, storage: Storage) -> arena.Block:
+        life = self.program.lifetimes[storage]
+        return arena.Block(storage.nbytes, dims.example(storage.nbytes), life.first, life.last)

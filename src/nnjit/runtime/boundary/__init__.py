@@ -1,1 +1,0 @@
-"""A caller's arrays on their way into and out of a model."""

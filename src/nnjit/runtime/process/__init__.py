@@ -1,1 +1,0 @@
-"""Living among a process's threads and forks."""

@@ -1,1 +1,0 @@
-"""One run of a plan: its sizes, its working memory and its supervision."""

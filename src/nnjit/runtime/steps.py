@@ -1,0 +1,243 @@
+"""The steps that an image hands back to Python: NumPy nodes, plug-ins, copies and GPU launches."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nnjit.errors import wrap_errors
+from nnjit.lazy import importing
+from nnjit.runtime.abi import Slot, Status, Word
+from nnjit.runtime.backends import Targets
+from nnjit.runtime.image import Image
+from nnjit.runtime.memory import HOST, Buffers, Memory
+from nnjit.types import Array, DType, dtype_named, read_only
+
+_HANDLE = np.dtype(np.int64)
+
+
+class Port(NamedTuple):
+    """A dense tensor of a run. All but its memory and its type are numbers of words."""
+
+    memory: str
+    dtype: DType
+    shape: Sequence[int]
+    base: int
+    offset: int
+    nbytes: int
+    is_late: bool
+    """Whether data decides its size."""
+
+    @staticmethod
+    def of(fields: Sequence[Any]) -> Port:
+        memory, dtype, *words = fields
+        return Port(memory, dtype_named(dtype), *words)
+
+    def shape_in(self, words: Sequence[int]) -> tuple[int, ...]:
+        return tuple([words[axis] for axis in self.shape])
+
+
+class Control:
+    """What a caller asks of one run, beyond its outputs."""
+
+    def __init__(self, deadline: float | None = None, destinations: Callable[..., Any] | None = None) -> None:
+        self.deadline = deadline
+        """On the clock of `time.monotonic`."""
+        self.destinations = destinations
+        """Takes an output's name, shape, type and memory, and returns the caller's tensor for it, or `None`.
+        """
+        self.on_step: Callable[..., None] | None = None
+        """Takes each step's description, start, duration, flops and bytes, after the run."""
+        self.spans: dict[int, tuple[int, int]] = {}
+        """The first start and the total duration of each step that native code cannot time."""
+
+    def add_span(self, step: int, start: int, duration: int) -> None:
+        first, total = self.spans.get(step, (start, 0))
+        self.spans[step] = first, total + duration
+
+
+class Tensors:
+    """Turns ports into the tensors of their memories, for one context.
+
+    In memory, a string or a map is a handle: its position in a table that lasts for one run.
+    """
+
+    def __init__(self, words: Array, variant: Any, buffers: Buffers) -> None:
+        self.words: Any = words.data
+        self.memories: Mapping[str, Memory] = variant.targets.memories
+        self.owners: dict[int, Any] = {}
+        """By base word, the buffer behind each input, output and imported tensor of the current run."""
+        self._constants: Mapping[int, Any] = variant.constants
+        self._slots: Mapping[int, str] = variant.slots
+        self._buffers, self._constant_objects = buffers, variant.objects
+        self.clear()
+
+    def clear(self) -> None:
+        """Let go of all that the last run used."""
+        self.owners.clear()
+        self._objects: Array = self._constant_objects
+        self._object_count = len(self._objects)
+
+    def bind_buffers(self) -> None:
+        numbers = dict.fromkeys(self.memories, 0)
+        for slot, memory in self._slots.items():
+            self.words[slot + Slot.NUMBER] = numbers[memory]
+            self._bind(slot)
+            numbers[memory] += 1
+
+    def reserve(self, slot: int, nbytes: int, kept: int = 0) -> None:
+        """Make a buffer hold at least `nbytes`, of which the first `kept` stay as they are."""
+        if self.words[slot + Slot.CAPACITY] < nbytes:
+            self.words[slot + Slot.CAPACITY] = 0  # In case there is no memory.
+            self._buffers.grow(self._key(slot), nbytes, kept)
+            self._bind(slot)
+
+    def get(self, port: Port, shape: tuple[int, ...] | None = None) -> Any:
+        shape = port.shape_in(self.words) if shape is None else shape
+        if port.base in self._slots:
+            owner = self._buffers.allocations[self._key(port.base)].buffer
+        else:
+            owner = self.owners[port.base] if port.base in self.owners else self._constants[port.base]
+        offset = 0 if 0 in shape else self.words[port.offset]
+        return self.memories[port.memory].tensor(owner, offset, shape, stored_type(port.dtype))
+
+    def read(self, port: Port) -> Array:
+        return self.decode(self.get(port)) if port.dtype.hasobject else self.get(port)
+
+    def write(self, port: Port, array: Array, shape: tuple[int, ...] | None = None) -> None:
+        np.copyto(self.get(port, shape), self.encode(array) if port.dtype.hasobject else array)
+
+    def encode(self, objects: Array) -> Array:
+        start, end = self._object_count, self._object_count + objects.size
+        if end > len(self._objects):
+            self._objects = np.concatenate([self._objects[:start], np.empty(end, object)])
+        self._objects[start:end], self._object_count = objects.reshape(-1), end
+        return np.arange(start, end, dtype=_HANDLE).reshape(objects.shape)
+
+    def decode(self, handles: Array) -> Array:
+        return self._objects[handles.reshape(-1)].reshape(handles.shape)
+
+    def _key(self, slot: int) -> tuple[str, int]:
+        return self._slots[slot], self.words[slot + Slot.NUMBER]
+
+    def _bind(self, slot: int) -> None:
+        found = self._buffers.allocations.get(self._key(slot))
+        self.words[slot + Slot.ADDRESS] = found.address if found else 0
+        self.words[slot + Slot.CAPACITY] = found.nbytes if found else 0
+
+
+def stored_type(dtype: DType) -> DType:
+    return _HANDLE if dtype.hasobject else dtype
+
+
+Action: TypeAlias = Callable[[Tensors, Control | None], int | None]
+"""Performs a step. If the run cannot go on, it returns the `Status` that says why."""
+
+
+def link_step(
+    step: Mapping[str, Any], image: Image, targets: Targets, functions: Sequence[Any]
+) -> Callable[[], Action]:
+    """Do what all runs of a step share, and return a function that makes one context's action.
+
+    `functions` are the Python objects that the compiler could not store: plug-ins' kernels and custom
+    operators.
+    """
+    match step["kind"]:
+        case "numpy":
+            return lambda: _numpy_node(step, functions)
+        case "plugin":
+            return lambda: _plugin_call(step, functions[step["function"]])
+        case "move":
+            return lambda: _move(step, targets.memories)
+    backend = next(backend for backend in targets.backends if backend.name == step["backend"])
+    with wrap_errors(f"linking a partition of backend {backend.name!r}"):
+        executable = backend._link(step, [image.blobs[number] for number in step["modules"]])
+    return lambda: _launch(step, executable.launcher())
+
+
+def _numpy_node(step: Mapping[str, Any], functions: Sequence[Any]) -> Action:
+    with importing:
+        from nnjit.compiler.ops import stored
+
+    op = functions[step["function"]] if "function" in step else stored.decode(step["op"])
+    inputs, outputs = ([*map(Port.of, step[side])] for side in ("inputs", "outputs"))
+    dtypes, symbols, learns = [port.dtype for port in outputs], step["symbols"], step["learns"]
+
+    def run(tensors: Tensors, control: Control | None) -> int | None:
+        words, arrays = tensors.words, [read_only(tensors.read(port)) for port in inputs]
+        sizes = {name: words[word] for name, word in symbols}
+        results = stored.run_node(op, step["node"], arrays, dtypes, sizes)
+        if not learns:
+            for port, result in zip(outputs, results, strict=True):
+                tensors.write(port, result)
+            return None
+        if [result.ndim for result in results] != [*map(len, learns)]:
+            return Status.GUARD
+        for port, result, axes in zip(outputs, results, learns, strict=True):
+            for word, size in zip(axes, result.shape, strict=True):
+                words[word] = size
+            tensors.reserve(port.base, result.nbytes + 1)
+            tensors.write(port, result, result.shape)
+        return None
+
+    return run
+
+
+def _plugin_call(step: Mapping[str, Any], kernel: Callable[..., object]) -> Action:
+    inputs, outputs = ([*map(Port.of, step[side])] for side in ("inputs", "outputs"))
+
+    def run(tensors: Tensors, control: Control | None) -> None:
+        with wrap_errors(f"a run on backend {step['backend']!r}"):
+            kernel([*map(tensors.get, inputs)], [*map(tensors.get, outputs)])
+
+    return run
+
+
+def _move(step: Mapping[str, Any], memories: Mapping[str, Memory]) -> Action:
+    """Make a tensor available in another memory: by a mechanism that moves no byte, or else by a copy."""
+    source, target, mechanism = Port.of(step["source"]), Port.of(step["target"]), step["mechanism"]
+    origin, destination = memories[source.memory], memories[target.memory]
+
+    def run(tensors: Tensors, control: Control | None) -> None:
+        shape = source.shape_in(tensors.words)
+        with wrap_errors(f"moving {step['tensor']!r} from {origin.name!r} to {destination.name!r}"):
+            if mechanism:
+                handle = origin.export_tensor(tensors.get(source), mechanism)
+                imported = destination.import_tensor(handle, mechanism, shape, source.dtype)
+                tensors.owners[target.base] = imported
+                tensors.words[target.base] = destination._address(imported)
+            elif origin.name == HOST:
+                destination.upload(tensors.get(source), tensors.get(target))
+            elif destination.name == HOST:
+                origin.download(tensors.get(source), tensors.get(target))
+            else:
+                origin.download(tensors.get(source), relay := np.empty(shape, source.dtype))
+                destination.upload(relay, tensors.get(target))
+
+    return run
+
+
+def _launch(step: Mapping[str, Any], launch: Callable[..., int | None]) -> Action:
+    """Launch the GPU kernels that native code has recorded since the last launch."""
+    records = Port.of(step["records"])
+
+    def run(tensors: Tensors, control: Control | None) -> int | None:
+        words = tensors.words
+        count, words[Word.RECORDED] = words[Word.RECORDED], 0
+        if count and (culprit := launch(tensors.get(records, (count,)).tobytes(), words, control)):
+            words[Word.STEP], words[Word.DETAILS] = culprit - 1, -1
+            return Status.BAD_INDEX
+        return None
+
+    return run
+
+
+def timed(action: Action, step: int, tensors: Tensors, control: Control) -> int | None:
+    start = time.perf_counter_ns()
+    try:
+        return action(tensors, control)
+    finally:
+        control.add_span(step, start, time.perf_counter_ns() - start)

@@ -1,0 +1,290 @@
+"""A network's compiled programs: which one serves a run, and where a missing one comes from."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nnjit import progress
+from nnjit.errors import BackendError, InputError, ModelError, warn, wrap_errors
+from nnjit.lazy import cached_property, importing
+from nnjit.runtime import threads
+from nnjit.runtime.abi import MOST_THREADS, Word
+from nnjit.runtime.backends import Targets
+from nnjit.runtime.cache import Cache, key_of
+from nnjit.runtime.host import TARGETS, runnable_targets
+from nnjit.runtime.image import Code, Image, ImageWriter, page_out
+from nnjit.runtime.inputs import Feed
+from nnjit.runtime.memory import HOST, Allocation, Memory, address_of, give_back_memory
+from nnjit.runtime.source import Source
+from nnjit.runtime.steps import Port, link_step
+from nnjit.types import Array, Description, Pattern, Request, Structure, TensorInfo, fits, nest
+
+if TYPE_CHECKING:
+    from nnjit.compiler.compile import Compilation
+
+MOST_VARIANTS = 16
+_SLOTS = 8
+"""The variants of one request that the cache holds. Numbered keys need no index for writers to race on."""
+
+
+class Weights:
+    """The constants of a network's variants, of which equal ones are resident once."""
+
+    def __init__(self) -> None:
+        self._blobs = weakref.WeakValueDictionary[tuple[int, int], Array]()
+        self._uploads = weakref.WeakValueDictionary[tuple[str, int], _Upload]()
+
+    def blob(self, image: Image, number: int) -> Array:
+        own = image.blobs[number]
+        known = self._blobs.setdefault(image.fingerprint(number), own)
+        if known is own or not np.array_equal(known, own):
+            return own
+        page_out(own)
+        image.blobs[number] = known
+        return known
+
+    def upload(self, blob: Array, memory: Memory) -> Allocation:
+        key = memory.name, id(blob)
+        return self._uploads.get(key) or self._uploads.setdefault(key, _Upload(blob, memory))
+
+    def close(self) -> None:
+        for upload in list(self._uploads.values()):
+            upload.free()
+
+
+class _Upload(Allocation):
+    def __init__(self, blob: Array, memory: Memory) -> None:
+        super().__init__(memory, memory, max(blob.nbytes, 1))
+        self._blob = blob  # So that no other blob can take its identity.
+        with wrap_errors(f"copying a constant to memory {memory.name!r}"):
+            memory.upload(blob, memory.tensor(self.buffer, 0, blob.shape, blob.dtype))
+        page_out(blob)
+
+
+class Variant:
+    """One program of an image. It serves every input for which its guards hold, once it is linked."""
+
+    def __init__(self, image: Image, program: Mapping[str, Any], targets: Targets) -> None:
+        self.image, self.program, self.targets = image, program, targets
+        self.request = Request.of(program["request"])
+        self.structure: Structure = tuple(program["structure"])
+        self.is_flat = all(form is True for form in self.structure)
+        self.patterns = [tuple(pattern) for pattern in program["patterns"]]
+        self.inputs, self.outputs = ([*map(Port.of, program[side])] for side in ("inputs", "outputs"))
+        self.slots: dict[int, str] = dict(program["buffers"])
+        self.objects: Array = program["objects"]
+        if TARGETS[program["target"]] not in runnable_targets():
+            names = ", ".join(target.name for target in runnable_targets())
+            raise BackendError(f"this processor cannot run the target {program['target']!r}; it runs {names}")
+        self.code = Code(image.blobs[program["code"]])
+        self.prepare, self.run = (self.code.function(program["entries"][name]) for name in ("prepare", "run"))
+        self.words = image.blobs[program["words"]].view(np.int64).copy()
+        """What each context's words start as."""
+        self.words[Word.CODE], self.words[Word.THREADS] = (
+            self.code.address,
+            min(targets.threads, MOST_THREADS),
+        )
+
+    @cached_property
+    def report(self) -> Any:
+        """The steps' descriptions, the placement, the edges and the transfers, which no plain run needs."""
+        return self.image.document(self.program["report"])
+
+    def link(self, weights: Weights, pools: threads.Pools, functions: Sequence[Any] = ()) -> None:
+        """Place the constants in their memories, and load what devices will run."""
+        image, program, self._functions = self.image, self.program, functions
+        self.constants: dict[int, Any] = {}
+        self.resident: list[tuple[str, Array | Allocation]] = [(HOST, image.blobs[program["code"]])]
+        for base, number, memory in program["weights"]:
+            blob = weights.blob(image, number)
+            upload = None if memory == HOST else weights.upload(blob, self.targets.memories[memory])
+            self.constants[base] = upload.buffer if upload else blob
+            self.words[base] = upload.address if upload else address_of(blob)
+            self.resident.append((memory, upload or blob))
+        self.steps = {n: link_step(step, image, self.targets, functions) for n, step in program["host_steps"]}
+        self.pool = pools.get(image.blobs[program["worker"]], program["entries"])
+        self.words[Word.POOL] = self.pool.address
+
+    @property
+    def calls_user_code(self) -> bool:
+        return bool(self._functions)
+
+    def set_shapes(self, words: Any, shapes: Sequence[Sequence[int]]) -> bool:
+        """Write the inputs' sizes into `words`, and return whether the guards on them hold."""
+        if not all(map(fits, shapes, self.patterns)):
+            return False
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            for word, size in zip(port.shape, shape, strict=True):
+                if words[word] != size:
+                    words[word], words[Word.IS_PREPARED] = size, 0
+        return bool(words[Word.IS_PREPARED]) or not self.prepare(address_of(words.obj), 0)
+
+    def sizes_for(self, shapes: Sequence[Sequence[int]]) -> Sequence[int] | None:
+        """Return the words of a run on inputs of these shapes, or `None` if a guard refuses them."""
+        words: Any = self.words.copy().data
+        return words if self.set_shapes(words, shapes) else None
+
+
+class Variants:
+    """A bounded set of variants. Runs that find theirs take no lock, and the first is never dropped."""
+
+    def __init__(
+        self, source: Source, description: Description, targets: Targets, cache: Cache, pools: threads.Pools
+    ) -> None:
+        self.source, self.description, self.targets = source, description, targets
+        self.linked: tuple[Variant, ...] = ()
+        backends = [(backend.name, backend._fingerprint) for backend in targets.backends]
+        is_repeatable = all(fingerprint for _, fingerprint in backends) and not source.custom_ops
+        self._cache = cache if is_repeatable else Cache()
+        shapes = [info.shape for info in description.inputs]
+        self._key = key_of(
+            source.key, backends, targets.target, targets.precision, sorted(targets.hints.items()), shapes
+        )
+        self._weights, self._pools = Weights(), pools
+        self._warned: set[str] = set()
+        self._foreseen: Sequence[tuple[str, str, str]] | None = None
+        self._after_fork()
+        threads.reset_after_fork(self)
+
+    def first_image(self) -> tuple[Image, list[Any]]:
+        """Return the image for likely inputs, and its functions. It has no program if it needs real ones."""
+        if image := self._cache.read(self._key):
+            return image, []
+        try:
+            return self._build(self._key, Request.default(self.description), None)
+        except InputError as error:  # No caller has given an input yet, so a constant is at fault.
+            raise ModelError(str(error)) from error
+
+    def link_first(self) -> None:
+        image, functions = self.first_image()
+        for program in image.manifest["programs"]:
+            self._link(Variant(image, program, self.targets), functions)
+        if not self.linked and all(backend.name != "reference" for backend in self.targets.backends):
+            self.foresee_placement()  # A node that fits nowhere must fail the load, not a run.
+
+    def next_to_try(
+        self, feed: Feed, tried: Sequence[Variant], latest: Variant | None
+    ) -> tuple[Variant | None, bool]:
+        """Return a variant that is linked, else one from the cache, else a new one, and whether it is new."""
+        variant = self._untried(feed, tried, latest)
+        return (variant, False) if variant else self._obtain(feed, tried)
+
+    def main(self) -> Variant | None:
+        """Return the first variant for the model's own outputs."""
+        outputs = Request.default(self.description).outputs
+        return next(
+            (v for v in self.linked if v.request.outputs == outputs and v.request.debugged is None), None
+        )
+
+    def declared_outputs(self) -> tuple[TensorInfo, ...]:
+        """Return the model's outputs. Where no input is dynamic, the compiler knows better than the file."""
+        outputs, first = self.description.outputs, next(iter(self.linked), None)
+        if first is None or any(None in pattern for pattern in first.patterns):
+            return outputs
+        ports = nest(first.structure, zip(first.outputs, first.program["output_patterns"], strict=True))
+        return tuple(
+            replace(info, shape=tuple(port[1]), dtype=port[0].dtype) if isinstance(port, tuple) else info
+            for info, port in zip(outputs, ports, strict=True)
+        )
+
+    def linked_shapes(self, inputs: Mapping[str, Pattern | None]) -> dict[str, Pattern | None] | None:
+        """Return the outputs' shapes, if a linked variant serves all inputs of these shapes."""
+        shapes: list[Any] = [*inputs.values(), *(x.shape for x in self.description.variables.values())]
+        if any(shape is None or None in shape for shape in shapes):
+            return None
+        request = Request.default(self.description)
+        for variant in self.linked:
+            is_plain = variant.request == request and variant.is_flat and not variant.program["reads_data"]
+            if is_plain and (words := variant.sizes_for(shapes)):
+                return {
+                    n: port.shape_in(words) for n, port in zip(request.outputs, variant.outputs, strict=False)
+                }
+        return None
+
+    def foresee_placement(self) -> Sequence[tuple[str, str, str]] | None:
+        """Guess the placement while the build waits for real inputs.
+
+        Custom operators are spared made-up ones.
+        """
+        if self._foreseen is None and not self.source.custom_ops:
+            with self.compiling() as compilation:
+                self._foreseen = compilation.foresee_placement()
+        return self._foreseen
+
+    @contextmanager
+    def compiling(self) -> Iterator[Compilation]:
+        """Lend the compiler, with the parsed model. A large model is forgotten afterwards."""
+        with importing:
+            from nnjit.compiler.compile import Compilation
+
+        try:
+            with progress.shown(self.source.label):
+                yield Compilation(self.source.model(), self.description, self.targets, self.source.page_out)
+        finally:
+            if self.source.forget_model():
+                give_back_memory()
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(f"{self.source.label}: {message}")
+
+    def close(self) -> None:
+        self.linked = ()
+        self._weights.close()
+        self.source.close()
+
+    def _untried(self, feed: Feed, tried: Sequence[Variant], latest: Variant | None) -> Variant | None:
+        ordered = (latest, *self.linked) if latest else self.linked
+        return next((v for v in ordered if v.request == feed.request and v not in tried), None)
+
+    def _obtain(self, feed: Feed, tried: Sequence[Variant]) -> tuple[Variant | None, bool]:
+        """Return a variant from the cache or else a new one, if that would differ, and whether it is new."""
+        with self._building:
+            if linked_meanwhile := self._untried(feed, tried, None):
+                return linked_meanwhile, False
+            fixed = self.description.fixed_sizes(feed.request, feed.shapes)
+            keys = [key_of(self._key, feed.request, fixed, slot) for slot in range(_SLOTS)]
+            signatures = {variant.program["signature"] for variant in tried}
+            for image in filter(None, map(self._cache.read, keys)):
+                variant = Variant(image, image.manifest["programs"][0], self.targets)
+                if variant.program["signature"] not in signatures and variant.sizes_for(feed.shapes):
+                    return self._link(variant, []), False
+            key = next((key for key in keys if not self._cache.has(key)), keys[hash(feed.shapes) % _SLOTS])
+            image, functions = self._build(key, feed.request, feed.arrays, signatures)
+            if not (programs := image.manifest["programs"]):
+                return None, True
+            return self._link(Variant(image, programs[0], self.targets), functions), True
+
+    def _build(
+        self, key: str, request: Request, arrays: Sequence[Any] | None, known: set[str] | None = None
+    ) -> tuple[Image, list[Any]]:
+        functions: list[Any] = []
+
+        def build(writer: ImageWriter) -> Any:
+            with self.compiling() as compilation:
+                program = compilation.compile(request, arrays, known or (), writer, functions, self._cache)
+            self.source.check_unchanged()
+            writer.is_worth_keeping = not functions and (arrays is None or program is not None)
+            return {"model": self.description.store(writer), "programs": [program] if program else []}
+
+        return self._cache.write(key, build), functions
+
+    def _link(self, variant: Variant, functions: Sequence[Any]) -> Variant:
+        variant.link(self._weights, self._pools, functions)
+        if len(self.linked) >= MOST_VARIANTS:
+            self.linked = (self.linked[0], *self.linked[2:])
+        self.linked += (variant,)
+        for message in variant.program["warnings"]:
+            self.warn_once(message)
+        return variant
+
+    def _after_fork(self) -> None:
+        self._building = threading.RLock()

@@ -1,1 +1,0 @@
-"""What a network shows of itself and of its runs."""

@@ -108,6 +108,11 @@ def test_stated_values(op, inputs, attributes, expected):
     np.testing.assert_array_equal(np.float64(y), np.float64(expected), strict=True)
 
 
+def test_given_lengths_keep_the_split_axis():
+    model = parse("g (float[2] x) => (seq(float[1]) y) { y = SplitToSequence<keepdims = 0>(x, one) }", one=1)
+    assert [part.tolist() for part in run(model, ramp(2))[0]] == [[0], [1]]
+
+
 @pytest.mark.parametrize("mode", ["wrap", "reflect"])
 def test_a_pad_longer_than_its_axis_repeats_the_pattern(mode):
     for size, pads in [(2, (1, 3)), (3, (1, 11)), (3, (8, 2)), (4, (9, 7))]:

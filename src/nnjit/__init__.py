@@ -19,7 +19,7 @@ from nnjit.runtime.backends import BACKEND_API, Backend
 from nnjit.runtime.inputs import Buffer
 from nnjit.runtime.memory import Memory, empty
 from nnjit.runtime.network import Network
-from nnjit.runtime.runtime import Runtime, load
+from nnjit.runtime.runtime import Runtime, compile, load
 from nnjit.types import VERSION as _VERSION
 from nnjit.types import Quantization, TensorInfo
 
@@ -32,7 +32,7 @@ __version__ = _VERSION
 __all__ = [
     "BACKEND_API", "Backend", "BackendError", "Buffer", "Error", "Execution", "Graph", "InputError", "Memory",
     "ModelError", "Network", "OutputSizeError", "Quantization", "Runtime", "StateError", "TensorInfo",
-    "UnsupportedError", "Warning", "empty", "load",
+    "UnsupportedError", "Warning", "compile", "empty", "load",
 ]  # fmt: skip
 
 _ON_DEMAND = {"Execution": "nnjit.runtime.execution", "Graph": "nnjit.builder.graph"}

@@ -1,4 +1,4 @@
-"""Shows on a terminal what a long load is doing."""
+"""Shows on a terminal what a long load or command is doing."""
 
 from __future__ import annotations
 
@@ -18,12 +18,19 @@ _terminal = threading.Lock()
 
 
 @contextmanager
-def shown(label: str) -> Iterator[None]:
+def shown(label: str, doing: str = "loading") -> Iterator[None]:
     """If the block takes over a second and standard error is a terminal, keep a line there about it."""
+    if outer := _activity.get():
+        before = outer[0]
+        try:
+            yield
+        finally:
+            outer[0] = before
+        return
     if not (sys.stderr and sys.stderr.isatty()) or not _terminal.acquire(blocking=False):
         yield
         return
-    activity, has_ended = ["loading"], threading.Event()
+    activity, has_ended = [doing], threading.Event()
     token = _activity.set(activity)
     painter = threading.Thread(target=_paint, args=(label, activity, has_ended), daemon=True)
     try:

@@ -108,6 +108,13 @@ class ModelNode:
     outputs: tuple[str, ...]
 
 
+class ModelTensor(NamedTuple):
+    """A tensor that a file declares. Only a constant has `content`."""
+
+    info: TensorInfo
+    content: Array | None = None
+
+
 class Settings(NamedTuple):
     """How a package asks to be run. Arguments to `load` win."""
 
@@ -128,6 +135,7 @@ class Description:
         self.overridable: tuple[TensorInfo, ...] = tuple(fields["overridable"])
         self.variables: Mapping[str, Array] = fields["variables"]
         self.metadata: Mapping[str, Any] = fields["metadata"]
+        self.header: Mapping[str, Any] = fields["header"]
         self.settings = Settings(*fields["settings"])
         self.external_files: Sequence[str] = fields["external_files"]
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import nnjit
-from nnjit.runtime.runtime import precompile
 from tests.arm import jobs
 from tests.arm.emulator import CORES, FOLDER, emulator_for
 from tests.compilers import open_compiler
@@ -21,7 +20,7 @@ def run_there(target, cache_dir):
     """Compiles a model here, and runs it there from the cache."""
 
     def run_there(model, x, runs=1, **options):
-        assert precompile(model, target, **options)
+        assert nnjit.compile(model, targets=[target], **options).has_code
         entries = set(cache_dir.rglob("*"))
         results = emulator_for(target).call(jobs.run_model, str(cache_dir), model, x, options, runs)
         assert set(cache_dir.rglob("*")) == entries, "the emulator missed the cache"

@@ -89,7 +89,8 @@ def test_a_path_with_spaces_and_another_script(cli, onnx_classifier):
 def test_a_terminal_sees_progress_and_a_pipe_does_not(cli, onnx_classifier):
     assert cli("run", onnx_classifier).err == ""
     reader, terminal = os.openpty()
-    command = [sys.executable, "-m", "nnjit", "run", onnx_classifier, "--json"]
+    at_once = "import nnjit.progress; nnjit.progress._QUIET_SECONDS = 0; import nnjit.__main__"
+    command = [sys.executable, "-c", at_once, "run", onnx_classifier, "--json"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}
     ) as process:
@@ -99,4 +100,4 @@ def test_a_terminal_sees_progress_and_a_pipe_does_not(cli, onnx_classifier):
             while chunk := screen.read(4096):
                 shown += chunk
         assert "scores" in json.load(process.stdout)["outputs"]
-    assert b"Loading model.onnx" in shown
+    assert b"model.onnx: " in shown

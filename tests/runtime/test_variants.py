@@ -5,9 +5,10 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
+
+import nnjit
 from numpy.testing import assert_array_equal
 
-from nnjit.runtime.runtime import precompile
 from tests.runtime.support import (
     HELD,
     NONZERO,
@@ -173,7 +174,7 @@ def test_racing_loads(make_runtime, threads):
 
 
 def test_the_cache_can_be_filled_ahead_of_time(rt, onnx_classifier):
-    assert precompile(onnx_classifier, threads=1)
+    assert nnjit.compile(onnx_classifier, threads=1).has_code
     assert all(rt.load(onnx_classifier, threads=threads).cached for threads in (1, 2, 7)), (
         "for any thread count"
     )

@@ -1,17 +1,15 @@
 """The options that say which model to load, and how."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import PurePath
 from typing import Annotated, Any
 
 import typer
 
 import nnjit
-from nnjit.cli.output import progress
-from nnjit.runtime.host import usable_cores
+from nnjit import progress
 
 
 class Precision(StrEnum):
@@ -48,13 +46,10 @@ class Loading:
         }
         return {name: value for name, value in given.items() if value}
 
-    @property
-    def thread_count(self) -> int:
-        return self.threads or usable_cores()
-
     @contextmanager
     def load(self, **overrides: Any) -> Iterator[nnjit.Network]:
         with nnjit.Runtime() as runtime:
-            with progress(f"Loading {PurePath(self.model).name}"):
-                network = runtime.load(self.model, threads=self.threads, **self.options | overrides)
-            yield network
+            yield runtime.load(self.model, threads=self.threads, **self.options | overrides)
+
+    def progress(self, doing: str) -> AbstractContextManager[None]:
+        return progress.shown(self.model, doing)

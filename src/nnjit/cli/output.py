@@ -3,8 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -76,21 +75,6 @@ def figure(value: float) -> str:
 
 def describe_type(dtype: object, shape: Sequence[object] | None) -> str:
     return f"{dtype}[{'...' if shape is None else ', '.join(map(str, shape))}]"
-
-
-@contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """On a terminal, a spinner with the time so far and the phase that a build has reached."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as display:
-        display.add_task(printable(activity))
-        yield
 
 
 def abridge(names: Sequence[str]) -> str:

@@ -7,17 +7,14 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 import nnjit
 from nnjit.compat._shared import as_runtime_error
 from nnjit.lazy import cached_property
-from nnjit.types import Array
-
-if TYPE_CHECKING:
-    from nnjit.compiler.formats.tflite.tensors import Tensor
+from nnjit.types import Array, ModelTensor
 
 __all__ = ["Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
 
@@ -88,11 +85,18 @@ class Interpreter:
         self._main.resize(self._main.input(input_index), tensor_size, strict)
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
-        self._main.write(self._main.input(tensor_index), value)
+        target = self._main.fed.get(tensor_index)
+        is_plain = target is not None and type(value) is np.ndarray
+        if is_plain and value.dtype is target.dtype and value.shape == target.shape:  # type: ignore[union-attr]
+            target[...] = value  # type: ignore[index]
+        else:
+            self._main.write(self._main.input(tensor_index), value)
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
-        _require_main(subgraph_index)
-        return self._main.read(tensor_index).copy()
+        if subgraph_index or (array := self._main.ends.get(tensor_index)) is None:
+            _require_main(subgraph_index)
+            array = self._main.read(tensor_index)
+        return array.copy()
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives the tensor itself, so that a caller can fill or read it with no copy."""
@@ -154,20 +158,24 @@ class _Subgraph:
     """An execution, with an array of its own for each input and output."""
 
     def __init__(self, content: bytes, signature: str | None, options: Mapping[str, Any]) -> None:
-        self._content, self._signature = content, signature
         self.network = nnjit.load(content, signature=signature, **options)
         self.execution = self.network.execution()
+        self._number = self.network.metadata["signatures"][signature]["subgraph"] if signature else 0
         self._ends = {info.index: info for info in (*self.network.inputs, *self.network.outputs)}
         if None in self._ends:
             raise nnjit.ModelError("the model is not a TFLite file")
         self.arrays = {info.name: _zeros(info, info.default_shape or ()) for info in self._ends.values()}
         self._is_allocated = False
+        self.fed: dict[int | None, Array] = {}
+        self.ends: dict[int | None, Array] = {}
+        """The arrays of the inputs, and of the inputs and outputs, by tensor number while they are allocated.
+        """
+        self._late: list[nnjit.TensorInfo] = []
+        """The outputs whose size only a run tells."""
 
     @cached_property
-    def tensors(self) -> Sequence[Tensor]:
-        from nnjit.compiler.formats.tflite import TFLiteModel
-
-        return TFLiteModel(self._content, signature=self._signature).subgraph.tensors
+    def tensors(self) -> Sequence[ModelTensor]:
+        return self.network.tensors(self._number)
 
     def input(self, index: int) -> nnjit.TensorInfo:
         for info in self.network.inputs:
@@ -186,6 +194,7 @@ class _Subgraph:
             raise RuntimeError(f"a strict resize may change only the open axes of {declared}, got {shape}")
         if shape != self.arrays[info.name].shape:
             self.arrays[info.name], self._is_allocated = _zeros(info, shape), False
+            self.fed, self.ends = {}, {}
 
     def allocate(self) -> None:
         """As in LiteRT, a new execution begins only after a resize, and with it the variables begin anew."""
@@ -193,22 +202,33 @@ class _Subgraph:
             return
         self.execution.close()
         self.execution = self.network.execution()
+        self._late = []
         with as_runtime_error():
             for info in self.network.inputs:
                 self.execution.set_input_shape(info.name, self.arrays[info.name].shape)
                 self.execution.set_input(info.name, self.arrays[info.name])
             for info in self.network.outputs:
                 shape = self.execution.output_shape(info.name)
-                if info not in self.network.inputs and shape is not None and None not in shape:
+                if info in self.network.inputs:
+                    continue
+                if shape is None or None in shape or info.dtype.hasobject:
+                    self._late.append(info)
+                else:
                     self.arrays[info.name] = _zeros(info, shape)
                     self.execution.set_output(info.name, self.arrays[info.name])
         self._is_allocated = True
+        self.ends = {index: self.arrays[info.name] for index, info in self._ends.items()}
+        self.fed = {info.index: self.arrays[info.name] for info in self.network.inputs}
 
     def invoke(self) -> None:
-        self._require_allocated(RuntimeError)
-        with as_runtime_error():
+        if not self._is_allocated:
+            self._require_allocated(RuntimeError)
+        try:
             results = self.execution.run()
-        self.arrays |= {name: array for name, array in results.items() if name not in self._input_names}
+        except nnjit.Error as error:
+            raise RuntimeError(str(error)) from error
+        for info in self._late:
+            self.arrays[info.name] = self.ends[info.index] = results[info.name]
 
     def write(self, info: nnjit.TensorInfo, value: Any) -> None:
         self._require_allocated(ValueError)
@@ -225,12 +245,12 @@ class _Subgraph:
             return self.arrays[self._ends[index].name]
         if not 0 <= index < len(self.tensors):
             raise ValueError(f"there is no tensor {index}; the model has {len(self.tensors)}")
-        tensor = self.tensors[index]
-        if tensor.is_constant and not tensor.is_variable:
-            return tensor.content
-        if any(each.is_variable or each.type_name == "resource" for each in self.tensors):
+        tensor, content = self.tensors[index]
+        if content is not None:
+            return content
+        if self.network.graph.variables:
             raise ValueError("the inner tensors of a model with state cannot be read")
-        inputs = {name: self.arrays[name] for name in self._input_names}
+        inputs = {info.name: self.arrays[info.name] for info in self.network.inputs}
         return np.asarray(self.network.run(inputs, outputs=[tensor.name])[tensor.name])
 
     def details(self, info: nnjit.TensorInfo) -> Details:
@@ -256,10 +276,6 @@ class _Subgraph:
             },
             "sparsity_parameters": {},
         }
-
-    @cached_property
-    def _input_names(self) -> list[str]:
-        return [info.name for info in self.network.inputs]
 
     def _require_allocated(self, error: type[Exception]) -> None:
         if not self._is_allocated:

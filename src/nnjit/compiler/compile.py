@@ -14,7 +14,7 @@ from nnjit.compiler import examples, placement
 from nnjit.compiler.assembly import Assembler, add_support
 from nnjit.compiler.backends import Replan, compiler_for
 from nnjit.compiler.formats.model import Model
-from nnjit.compiler.formats.tracing import Example, Trace, input_symbol
+from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, input_symbol
 from nnjit.compiler.graph import Array, Graph, NeedsInputs, Node, Shape, TensorType, dims, example_contents
 from nnjit.compiler.llvm.library import Library
 from nnjit.compiler.ops.custom import Custom
@@ -66,15 +66,15 @@ class Compilation:
                 if (signature := _signature(traced)) in known:
                     return None
                 with traced.assumptions.active():
-                    if request.debugged is None:
-                        self._optimize(traced.graph)
+                    in_float = self._optimize(traced.graph) if request.debugged is None else {}
                     writer.after_blob = self._release
                     manifest = compile_graph(
                         traced, given, request, self._targets, library, support, writer, functions
                     )
             except NeedsInputs:
                 return None
-        return manifest | {"signature": signature}
+        report = manifest["report"] | {"guards": _describe_guards(traced, request), "in_float": in_float}
+        return manifest | {"signature": signature, "report": writer.add_document(report)}
 
     def evaluate(self, request: Request, arrays: Sequence[Any]) -> tuple[list[Array], Structure]:
         """Return the results in NumPy, by an import that takes every decision for these very inputs."""
@@ -128,28 +128,21 @@ class Compilation:
             compilers = [*map(compiler_for, self._targets.backends)]
             return placement.summarize(placement.place(traced.graph, compilers, self._targets.hints))
 
-    def float_leftovers(self, request: Request, arrays: Sequence[Any] | None) -> list[tuple[str, str]]:
-        """Return each matmul of quantised tensors that computes in float, and why."""
-        with importing:
-            from nnjit.compiler import optimize
-
-        traced = examples.import_graph(self._model, request, self._examples(request, arrays) or ())
-        with traced.assumptions.active():
-            optimize.optimize(traced.graph)
-            return optimize.float_leftovers(traced.graph)
-
     def _examples(self, request: Request, arrays: Sequence[Any] | None) -> list[Example] | None:
         if arrays is None:
             return examples.guessed(self._description)
         return examples.real(self._description, request, arrays)
 
-    def _optimize(self, graph: Graph) -> None:
-        if any(backend.name != "reference" for backend in self._targets.backends):
-            with importing:
-                from nnjit.compiler.optimize import optimize
+    def _optimize(self, graph: Graph) -> dict[str, str]:
+        """Optimise, and return why each matmul of quantised tensors that computes in float does so."""
+        if all(backend.name == "reference" for backend in self._targets.backends):
+            return {}
+        with importing:
+            from nnjit.compiler.optimize import float_leftovers, optimize
 
-            progress.report("optimising")
-            optimize(graph)
+        progress.report("optimising")
+        optimize(graph)
+        return dict(float_leftovers(graph))
 
 
 def compile_graph(
@@ -207,7 +200,7 @@ def compile_graph(
         "output_patterns": [_pattern(value.shape) for value in graph.outputs],
         "reads_data": bool(graph.checks),
         "warnings": _slow_fallbacks(choices),
-        "report": writer.add_document(report),
+        "report": report,
     }
 
 
@@ -239,6 +232,14 @@ def _signature(traced: Trace) -> str:
     return key_of(
         inputs, [*map(str, traced.assumptions.guards)], [node.learns for node in traced.graph.checks]
     )
+
+
+def _describe_guards(traced: Trace, request: Request) -> dict[str, str]:
+    names = [*flat_names(request.inputs, request.structure)]
+    return {
+        INPUT_SYMBOL.sub(lambda match: f"{names[int(match[1])]}.shape[{match[2]}]", str(guard)): node
+        for guard, node in traced.assumptions.guards.items()
+    }
 
 
 def _pattern(shape: Shape) -> Pattern:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnjit import progress
 from nnjit.compiler.formats.model import Emitted, Item, Model
-from nnjit.compiler.formats.tracing import Example, Trace, input_symbol, trace
+from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, trace
 from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs
 from nnjit.errors import InputError, ModelError
 from nnjit.types import Description, Pattern, Request, TensorInfo, fits, nest
@@ -82,10 +82,7 @@ def _is_certain(guard: Guard) -> bool:
 def _refusal(examples: Sequence[Example], error: ModelError) -> InputError:
     """Return the importer's complaint, with the inputs' sizes in place of their symbols."""
     given = ", ".join(f"{array.dtype.name}{list(array.shape)}" for array in examples)
-    problem = str(error)
-    for index, shape in enumerate(example.shape for example in examples):
-        for axis, size in reversed(list(enumerate(shape))):  # The symbol of axis 10 begins like that of 1.
-            problem = problem.replace(input_symbol(index, axis), str(size))
+    problem = INPUT_SYMBOL.sub(lambda match: str(examples[int(match[1])].shape[int(match[2])]), str(error))
     return InputError(f"the model cannot take these inputs ({given}): {problem}")
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from nnjit import Network
+
 FLOAT_TOLERANCE = 1e-4
 NARROW_TOLERANCE = 3e-2
 """For a load that allows a 16-bit float type inside."""
@@ -47,3 +49,11 @@ def largest_error(found: Mapping[str, Any], expected: Mapping[str, Any]) -> floa
     if found.keys() <= expected.keys():
         return max((relative_error(found[name], expected[name]) for name in found), default=0.0)
     return relative_error(list(found.values()), list(expected.values()))
+
+
+def is_quantized(network: Network) -> bool:
+    """Whether the model rounds its activations, as far as its inputs, outputs and operators show."""
+    if any(info.quantization for info in (*network.inputs, *network.outputs)):
+        return True
+    words = "quantize", "qlinear", "integer", "qgemm", "nbits"
+    return any(word in node.op.lower() for node in network.graph.nodes for word in words)

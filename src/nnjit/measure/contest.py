@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from nnjit import Error, TensorInfo
@@ -14,6 +15,7 @@ from nnjit.measure.agreement import FLOAT_TOLERANCE, NARROW_TOLERANCE, largest_e
 from nnjit.measure.engines import Arrays, Engine, Nnjit, Settings
 from nnjit.measure.process import EngineProcess
 from nnjit.measure.timing import Timings, time_calls
+from nnjit.sources import hub
 
 Key = TypeVar("Key")
 
@@ -50,6 +52,11 @@ class Outcome:
         engines = {name: {"version": self.versions[name], **t.summary()} for name, t in self.timings.items()}
         fields = ("failures", "error", "tolerance", "agrees", "fastest_peer", "ratio")
         return {"engines": engines, **{name: getattr(self, name) for name in fields}}
+
+
+def local_path(model: str) -> Path:
+    """Return the file that peers can load for a path or an `hf://` address."""
+    return hub.download(model)[0] if model.startswith(hub.SCHEME) else Path(model)
 
 
 def hold_contest(

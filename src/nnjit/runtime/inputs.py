@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnjit.devices import dlpack
+from nnjit import dlpack
 from nnjit.errors import InputError, StateError, wrap_errors
 from nnjit.runtime.memory import Memory, Resident
 from nnjit.runtime.threads import Gate

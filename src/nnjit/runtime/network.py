@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from nnjit.runtime.execution import Execution
-    from nnjit.runtime.reports import Edge, GraphView, MemoryUse, Placement, Reports
+    from nnjit.runtime.reports import Edge, GraphView, MemoryUse, Placement, Reports, VariantInfo
+    from nnjit.types import ModelTensor
 
 
 class Network:
@@ -34,6 +35,7 @@ class Network:
         self.id, self.guid, self.profiler = runner.number, runner.guid, runner.profiler
         self.inputs, self.outputs = runner.description.inputs, runner.variants.declared_outputs()
         self.metadata: Mapping[str, Any] = MappingProxyType(runner.description.metadata)
+        self.threads = runner.variants.targets.threads
         self.cached = not self._source.was_parsed
         """Whether the load came from the cache."""
 
@@ -106,6 +108,15 @@ class Network:
     def graph(self) -> GraphView:
         """The model's main graph, as its file has it."""
         return self._reports.graph(self.outputs)
+
+    def tensors(self, subgraph: int = 0) -> tuple[ModelTensor, ...]:
+        """Read the file again, and return the tensors that it declares."""
+        return self._gate.call(self._source.tensors, subgraph)
+
+    @property
+    def variants(self) -> tuple[VariantInfo, ...]:
+        """The programs that are loaded now. An input that none of them serves costs a compile."""
+        return self._gate.call(self._reports.variants)
 
     @property
     def placement(self) -> tuple[Placement, ...]:

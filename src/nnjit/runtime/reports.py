@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from nnjit.runtime.context import Workspace
 from nnjit.runtime.memory import HOST
 from nnjit.runtime.variants import Variants
-from nnjit.types import ModelNode, Strategy, TensorInfo, in_dependency_order
+from nnjit.types import ModelNode, Pattern, Strategy, TensorInfo, in_dependency_order
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,22 @@ class GraphView:
     nodes: tuple[ModelNode, ...]
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    overridable: tuple[TensorInfo, ...]
+    """The initializers that a run may feed by name."""
+    variables: tuple[str, ...]
+    """The tensors that last from one run of an execution to the next."""
+    header: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class VariantInfo:
+    """One compiled program. It serves inputs of these `shapes` for which its `guards` hold."""
+
+    shapes: tuple[Pattern, ...]
+    guards: Mapping[str, str]
+    """Each condition, with the node that needs it."""
+    in_float: Mapping[str, str]
+    """Each matmul or convolution of quantised tensors that computes in float, with the reason."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +74,16 @@ class Reports:
         self._variants, self._description = variants, variants.description
 
     def graph(self, outputs: tuple[TensorInfo, ...]) -> GraphView:
-        return GraphView(self._description.nodes, self._description.inputs, outputs)
+        model = self._description
+        return GraphView(
+            model.nodes, model.inputs, outputs, model.overridable, (*model.variables,), model.header
+        )
+
+    def variants(self) -> tuple[VariantInfo, ...]:
+        return tuple(
+            VariantInfo(tuple(x.patterns), x.report["guards"], x.report["in_float"])
+            for x in self._variants.linked
+        )
 
     def edges(self) -> tuple[Edge, ...]:
         main = self._variants.main()

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import itertools
 import os
+import time
 import weakref
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from types import MappingProxyType
-from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from nnjit import progress
 from nnjit.errors import (
+    BackendError,
     InputError,
     ModelError,
     StateError,
@@ -32,8 +36,8 @@ from nnjit.runtime.backends import (
     canonical_name,
     search_path,
 )
-from nnjit.runtime.cache import Cache
-from nnjit.runtime.host import TARGETS, usable_cores
+from nnjit.runtime.cache import Cache, key_of
+from nnjit.runtime.host import TARGETS, choose_target, usable_cores
 from nnjit.runtime.memory import HOST, Allocator, Memory
 from nnjit.runtime.network import Network
 from nnjit.runtime.profiling import Message, Timeline, message
@@ -157,9 +161,8 @@ class Runtime:
             raise
 
     def _load(self, model: object, options: LoadOptions) -> Network:
-        if snapshot := getattr(model, "_snapshot", None):  # A `Graph`, whose module most loads never need.
-            model, options = snapshot(options)
-        with progress.shown(str(model) if isinstance(model, str | os.PathLike) else "the model"):
+        model, options = _as_file(model, options)
+        with progress.shown(_label(model)):
             return self._gate.call(self._open, model, options)
 
     def _open(self, model: object, options: LoadOptions) -> Network:
@@ -282,17 +285,42 @@ def _free(runner: Runner, backends: Sequence[Backend]) -> None:
         call_hook(backend, "after_unload", runner.number)
 
 
-def precompile(model: str | os.PathLike[str], target: str | None = None, **options: Any) -> bool:
-    """Fill the cache for the processors of `target`, which need not be this one. Takes `load`'s options.
+class Compiled(NamedTuple):
+    path: Path
+    seconds: Mapping[str, float]
+    """By the name of each target."""
+    has_code: bool
+    """False if the model can be compiled only for real inputs, or if its backends keep no code."""
 
-    Returns whether the cache now holds a plan. It does not if the model's plans need real inputs.
+
+def compile(model: ModelLike, *, targets: Sequence[str] = (), **options: Any) -> Compiled:
+    """Fill the cache. Takes `load`'s options.
+
+    `targets` name the processors to compile for, which need not be this one.
     """
-    registry = Registry(search_path(None), target)
-    try:
-        image, _ = _open_variants(model, LoadOptions.of(**options), registry, Pools()).first_image()
-    finally:
-        registry.close()
-    return image.is_stored and bool(image.manifest["programs"])
+    cache, given = Cache.from_environment(), LoadOptions.of(**options)
+    if not cache.write(key := key_of("probe"), lambda _: None).is_stored:
+        raise BackendError(f"the cache {cache.folder} is turned off, read-only, full, or open to other users")
+    cache.discard(key)
+    model, given = _as_file(model, given)
+    seconds, has_code = {}, True
+    for target in [choose_target(name).name for name in targets or [""]]:
+        start = time.perf_counter()
+        with closing(Registry(search_path(None), target)) as registry, progress.shown(_label(model)):
+            image, _ = _open_variants(model, given, registry, Pools()).first_image()
+        seconds[target] = time.perf_counter() - start
+        has_code &= image.is_stored and bool(image.manifest["programs"])
+    return Compiled(cache.folder, seconds, has_code)
+
+
+def _as_file(model: object, options: LoadOptions) -> tuple[Any, LoadOptions]:
+    """Turn a `Graph`, whose module most loads never need, into ONNX."""
+    snapshot = getattr(model, "_snapshot", None)
+    return snapshot(options) if snapshot else (model, options)
+
+
+def _label(model: object) -> str:
+    return str(model) if isinstance(model, str | os.PathLike) else "the model"
 
 
 class _DefaultRuntime(Runtime):

@@ -21,7 +21,7 @@ from nnjit.runtime.image import ImageWriter, map_file, page_out
 from nnjit.runtime.inputs import checked_shape
 from nnjit.runtime.threads import map_on_threads
 from nnjit.sources.external import external_file
-from nnjit.types import Array, CustomOp, Description, Precision, Quantization
+from nnjit.types import Array, CustomOp, Description, ModelTensor, Precision, Quantization, read_only
 
 if TYPE_CHECKING:
     from nnjit.compiler.formats.model import Model
@@ -234,6 +234,13 @@ class Source:
                 custom_ops=self.custom_ops,
             )
         return model
+
+    def tensors(self, subgraph: int) -> tuple[ModelTensor, ...]:
+        try:
+            found = self.model().tensors(subgraph)
+        finally:
+            self.forget_model()
+        return tuple(x if x.content is None else x._replace(content=read_only(x.content)) for x in found)
 
     def check_unchanged(self) -> None:
         for snapshot in self._snapshots:

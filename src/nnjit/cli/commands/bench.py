@@ -1,7 +1,6 @@
 """`nnjit bench`"""
 
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,11 +8,10 @@ import typer
 from nnjit import InputError
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
-from nnjit.cli.output import AsJson, complain, figure, print_json, print_table, progress, say
-from nnjit.measure.contest import hold_contest
+from nnjit.cli.output import AsJson, complain, figure, print_json, print_table, say
+from nnjit.measure.contest import hold_contest, local_path
 from nnjit.measure.engines import Settings, installed_peers
 from nnjit.measure.timing import time_calls
-from nnjit.sources import hub
 
 _COLUMNS = {
     "runs": "runs",
@@ -41,19 +39,19 @@ def bench(
     with loading.load() as network:
         result: dict[str, Any] = {"load_seconds": time.perf_counter() - start, "cached": network.cached}
         inputs = feeding.arrays(network.inputs)
-        with progress("First run"):
+        with loading.progress("first run"):
             network.run(inputs)
         if not compare:  # No spinner here: drawing it would disturb the timing.
             result["engines"] = {"nnjit": time_calls([network.run] * callers, inputs, seconds).summary()}
-    threads = loading.thread_count
+    threads = network.threads
     if compare:
-        path = hub.download(loading.model)[0] if loading.model.startswith(hub.SCHEME) else Path(loading.model)
+        path = local_path(loading.model)
         if loading.signature or path.is_dir():
             raise InputError("--compare works on the main graph of an ONNX or TFLite file")
         if not (peers := installed_peers(str(path))):
             raise InputError("--compare needs a peer: pip install onnxruntime, ai-edge-litert or openvino")
         settings = Settings(threads, callers, options=loading.options)
-        with progress(f"Timing nnjit, {', '.join(peers)}"):
+        with loading.progress(f"timing nnjit, {', '.join(peers)}"):
             result |= hold_contest(str(path), lambda infos: inputs, peers, settings, seconds).summary()
     result |= {"threads": threads, "callers": callers}
     if as_json:

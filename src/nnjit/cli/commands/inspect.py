@@ -11,8 +11,8 @@ from nnjit import TensorInfo
 from nnjit.cli.drawing import draw
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
-from nnjit.cli.output import AsJson, abridge, describe_type, print_json, print_table, progress, say
-from nnjit.cli.quantization import float_leftovers, is_built, is_quantized
+from nnjit.cli.output import AsJson, abridge, describe_type, print_json, print_table, say
+from nnjit.measure.agreement import is_quantized
 from nnjit.measure.steps import time_steps
 
 
@@ -33,16 +33,16 @@ def inspect(
         }
         inputs = feeding.arrays(network.inputs) if steps or dot or feeding.inputs or feeding.shape else None
         if inputs is not None:
-            with progress("Running"):
+            with loading.progress("running"):
                 found = time_steps(network, inputs, seconds=0)
             result["steps"] = [{"label": s.label, "backend": s.backend, "nodes": s.nodes} for s in found]
             if dot:
                 dot.write_text(draw(network, found), encoding="utf-8")
         result["placement"] = list(map(asdict, network.placement))
-        if is_quantized(network) and is_built(network):
-            with progress("Looking for float arithmetic"):
-                leftovers = float_leftovers(network, inputs)
-            result["in_float"] = [{"node": node, "reason": reason} for node, reason in leftovers]
+        for variant in network.variants[-1:]:
+            result["guards"] = [{"condition": text, "node": node} for text, node in variant.guards.items()]
+            if is_quantized(network):
+                result["in_float"] = [{"node": node, "reason": why} for node, why in variant.in_float.items()]
     if as_json:
         print_json(result)
         return
@@ -55,6 +55,10 @@ def inspect(
             for i, step in enumerate(result["steps"])
         )
         print_table([">step", "backend", "label", "nodes"], rows)
+    if result.get("guards"):
+        say()
+        say("Inputs that break one of these conditions cost another compile.")
+        print_table(["condition", "node"], (guard.values() for guard in result["guards"]))
     if "in_float" in result:
         _show_leftovers(result["in_float"])
 
@@ -110,6 +114,6 @@ def _show_placement(placement: list[dict[str, Any]], each_node: bool) -> None:
 def _show_leftovers(leftovers: list[dict[str, str]]) -> None:
     say()
     if not leftovers:
-        say("Every product of quantised tensors computes in integers.")
+        say("Every matmul of quantised tensors computes in integers.")
     for reason in dict.fromkeys(entry["reason"] for entry in leftovers):
         say(f"In float, because {reason}: {abridge([e['node'] for e in leftovers if e['reason'] == reason])}")

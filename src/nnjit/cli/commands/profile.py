@@ -9,7 +9,7 @@ import typer
 
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
-from nnjit.cli.output import AsJson, abridge, figure, print_json, print_table, progress, say
+from nnjit.cli.output import AsJson, abridge, figure, print_json, print_table, say
 from nnjit.measure.steps import profile_steps
 
 _HEADINGS = ">step", "label", ">ms", ">of run", ">GFLOP/s", ">GB/s", "limit", ">of limit", ">lost ms", "nodes"
@@ -41,9 +41,9 @@ def profile(
     """Time each step, and show its share of the processor's arithmetic or memory limit."""
     with loading.load() as network:
         inputs = feeding.arrays(network.inputs)
-        with progress("First run"):
+        with loading.progress("first run"):
             network.run(inputs)
-        result = profile_steps(network, inputs, loading.thread_count, seconds)
+        result = profile_steps(network, inputs, network.threads, seconds)
         if trace:
             network.profiler.save(trace)
     if as_json:

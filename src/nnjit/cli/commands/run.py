@@ -12,7 +12,7 @@ from nnjit import InputError
 from nnjit.cli.classes import best_classes, class_scores, read_labels
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
-from nnjit.cli.output import AsJson, describe_type, print_json, progress, say
+from nnjit.cli.output import AsJson, describe_type, print_json, say
 from nnjit.types import Array, DType, is_float
 
 _SHOWN_VALUES, _JSON_VALUES = 8, 1024
@@ -35,7 +35,7 @@ def run(
     names = read_labels(labels) if labels else []
     with loading.load() as network:
         inputs = feeding.arrays(network.inputs)
-        with progress("Running"):
+        with loading.progress("running"):
             results = network.run(inputs, outputs=output or None)
         quantizations = {info.name: info.quantization for info in network.outputs}
         keys = {}

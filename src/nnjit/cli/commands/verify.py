@@ -8,9 +8,8 @@ import typer
 from nnjit import Network
 from nnjit.cli.feeding import Feeding
 from nnjit.cli.loading import Loading
-from nnjit.cli.output import AsJson, complain, print_json, print_table, progress, say
-from nnjit.cli.quantization import is_quantized
-from nnjit.measure.agreement import FLOAT_TOLERANCE, NARROW_TOLERANCE, relative_error
+from nnjit.cli.output import AsJson, complain, print_json, print_table, say
+from nnjit.measure.agreement import FLOAT_TOLERANCE, NARROW_TOLERANCE, is_quantized, relative_error
 from nnjit.types import ModelNode, in_dependency_order
 
 _QUANTIZED_TOLERANCE = 0.1
@@ -37,7 +36,7 @@ def verify(
             found, expected = (each.run(inputs, outputs=tensors) for each in (network, reference))
             return {name: relative_error(found[name], expected[name]) for name in expected}
 
-        with progress("Comparing"):
+        with loading.progress("comparing"):
             errors = errors_of(None)
             wrong = {name: error for name, error in errors.items() if error > limit}
             departure = _find_departure(in_dependency_order(network.graph.nodes), wrong, errors_of, limit)

@@ -79,15 +79,12 @@ class InferenceSession:
         return self._describe(self._network.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._describe(self._network._runner.description.overridable)
+        return self._describe(self._network.graph.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
-        """From the file itself, since `Network.metadata` lets an entry hide a header field of its name."""
-        from onnx import ModelProto
-
-        model = ModelProto.FromString(bytes(self._network._source.main.read()))
-        header = model.producer_name, model.graph.name, model.graph.doc_string, model.domain, model.doc_string
-        return ModelMetadata(*header, model.model_version, {e.key: e.value for e in model.metadata_props})
+        header = self._network.graph.header
+        fields = "producer_name", "graph_name", "graph_doc_string", "domain", "doc_string", "model_version"
+        return ModelMetadata(*[header[name] for name in fields] + [dict(header["metadata_props"])])
 
     def run(
         self,
@@ -95,8 +92,16 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        names = self._check(output_names, run_options)
-        results = self._network.run(self._unwrap(input_feed))
+        for value in input_feed.values():
+            if type(value) is not np.ndarray or self._string_inputs:
+                input_feed = self._unwrap(input_feed)
+                break
+        if not run_options and (not output_names or output_names == self._output_names):
+            results = self._network.run(input_feed)
+            if len(results) == len(self._output_names):  # A model may list an output twice.
+                return [*results.values()]
+            return [results[name] for name in self._output_names]
+        names, results = self._check(output_names, run_options), self._network.run(input_feed)
         _check_not_terminated(run_options)
         return [results[name] for name in names]
 

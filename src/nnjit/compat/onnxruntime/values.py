@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nnjit import InputError, TensorInfo, UnsupportedError
-from nnjit.devices import dlpack
+from nnjit import InputError, TensorInfo, UnsupportedError, dlpack
 from nnjit.types import Array, DType
 
 _ONNX_TYPE_NAMES = {

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from nnjit.compiler.graph import Value
-from nnjit.types import Array, Description, ModelNode, Settings, TensorInfo
+from nnjit.errors import expect
+from nnjit.types import Array, Description, ModelNode, ModelTensor, Settings, TensorInfo
 
 Item: TypeAlias = "Value | list[Value] | None"
 """What a name in a model stands for: a tensor, an ONNX sequence, or an empty optional."""
@@ -34,6 +35,8 @@ class Model(ABC):
     outputs: tuple[TensorInfo, ...]
     nodes: tuple[ModelNode, ...]
     metadata: Mapping[str, Any]
+    header: Mapping[str, Any] = {}
+    """An ONNX file's descriptive fields. In `metadata`, one of the file's own entries may hide one."""
     overridable: tuple[TensorInfo, ...] = ()
     """Constants that a caller may feed by name."""
     variables: Mapping[str, Array] = {}
@@ -43,12 +46,26 @@ class Model(ABC):
     """The relative names of the files that it read from its folder."""
 
     def describe(self) -> Description:
-        names = "layout", "inputs", "outputs", "overridable", "metadata", "settings", "external_files"
+        names = (
+            "layout",
+            "inputs",
+            "outputs",
+            "overridable",
+            "metadata",
+            "header",
+            "settings",
+            "external_files",
+        )
         nodes = [tuple(vars(node).values()) for node in self.nodes]
         variables = {name: content.copy() for name, content in self.variables.items()}
         return Description(
             {name: getattr(self, name) for name in names} | {"variables": variables}, lambda: nodes
         )
+
+    def tensors(self, subgraph: int) -> list[ModelTensor]:
+        """Return the tensors whose types the file states."""
+        expect(subgraph == 0, "subgraph", "0, except for TFLite and Circle files", subgraph)
+        return [*map(ModelTensor, (*self.inputs, *self.outputs))]
 
     @abstractmethod
     def emit(self, inputs: Mapping[str, Item]) -> Emitted:

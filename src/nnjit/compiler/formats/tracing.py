@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -40,6 +41,9 @@ class Trace:
     assumptions: Assumptions
     structure: tuple[int | bool, ...]
     """For each output: `True` for a tensor, `False` for an empty optional, or a sequence's length."""
+
+
+INPUT_SYMBOL = re.compile(r"\bin(\d+)\.(\d+)")
 
 
 def input_symbol(index: int, axis: int) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from nnjit.compiler.graph import dims
 from nnjit.compiler.graph.dims import Dim, Expr, Relation
-from nnjit.compiler.graph.values import Node, Value, compute, dependency_order, inputs_behind
+from nnjit.compiler.graph.values import Node, Value, compute, current_origins, dependency_order, inputs_behind
 
 if TYPE_CHECKING:
     from nnjit.types import Array
@@ -31,6 +31,11 @@ class Guard:
     def symbols(self) -> frozenset[str]:
         return self.difference.symbols
 
+    def __str__(self) -> str:
+        """Return the condition with each term on the side where it is positive."""
+        left = sum(Expr({atoms: n}) if atoms else n for atoms, n in self.difference.terms.items() if n > 0)
+        return f"{left} {self.relation} {left - self.difference}"
+
     def holds(self, sizes: Mapping[str, int]) -> bool:
         try:
             value: int = dims.evaluate(self.difference, sizes)
@@ -49,7 +54,8 @@ class Assumptions:
 
     def __init__(self) -> None:
         self.examples: dict[str, int] = {}
-        self.guards: dict[Guard, None] = {}
+        self.guards: dict[Guard, str] = {}
+        """Each with the name of the node that first needed it."""
         self.checks: list[Node] = []
         """The nodes that learn symbols from data, in the order in which they must run."""
         self.evaluated: dict[Value, Array] = {}
@@ -129,7 +135,7 @@ class Assumptions:
             else:
                 forgotten |= names
         self.checks = [check for check in self.checks if check in needed]
-        self.guards = {guard: None for guard in self.guards if not guard.difference.symbols & forgotten}
+        self.guards = {guard: node for guard, node in self.guards.items() if not guard.symbols & forgotten}
 
     def rests_on_guess(self, sizes: Iterable[Dim]) -> bool:
         return bool(dims.symbols_in(sizes) & self._guessed)
@@ -163,7 +169,7 @@ class Assumptions:
 
     def assume(self, difference: Dim, relation: Relation) -> None:
         if isinstance(difference, Expr):
-            self.guards[Guard(difference, relation)] = None
+            self.guards.setdefault(Guard(difference, relation), next((x.name for x in current_origins()), ""))
 
     def _solve(self, difference: Expr) -> None:
         """Express the newest symbol in `difference == 0` by the older ones, where it appears linearly."""

@@ -44,6 +44,10 @@ def originating_from(*origins: Origin) -> Iterator[None]:
         _origins.reset(token)
 
 
+def current_origins() -> tuple[Origin, ...]:
+    return _origins.get()
+
+
 class Value(Infix):
     """A tensor: a graph input, a constant, or a node's result.
 

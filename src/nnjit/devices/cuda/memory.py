@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.devices import dlpack
+from nnjit import dlpack
 from nnjit.devices.cuda.driver import Context
 from nnjit.devices.device import VECTOR_BYTES
 from nnjit.errors import InputError

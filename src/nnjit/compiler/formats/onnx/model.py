@@ -13,10 +13,11 @@ from nnjit.compiler.formats.onnx.emitter import Emitter
 from nnjit.compiler.formats.onnx.library import Library
 from nnjit.compiler.formats.onnx.syntax import Reader, domain_name, tensor_info, text, versions
 from nnjit.compiler.formats.onnx.tensors import Storage
+from nnjit.compiler.formats.onnx.wire import without_weights
 from nnjit.compiler.graph import Value
 from nnjit.compiler.ops.maps import DeclareMaps
 from nnjit.errors import ModelError, require
-from nnjit.types import CustomOp, ModelNode, TensorInfo
+from nnjit.types import CustomOp, ModelNode, ModelTensor, TensorInfo
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -37,7 +38,7 @@ class OnnxModel(Model):
         custom_ops: Mapping[str, CustomOp] = {},
     ) -> None:
         proto = _parse(data, label)
-        storage = Storage(external)
+        storage = Storage(external, data)
         reader = Reader(storage, versions(proto.opset_import))
         functions = {
             (domain_name(f.domain), text(f.name), text(f.overload)): reader.function(f)
@@ -60,7 +61,12 @@ class OnnxModel(Model):
             if (value := body.constants.get(name))
         )
         self.nodes = tuple(ModelNode(call.name, call.op, call.inputs, call.outputs) for call in body.calls)
-        self.metadata = _metadata(proto)
+        self.metadata, self.header = _metadata(proto), _header(proto)
+
+    def tensors(self, subgraph: int) -> list[ModelTensor]:
+        constants = self._body.constants.items()
+        stored = [ModelTensor(TensorInfo(name, x.array.shape, x.dtype), x.array) for name, x in constants]
+        return [*super().tensors(subgraph), *stored]
 
     def emit(self, inputs: Mapping[str, Item]) -> Emitted:
         maps = {
@@ -75,13 +81,23 @@ class OnnxModel(Model):
 
 def _parse(data: bytes | memoryview, label: str) -> ModelProto:
     try:
-        proto: ModelProto = schema.Model.FromString(data)
+        proto: ModelProto = schema.Model.FromString(without_weights(memoryview(data)))
     except (DecodeError, ValueError) as error:
         raise ModelError(f"{label} is cut short or damaged, or is not an ONNX or TFLite model.") from error
     require(proto.graph.output, f"{label} has no graph with outputs: it is damaged, or is not a model.")
     # The versions come after the graph, so a file that is cut there still parses.
     require(proto.opset_import, f"{label} does not say which ONNX opset it uses: it seems to be cut short.")
     return proto
+
+
+def _header(proto: ModelProto) -> dict[str, Any]:
+    return {
+        **{name: text(getattr(proto, name)) for name in ("producer_name", "domain", "doc_string")},
+        "model_version": proto.model_version,
+        "graph_name": text(proto.graph.name),
+        "graph_doc_string": text(proto.graph.doc_string),
+        "metadata_props": {text(entry.key): text(entry.value) for entry in proto.metadata_props},
+    }
 
 
 def _metadata(proto: ModelProto) -> dict[str, Any]:

@@ -11,12 +11,13 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _MESSAGES = {
-    "Model": """int64:ir_version=1 string:producer_name=2 string:producer_version=3 string:doc_string=6
-        Graph:graph=7 OperatorSetId[]:opset_import=8 Entry[]:metadata_props=14 Function[]:functions=25""",
+    "Model": """int64:ir_version=1 string:producer_name=2 string:producer_version=3 string:domain=4
+        int64:model_version=5 string:doc_string=6 Graph:graph=7
+        OperatorSetId[]:opset_import=8 Entry[]:metadata_props=14 Function[]:functions=25""",
     "OperatorSetId": "string:domain=1 int64:version=2",
     "Entry": "string:key=1 string:value=2",
-    "Graph": """Node[]:node=1 Tensor[]:initializer=5 ValueInfo[]:input=11 ValueInfo[]:output=12
-        ValueInfo[]:value_info=13 SparseTensor[]:sparse_initializer=15""",
+    "Graph": """Node[]:node=1 string:name=2 Tensor[]:initializer=5 string:doc_string=10 ValueInfo[]:input=11
+        ValueInfo[]:output=12 ValueInfo[]:value_info=13 SparseTensor[]:sparse_initializer=15""",
     "Function": """string:name=1 string[]:input=4 string[]:output=5 Node[]:node=7
         OperatorSetId[]:opset_import=9 string:domain=10 Attribute[]:attribute_proto=11 string:overload=13""",
     "Node": """string[]:input=1 string[]:output=2 string:name=3 string:op_type=4 Attribute[]:attribute=5
@@ -67,4 +68,4 @@ def _message_classes() -> dict[str, Any]:
 
 
 _CLASSES = _message_classes()
-Model, Function = _CLASSES["Model"], _CLASSES["Function"]
+Model, Function, Tensor = (_CLASSES[name] for name in ("Model", "Function", "Tensor"))

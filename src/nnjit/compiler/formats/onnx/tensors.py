@@ -12,6 +12,7 @@ from nnjit import limits
 from nnjit.compiler.formats.detect import refuse_placeholder
 from nnjit.compiler.formats.model import ExternalData
 from nnjit.compiler.formats.onnx.schema import EXTERNAL
+from nnjit.compiler.formats.onnx.wire import OWN_FILE
 from nnjit.compiler.graph import Array, DType
 from nnjit.errors import ModelError, UnsupportedError, require
 
@@ -53,8 +54,8 @@ def element_type(code: int) -> DType:
 class Storage:
     """Decodes one model's tensors. It reads each external file once."""
 
-    def __init__(self, external: ExternalData = None) -> None:
-        self._source = external
+    def __init__(self, external: ExternalData = None, own_file: bytes | memoryview = b"") -> None:
+        self._source, self._own_file = external, np.frombuffer(own_file, np.uint8)
         self.files: dict[str, Array] = {}
         """The content of each file of external data, by the model's name for it."""
 
@@ -66,7 +67,8 @@ class Storage:
             array = _decode(tensor, dtype, self._external(tensor, dtype) if is_external else None)
         except (ValueError, TypeError) as error:
             raise ModelError(f"the data of {subject} is not {dtype}{list(tensor.dims)}: {error}") from error
-        array = np.asarray(array.view(np.uint8) != 0) if dtype == np.bool_ else np.require(array, None, "A")
+        if dtype == np.bool_:
+            array = np.asarray(array.view(np.uint8) != 0)
         array.flags.writeable = False
         return array
 
@@ -100,6 +102,8 @@ class Storage:
         return content[offset : offset + length]
 
     def _read(self, location: str, subject: str) -> Array:
+        if location == OWN_FILE:
+            return self._own_file
         if self._source is None:
             raise ModelError(f"{subject} cannot be found from a model in memory: load the model by its path")
         if location not in self.files:

@@ -17,12 +17,12 @@ from nnjit.compiler.formats.tflite.records import File, Subgraph
 from nnjit.compiler.formats.tflite.support import check_support, reachable
 from nnjit.compiler.formats.tflite.tensors import Tensor
 from nnjit.compiler.graph import Array, Value
-from nnjit.errors import InputError, ModelError, require
-from nnjit.types import CustomOp, ModelNode, TensorInfo
+from nnjit.errors import InputError, ModelError, expect, require
+from nnjit.types import CustomOp, ModelNode, ModelTensor, TensorInfo
 
 
 class TFLiteModel(Model):
-    """The subgraph of `signature`, or else the first. `subgraph.tensors` lists its tensors by index."""
+    """The subgraph of `signature`, or else the first."""
 
     layout = "NHWC"
 
@@ -65,6 +65,14 @@ class TFLiteModel(Model):
         emitter = Emitter(self._file, self._custom_ops, variables, tables=dict(self._tables))
         values = emitter.emit(self.subgraph, {tensor: given[tensor.name] for tensor in self.subgraph.inputs})
         return Emitted({tensor.name: value for tensor, value in values.items()}, variables)
+
+    def tensors(self, subgraph: int) -> list[ModelTensor]:
+        subgraphs = self._file.subgraphs
+        expect(subgraph in range(len(subgraphs)), "subgraph", f"from 0 to {len(subgraphs) - 1}", subgraph)
+        return [
+            ModelTensor(x.info, x.content if x.is_constant and not x.is_variable else None)
+            for x in subgraphs[subgraph].tensors
+        ]
 
     def _chosen_subgraph(self, signature: str | None, label: str) -> Subgraph:
         if signature is None:

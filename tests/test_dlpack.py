@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nnjit
-from nnjit.devices import dlpack
+from nnjit import dlpack
 from nnjit.devices.cuda.memory import CudaMemory
 from tests.compilers import gpu_compiler
 from tests.runtime.support import layers, layers_of

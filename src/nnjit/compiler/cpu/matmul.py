@@ -58,7 +58,7 @@ class Columns:
     """What a packed word of 32 bits takes in memory. If less, `decode` widens it."""
     decode: Decode | None = None
     amend: Amend | None = None
-    """Adds the products of weights that the panels leave out."""
+    """Corrects the sums, where the panels differ from the weights."""
 
 
 class Run(NamedTuple):

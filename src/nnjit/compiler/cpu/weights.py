@@ -11,6 +11,7 @@ import numpy as np
 from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
 from nnjit.compiler.cpu.matmul import Columns, Decode
+from nnjit.compiler.cpu.narrow_groups import JoinedGroups
 from nnjit.compiler.graph import Array, Dim, dims
 from nnjit.compiler.llvm.index import Size, divide
 from nnjit.compiler.llvm.memory import Pointer
@@ -77,8 +78,10 @@ class Packed(Weights):
     def __init__(
         self, arithmetic: Arithmetic, array: Array, groups: int, rows: Dim, *, dilated: bool = False
     ) -> None:
-        arithmetic = _narrowed_for_groups(arithmetic, groups, array.shape[3] // groups)
-        array, groups = _merge_groups(array, groups, arithmetic.lanes)
+        self._joined = joined = JoinedGroups.choose(
+            arithmetic, groups, array.shape[2], array.shape[3] // groups
+        )
+        arithmetic, array, groups = joined.arithmetic, joined.block_diagonal(array), groups // joined.count
         self.joins_columns = groups == 1 and should_join_columns(arithmetic, array.shape[2], dilated)
         runs = array.reshape(
             -1, array.shape[2] * (array.shape[1] if self.joins_columns else 1), array.shape[3]
@@ -91,7 +94,9 @@ class Packed(Weights):
 
     def columns(self, k: KernelBuilder, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns:
         skipped = k.size(first * (self.words * self.arithmetic.word.itemsize * self.bits // 32))
-        return self._columns(k, k.pointer(self.view.item(group)) + skipped, count)
+        start = k.pointer(self.view.item(group)) + skipped
+        amend = self._joined.keep_apart(k, start, k.size(self.words), k.size(first))
+        return replace(self._columns(k, start, count), amend=amend)
 
     def _pack(self, matrices: Array) -> Array:
         return self.arithmetic.pack(matrices, self.panel)
@@ -153,33 +158,3 @@ class Blockwise(Narrow):
 def should_join_columns(arithmetic: Arithmetic, depth: int, is_dilated: bool) -> bool:
     """Each run is padded to whole words. The longer the runs, the less that wastes."""
     return depth % arithmetic.group != 0 and not is_dilated
-
-
-def _groups_to_join(groups: int, width: int, lanes: int) -> int:
-    return next((n for n in range(1, groups) if groups % n == 0 and n * width >= lanes), groups)
-
-
-def _narrowed_for_groups(arithmetic: Arithmetic, groups: int, width: int) -> Arithmetic:
-    """Shorter vectors, where the groups cannot be joined to fill the longest without much waste."""
-    if groups == 1 or arithmetic.group > 1:
-        return arithmetic
-    target = arithmetic.target
-    sizes = [size for size in (64, 32, 16) if size <= target.vector_bytes]
-
-    def instructions(option: Arithmetic) -> int:
-        return -(-_groups_to_join(groups, width, option.lanes) * width // option.lanes)
-
-    return min((replace(arithmetic, target=target._replace(vector_bytes=n)) for n in sizes), key=instructions)
-
-
-def _merge_groups(weights: Array, groups: int, lanes: int) -> tuple[Array, int]:
-    """Join narrow groups into block-diagonal ones that fill a vector."""
-    depth, width = weights.shape[-2], weights.shape[-1] // groups
-    joined = _groups_to_join(groups, width, lanes)
-    if joined == 1:
-        return weights, groups
-    split = weights.reshape(*weights.shape[:-1], groups // joined, joined, width)
-    merged = np.zeros((*weights.shape[:-2], joined, *split.shape[-4:]), weights.dtype)
-    for member in range(joined):
-        merged[..., member, :, :, member, :] = split[..., member, :]
-    return merged.reshape(*weights.shape[:-2], joined * depth, groups * width), groups // joined

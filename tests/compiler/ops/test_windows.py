@@ -58,6 +58,16 @@ def test_transposed_convolution(rng, window, groups):
     np.testing.assert_allclose(result.array, expected, atol=1e-12, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("size", "stride", "gap"), [(3, 2, 1), (2, 3, 1), (3, 1, 2), (4, 2, 2), (5, 3, 2), (4, 6, 4)]
+)
+def test_a_transposed_convolution_spreads_a_nan_over_its_taps_only(size, stride, gap):
+    x = np.ones((1, 7, 1))
+    x[0, 3] = np.nan
+    result = conv_transpose(constant(x), constant(np.ones((size, 1, 1))), Window.of([size], [stride], [gap]))
+    assert np.flatnonzero(np.isnan(result.array)).tolist() == [3 * stride + tap * gap for tap in range(size)]
+
+
 @windows
 def test_pools(rng, window):
     x = image(rng, window) - 9

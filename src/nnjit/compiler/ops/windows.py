@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from nnjit.compiler.graph import Array, Dim, Op, Shape, TensorType, Value, ceil_div, equal, product
 from nnjit.compiler.ops import functions
 from nnjit.compiler.ops.elementwise import cast, clip
-from nnjit.compiler.ops.movement import Iota, flip, narrow, pad, reshape, transpose
+from nnjit.compiler.ops.movement import Iota, concat, full, narrow, pad, reshape, transpose
 from nnjit.compiler.ops.products import exact_operand, product_dtype
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.errors import require
@@ -154,7 +155,7 @@ def conv_transpose(x: Value, w: Value, window: Window, groups: int = 1) -> Value
     """The transposed convolution, for weights [*kernel, input channels / groups, output channels].
 
     `window.pads` crop the full result; a negative amount extends it with zeros. The outputs at one phase
-    of the stride are an ordinary convolution, so one `Conv` makes all phases, and a shuffle interleaves them.
+    of the stride are an ordinary convolution, and a shuffle interleaves the phases.
     """
     rank = len(window.kernel)
     require(x.rank == w.rank == rank + 2, f"a {rank}-D window needs an input and weights of rank {rank + 2}")
@@ -168,14 +169,19 @@ def conv_transpose(x: Value, w: Value, window: Window, groups: int = 1) -> Value
         w = _pad_axis(reshape(w, (*before, size, 1, *after)), axis + 1, gap - 1)
         w = _pad_axis(reshape(w, (*before, size * gap, *after)), axis, taps[axis] * stride - size * gap)
     w = reshape(w, (*_interleave(taps, window.strides), depth, groups, width))
-    for axis in range(rank):
-        w = flip(w, 2 * axis)
-    w = transpose(w, (*range(0, 2 * rank + 1, 2), 2 * rank + 1, *range(1, 2 * rank, 2), 2 * rank + 2))
-    w = reshape(w, (*taps, depth, groups * product(window.strides) * width))
+    batch, space = x.shape[0], [size + n - 1 for size, n in zip(x.shape[1:-1], taps, strict=True)]
 
-    phases = Conv.of(x, w, window=Window.of(taps, pads=[(n - 1, n - 1) for n in taps]), groups=groups)
-    batch, *space, _ = phases.shape
-    y = reshape(phases, (batch, *space, groups, *window.strides, width))
+    def join_phases(*chosen: _Phases) -> Value:
+        """[batch, *space, groups, *phases, width], for the `chosen` phases and all those of later axes."""
+        if (axis := len(chosen)) < rank:
+            runs = _phase_runs(window.spans[axis], window.strides[axis], window.dilations[axis])
+            return concat([join_phases(*chosen, run) for run in runs], rank + 2 + axis)
+        shape = (batch, *space, groups, *(len(run.phases) for run in chosen), width)
+        if not all(run.lags for run in chosen):
+            return full(shape, 0, product_dtype(x.type, w.type))
+        return reshape(_convolve_phases(x, w, chosen), shape)
+
+    y = join_phases()
     y = transpose(y, (0, *_interleave(range(1, rank + 1), range(rank + 2, 2 * rank + 2)), rank + 1, -1))
     y = reshape(y, (batch, *(n * s for n, s in zip(space, window.strides, strict=True)), groups * width))
     for axis, (start, end) in enumerate(window.pads, 1):
@@ -187,6 +193,36 @@ def conv_transpose(x: Value, w: Value, window: Window, groups: int = 1) -> Value
 def _check_groups(channels: Dim, groups: int) -> None:
     fits = groups >= 1 and equal(channels % groups, 0)
     require(fits, f"{channels} output channels do not split into {groups} groups")
+
+
+class _Phases(NamedTuple):
+    """Neighbouring phases along one axis, whose outputs have taps on the same inputs."""
+
+    phases: list[int]
+    lags: list[int]
+    """How far each of those inputs lies behind, farthest first. They are evenly spaced."""
+
+
+def _phase_runs(span: int, stride: int, gap: int) -> list[_Phases]:
+    """Split the phases where their taps differ. A zero in place of a missing tap would spread a NaN."""
+
+    def lags(phase: int) -> list[int]:
+        return [place // stride for place in reversed(range(phase, span, stride)) if place % gap == 0]
+
+    return [_Phases(list(phases), shared) for shared, phases in itertools.groupby(range(stride), lags)]
+
+
+def _convolve_phases(x: Value, w: Value, chosen: Sequence[_Phases]) -> Value:
+    """One `Conv` for the chosen phases of weights [lags, phases, lags, phases, ..., depth, groups, width]."""
+    rank, (depth, groups, _) = len(chosen), w.shape[-3:]
+    gaps, pads = [], []
+    for axis, (phases, lags) in enumerate(chosen):
+        gaps.append(lags[0] - lags[1] if lags[1:] else 1)
+        pads.append((lags[0], w.shape[2 * axis] - 1 - lags[-1]))
+        w = narrow(narrow(w, 2 * axis, lags[0], len(lags), -gaps[-1]), 2 * axis + 1, phases[0], len(phases))
+    w = transpose(w, (*range(0, 2 * rank + 1, 2), 2 * rank + 1, *range(1, 2 * rank, 2), 2 * rank + 2))
+    w = reshape(w, (*w.shape[:rank], depth, product(w.shape[rank + 1 :])))
+    return Conv.of(x, w, window=Window.of(w.shape[:rank], None, gaps, pads), groups=int(groups))
 
 
 def _pad_axis(x: Value, axis: int, after: Dim, before: Dim = 0) -> Value:

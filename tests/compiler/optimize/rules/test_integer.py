@@ -107,19 +107,18 @@ def test_weights_are_found_behind_transposes_and_concats():
     assert optimized(network, IMAGE).only(MatMul).output.dtype == np.int32
 
 
-def test_a_transposed_convolution_is_one_integer_kernel():
+def test_a_transposed_convolution_is_an_integer_kernel_for_each_kind_of_phase():
     def network(x):
         window = Window.of([3, 3], [2, 2], pads=[(1, 0)] * 2)
         return quantize(
-            conv_transpose(dequantize(x, 0.02, 99), quantized_weights(3, 3, 4, 3), window), 0.1, 9
+            conv_transpose(dequantize(x, 0.02, 99), quantized_weights(3, 3, 4, 3), window) + weights(3),
+            0.1,
+            9,
         )
 
     result = fused(network, IMAGE, tolerance=1)
-    assert (
-        stores_no_floats(result)
-        and result.only(Fused).inputs[1].dtype == np.int8
-        and "Map" not in result.kinds
-    )
+    assert stores_no_floats(result) and "Map" not in result.kinds
+    assert [node.inputs[1].dtype for node in result.nodes if isinstance(node.op, Fused)] == [np.int8] * 4
 
 
 LEFTOVERS = {

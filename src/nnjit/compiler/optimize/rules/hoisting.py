@@ -22,22 +22,32 @@ from nnjit.compiler.optimize.reshaping import before_reshape, inverse, permuted,
 _MOST_VIEWS_PASSED = 4
 
 
-def _can_absorb(graph: Graph, value: Value) -> bool:
+def _can_absorb(graph: Graph, value: Value, *, in_parts: bool = False) -> bool:
     """Whether `value`, through views that nothing else needs, comes from a node that takes more work.
 
     A broadcast counts: a `Map` beside it reads the source, where a reshape would have to copy it.
+    With `in_parts`, so does a concat of such values.
     """
     for _ in range(_MOST_VIEWS_PASSED):
         if not (view := view_of(value)) or not is_private(graph, view.inputs[0]):
             break
         value = view.inputs[0]
+    if in_parts and (concat := producer(value, Concat)):
+        return all(
+            len(x.uses) == 1 and is_private(graph, x) and _can_absorb(graph, x, in_parts=True)
+            for x in concat.inputs
+        )
     return producer(value, Map, Conv, MatMul, Pool, Broadcast) is not None
 
 
 @rule(Map)
 def hoist_above_view(graph: Graph, node: Node, op: Map) -> Outcome:
     """All readers of the view move together, up to where their results meet."""
-    lead = next((x for x in node.inputs if view_of(x) and _can_absorb(graph, x)), None)
+    varying = {x for x in node.inputs if not x.is_constant}
+    passes_concats = len(varying) == 1 and all(is_private(graph, x) for x in varying)
+    lead = next(
+        (x for x in node.inputs if view_of(x) and _can_absorb(graph, x, in_parts=passes_concats)), None
+    )
     if lead is None or not (view := lead.producer):
         return None
     stretch = next(stretches(graph, lead), [])
@@ -85,7 +95,7 @@ def hoist_above_concat(graph: Graph, node: Node, op: Map) -> Outcome:
         return None
     if joined.shape != node.output.shape or not is_private(graph, joined):
         return Declined("the joined tensor is needed as it is")
-    if not all(len(x.uses) == 1 and is_private(graph, x) and _can_absorb(graph, x) for x in concat.inputs):
+    if not _can_absorb(graph, joined, in_parts=True):
         return Declined("not every part's producer can absorb it")
     axis = joined.op.axis - joined.rank
     start: Dim = 0

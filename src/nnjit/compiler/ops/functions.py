@@ -66,7 +66,7 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _power(a: Array, b: Array) -> Array:
     if is_float(a.dtype):
-        return np.asarray(np.power(widen(a), widen(b)))
+        return np.asarray(np.float_power(widen(a), widen(b)))  # np.power takes the square root for 0.5.
     return np.where(b < 0, np.where(np.abs(a) == 1, a ** (b % 2), 0), a ** np.maximum(b, 0))
 
 

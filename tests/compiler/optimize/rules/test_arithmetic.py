@@ -6,6 +6,7 @@ from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.movement import broadcast, reshape
 from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.reduction import reduce
 from tests.compiler.optimize.support import optimized, weights
 
 SPECIALS = np.array([np.nan, np.inf, -np.inf, 0, 1, -2.5], np.float32)
@@ -14,7 +15,7 @@ SPECIALS = np.array([np.nan, np.inf, -np.inf, 0, 1, -2.5], np.float32)
 @pytest.mark.parametrize(
     "neutral",
     [
-        lambda x: x + 0,
+        lambda x: x + -0.0,
         lambda x: 1 * x,
         lambda x: (x - np.zeros(6)) / 1,
         lambda x: apply("pow", x, 1),
@@ -26,14 +27,21 @@ def test_neutral_operations_vanish(neutral):
     assert not optimized(neutral, SPECIALS).nodes
 
 
-@pytest.mark.parametrize("kept", [lambda x: x * 0, lambda x: x - x, lambda x: 0 - x, lambda x: 1 / x])
+@pytest.mark.parametrize(
+    "kept",
+    [lambda x: x + 0, lambda x: x - -0.0, lambda x: x * 0, lambda x: x - x, lambda x: 0 - x, lambda x: 1 / x],
+)
 def test_what_only_looks_neutral_stays(kept):
     assert len(optimized(kept, SPECIALS).nodes) == 1
 
 
+def test_a_bias_of_zeros_vanishes():
+    assert optimized(lambda x: MatMul.of(x, weights(3, 4)) + np.zeros(4), (2, 3)).kinds == {"MatMul": 1}
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 1), (4, 1), (4, 3)])
 def test_a_neutral_operand_still_broadcasts(shape):
-    assert set(optimized(lambda x: x + np.zeros(shape), (3,)).kinds) <= {"Broadcast", "Reshape"}
+    assert set(optimized(lambda x: x * np.ones(shape), (3,)).kinds) <= {"Broadcast", "Reshape"}
 
 
 def test_duplicates_merge_across_equal_small_constants():
@@ -74,6 +82,19 @@ def test_casts_merge_only_through_a_type_that_holds_every_value(source, middle, 
 @pytest.mark.parametrize("exponent", [2, 3, 4, 0.5, -0.5, -1])
 def test_small_powers_need_no_pow(exponent):
     assert "pow" not in optimized(lambda x: apply("pow", x, exponent), (9,)).kinds
+
+
+@pytest.mark.parametrize("exponent", [2, 3, 4, 0.5, -0.5, -1])
+def test_small_powers_keep_their_special_cases(exponent):
+    x = np.append(SPECIALS, np.float32(-0.0))
+    optimized(lambda x: [power := apply("pow", x, exponent), 1 / power], x)
+
+
+def test_a_norm_with_a_power_for_its_root_is_recognized():
+    def norm(x):
+        return x * apply("pow", reduce("mean", apply("pow", x, 2), [1]) + 1e-6, -0.5)
+
+    assert optimized(norm, (3, 9)).kinds == {"Normalize": 1}
 
 
 def test_a_negative_integer_power_keeps_its_rules():

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from nnjit.compiler.graph import DType, Graph, Node, Value, constant, integer_range, is_float, is_integer
-from nnjit.compiler.ops.elementwise import Map, apply, cast
+from nnjit.compiler.ops.elementwise import Map, apply, cast, where
 from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.movement import broadcast
 from nnjit.compiler.ops.products import Attention, MatMul
@@ -19,6 +20,7 @@ from nnjit.compiler.optimize.matching import (
     function_of,
     is_private,
     operands,
+    producer,
     reaches,
     unbroadcast,
     uniform,
@@ -34,8 +36,8 @@ _POWERS: dict[float | None, Callable[[Value], Value]] = {
 }
 _FLOAT_POWERS: dict[float | None, Callable[[Value], Value]] = {
     **_POWERS,
-    0.5: lambda x: apply("sqrt", x),
-    -0.5: lambda x: 1 / apply("sqrt", x),
+    0.5: lambda x: _half_power(x),
+    -0.5: lambda x: 1 / _half_power(x),
     -1: lambda x: 1 / x,
 }
 
@@ -55,6 +57,9 @@ def drop_neutral_operand(graph: Graph, node: Node, op: Map) -> Outcome:
         neutral = extremes(x.dtype)[op.function == "min"]
     else:
         neutral = op.function not in ("add", "sub")
+    adds_plus_zero = number == 0 and (math.copysign(1, number) > 0) == (op.function == "add")
+    if adds_plus_zero and is_float(x.dtype) and not producer(x, Conv, MatMul):
+        return None  # It turns -0 into +0. A product's sums begin with that addition anyway.
     return broadcast(x, node.output.shape) if number == neutral else None
 
 
@@ -91,6 +96,22 @@ def expand_small_power(graph: Graph, node: Node, op: Map) -> Outcome:
     x, exponent = node.inputs
     expand = (_FLOAT_POWERS if is_float(x.dtype) else _POWERS).get(uniform(exponent))
     return broadcast(expand(x), node.output.shape) if expand else None
+
+
+def _half_power(x: Value) -> Value:
+    """Return pow(x, 0.5), which unlike the square root is +0 at -0 and +inf at -inf."""
+    if _is_unsigned(x):
+        return apply("sqrt", x)
+    return apply("abs", apply("sqrt", where(apply("eq", x, -math.inf), math.inf, x)))
+
+
+def _is_unsigned(x: Value) -> bool:
+    """Whether `x` is squares, or their sum or mean, plus perhaps an epsilon. Norms then keep their form."""
+    if (shifted := with_constant(x, "add")) and (shifted[1].array >= 0).all():
+        x = shifted[0]
+    if isinstance(x.op, Reduce) and x.op.function in ("sum", "mean") and (reduction := producer(x, Reduce)):
+        x = reduction.inputs[0]
+    return len(set(operands(x, "mul"))) == 1
 
 
 @rule("div")

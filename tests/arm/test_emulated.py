@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import nnjit
+from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.products import MatMul
 from tests.arm import jobs
 from tests.arm.emulator import CORES, FOLDER, emulator_for
 from tests.compilers import open_compiler
@@ -38,10 +40,10 @@ def test_each_core_gets_its_target(target):
     assert emulator_for(target).call(jobs.best_target) == target
 
 
-def test_denormals_are_flushed_only_during_a_run(target):
-    tiny = np.full(20, 1e-30, "f")
+def test_products_flush_subnormals_and_the_caller_keeps_them(target):
+    tiny, w = np.full((1, 20), 1e-30, "f"), constant(np.full((20, 3), 1e-10, "f"))
     with open_compiler(target) as compiler:
-        (product,) = Guarded(compiler, lambda x: x * 1e-10, tiny).run(tiny)
+        (product,) = Guarded(compiler, lambda x: MatMul.of(x + x, w), tiny).run(tiny)
     assert not product.any()
     assert emulator_for(target).call(jobs.keeps_denormals)
 

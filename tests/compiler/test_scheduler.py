@@ -85,8 +85,9 @@ def test_a_deadline_stops_the_run(compiler, layers, normal):
     guarded.check(x)
 
 
-def test_denormals_are_flushed_only_during_a_run(compiler):
-    tiny = np.full(20, 1e-30, "f")
-    (product,) = Guarded(compiler, lambda x: x * 1e-10, tiny).run(tiny)
+def test_products_flush_subnormals_and_the_caller_keeps_them(compiler):
+    """The first kernel keeps subnormals, and must put the run's mode back."""
+    tiny, w = np.full((1, 20), 1e-30, "f"), constant(np.full((20, 3), 1e-10, "f"))
+    (product,) = Guarded(compiler, lambda x: MatMul.of(x + x, w), tiny).run(tiny)
     assert not product.any()
     assert (tiny * np.float32(1e-10)).all()

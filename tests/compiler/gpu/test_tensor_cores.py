@@ -129,6 +129,19 @@ def test_attention(check, normal, precision, depth, width, mask_shape):
     assert kinds(guarded)[-1] == "attention"
 
 
+def test_hidden_scores_may_be_nan(check, rng, whole):
+    keys, visible = whole(90, 16), rng.random((20, 90)) < 0.7
+    keys[[3, 70], 5], visible[1:, [3, 70]] = (np.nan, np.inf), False
+    inputs = whole(20, 16), keys, whole(90, 16), np.where(visible, 0, -2).astype("f"), visible
+    guarded = check(
+        lambda *values: Attention.of(*values, scale=0.1),
+        *inputs,
+        precision="float16",
+        tolerance=ROUNDING["float16"],
+    )
+    assert kinds(guarded)[-1] == "attention"
+
+
 @pytest.mark.parametrize("zero_nan", [False, True])
 def test_attention_with_open_lengths_and_masked_rows(check, whole, zero_nan):
     def inputs(queries, keys):

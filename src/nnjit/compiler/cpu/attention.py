@@ -7,6 +7,7 @@ long the sequence is, and the softmax needs no sum across lanes.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from nnjit.compiler.cpu import scalars
 from nnjit.compiler.cpu.arithmetic import Arithmetic
@@ -16,7 +17,7 @@ from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows, Tile
 from nnjit.compiler.graph import Dim, TensorType, dims, product
 from nnjit.compiler.llvm.index import Size, less
 from nnjit.compiler.llvm.shuffles import join
-from nnjit.compiler.llvm.vector import F32, Vector
+from nnjit.compiler.llvm.vector import BOOL, F32, Vector
 from nnjit.compiler.ops.maths import exp_of_nonpositive, expand
 from nnjit.compiler.ops.products import Attention
 from nnjit.compiler.ops.terms import input_term, literal
@@ -26,7 +27,7 @@ _X = input_term(0, F32)
 
 
 def emit_attention(
-    k: KernelBuilder, op: Attention, q: View, keys: View, values: View, mask: View | None, target: View
+    k: KernelBuilder, op: Attention, q: View, keys: View, values: View, masks: Sequence[View], target: View
 ) -> Dim:
     """All views have the same leading axes, and those of `values` dense rows. Returns the number of tasks."""
     *batch, length, _ = target.shape
@@ -37,28 +38,34 @@ def emit_attention(
     count = block if length % block == 0 else dims.minimum(block, length - part * block)
     for index in head:
         q, keys, values, target = (view.item(index) for view in (q, keys, values, target))
-        mask = mask and mask.item(index)
-    q, target = (view.narrow(0, part * block, count) for view in (q, target))
+        masks = [mask.item(index) for mask in masks]
+    q, target, *masks = (view.narrow(0, part * block, count) for view in (q, target, *masks))
 
-    scores = _scores(k, op, q, keys, mask and mask.narrow(0, part * block, count), block)
+    scores = _scores(k, op, q, keys, masks, block)
     factors = _softmax(k, scores, k.size(keys.shape[0]), block, op.zero_nan)
     _weigh(k, scores, factors, values, target)
     return product([*batch, blocks])
 
 
-def _scores(k: KernelBuilder, op: Attention, q: View, keys: View, mask: View | None, block: int) -> Tensor:
-    """[keys, block]: each key's product with each query, and the mask."""
-    queries, bias = _transposed(k, q, block, op.scale), None
-    if mask and mask.varies_along(0):
-        bias = _transposed(k, mask, block, 1)
-    elif mask:
-        bias = Tensor(k, mask.narrow(0, 0, 1).transpose((1, 0)))
+def _scores(
+    k: KernelBuilder, op: Attention, q: View, keys: View, masks: Sequence[View], block: int
+) -> Tensor:
+    """[keys, block]: each key's product with each query, under the masks."""
+    queries = _transposed(k, q, block, op.scale)
+    by_key = [
+        _transposed(k, mask, block, 1)
+        if mask.varies_along(0)
+        else Tensor(k, mask.narrow(0, 0, 1).transpose((1, 0)))
+        for mask in masks
+    ]
     scores, key = Tensor(k, _scratch(k, keys.shape[0], block)), Tensor(k, keys)
 
     def keep(tile: Tile, sums: list[Vector]) -> None:
         for i, score in enumerate(sums):
             place = [tile.row + i, tile.column]
-            scores.store(place, score + bias.load(place, score.lanes) if bias else score)
+            if by_key[1:]:
+                score = by_key[1].load(place, score.lanes).cast(BOOL).where(score, 0)
+            scores.store(place, score + by_key[0].load(place, score.lanes) if by_key else score)
 
     rows = Rows(k.size(keys.shape[0]), lambda _, row: key.at(row), [(k.size(keys.shape[1]), key.strides[1])])
     MatMulKernel(Arithmetic.plain(k.target, F32), rows, Columns(block, queries.at(), block), keep).emit(k)
@@ -90,7 +97,7 @@ def _transposed(k: KernelBuilder, rows: View, block: int, scale: float) -> Tenso
     columns, count = _scratch(k, rows.shape[1], block), rows.shape[0]
     with k.when(less(k.size(count), block)):
         LoopNest.plan(literal(0, F32), (), [], columns, k.target.lanes).emit(k)
-    term = _X * scale if scale != 1 else _X
+    term = _X * scale if scale != 1 else input_term(0, rows.dtype).cast(F32)
     LoopNest.plan(term, (), [rows.transpose((1, 0))], columns.narrow(1, 0, count), k.target.lanes).emit(k)
     return Tensor(k, columns)
 

@@ -47,7 +47,7 @@ class DepthwiseOrPool(LayerKernel):
         def finish(y: Size, x: Size, c: Size, results: list[Vector]) -> None:
             writer.write_tile(lambda i: [y, x + i, c], results)
 
-        with k.loop(0, rows) as y:
+        with k.keeping_subnormals(not weights and self.reads.kind == "f"), k.loop(0, rows) as y:
             for x, count in k.even_pieces(width, [k.target.registers // 2, 2, 1]):
                 for c, lanes in k.pieces(channels, [self.lanes, 1]):
                     finish(y, x, c, self._tile(k, source, weights, (y, x, c), count, lanes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from nnjit.compiler.cpu import scalars
+from nnjit.compiler.cpu import scalars, subnormals
 from nnjit.compiler.cpu.kernel import KernelBuilder, Machine, Tensor
 from nnjit.compiler.graph import Dim, Shape, dims, product
 from nnjit.compiler.llvm.index import Size, smaller
@@ -82,7 +82,8 @@ def emit_loop_nest(
 ) -> Dim:
     """Emit one task of a whole nest, and return the number of tasks."""
     task, tasks = LoopNest.plan(term, axes, sources, target, k.target.lanes).split(k)
-    task.emit(k)
+    with k.keeping_subnormals(subnormals.has_float_arithmetic(term)):
+        task.emit(k)
     return tasks
 
 

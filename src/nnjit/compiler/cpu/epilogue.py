@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from nnjit.compiler.cpu import scalars
+from nnjit.compiler.cpu import scalars, subnormals
 from nnjit.compiler.cpu.kernel import LINE, KernelBuilder, Tensor
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.llvm.index import Size, smaller
@@ -23,6 +23,7 @@ class EpilogueWriter:
         self.k, self.term = k, scalars.printable(epilogue.term, k.target)
         self.target, *self.operands = (Tensor(k, view) for view in epilogue.views)
         self._is_long = scalars.cost(epilogue.term) > _LONGEST_UNROLLED
+        self._keeps_subnormals = subnormals.matter_in_epilogue(epilogue.term)
 
     def finish(self, results: Sequence[tuple[Sequence[Size], Vector]]) -> list[Vector]:
         """The values to store. They are computed side by side, one function after the other."""
@@ -33,11 +34,16 @@ class EpilogueWriter:
         return [scalars.to_stored(done[self.term], self.term.dtype) for done in known]
 
     def write(self, *results: tuple[Sequence[Size], Vector]) -> None:
-        for (indices, _), value in zip(results, self.finish(results), strict=True):
-            self.target.store(indices, value)
+        with self.k.keeping_subnormals(self._keeps_subnormals):
+            for (indices, _), value in zip(results, self.finish(results), strict=True):
+                self.target.store(indices, value)
 
     def write_tile(self, place: Callable[[Size], Sequence[Size]], rows: Sequence[Vector]) -> None:
         """Finish a tile's `rows`. A long term goes in a loop, which saves code and spills."""
+        with self.k.keeping_subnormals(self._keeps_subnormals):
+            self._write_tile(place, rows)
+
+    def _write_tile(self, place: Callable[[Size], Sequence[Size]], rows: Sequence[Vector]) -> None:
         k, first = self.k, rows[0]
         vectors = -(-first.lanes * first.dtype.itemsize // k.target.vector_bytes)
         rounds = -(-len(rows) // max(1, _IN_FLIGHT // vectors)) if self._is_long else len(rows)

@@ -145,11 +145,11 @@ class CpuLowering(Lowering):
         q, keys, values, *masks = map(self.view, node.inputs)
         views = [q, self.in_memory(keys), self.with_dense_rows(values)]
         q, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
-        mask = self.in_memory(masks[0]).broadcast((*batch, length, keys.shape[-2])) if masks else None
+        masks = [self.in_memory(mask).broadcast((*batch, length, keys.shape[-2])) for mask in masks]
         target = self.destination(node.output, dense_rows=True)
         flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
         self.add_kernel(
-            op.name, flops, [target, q, keys, values], emit_attention, op, q, keys, values, mask, target
+            op.name, flops, [target, q, keys, values], emit_attention, op, q, keys, values, masks, target
         )
 
     def _emit_trees(self, op: TreeEnsemble, node: Node) -> None:

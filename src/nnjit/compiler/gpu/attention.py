@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from nnjit.compiler.gpu.cores import LANE, load_left, load_right
 from nnjit.compiler.gpu.index import Code, Index, power_of_two
@@ -26,24 +27,24 @@ def fits(*widths: Dim) -> bool:
 
 
 def emit_attention(
-    k: Kernel, op: Attention, q: View, keys: View, values: View, mask: View | None, target: View
+    k: Kernel, op: Attention, q: View, keys: View, values: View, masks: Sequence[View], target: View
 ) -> None:
     """All views have the same leading axes. Those of `q`, `keys` and `values` hold one narrow float type."""
-    _Attention(k, op, q, keys, values, mask, target).emit()
+    _Attention(k, op, q, keys, values, masks, target).emit()
 
 
 class _Attention:
     """A warp owns 16 queries. A lane has two rows of each fragment, which it shares with three others."""
 
     def __init__(
-        self, k: Kernel, op: Attention, q: View, keys: View, values: View, mask: View | None, target: View
+        self, k: Kernel, op: Attention, q: View, keys: View, values: View, masks: Sequence[View], target: View
     ) -> None:
         leading = q.rank - 2
         self.k, self.op, self.type = k, op, q.dtype.name
         self.queries, self.length = q.shape[-2], keys.shape[-2]
         self.depth, self.width = int(q.shape[-1]), int(values.shape[-1])
         self.q, self.keys, self.values = (Matrix(view, leading) for view in (q, keys, values))
-        self.mask, self.target = mask and Tensor(k, mask, [leading, 1, 1]), Tensor(k, target, [leading, 1, 1])
+        self.target, *self.masks = (Tensor(k, view, [leading, 1, 1]) for view in (target, *masks))
         k.threads = 4 * WARP
         rows = k.threads // WARP * 16
         counts = [product(q.shape[:-2]), dims.ceil_div(self.queries, rows)]
@@ -85,14 +86,18 @@ class _Attention:
         return self.first_query + self.own + LANE // 4 + half * 8
 
     def _fetch_mask(self, first_key: Index) -> None:
-        if not self.mask:
+        if not self.masks:
             return
         k = self.k
-        k.line(f"f32 mask[{_KEYS // 8}][4];")
+        k.line(f"f32 mask[{_KEYS // 8}][4];", *["u32 visible = 0;"] * len(self.masks[1:]))
         with k.loop(_KEYS // 8) as j, k.loop(4) as n:
             query = Code(f"min({self._query(n // 2)}, {k.size(self.queries - 1)})")
             key = Code(f"min({first_key + j * 8 + LANE % 4 * 2 + n % 2}, {k.size(self.length - 1)})")
-            k.line(f"mask[{j}][{n}] = {self.mask.load([self.batch, query, key])[0]};")
+            added, *chosen = (mask.load([self.batch, query, key])[0] for mask in self.masks)
+            k.line(
+                f"mask[{j}][{n}] = {added};",
+                *(f"visible |= (u32)({x} != 0) << ({j * 4 + n});" for x in chosen),
+            )
 
     def _score(self, slot: Index) -> None:
         k = self.k
@@ -111,7 +116,9 @@ class _Attention:
             k.line(f"f32 highest = top[{half}];")
             with k.loop(_KEYS // 8) as j, k.loop(2) as n:
                 place = f"[{j}][{half * 2 + n}]"
-                masked = f" + mask{place}" * bool(self.mask)
+                if self.masks[1:]:
+                    k.line(f"if (!(visible >> ({j * 4 + half * 2 + n}) & 1)) scores{place} = 0;")
+                masked = f" + mask{place}" * bool(self.masks)
                 k.line(f"scores{place} = scores{place} * {literal(self.op.scale, F32)}{masked};")
                 if self.length % _KEYS != 0:
                     key = first_key + j * 8 + LANE % 4 * 2 + n

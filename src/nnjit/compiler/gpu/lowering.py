@@ -190,9 +190,7 @@ class GpuLowering(Lowering):
         q, keys, values = (operand(self.view(value)) for value in node.inputs[:3])
         masks = [self.view(value).broadcast((*batch, length, keys.shape[-2])) for value in node.inputs[3:]]
         target = self.destination(node.output)
-        attention.emit_attention(
-            k := Kernel(self.device), op, q, keys, values, masks[0] if masks else None, target
-        )
+        attention.emit_attention(k := Kernel(self.device), op, q, keys, values, masks, target)
         flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
         self._add(k, "attention", op.name, flops, [q, keys, values, target, *masks])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 from nnjit.compiler.llvm.function import Function, Register
 from nnjit.compiler.llvm.index import Condition, Index, Size, divide, less, register_of, select
 from nnjit.compiler.llvm.memory import Pointer
-from nnjit.compiler.llvm.vector import Element, Vector
+from nnjit.compiler.llvm.vector import I32, Element, Vector
 
 
 class IRBuilder(Function):
     """In `loop` and `when`, the list `carried` holds the values that the block may replace."""
+
+    _outer_mode: Size | None = None
+    """The floating-point mode to go back to, while subnormals are kept."""
 
     def parameter(self, index: int) -> Index:
         return Index.of(self, self.parameters[index])
@@ -121,8 +125,14 @@ class IRBuilder(Function):
                         yield at, step
 
     def leave_if(self, condition: Condition, result: Size) -> None:
-        if condition is not False:
+        if condition is False:
+            return
+        if self._outer_mode is None:
             self.return_if(_flag(condition), register_of(result))
+            return
+        with self.rarely(_flag(condition)):
+            self.set_float_mode(self._outer_mode)
+            self.return_if(_flag(True), register_of(result))
 
     def call(self, function: Size, *arguments: Size, convention: str = "") -> Index:
         """Call the image's function at that address."""
@@ -150,26 +160,41 @@ class IRBuilder(Function):
 
     def flush_denormals(self) -> Size:
         """Treat denormal floats as zero on this thread, and return the mode to restore."""
-        if self.target.is_x86:
-            slot = self.stack(8)
-            slot.set_word(0)
-            self.do(self.intrinsic("x86.sse.stmxcsr", "void", ("ptr", slot.register.text)))
-            previous = slot.word()
-            self.set_float_mode(0x9FC0)  # flush results and operands, round to nearest, no traps
-            return previous
-        if self.target.is_arm:
-            previous = Index.of(self, self.emit(self.intrinsic("aarch64.get.fpcr", "i64")))
-            self.set_float_mode(1 << 24)
-            return previous
-        return 0
+        previous = self._float_mode()
+        flushing = 0x9FC0 if self.target.is_x86 else 1 << 24  # It rounds to nearest, and has no traps.
+        self.set_float_mode(flushing)
+        return previous
+
+    @contextmanager
+    def keeping_subnormals(self, is_needed: bool = True) -> Iterator[None]:
+        """Run the block in IEEE 754's default mode, where x86 multiplies subnormals very slowly."""
+        if not is_needed or self._outer_mode is not None:
+            yield
+            return
+        self._outer_mode = mode = self._float_mode()
+        self.set_float_mode(0x1F80 if self.target.is_x86 else 0)
+        yield
+        self._outer_mode = None
+        self.set_float_mode(mode)
 
     def set_float_mode(self, mode: Size) -> None:
         if self.target.is_x86:
-            slot = self.stack(8)
-            slot.set_word(mode)
-            self.do(self.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", slot.register.text)))
+            self._mode_slot.set_word(mode)
+            self.do(self.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", self._mode_slot.register.text)))
         elif self.target.is_arm:
             self.do(self.intrinsic("aarch64.set.fpcr", "void", ("i64", register_of(mode).text)))
+
+    def _float_mode(self) -> Size:
+        if self.target.is_x86:
+            self.do(self.intrinsic("x86.sse.stmxcsr", "void", ("ptr", self._mode_slot.register.text)))
+            return self._mode_slot.load(I32, 1).lane(0)
+        if self.target.is_arm:
+            return Index.of(self, self.emit(self.intrinsic("aarch64.get.fpcr", "i64")))
+        return 0
+
+    @functools.cached_property
+    def _mode_slot(self) -> Pointer:
+        return self.stack(8)
 
 
 def _flag(condition: Condition) -> Register:

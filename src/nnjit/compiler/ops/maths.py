@@ -70,10 +70,9 @@ def exp_of_nonpositive(x: Term) -> Term:
 
 
 def log(x: Term) -> Term:
-    bits = x.bitcast(np.int32) - 0x3F3504F3  # so that the mantissa lies in [sqrt(1/2), sqrt(2))
-    mantissa = ((bits & 0x7FFFFF) + 0x3F3504F3).bitcast(np.float32)
-    s = (mantissa - 1) / (mantissa + 1)
-    result = _fma((bits >> 23).cast(np.float32), math.log(2), s * _polynomial(s * s, _ATANH))
+    bits = x.bitcast(np.int32)
+    # A subnormal is its bits times 2^-149.
+    result = _log_of_bits(_where(bits < 1 << 23, bits.cast(np.float32).bitcast(np.int32) - (149 << 23), bits))
     special = _where(x < 0, math.nan, _where(call("eq", x, 0), -math.inf, x))
     return _where((x > 0) & (x < math.inf), result, special)
 
@@ -102,7 +101,9 @@ def gelu(x: Term) -> Term:
 def softplus(x: Term) -> Term:
     small = exp_of_nonpositive(-call("abs", x))
     s = small / (small + 2)
-    return call("max", x, 0) + _where(small < 0.4, s * _polynomial(s * s, _ATANH), log(1 + small))
+    return call("max", x, 0) + _where(
+        small < 0.4, s * _polynomial(s * s, _ATANH), _log_of_bits((1 + small).bitcast(np.int32))
+    )
 
 
 def power(x: Term, y: Term) -> Term:
@@ -146,6 +147,14 @@ EXPANSIONS: dict[str, Callable[..., Term]] = {
     "sin": sin,
     "cos": lambda x: sin(x, 1),
 }
+
+
+def _log_of_bits(bits: Term) -> Term:
+    """The logarithm of a positive, finite float. Its exponent field may have gone below zero."""
+    bits = bits - 0x3F3504F3  # so that the mantissa lies in [sqrt(1/2), sqrt(2))
+    mantissa = ((bits & 0x7FFFFF) + 0x3F3504F3).bitcast(np.float32)
+    s = (mantissa - 1) / (mantissa + 1)
+    return _fma((bits >> 23).cast(np.float32), math.log(2), s * _polynomial(s * s, _ATANH))
 
 
 def _one_plus_exp_of_minus(x: Term) -> Term:

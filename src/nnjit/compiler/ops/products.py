@@ -80,31 +80,40 @@ class GatherMatMul(Op):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """softmax(scale * q @ k' + mask) @ v, for q [..., M, D], k [..., N, D], v [..., N, E] and an optional
-    mask that broadcasts to [..., M, N]. With `zero_nan`, NaN weights (as of a row of -inf) count as 0.
+    """softmax(where(visible, scale * q @ k', 0) + mask) @ v, for q [..., M, D], k [..., N, D], v [..., N, E].
+
+    The optional inputs are `mask`, and after it the booleans `visible`. Both broadcast to [..., M, N]. No
+    addition could hide a score that is NaN or infinite. With `zero_nan`, NaN weights (as of a row of -inf)
+    count as 0.
     """
 
     scale: float
     zero_nan: bool = False
 
-    def infer(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> TensorType:
-        require(is_float(q.dtype) and all(x.dtype == q.dtype for x in (k, v, *mask)), "needs one float type")
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *masks: TensorType) -> TensorType:
+        require(
+            is_float(q.dtype) and all(x.dtype == q.dtype for x in (k, v, *masks[:1])), "needs one float type"
+        )
+        require(all(x.dtype == np.bool_ for x in masks[1:]), "needs booleans for the visible scores")
         scores = MatMul().infer(q, k.with_shape((*k.shape[:-2], k.shape[-1], k.shape[-2])))
-        masked = broadcast_shapes(scores.shape, *(m.shape for m in mask))
+        masked = broadcast_shapes(scores.shape, *(m.shape for m in masks))
         require(same_shape(masked, scores.shape), f"the mask does not fit scores of {scores}")
         return MatMul().infer(scores, v)
 
-    def reference(self, q: Array, k: Array, v: Array, *mask: Array) -> Array:
+    def reference(self, q: Array, k: Array, v: Array, *masks: Array) -> Array:
         scores = self.scale * exact_operand(q) @ exact_operand(k).swapaxes(-1, -2)
-        if mask:  # The sum rounds as in the model, where the lowest float swallows a score.
-            scores = (scores.astype(q.dtype) + mask[0]).astype(np.float64)
+        if masks[1:]:
+            scores = np.where(masks[1], scores, 0)
+        if masks:  # The sum rounds as in the model, where the lowest float swallows a score.
+            scores = (scores.astype(q.dtype) + masks[0]).astype(np.float64)
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
         weights /= weights.sum(-1, keepdims=True)
         return np.asarray((np.nan_to_num(weights) if self.zero_nan else weights) @ exact_operand(v))
 
-    def decompose(self, q: Value, k: Value, v: Value, *mask: Value) -> Value:
+    def decompose(self, q: Value, k: Value, v: Value, *masks: Value) -> Value:
         scores = MatMul.of(q, move_axis(k, -1, -2)) * self.scale
-        weights = softmax(scores + mask[0] if mask else scores, -1)
+        scores = where(masks[1], scores, 0) if masks[1:] else scores
+        weights = softmax(scores + masks[0] if masks else scores, -1)
         return MatMul.of(where(apply("ne", weights, weights), 0, weights) if self.zero_nan else weights, v)
 
 

@@ -33,6 +33,8 @@ WEIGHTS = {
     "scaled before a view": lambda q, k, m, keep: softmax(scores(q, k * 0.6), -1),
     "where": lambda q, k, m, keep: softmax(where(keep, scores(q, k), LOWEST) + m, -1),
     "masked fill": lambda q, k, m, keep: softmax(where(~keep, -np.inf, scores(q, k)), -1),
+    "mild fill": lambda q, k, m, keep: softmax(where(keep, scores(q, k), -4) * 0.5, -1),
+    "two fills": lambda q, k, m, keep: softmax(where(m < 0, -9, where(keep, scores(q, k) + m, -4)), -1),
     "guard": lambda q, k, m, keep: guarded(softmax(scores(q, k) + where(keep, m, -np.inf), -1)),
 }
 
@@ -61,6 +63,17 @@ def test_a_fill_replaces_the_masks_before_it(added, inverted):
         return MatMul.of(softmax(where(~keep, LOWEST, s) if inverted else where(keep, s, LOWEST), -1), v)
 
     assert attend(network).kinds["Attention"] == 1
+
+
+@pytest.mark.parametrize("garbage", [np.nan, np.inf, 1e37])
+def test_only_a_fill_hides_any_score(garbage):
+    def network(q, k, v):
+        s = where(constant(np.arange(7) != 5), scores(q, k), -1e30) + np.where(np.arange(7) == 6, -np.inf, 0)
+        return MatMul.of(softmax(s, -1), v)
+
+    k = np.ones((2, 7, 4), np.float32)
+    k[0, 5] = k[1, 6] = garbage
+    assert optimized(network, (2, 3, 4), k, (2, 7, 4)).kinds == {"Attention": 1}
 
 
 @pytest.mark.parametrize("masked", [True, False])
@@ -112,7 +125,7 @@ def test_keys_and_values_shared_by_the_heads():
 LOOK_ALIKES = {
     "other axis": lambda q, k, v, m, keep: MatMul.of(softmax(scores(q, k), -2), v),
     "log": lambda q, k, v, m, keep: MatMul.of(softmax(scores(q, k), -1, log=True), v),
-    "mild fill": lambda q, k, v, m, keep: MatMul.of(softmax(where(keep, scores(q, k), -4), -1), v),
+    "varying fill": lambda q, k, v, m, keep: MatMul.of(softmax(where(keep, scores(q, k), m), -1), v),
     "fill over a regrouped mask": lambda q, k, v, m, keep: MatMul.of(
         softmax(where(keep, merged(scores(q, k) + where(m < 0, LOWEST, m)), LOWEST), -1), merged(v)
     ),

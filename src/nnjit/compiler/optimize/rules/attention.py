@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, Shape, Value, constant
 from nnjit.compiler.ops.elementwise import where
@@ -23,18 +27,20 @@ from nnjit.compiler.optimize.matching import (
 )
 from nnjit.compiler.optimize.reshaping import before_reshape, permuted, reshaped
 
-_SWALLOWS_ANY_SCORE = -1e30
 _MOST_STEPS = 8
 
 
 @dataclass
 class _Scores:
-    """`scale * product + sum(masks)`, reached through the values in `path`."""
+    """`scale * product` under `masks`, reached through the values in `path`."""
 
     product: Node
     scale: float = 1.0
     masks: list[tuple[Value, Shape]] = field(default_factory=list)
-    """Each with the leading axes that the scores have where it is added."""
+    """Each with the leading axes that the scores have where it applies.
+
+    Boolean masks choose the visible scores, and the others are then added.
+    """
     path: list[Value] = field(default_factory=list)
 
 
@@ -60,7 +66,7 @@ def _scaled_scores(value: Value, steps: int) -> _Scores | None:
     scores = _scores(inner, steps) if inner else None
     if scores and factor != 1:
         scores.scale *= factor
-        scores.masks = [(mask * factor, batch) for mask, batch in scores.masks]
+        scores.masks = [(mask if _is_boolean(mask) else mask * factor, batch) for mask, batch in scores.masks]
     return scores
 
 
@@ -73,27 +79,33 @@ def _masked_scores(value: Value, steps: int) -> _Scores | None:
 
 
 def _filled_scores(value: Value, steps: int) -> _Scores | None:
-    """A fill replaces the earlier masks too. Added to them, it could give -inf where the model has none."""
-    if not (choice := operands(value, "where")) or not any(map(_swallows, choice[1:])):
+    """Scores of which some are replaced by a number. It replaces the masks that were added to them, too."""
+    if not (choice := operands(value, "where")):
         return None
-    condition, chosen, otherwise = choice
-    inner, batch = chosen if _swallows(otherwise) else otherwise, value.shape[:-2]
-    scores = _scores(inner, steps) if inner.shape == value.shape else None
-    if not scores or (earlier := _masks_in_batch(scores.masks, batch)) is None:
+    visible, inner, fill = choice
+    if is_inverted := uniform(fill) is None:
+        inner, fill = fill, inner
+    scores = _scores(inner, steps) if inner.shape == value.shape and uniform(fill) is not None else None
+    if not scores or (earlier := _masks_in_batch(scores.masks, batch := value.shape[:-2])) is None:
         return None
-    kept = _total(earlier or [constant(0, value.dtype)])
-    mask = where(condition, kept, otherwise) if inner is chosen else where(condition, chosen, kept)
-    scores.masks = [(mask, batch)]
+    visible = ~visible if is_inverted else visible
+    added, *chosen = _combined(earlier) or [constant(0, value.dtype)]
+    scores.masks = [(mask, batch) for mask in (where(visible, added, fill), visible, *chosen)]
     return scores
 
 
-def _total(masks: Sequence[Value]) -> Value:
-    return sum(masks[1:], masks[0])
+def _is_boolean(mask: Value) -> bool:
+    return mask.dtype == np.bool_
 
 
-def _swallows(fill: Value) -> bool:
-    """Whether adding `fill` to a score is the same as putting it in the score's place."""
-    return (uniform(fill) or 0) <= _SWALLOWS_ANY_SCORE
+def _combined(masks: Sequence[Value]) -> list[Value]:
+    """Return the masks as `Attention` takes them: the sum of the floats, then where all booleans hold."""
+    added, chosen = [x for x in masks if not _is_boolean(x)], [x for x in masks if _is_boolean(x)]
+    return [
+        functools.reduce(join, parts)
+        for join, parts in [(operator.add, added), (operator.and_, chosen)]
+        if parts
+    ]
 
 
 def _unscaled(graph: Graph, x: Value, steps: int = _MOST_STEPS) -> tuple[Value, float]:
@@ -156,7 +168,7 @@ def separate_heads(graph: Graph, node: Node, op: Attention) -> Outcome:
 
 
 def _attend(op: Attention, qkv: Sequence[Value], masks: Sequence[Value]) -> Value:
-    return op.apply(*qkv, *([_total(masks)] if masks else []))[0]
+    return op.apply(*qkv, *_combined(masks))[0]
 
 
 def _attend_in_batch(

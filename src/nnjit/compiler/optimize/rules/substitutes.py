@@ -23,4 +23,4 @@ def compute_in_float32(graph: Graph, node: Node, op: Op) -> Outcome:
     dtype = node.output.dtype
     if not is_float(dtype) or dtype.itemsize >= 4:
         return None
-    return cast(op.apply(*(cast(x, np.float32) for x in node.inputs))[0], dtype)
+    return cast(op.apply(*(cast(x, np.float32) if x.dtype == dtype else x for x in node.inputs))[0], dtype)

@@ -36,6 +36,7 @@ def hard_feature_maps(rng, shape, groups=1):
     yield with_blocks(rng, x, 0, groups)
     yield x * (rng.random((*shape[:-1], 1)) < 0.1) * (rng.random(shape) < 0.3)
     yield with_blocks(rng, x, 1e-5, groups)
+    yield with_blocks(rng, with_blocks(rng, x, 0, groups), np.nan, groups)
     yield with_blocks(rng, x, 0, groups) * np.float32(1e-25)
     yield sprinkled(rng, with_blocks(rng, x, 0, groups), (1e5, -1e12, 3e37))
 
@@ -79,7 +80,8 @@ def test_a_filter_of_ones_counts_exactly(check, rng):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "groups", "depth", "width"), [((3, 2), 8, 4, 4), ((1, 1), 14, 3, 5), ((2, 1), 19, 1, 2)]
+    ("kernel", "groups", "depth", "width"),
+    [((3, 2), 8, 4, 4), ((1, 1), 14, 3, 5), pytest.param((2, 1), 19, 1, 2, marks=pytest.mark.slow)],
 )
 def test_narrow_groups_keep_to_themselves(compiler, rng, normal, kernel, groups, depth, width):
     def layer(x, w):
@@ -92,6 +94,7 @@ def test_narrow_groups_keep_to_themselves(compiler, rng, normal, kernel, groups,
         check_each_result(guarded, layer, x, w)
 
 
+@pytest.mark.slow
 def test_a_transposed_convolution_keeps_to_its_kernel(compiler, rng, normal):
     def layer(x, w):
         return conv_transpose(x, w, Window.of((3, 2), (2, 2), (1, 2), [(1, 0), (0, -1)]))

@@ -65,7 +65,7 @@ class TransformTiles(LayerKernel):
     """Each tile of the source becomes a run of pixels, one for each position.
 
     In float, a last pixel holds the tile's marks, in the first channel of each group. A tile that is marked
-    `DIRECT` keeps its inputs as they are.
+    `DIRECT` keeps its inputs as they are. Marks depend on all channels of a group, so tasks do not split one.
     """
 
     is_channelwise = True
@@ -90,20 +90,15 @@ class TransformTiles(LayerKernel):
         down, across = dims.ceil_div(height, tile), dims.ceil_div(width, tile)
         self.shape = (*batch, down, across * _run(tile), depth * groups)
         self.reads, self.fill = arithmetic.left, fill
-        self.height, self.width, self.depth, self.lanes = (
-            height,
-            width,
-            depth,
-            arithmetic.lanes * arithmetic.group,
-        )
+        self.height, self.width, self.depth = height, width, depth
+        self.lanes = arithmetic.lanes * arithmetic.group
         self.channel_granule = depth if self.reads == F32 else self.lanes
         self.cycles_per_pixel = 3.0 * depth * groups / self.lanes
 
     def emit(self, k: KernelBuilder, region: Region) -> None:
         rows, width, channels = region.epilogue.target.shape
         source, writer = Tensor(k, region.source), EpilogueWriter(k, region.epilogue)
-        depth = self.depth if self.reads == F32 else channels
-        groups = channels // self.depth if self.reads == F32 else 1
+        groups, depth = (channels // self.depth, self.depth) if self.reads == F32 else (1, channels)
         with k.loops([k.size(rows), k.size(width // _run(self.tile)), k.size(groups)]) as (y, x, group):
             top, left, first = y * self.tile, x * self.tile, group * self.depth
 

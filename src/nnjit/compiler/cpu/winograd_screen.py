@@ -89,28 +89,30 @@ class Screen:
     def marks(self) -> Vector:
         """Examine every window, and return the tile's marks."""
         k, patch = self._patch.k, self._patch
-        found = [k.full(0, I32, 1), k.full(_LARGEST_INPUT, F32, 1), k.full(0, F32, 1)]
+        found = [k.full(0, I32, 1), k.full(np.iinfo(I32).max, I32, 1), k.full(0, I32, 1)]
         with k.loops(patch.results, found) as (row, column):
             (zeros, faintest, strongest), size = found, self._largest_in_window(row, column)
-            is_zero, bit = size.binary("eq", 0), Vector.counting(k, row * patch.tile + column, 0, 1).cast(I32)
+            is_zero = size.bitcast(F32).binary("eq", 0)
+            bit = Vector.counting(k, row * patch.tile + column, 0, 1).cast(I32)
             found[:] = (
                 zeros + is_zero.cast(I32).binary("shl", bit),
                 is_zero.where(faintest, faintest.extreme("min", size)),
                 strongest.extreme("max", size),
             )
-        zeros, faintest, strongest = found
+        zeros, faintest, strongest = found[0], found[1].bitcast(F32), found[2].bitcast(F32)
         is_even = strongest.binary("le", (faintest * _WIDEST_RANGE).extreme("min", _LARGEST_INPUT))
-        return is_even.where(zeros, DIRECT)
+        has_no_numbers = faintest.binary("ne", faintest)  # Then a NaN has nothing to spoil.
+        return is_even.binary("or", has_no_numbers).where(zeros, DIRECT)
 
     def _largest_in_window(self, row: Size, column: Size) -> Vector:
-        """Return the largest magnitude. Compared as integers, NaN is larger than any number."""
+        """Return the bits of the largest magnitude. In their order, NaN is larger than any number."""
         k, largest = self._patch.k, [self._zero.bitcast(I32)]
         with k.loop(0, 9, 1, largest) as tap:
             i, j = divide(tap, 3)
             for channel, lanes in k.pieces(self._patch.depth, [self._zero.lanes], carried=largest):
                 value = self._whole(self._patch.load(row + i, column + j, channel, lanes))
                 largest[0] = largest[0].extreme("max", value.real("abs").bitcast(I32))
-        return fold(largest[0], lambda a, b: a.extreme("max", b)).bitcast(F32)
+        return fold(largest[0], lambda a, b: a.extreme("max", b))
 
     def _whole(self, value: Vector) -> Vector:
         spare = self._zero.lanes - value.lanes

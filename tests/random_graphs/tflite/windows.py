@@ -116,6 +116,7 @@ def resize(g, x):
     fields = dict.fromkeys(g.pick([], ["alignCorners"], ["halfPixelCenters"]), True)
     if g.chance():
         return moved(g, x, "RESIZE_NEAREST_NEIGHBOR", x, size, table="ResizeNearestNeighbor", **fields)
+    x = as_float(g, x) if x.dtype == np.int16 else x  # LiteRT's positions have too few bits for it.
     return rounded(g, x, "RESIZE_BILINEAR", x, size, table="ResizeBilinear", **fields)
 
 

@@ -11,6 +11,8 @@ from tests.litert import litert
 from tests.tflite_cases import Fed, case, f, ints, lstm_operands, one, q, reals
 from tests.tflite_writer import SAME, TANH, Writer, custom_options, options
 
+SCATTER_ALONG_NO_AXIS = options("StablehloScatter", insertedWindowDims=[7], updateComputationSubgraphIndex=1)
+
 
 def test_tensors_report_what_the_file_declares():
     writer = Writer()
@@ -153,6 +155,7 @@ def test_a_segment_id_out_of_range_is_an_error(kind):
         (case("SLICE", f(4), ints(3), ints(2)), "leave"),
         (case("SPLIT", one(0), f(5), count=2), "cannot split"),
         (case("GATHER", f(4), one(4)), "out of range"),
+        (case("STABLEHLO_SCATTER", f(4), ints(0), f(), o=SCATTER_ALONG_NO_AXIS, body=""), "the rank of"),
     ],
     ids=lambda item: getattr(item, "label", ""),
 )

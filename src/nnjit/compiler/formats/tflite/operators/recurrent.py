@@ -10,7 +10,7 @@ from nnjit.compiler.formats.tflite.emitter import Call, activate
 from nnjit.compiler.formats.tflite.operators import lstm_slots as slots
 from nnjit.compiler.formats.tflite.operators.integer_lstm import integer_basic_lstm, integer_lstm
 from nnjit.compiler.formats.tflite.operators.products import add_bias, weights_for
-from nnjit.compiler.formats.tflite.quantization import stored_as
+from nnjit.compiler.formats.tflite.quantization import dequantize, stored_as
 from nnjit.compiler.formats.tflite.records import File, Operator
 from nnjit.compiler.formats.tflite.registry import Domain, builtin
 from nnjit.compiler.graph import Value, equal, is_float
@@ -25,17 +25,17 @@ from nnjit.errors import require
 _BASIC_KERNEL = 1
 
 
-@builtin("RNN", Domain.STORED)
+@builtin("RNN")
 def rnn_step(x: Value, *operands: Value, cell_activation: str, node: Call) -> Value:
     return squeeze(_rnn(node, unsqueeze(x, 0), cell_activation), 0)
 
 
-@builtin("UNIDIRECTIONAL_SEQUENCE_RNN", Domain.STORED)
+@builtin("UNIDIRECTIONAL_SEQUENCE_RNN")
 def sequence_rnn(x: Value, *operands: Value, time_major: bool, cell_activation: str, node: Call) -> Value:
     return _swapped(_rnn(node, _swapped(x, time_major), cell_activation), time_major)
 
 
-@builtin("BIDIRECTIONAL_SEQUENCE_RNN", Domain.STORED)
+@builtin("BIDIRECTIONAL_SEQUENCE_RNN")
 def bidirectional_rnn(
     *inputs: Value | None, time_major: bool, cell_activation: str, merge_outputs: bool, node: Call
 ) -> list[Value]:
@@ -92,6 +92,7 @@ def _lstm(node: Call, x: Value, activation: str, cell_clip: float, proj_clip: fl
     require(x.rank == 3, f"needs a sequence of rank 3, got {x}")
     if node.tensor(slots.MEMORY).is_quantized:
         return integer_lstm(node, x, cell_clip, proj_clip)
+    x = dequantize(x, node.tensor(0).quantization)
     hidden, memory = node.real(slots.HIDDEN), node.real(slots.MEMORY)
 
     def optional(slot: int) -> Value | None:

@@ -95,9 +95,9 @@ def scatter_windows(
 ) -> Value:  # fmt: skip
     """Elements that fall outside the operand are dropped, into a spare row."""
     window_axes, collapsed_axes = window_axes or (), collapsed_axes or ()
-    require(len(window_axes) + len(collapsed_axes) == x.rank, f"the windows do not have the rank of {x}")
-    spans = (updates.shape[axis] for axis in window_axes)
-    window = [1 if axis in collapsed_axes else next(spans) for axis in range(x.rank)]
+    kept = [axis for axis in range(x.rank) if axis not in collapsed_axes]
+    require(len(kept) == len(window_axes), f"the windows do not have the rank of {x}")
+    window = [updates.shape[window_axes[kept.index(axis)]] if axis in kept else 1 for axis in range(x.rank)]
     windows = _Windows(x, indices, window, indexed_axes or (), vector_axis)
     order, shape = windows.layout(window_axes, collapsed_axes)
     updates = transpose(updates, order)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjit.errors import InputError
+from nnjit.lazy import importing
 from nnjit.types import Array, DType
 
 CUDA = 2
@@ -115,5 +116,6 @@ def _dtype(tensor: _Tensor) -> DType:
     if tensor.lanes != 1 or tensor.bits < 8 or (tensor.kind not in _KINDS and tensor.kind != _BOOL):
         raise InputError(f"DLPack's element type {tensor.kind} of {tensor.bits} bits is not supported")
     if _KINDS.get(tensor.kind) == "bfloat":
-        import ml_dtypes  # noqa: F401 - it teaches NumPy the name
+        with importing:
+            import ml_dtypes  # noqa: F401 - it teaches NumPy the name
     return np.dtype("bool" if tensor.kind == _BOOL else f"{_KINDS[tensor.kind]}{tensor.bits}")

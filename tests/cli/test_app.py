@@ -89,7 +89,7 @@ def test_a_path_with_spaces_and_another_script(cli, onnx_classifier):
 def test_a_terminal_sees_progress_and_a_pipe_does_not(cli, onnx_classifier):
     assert cli("run", onnx_classifier).err == ""
     reader, terminal = os.openpty()
-    at_once = "import nnjit.progress; nnjit.progress._QUIET_SECONDS = 0; import nnjit.__main__"
+    at_once = "import nnjit.progress; nnjit.progress._QUIET_SECONDS = 0; import nnjit.cli; nnjit.cli.main()"
     command = [sys.executable, "-c", at_once, "run", onnx_classifier, "--json"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}

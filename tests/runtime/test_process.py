@@ -1,4 +1,5 @@
 import itertools
+import os
 import pickle
 import sys
 
@@ -17,6 +18,7 @@ from tests.runtime.support import (
     run_script,
 )
 
+WIDE = "g (float[1, 1100] x) => (float[1, 1000] y) { y = MatMul(x, w) }"
 needs_linux = pytest.mark.skipif(
     sys.platform != "linux", reason="uses fork, signals and limits as Linux has them"
 )
@@ -194,3 +196,68 @@ def test_fork_while_another_thread_unloads(long_model):
 def test_many_threads_doing_everything_at_once():
     report = soak.soak(soak.small_models(), threads=6, rounds=40)
     assert report["runs"] > 100 and report["loads"] > len(soak.small_models())
+
+
+@needs_linux
+def test_fork_during_another_threads_first_imports(long_model):
+    script = """
+        import os, signal, threading, time, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        os.environ["NNJIT_CACHE_MB"] = "0"
+        threading.Thread(target=nnjit.load, args=[sys.argv[1]]).start()
+        while "nnjit.compiler" not in sys.modules:
+            time.sleep(0.0001)
+        if not (child := os.fork()):
+            signal.alarm(200)
+            os._exit(nnjit.load(sys.argv[1]).run(np.zeros((1, 256), np.float32))["t16"].any().item())
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_script(script, long_model) == "0"
+
+
+def test_a_thread_that_outlives_the_main_one_can_load_and_run(long_model):
+    script = """
+        import os, threading
+        os.environ["NNJIT_CACHE_MB"] = "0"
+        def work():
+            threading.main_thread().join()
+            print(nnjit.load(sys.argv[1], threads=2).run(np.zeros((64, 256), np.float32))["t16"].any())
+        threading.Thread(target=work).start()
+    """
+    assert run_script(script, long_model) == "False"
+
+
+def test_the_interpreter_exits_while_a_daemon_thread_runs(long_model):
+    script = """
+        import threading
+        net, has_run = nnjit.load(sys.argv[1], threads=2), threading.Event()
+        def work():
+            while net.run(np.zeros((8, 256), np.float32)):
+                has_run.set()
+        threading.Thread(target=work, daemon=True).start()
+        print(has_run.wait())
+    """
+    assert run_script(script, long_model) == "True"
+
+
+@needs_linux
+def test_a_network_holds_no_file_descriptor(rt, tmp_path, cache_dir):
+    proto = onnx.load_from_string(model(WIDE, w=np.ones((1100, 1000), np.float32)))
+    onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True, location="w")
+    rt.load(tmp_path / "model.onnx")
+    before = len(os.listdir("/proc/self/fd"))
+    networks = [rt.load(tmp_path / "model.onnx") for _ in range(10)]
+    assert all(net.run(np.ones((1, 1100), np.float32))["y"].min() == 1100 for net in networks)
+    assert len(os.listdir("/proc/self/fd")) == before
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("size", ["4096"])
+def test_a_timeout_ends_one_long_matmul(rt, size, threads):
+    square = f"float[{size}, {size}]"
+    net = rt.load(
+        model(f"g ({square} a, {square} b) => ({square} y) {{ y = MatMul(a, b) }}"), threads=threads
+    )
+    x = np.ones((4096, 4096), np.float32)
+    with pytest.raises(TimeoutError):
+        net.run([x, x], timeout=0.02)

@@ -5,10 +5,9 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
-
-import nnjit
 from numpy.testing import assert_array_equal
 
+import nnjit
 from tests.runtime.support import (
     HELD,
     NONZERO,

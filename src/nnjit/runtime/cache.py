@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from nnjit.errors import InputError, warn
+from nnjit.lazy import importing
 from nnjit.runtime.image import Image, ImageWriter
 
 _DEFAULT_MEGABYTES = 8192
@@ -187,8 +188,9 @@ def _open_shared(path: Path, mode: Literal["rb", "x+b"]) -> BinaryIO:
     """Open a file unbuffered, so that it can be renamed while it is mapped. Windows must be told that."""
     if sys.platform != "win32":
         return open(path, mode, buffering=0)
-    import _winapi
-    import msvcrt
+    with importing:
+        import _winapi
+        import msvcrt
 
     access, creation = (0xC0000000, 1) if "x" in mode else (0x80000000, 3)
     handle = _winapi.CreateFile(str(path), access, 7, 0, creation, 0x80, 0)

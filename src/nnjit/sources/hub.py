@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnjit.errors import InputError, ModelError, UnsupportedError
+from nnjit.lazy import importing
 
 if TYPE_CHECKING:
     from huggingface_hub import HfUri
@@ -30,7 +31,8 @@ def download(address: str) -> tuple[Path, dict[str, Path]]:
 
 def _parse(address: str) -> HfUri:
     try:
-        from huggingface_hub import parse_hf_uri
+        with importing:
+            from huggingface_hub import parse_hf_uri
     except ImportError as error:
         raise UnsupportedError(
             "an hf:// model needs the package huggingface_hub 1.13 or later, or nnjit's extra 'hub'"
@@ -46,7 +48,8 @@ def _parse(address: str) -> HfUri:
 
 
 def _download_file(uri: HfUri, file: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
+    with importing:
+        from huggingface_hub import hf_hub_download
 
     try:
         return Path(hf_hub_download(uri.id, file, revision=revision, repo_type=uri.type))

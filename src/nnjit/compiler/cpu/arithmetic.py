@@ -17,6 +17,7 @@ from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import Size
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import Vector
+from nnjit.lazy import importing
 from nnjit.runtime.host import Target
 
 Right = Callable[[int, int], Vector]
@@ -56,7 +57,8 @@ class Arithmetic:
     def of_bfloat16(target: Target) -> Arithmetic | None:
         if "avx512bf16" not in target.features:
             return None
-        import ml_dtypes
+        with importing:
+            import ml_dtypes
 
         return Arithmetic(
             target, np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)

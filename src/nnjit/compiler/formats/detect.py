@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from nnjit.compiler.formats.model import ExternalData, Model
 from nnjit.errors import InputError, ModelError
+from nnjit.lazy import importing
 from nnjit.types import CustomOp
 
 _OPENING = 1024
@@ -51,7 +52,8 @@ def open_model(
     """Parse a file. Errors call it `label`, and `external` leads to an ONNX model's external data."""
     opening = bytes(data[:_OPENING])
     if opening[4:8] in (b"TFL3", b"CIR0"):
-        from nnjit.compiler.formats.tflite import TFLiteModel
+        with importing:
+            from nnjit.compiler.formats.tflite import TFLiteModel
 
         return TFLiteModel(data, label=label, signature=signature, custom_ops=custom_ops)
     # ONNX writers begin with the IR version, field 1, after which any bytes may follow.
@@ -60,10 +62,12 @@ def open_model(
     if signature is not None:
         raise InputError(f"{label} has no signature {signature!r}: only TFLite files have signatures")
     if opening.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        from nnjit.compiler.formats.nnpackage import PackageModel
+        with importing:
+            from nnjit.compiler.formats.nnpackage import PackageModel
 
         return PackageModel(data, label=label, custom_ops=custom_ops)
-    from nnjit.compiler.formats.onnx import OnnxModel
+    with importing:
+        from nnjit.compiler.formats.onnx import OnnxModel
 
     return OnnxModel(data, label=label, external=external, custom_ops=custom_ops)
 

@@ -10,6 +10,7 @@ from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.windows import Conv, Pool
+from nnjit.lazy import importing
 from nnjit.types import Precision
 
 _PASSING_ON = (Reshape, Transpose, Slice, Broadcast, Concat, Pad, Gather, Pool)
@@ -17,7 +18,8 @@ _PASSING_ON = (Reshape, Transpose, Slice, Broadcast, Concat, Pad, Gather, Pool)
 
 def narrow_type(precision: Precision | None) -> DType | None:
     if precision == "bfloat16":
-        import ml_dtypes  # noqa: F401 - it teaches NumPy the name
+        with importing:
+            import ml_dtypes  # noqa: F401 - it teaches NumPy the name
     return np.dtype(precision) if precision else None
 
 

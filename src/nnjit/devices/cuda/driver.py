@@ -9,6 +9,7 @@ from typing import Any
 from nnjit.devices.cuda.nvrtc import INSTALL
 from nnjit.devices.device import Device
 from nnjit.errors import BackendError
+from nnjit.lazy import importing
 
 _ADVICE = {
     "CUDA_ERROR_OUT_OF_MEMORY": "The device is full: use a smaller batch, or call release_memory().",
@@ -25,7 +26,8 @@ class Context:
 
     def __init__(self, number: int) -> None:
         try:
-            from cuda.bindings import driver
+            with importing:
+                from cuda.bindings import driver
         except ImportError as error:
             raise BackendError(f"the package cuda-bindings is missing. {INSTALL}") from error
         self.api: Any = driver

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnjit.errors import BackendError
+from nnjit.lazy import importing
 from nnjit.runtime.threads import map_on_threads
 
 INSTALL = 'Install it from a clone with: pip install ".[cuda]"'
@@ -15,7 +16,8 @@ class Nvrtc:
     def __init__(self, capability: int) -> None:
         """`capability` is 90 for compute capability 9.0."""
         try:
-            from cuda.bindings import nvrtc
+            with importing:
+                from cuda.bindings import nvrtc
 
             self._api = nvrtc
             major, minor = self._call(nvrtc.nvrtcVersion)

@@ -9,6 +9,7 @@ from typing import Any
 
 from nnjit.devices.device import Device
 from nnjit.errors import BackendError
+from nnjit.lazy import importing
 
 
 class Context:
@@ -16,7 +17,8 @@ class Context:
 
     def __init__(self, number: int) -> None:
         try:
-            import pyopencl
+            with importing:
+                import pyopencl
         except ImportError as error:
             raise BackendError(
                 'the package pyopencl is missing. Install it from a clone with: pip install ".[opencl]"'

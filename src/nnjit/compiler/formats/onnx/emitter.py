@@ -18,6 +18,7 @@ from nnjit.compiler.formats.reporting import naming_node, printable
 from nnjit.compiler.graph import Origin, Value, originating_from
 from nnjit.compiler.ops.custom import Custom
 from nnjit.errors import UnsupportedError, require
+from nnjit.lazy import importing
 from nnjit.types import CustomOp
 
 
@@ -79,7 +80,8 @@ class Emitter:
                 raise UnsupportedError(f"{printable(', '.join(settings))} is not implemented")
             return self.widening.apply(operator, inputs, attributes, len(call.outputs))
         if function is None:
-            from nnjit.compiler.formats.onnx import standard
+            with importing:
+                from nnjit.compiler.formats.onnx import standard
 
             function = standard.function_of(call, inputs, attributes)
             self.library.check(function, "its definition")

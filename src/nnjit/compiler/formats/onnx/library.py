@@ -11,6 +11,7 @@ from nnjit.compiler.formats.onnx import operators  # noqa: F401 - fills the regi
 from nnjit.compiler.formats.onnx.registry import find_operator
 from nnjit.compiler.formats.onnx.syntax import Body, Call
 from nnjit.compiler.formats.reporting import naming_node, unsupported
+from nnjit.lazy import importing
 from nnjit.types import CustomOp
 
 
@@ -55,7 +56,8 @@ def _needs(call: Call) -> list[str]:
     if operator := find_operator(call):
         settings = list(operator.unimplemented(call.attributes))
     else:
-        from nnjit.compiler.formats.onnx import standard
+        with importing:
+            from nnjit.compiler.formats.onnx import standard
 
         if not (definition := standard.definition_of(call)):
             return [call.full_op]

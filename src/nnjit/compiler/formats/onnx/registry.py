@@ -19,7 +19,7 @@ from nnjit.compiler.formats.model import Item
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.formats.onnx.syntax import Body, Call, Reference
 from nnjit.errors import ModelError, UnsupportedError, require
-from nnjit.lazy import cached_property
+from nnjit.lazy import cached_property, importing
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
@@ -129,7 +129,8 @@ def onnx_op(
 def find_operator(call: Call) -> Operator | None:
     """A version stamp that is too old for an operator does not count against it."""
     if call.domain in _LAZY_DOMAINS:
-        import_module(_LAZY_DOMAINS[call.domain])
+        with importing:
+            import_module(_LAZY_DOMAINS[call.domain])
     known = _operators.get((call.domain, call.op))
     return next((op for op in reversed(known) if op.serves(call)), known[0]) if known else None
 
@@ -137,7 +138,8 @@ def find_operator(call: Call) -> Operator | None:
 def supported_operators() -> dict[str, list[str]]:
     """The implemented operators of each domain."""
     for module in _LAZY_DOMAINS.values():
-        import_module(module)
+        with importing:
+            import_module(module)
     domains = sorted({domain for domain, _ in _operators})
     return {domain: sorted(name for home, name in _operators if home == domain) for domain in domains}
 

@@ -15,6 +15,7 @@ from nnjit.compiler.formats.onnx.schema import EXTERNAL
 from nnjit.compiler.formats.onnx.wire import OWN_FILE
 from nnjit.compiler.graph import Array, DType
 from nnjit.errors import ModelError, UnsupportedError, require
+from nnjit.lazy import importing
 
 if TYPE_CHECKING:
     from onnx import SparseTensorProto, TensorProto
@@ -43,7 +44,8 @@ def element_type(code: int) -> DType:
         return np.dtype(_NUMPY_TYPES[code][0])
     if code in _COMPLEX_TYPES:
         raise UnsupportedError("complex tensors are not implemented")
-    from onnx import helper
+    with importing:
+        from onnx import helper
 
     try:
         return np.dtype(helper.tensor_dtype_to_np_dtype(code))
@@ -141,7 +143,8 @@ def _decode(tensor: TensorProto, dtype: DType, external: Array | None) -> Array:
 
 
 def _decode_narrow(tensor: TensorProto, external: Array | None) -> Array:
-    from onnx import TensorProto, numpy_helper
+    with importing:
+        from onnx import TensorProto, numpy_helper
 
     if external is None:
         return numpy_helper.to_array(TensorProto.FromString(tensor.SerializeToString()))

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from nnjit.errors import ModelError, require
+from nnjit.lazy import importing
 
 _DEEPEST = 16
 
 
 def read_map(data: memoryview) -> dict[str, Any]:
     """A FlexBuffer map as plain data. Offsets may form cycles, so each item spends one of the bytes."""
-    from flatbuffers import flexbuffers
+    with importing:
+        from flatbuffers import flexbuffers
 
     def plain(item: Any, allowance: Iterator[int], depth: int) -> Any:
         require(depth < _DEEPEST and next(allowance, None) is not None, "its options refer to themselves")

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 from nnjit.compiler.formats.tflite.records import File, Operator
 from nnjit.compiler.graph import Value
 from nnjit.errors import require
-from nnjit.lazy import cached_property
+from nnjit.lazy import cached_property, importing
 
 F = TypeVar("F", bound=Callable[..., Any])
 Lacks: TypeAlias = "Callable[[Operator, File], str | None]"
@@ -71,7 +71,8 @@ def custom(name: str, domain: Domain = Domain.REAL) -> Callable[[F], F]:
 
 def supported_operators() -> dict[str, list[str]]:
     """The operators' names by kind, for the documentation."""
-    from nnjit.compiler.formats.tflite import schema
+    with importing:
+        from nnjit.compiler.formats.tflite import schema
 
     circle = BUILTINS.keys() - schema.OPERATORS.values()
     return {"builtin": sorted(BUILTINS.keys() - circle), "circle": sorted(circle), "custom": sorted(CUSTOMS)}

@@ -12,7 +12,7 @@ from nnjit import limits
 from nnjit.compiler.formats.tflite.sparse import Sparsity
 from nnjit.compiler.graph import Array, DType, is_integer
 from nnjit.errors import UnsupportedError, require
-from nnjit.lazy import cached_property
+from nnjit.lazy import cached_property, importing
 from nnjit.types import Quantization, TensorInfo
 
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
@@ -21,7 +21,8 @@ _EXTENSION_TYPES = (*_PACKED_BITS, "bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 def dtype_named(name: str) -> DType:
     if name in _EXTENSION_TYPES:
-        import ml_dtypes
+        with importing:
+            import ml_dtypes
 
         scalar: type = getattr(ml_dtypes, name)
         return np.dtype(scalar)

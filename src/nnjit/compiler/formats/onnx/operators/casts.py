@@ -15,6 +15,7 @@ from nnjit.compiler.ops.functions import map_objects
 from nnjit.compiler.ops.terms import input_term
 from nnjit.compiler.ops.text import Format, Parse
 from nnjit.errors import require
+from nnjit.lazy import importing
 
 RoundMode = Literal["up", "down", "nearest"]
 
@@ -51,7 +52,8 @@ def convert(x: Value, dtype: DType, saturate: int = 1, round_mode: RoundMode = "
     if dtype.name == "float8_e8m0fnu":
         return _bits_as(_exponents(cast(x, np.float32), saturate, round_mode), dtype)
     if dtype.name.startswith("float8") and saturate:
-        import ml_dtypes
+        with importing:
+            import ml_dtypes
 
         largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = clip(x if x.dtype == np.float64 else cast(x, np.float32), -largest, largest)

@@ -10,6 +10,7 @@ import pytest
 from benchmarks.hot_loops import count, hottest, spills
 from nnjit.compiler.assembly import add_support
 from nnjit.compiler.cpu.kernel import Machine
+from nnjit.compiler.cpu.kernels import KERNELS
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.graph import constant
 from nnjit.compiler.llvm.library import job_for
@@ -68,7 +69,7 @@ def jobs_of(target, function, *types, precision=None, label="", open_axes=()):
             for space, values in [("input", graph.inputs), ("output", graph.outputs)]
         ]
         program = Program(target, ["host"], recorder, ImageWriter(), trace.assumptions.examples)
-        CpuLowering(program, Machine(target, Caches(), precision)).lower_graph(graph, *ends)
+        CpuLowering(program, Machine(target, Caches(), precision), KERNELS).lower_graph(graph, *ends)
     assert any(label in step.label for step in program.instructions)
     return jobs
 

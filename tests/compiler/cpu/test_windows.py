@@ -105,7 +105,7 @@ def test_tiling_and_threads_change_no_bit(check, block, normal, monkeypatch, ban
     (wanted,) = check(block, x).run(x)
 
     def forced(estimate, by_thread_count):
-        granule = estimate._links[-1].stage.row_granule
+        granule = estimate._layers[-1].kernel.row_granule
         return Tiling(band and band * granule, task_rows and task_rows * granule, None)
 
     monkeypatch.setattr(Estimate, "tiling", forced)

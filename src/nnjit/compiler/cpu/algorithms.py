@@ -46,7 +46,7 @@ def quickest_arithmetic(machine: Machine, layer: Layer, weights: Array) -> Arith
     return min(options, key=lambda option: option.cycles / option.group)
 
 
-def winograd_stages(
+def winograd_kernels(
     machine: Machine, layer: Layer, weights: Array, direct: Arithmetic
 ) -> tuple[winograd.TransformTiles, winograd.MultiplyTiles] | None:
     """None unless they beat a direct convolution in `direct`."""

@@ -13,8 +13,9 @@ from nnjit.compiler.cpu import scalars
 from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.elementwise import LoopNest
 from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
+from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows, Tile
-from nnjit.compiler.graph import Dim, TensorType, dims, product
+from nnjit.compiler.graph import Dim, Graph, Node, TensorType, dims, product
 from nnjit.compiler.llvm.index import Size, less
 from nnjit.compiler.llvm.shuffles import join
 from nnjit.compiler.llvm.vector import BOOL, F32, Vector
@@ -24,6 +25,24 @@ from nnjit.compiler.ops.terms import input_term, literal
 from nnjit.compiler.views import View
 
 _X = input_term(0, F32)
+
+
+def lower_attention(lowering: CpuLowering, op: Attention, node: Node, graph: Graph) -> None:
+    batch, (length, width) = node.output.shape[:-2], node.output.shape[-2:]
+    q, keys, values, *masks = map(lowering.view, node.inputs)
+    views = [q, lowering.in_memory(keys), lowering.with_dense_rows(values)]
+    q, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
+    masks = [lowering.in_memory(mask).broadcast((*batch, length, keys.shape[-2])) for mask in masks]
+    target = lowering.destination(node.output, dense_rows=True)
+    flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
+    lowering.add_kernel(
+        op.name, flops, [target, q, keys, values], emit_attention, op, q, keys, values, masks, target
+    )
+
+
+def attention_reason(op: Attention, node: Node) -> str | None:
+    dtype = node.inputs[0].dtype
+    return None if dtype == F32 else f"there is no attention kernel for {dtype.name}"
 
 
 def emit_attention(

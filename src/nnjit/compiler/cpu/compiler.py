@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from nnjit.compiler.backends import Compiler
 from nnjit.compiler.cpu.kernel import Machine
+from nnjit.compiler.cpu.kernels import KERNELS, CpuSupport
 from nnjit.compiler.cpu.lowering import CpuLowering
-from nnjit.compiler.cpu.support import CpuSupport
 from nnjit.compiler.graph import Node
 from nnjit.compiler.optimize import fuse
 from nnjit.compiler.partition import Partition
@@ -30,7 +30,7 @@ class CpuCompiler(Compiler):
     ) -> None:
         fuse(graph := partition._as_graph())
         machine = Machine(self._target, host_caches(), partition.precision)
-        CpuLowering(program, machine).lower_graph(graph, inputs, outputs)
+        CpuLowering(program, machine, KERNELS).lower_graph(graph, inputs, outputs)
 
 
 compiler_for = CpuCompiler

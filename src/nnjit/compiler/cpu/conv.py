@@ -1,4 +1,4 @@
-"""DenseConv convolution and MatMul as a stage: each pixel's window is one row of a matrix product."""
+"""DenseConv convolution and MatMul as a kernel: each pixel's window is one row of a matrix product."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Estimates the cycles of a chain under one tiling, from example sizes and the cache sizes."""
+"""Estimates the cycles of a group under one tiling, from example sizes and the cache sizes."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _LAST_CACHE, _BEYOND_CACHES = 16, 3  # A core's share, in L2 sizes; how many tim
 
 
 class _Level(NamedTuple):
-    """A link's figures for example sizes."""
+    """A layer's figures for example sizes."""
 
-    stage: LayerKernel
+    kernel: LayerKernel
     rows: int
     width: int
     source_rows: int
@@ -32,14 +32,14 @@ class _Level(NamedTuple):
     overlap: int
 
     @staticmethod
-    def of(link: FusedLayer, source: Shape, itemsize: int) -> _Level:
-        granule = link.stage.row_granule
-        spans = [link.stage.source_rows(0, n * granule) for n in (1, 2)]
+    def of(layer: FusedLayer, source: Shape, itemsize: int) -> _Level:
+        granule = layer.kernel.row_granule
+        spans = [layer.kernel.source_rows(0, n * granule) for n in (1, 2)]
         one, two = (dims.example(high - low) for low, high in spans)
         source_rows, source_width, depth = map(dims.example, source[-3:])
-        rows, width = map(dims.example, link.shape[-3:-1])
+        rows, width = map(dims.example, layer.shape[-3:-1])
         row_bytes = source_width * depth * itemsize
-        return _Level(link.stage, rows, width, source_rows, row_bytes, (two - one) / granule, 2 * one - two)
+        return _Level(layer.kernel, rows, width, source_rows, row_bytes, (two - one) / granule, 2 * one - two)
 
 
 class _Part(NamedTuple):
@@ -57,9 +57,12 @@ class Cost:
     """Takes arrays of choices, which broadcast: the channels in a task, its rows, and the rows in a band."""
 
     def __init__(self, machine: Machine, group: FusionGroup) -> None:
-        self._caches, last = machine.caches, group.links[-1]
-        itemsizes = [group.source.dtype.itemsize, *(link.stage.reads.itemsize for link in group.links[1:])]
-        self._levels = list(map(_Level.of, group.links, group.shapes, itemsizes))
+        self._caches, last = machine.caches, group.layers[-1]
+        itemsizes = [
+            group.source.dtype.itemsize,
+            *(layer.kernel.reads.itemsize for layer in group.layers[1:]),
+        ]
+        self._levels = list(map(_Level.of, group.layers, group.shapes, itemsizes))
         self.images = max(1, dims.example(dims.product(last.shape[:-3])))
         self.height, self.width, self.channels = (max(1, dims.example(size)) for size in last.shape[-3:])
         self.source_bytes = self._levels[0].source_rows * self._levels[0].source_row_bytes
@@ -82,7 +85,7 @@ class Cost:
     def working_set(self, block: Any, band: Any) -> Any:
         total = 0.0
         for part in self._parts(block, band):
-            own = part.level.stage.working_set(part.rows * part.level.width, part.source_bytes, part.share)
+            own = part.level.kernel.working_set(part.rows * part.level.width, part.source_bytes, part.share)
             total = total + (own if part.level is self._levels[0] else np.maximum(own, part.source_bytes))
         return total
 
@@ -93,12 +96,12 @@ class Cost:
         for part in parts:
             level, pixels = part.level, part.rows * part.level.width
             # Short bands leave register tiles half empty.
-            shortfall = level.stage.tile_pixels / np.maximum(1.0, pixels / bands)
+            shortfall = level.kernel.tile_pixels / np.maximum(1.0, pixels / bands)
             slowdown = np.maximum(1.0, 0.7 * shortfall) + 0.1 * shortfall
             cycles = (
-                cycles + pixels * level.stage.cycles_per_pixel * part.share * slowdown + bands * _PER_BAND
+                cycles + pixels * level.kernel.cycles_per_pixel * part.share * slowdown + bands * _PER_BAND
             )
-            weights = weights + level.stage.weight_bytes * part.share
+            weights = weights + level.kernel.weight_bytes * part.share
             if level is not self._levels[0]:
                 buffered = buffered + 2 * part.source_bytes
                 slid = (bands - 1) * max(0, level.overlap) * level.source_row_bytes * part.source_share
@@ -134,7 +137,7 @@ class Cost:
         """Return each level's part, from the last back."""
         share, parts = block / self.channels, []
         for level in reversed(self._levels):
-            source_share = share if level.stage.is_channelwise else 1.0
+            source_share = share if level.kernel.is_channelwise else 1.0
             source_rows = rows * level.rows_per_row + level.overlap
             source_bytes = source_rows * level.source_row_bytes * source_share
             parts.append(_Part(level, share, rows, source_share, source_bytes))

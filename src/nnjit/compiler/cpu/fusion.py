@@ -1,6 +1,6 @@
-"""The driver of stages: it runs a chain of them band by band, so that what passes between stays in cache.
+"""The driver of kernels: it runs a group of them band by band, so that what passes between stays in cache.
 
-Between two stages lies a buffer of rows in the thread's scratch, with the next stage's padding written out.
+Between two kernels lies a buffer of rows in the thread's scratch, with the next kernel's padding written out.
 So no kernel knows of edges. Rows that two bands share slide to the top, and are not computed again.
 """
 
@@ -25,9 +25,9 @@ _OVERREAD = 4  # A product's last word may reach this many bytes past a row, wit
 
 @dataclass(frozen=True)
 class FusedLayer:
-    """A stage with its epilogue. `shape` is the result's: [*batch, rows, columns, channels]."""
+    """A kernel with its epilogue. `shape` is the result's: [*batch, rows, columns, channels]."""
 
-    stage: LayerKernel
+    kernel: LayerKernel
     shape: Shape
     term: Term
     operands: tuple[View, ...] = ()
@@ -38,7 +38,7 @@ class FusedLayer:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A task is one picture's `task_rows` rows of `block` channels; `None` means all of them."""
+    """A task is one feature map's `task_rows` rows of `block` channels; `None` means all of them."""
 
     band: int | None
     task_rows: Dim | None
@@ -50,13 +50,13 @@ class Tiling:
 @dataclass(frozen=True)
 class FusionGroup:
     source: View
-    links: tuple[FusedLayer, ...]
+    layers: tuple[FusedLayer, ...]
     target: View
 
     @property
     def shapes(self) -> list[Shape]:
-        """Those of the source and of each link's result. A *level* is an index into this list."""
-        return [self.source.shape, *(link.shape for link in self.links)]
+        """Those of the source and of each layer's result. A *level* is an index into this list."""
+        return [self.source.shape, *(layer.shape for layer in self.layers)]
 
 
 def emit_group(k: KernelBuilder, group: FusionGroup, tiling: Tiling) -> Dim:
@@ -84,27 +84,27 @@ class _Task:
     def __init__(
         self,
         k: KernelBuilder,
-        chain: FusionGroup,
+        group: FusionGroup,
         tiling: Tiling,
         image: Sequence[Size],
         channels: tuple[Dim, Dim],
     ) -> None:
-        self.k, self.chain, self.tiling, self.image = k, chain, tiling, tuple(map(k.dim, image))
-        self.height = chain.target.shape[-3]
+        self.k, self.group, self.tiling, self.image = k, group, tiling, tuple(map(k.dim, image))
+        self.height = group.target.shape[-3]
         self.task_rows = self.height if tiling.task_rows is None else tiling.task_rows
         # For each level: this task's channels, and the most rows at a time.
         self.channels, self.capacities = [channels], [self._tallest_band()]
-        for link, source in zip(reversed(chain.links), reversed(chain.shapes[:-1]), strict=True):
-            self.channels.insert(0, self.channels[0] if link.stage.is_channelwise else (0, source[-1]))
-            low, high = link.stage.source_rows(0, self.capacities[0])
+        for layer, source in zip(reversed(group.layers), reversed(group.shapes[:-1]), strict=True):
+            self.channels.insert(0, self.channels[0] if layer.kernel.is_channelwise else (0, source[-1]))
+            low, high = layer.kernel.source_rows(0, self.capacities[0])
             self.capacities.insert(0, high - low)
-        self.buffers = {level: self._buffer(level) for level in range(1, len(chain.links))}
+        self.buffers = {level: self._buffer(level) for level in range(1, len(group.layers))}
         self.sliding = [level for level in self.buffers if tiling.band and self._slides(level)]
         self.held: list[Any] = [k.variable(_NO_ROW)] * (2 * len(self.sliding))
         """The first row and the end of what each sliding buffer holds."""
 
     def emit(self, first_row: Dim, rows: Dim) -> None:
-        k, band, last = self.k, self.tiling.band, len(self.chain.links)
+        k, band, last = self.k, self.tiling.band, len(self.group.layers)
         first = k.size(first_row)
         end = first + k.size(rows)
         if band is None:
@@ -117,35 +117,35 @@ class _Task:
     def _tallest_band(self) -> Dim:
         """Rows of open length may far outgrow the example's, so buffers hold no more than a task has."""
         band = self.tiling.band or self.task_rows
-        has_fixed_rows = all(isinstance(size, int) for shape in self.chain.shapes for size in shape[-2:])
+        has_fixed_rows = all(isinstance(size, int) for shape in self.group.shapes for size in shape[-2:])
         return band if has_fixed_rows else dims.minimum(dims.minimum(band, self.height), self.task_rows)
 
     def _produce(self, level: int, first: Size, end: Size, buffer: View | None = None) -> None:
         """Compute these rows of a level, after those that they need of the level before."""
-        k, links = self.k, self.chain.links
-        link, row, rows = links[level - 1], k.dim(first), k.dim(end - first)
-        low, high = link.stage.source_rows(row, row + rows)
+        k, layers = self.k, self.group.layers
+        layer, row, rows = layers[level - 1], k.dim(first), k.dim(end - first)
+        low, high = layer.kernel.source_rows(row, row + rows)
         if level == 1:
-            source = self._part(self.chain.source, 0, low, high - low)
+            source = self._part(self.group.source, 0, low, high - low)
         else:
             self._refill(level - 1, k.size(low), k.size(high))
             source = self.buffers[level - 1].narrow(0, 0, high - low)
-        operands = tuple(self._part(operand, level, row, rows) for operand in link.operands)
+        operands = tuple(self._part(operand, level, row, rows) for operand in layer.operands)
         if buffer is None:
-            epilogue = Epilogue(link.term, operands, self._part(self.chain.target, level, row, rows))
+            epilogue = Epilogue(layer.term, operands, self._part(self.group.target, level, row, rows))
         else:
-            epilogue = Epilogue(links[level].stage.prepare(link.term), operands, buffer.narrow(0, 0, rows))
+            epilogue = Epilogue(layers[level].kernel.prepare(layer.term), operands, buffer.narrow(0, 0, rows))
         is_split = self.tiling.block is not None and self.channels[level] is self.channels[-1]
         block = self.tiling.widest_block if is_split else None
         place = self.image, row, self.channels[level][0], block
-        link.stage.emit(
+        layer.kernel.emit(
             k, Region(source, epilogue, *place, self.capacities[level - 1], self._rows_form(level))
         )
 
     def _refill(self, level: int, low: Size, high: Size) -> None:
         """Make a level's buffer hold the rows from `low` to `high`."""
-        k, buffer, reader = self.k, self.buffers[level], self.chain.links[level].stage
-        height, width = self.chain.shapes[level][-3:-1]
+        k, buffer, reader = self.k, self.buffers[level], self.group.layers[level].kernel
+        height, width = self.group.shapes[level][-3:-1]
         fresh = self._slide(level, low, high) if level in self.sliding else low
         (top, bottom), (left, right) = reader.window.pads
         first = fresh if top == 0 else smaller(larger(fresh, 0), high)
@@ -176,14 +176,14 @@ class _Task:
 
     def _slides(self, level: int) -> bool:
         """Copying rows from the source again costs no more than sliding them."""
-        writer, reader = (link.stage for link in self.chain.links[level - 1 : level + 1])
+        writer, reader = (layer.kernel for layer in self.group.layers[level - 1 : level + 1])
         return reader.window.spans[0] > reader.window.strides[0] and not isinstance(writer, Copy)
 
     def _rows_form(self, level: int) -> tuple[int, int] | None:
         """(m, r) if every band of this level has a multiple of m rows, or r more than one."""
         keeps_rows = all(
-            link.stage.source_rows(0, 2) == (0, 2) and link.stage.window.pads[0] == (0, 0)
-            for link in self.chain.links[level:]
+            layer.kernel.source_rows(0, 2) == (0, 2) and layer.kernel.window.pads[0] == (0, 0)
+            for layer in self.group.layers[level:]
         )
         band = self.tiling.band
         has_whole_bands = band and (self.tiling.task_rows is None or self.task_rows % band == 0)
@@ -194,11 +194,11 @@ class _Task:
         )
 
     def _buffer(self, level: int) -> View:
-        reader, channels = self.chain.links[level].stage, self.channels[level][1]
-        width = self.chain.shapes[level][-2] + sum(reader.window.pads[1])
+        reader, channels = self.group.layers[level].kernel, self.channels[level][1]
+        width = self.group.shapes[level][-2] + sum(reader.window.pads[1])
         room = TensorType(reader.reads, (self.capacities[level], width, channels))
         storage = self.k.scratch(room.nbytes + _OVERREAD)
-        if level == 1 and reader.keeps_planes(self.chain.source):
+        if level == 1 and reader.keeps_planes(self.group.source):
             planes = room.with_shape((self.capacities[level], channels, width))
             return View.dense(storage, planes).transpose((0, 2, 1))
         return View.dense(storage, room)

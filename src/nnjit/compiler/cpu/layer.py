@@ -1,4 +1,4 @@
-"""Products, convolutions and pools of any rank, as work on pictures."""
+"""Products, convolutions and pools of any rank, as work on feature maps."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from nnjit.compiler.views import View
 
 @dataclass(frozen=True)
 class Layer:
-    """A node seen as work on pictures: [*batch, rows, columns, channels]."""
+    """A node seen as work on feature maps: [*batch, rows, columns, channels]."""
 
     node: Node
     window: Window
     unit_axis: int | None
-    """The axis of size 1 that makes its tensors pictures."""
+    """The axis of size 1 that makes its tensors feature maps."""
     groups: int = 1
     fill: int = 0
 
@@ -80,7 +80,7 @@ class Layer:
 
     @property
     def is_batched(self) -> bool:
-        """Whether pictures have weights of their own."""
+        """Whether feature maps have weights of their own."""
         return isinstance(self.core, MatMul) and product(self.w.shape[:-2]) != 1
 
     @property
@@ -91,18 +91,18 @@ class Layer:
 
     @property
     def shape(self) -> Shape:
-        return self._picture_shape(self.node.output.shape)
+        return self._feature_map_shape(self.node.output.shape)
 
     @property
     def source_shape(self) -> Shape:
-        return (*self.shape[:-3], *self._picture_shape(self.x.shape)[-3:])
+        return (*self.shape[:-3], *self._feature_map_shape(self.x.shape)[-3:])
 
-    def picture(self, view: View) -> View:
-        result = view.reshape(self._picture_shape(view.shape))
+    def feature_map(self, view: View) -> View:
+        result = view.reshape(self._feature_map_shape(view.shape))
         assert result, "adding an axis of size 1 needs no copy"
         return result
 
-    def _picture_shape(self, shape: Shape) -> Shape:
+    def _feature_map_shape(self, shape: Shape) -> Shape:
         if self.unit_axis is None:
             return shape
         return (*shape[: self.unit_axis + 1], 1, *shape[self.unit_axis + 1 :])

@@ -21,7 +21,7 @@ class LayerEpilogue:
     def __init__(self, lowering: Lowering, layer: Layer) -> None:
         self._layer, node = layer, layer.node
         views = (lowering.in_memory(lowering.view(value)) for value in layer.extras)
-        self.operands = [layer.picture(view.broadcast(node.output.shape)) for view in views]
+        self.operands = [layer.feature_map(view.broadcast(node.output.shape)) for view in views]
         term = node.op.epilogue if isinstance(node.op, Fused) else input_term(0, node.output.dtype)
         # An operand may be stored in a narrower type than its own.
         self.term = term.substitute(
@@ -33,7 +33,7 @@ class LayerEpilogue:
 
     def add_operand(self, content: Array) -> Term:
         view = View.of_array(content).broadcast(self._layer.node.output.shape)
-        self.operands.append(self._layer.picture(view))
+        self.operands.append(self._layer.feature_map(view))
         return input_term(len(self.operands), content.dtype)
 
     def correct_sums(self, corrected: Term) -> None:

@@ -1,4 +1,4 @@
-"""A stage turns rows of one picture into rows of the next. Chains run several, band by band."""
+"""A kernel turns rows of one feature map into rows of the next. Chains run several, band by band."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ POINTWISE = Window.of((1, 1))
 
 @dataclass(frozen=True)
 class Region:
-    """One band of one picture. The views are [rows, columns, channels], and any padding is in `source`."""
+    """One band of one feature map.
+
+    The views are [rows, columns, channels], and any padding is in `source`.
+    """
 
     source: View
     epilogue: Epilogue
@@ -44,7 +47,7 @@ class LayerKernel(ABC):
     is_channelwise = False
     """Whether a channel of the result needs only that channel of the source."""
     needs_place = False
-    """Whether it must know which picture or row it works on, though its window is one pixel."""
+    """Whether it must know which feature map or row it works on, though its window is one pixel."""
     flips_sign = False
     """Whether it reads int8 as uint8, or the reverse, shifted by 128."""
     fill: float = 0
@@ -66,7 +69,7 @@ class LayerKernel(ABC):
         return source.has_dense_rows and source.dtype == self.reads and not self.window.is_padded
 
     def prepare(self, element: Term) -> Term:
-        """An element of the source in the form that this stage reads."""
+        """An element of the source in the form that this kernel reads."""
         if self.flips_sign:
             return (element.bitcast(np.uint8) ^ 0x80).bitcast(self.reads)
         return element.cast(self.reads)
@@ -84,7 +87,7 @@ class LayerKernel(ABC):
 
 
 class Copy(LayerKernel):
-    """Its epilogue does all the work: it brings a source into the form that the next stage reads."""
+    """Its epilogue does all the work: it brings a source into the form that the next kernel reads."""
 
     is_channelwise = True
 

@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnjit.compiler.cpu.attention import emit_attention
 from nnjit.compiler.cpu.elementwise import emit_loop_nest
-from nnjit.compiler.cpu.fusion import FusedLayer, FusionGroup, Tiling, emit_group
-from nnjit.compiler.cpu.grouping import cut
 from nnjit.compiler.cpu.kernel import KernelBuilder, Machine
-from nnjit.compiler.cpu.layer import Layer
-from nnjit.compiler.cpu.precision import stored_type
-from nnjit.compiler.cpu.select import KernelSelector
 from nnjit.compiler.cpu.specification import Specification
-from nnjit.compiler.cpu.trees import TOTAL, TreeKernel
-from nnjit.compiler.graph import Dim, Graph, Node, Origin, TensorType, Value, dims, product
+from nnjit.compiler.graph import Dim, Graph, Node, Op, Value, dims, product
 from nnjit.compiler.lowering import Lowering
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import core_of
-from nnjit.compiler.ops.products import Attention, MatMul
-from nnjit.compiler.ops.terms import Term, call, input_term
-from nnjit.compiler.ops.trees import Forest, TreeEnsemble
-from nnjit.compiler.ops.windows import Conv, Pool
+from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.program import Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.runtime.memory import HOST
 
 
-class _Kernel(NamedTuple):
+class Kernel(NamedTuple):
+    """How the CPU computes one operator."""
+
+    lower: Callable[[CpuLowering, Any, Node, Graph], None]
+    """Takes the operator, without any epilogue, and adds its steps."""
+    unsupported_reason: Callable[[Any, Node], str | None] = lambda op, node: None
+
+
+class _Generated(NamedTuple):
     """A generated function, and how a step with its specification calls it."""
 
     key: str
@@ -44,11 +42,11 @@ class _Kernel(NamedTuple):
 
 
 class CpuLowering(Lowering):
-    def __init__(self, program: Program, machine: Machine) -> None:
+    def __init__(self, program: Program, machine: Machine, kernels: Mapping[type[Op], Kernel]) -> None:
         super().__init__(program, "cpu", HOST)
-        self.machine = machine
-        self._waiting: dict[Value, tuple[View, list[FusedLayer]]] = {}
-        """Sequences that the value's only reader continues, each with its source."""
+        self.machine, self._kernels = machine, kernels
+        self.waiting: dict[Value, Any] = {}
+        """For each value that has not been computed yet, what its only reader needs to do so."""
 
     def add_kernel(
         self,
@@ -94,98 +92,16 @@ class CpuLowering(Lowering):
         self.add_kernel(label, flops, [target, *sources], emit_loop_nest, term, axes, sources, target)
 
     def emit_node(self, node: Node, graph: Graph) -> None:
-        match node.op:
-            case Attention() as op:
-                self._emit_attention(op, node)
-            case TreeEnsemble() as op:
-                self._emit_trees(op, node)
-            case _:
-                self._emit_layer(Layer.of(node), graph)
-
-    def _emit_layer(self, layer: Layer, graph: Graph) -> None:
-        if layer.x in self._waiting:
-            source, links = self._waiting.pop(layer.x)
-        else:
-            source, links = layer.picture(self.view(layer.x)).broadcast(layer.source_shape), []
-        self._store_weights(selected := KernelSelector(self.machine, self, layer).links(), layer)
-        links += selected
-        result = layer.node.output
-        stored = stored_type(self.machine, graph, result)
-        links[-1] = replace(links[-1], term=links[-1].term.cast(stored))
-        if self._is_continued(result, layer, graph):
-            self._waiting[result] = source, links
-            return
-        if stored == result.dtype:
-            target = self.destination(result, dense_rows=True)
-        else:
-            target = self.place(result, View.temporary(TensorType(stored, result.shape)))
-        for group, tiling in cut(self.machine, self.program, source, links, layer.picture(target)):
-            self._emit_group(group, tiling)
-
-    def _emit_group(self, group: FusionGroup, tiling: Tiling) -> None:
-        links = group.links
-        self.origins = tuple(dict.fromkeys(origin for link in links for origin in link.origins))
-        views = [group.target, group.source, *(view for link in links for view in link.operands)]
-        label, flops = (
-            " > ".join(link.label for link in links if link.label),
-            sum(link.flops for link in links),
-        )
-        weight_bytes = sum(link.stage.weight_bytes for link in links)
-        self.add_kernel(label, flops, views, emit_group, group, tiling, other_bytes=weight_bytes)
-
-    def _is_continued(self, value: Value, layer: Layer, graph: Graph) -> bool:
-        reader = graph.only_user(value)
-        if reader is None or len(value.uses) > 1 or not isinstance(core_of(reader), Conv | MatMul | Pool):
-            return False
-        reads_pixels = reader.inputs[0] is value and 0 not in reader.output.shape
-        return reads_pixels and Layer.of(reader).source_shape == layer.shape
-
-    def _emit_attention(self, op: Attention, node: Node) -> None:
-        batch, (length, width) = node.output.shape[:-2], node.output.shape[-2:]
-        q, keys, values, *masks = map(self.view, node.inputs)
-        views = [q, self.in_memory(keys), self.with_dense_rows(values)]
-        q, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
-        masks = [self.in_memory(mask).broadcast((*batch, length, keys.shape[-2])) for mask in masks]
-        target = self.destination(node.output, dense_rows=True)
-        flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
-        self.add_kernel(
-            op.name, flops, [target, q, keys, values], emit_attention, op, q, keys, values, masks, target
-        )
-
-    def _emit_trees(self, op: TreeEnsemble, node: Node) -> None:
-        x, *tables = node.inputs
-        rows = x.shape[0]
-        kernel = TreeKernel(self.machine, op, Forest(*(table.array for table in tables)), rows)
-        table, parts = kernel.table, kernel.parts
-        keys = View.temporary(TensorType(table.word, (rows, len(table.keys.features))))
-        for term, sources, columns in table.keys.maps(
-            self.in_memory(self.view(x)), keys, Origin(node.name, op.name)
-        ):
-            self.emit_map(term, (), sources, columns)
-        target = self.destination(node.output).broadcast((1, rows, op.targets))
-        totals = target if parts == 1 else View.temporary(TensorType(TOTAL, (parts, rows, op.targets)))
-        self.add_kernel(op.name, rows * kernel.steps, [totals, keys, kernel.words], kernel.emit, keys, totals)
-        if parts != 1:
-            reduction = {"add": "sum", "min": "minimum", "max": "maximum"}[op.aggregate]
-            self.emit_map(call(reduction, input_term(0, TOTAL)).cast(target.dtype), (0,), [totals], target)
+        core = core_of(node)
+        self._kernels[type(core)].lower(self, core, node, graph)
 
     def _generate(
         self, generate: Callable[..., Dim], arguments: Sequence[Any], given: Specification
-    ) -> _Kernel:
+    ) -> _Generated:
         k = KernelBuilder(self.machine)
         tasks, addresses = generate(k, *arguments), []
         for storage, offset in k.addresses:
             number, start = given.storages.get(storage, (storage, 0))
             addresses.append((number, offset - start))
         sizes, gathers = [*map(dims.symbol, k.sizes)], [given.origins[origin] for origin in k.gathers]
-        return _Kernel(self.program.library.add(k), addresses, sizes, tasks, k.scratch_bytes, gathers)
-
-    def _store_weights(self, links: Sequence[FusedLayer], layer: Layer) -> None:
-        """Move packed weights to the image, and drop what they were made from.
-
-        A model may be one long sequence.
-        """
-        for storage in Specification(links, near_bytes=0).storages:
-            self.program.store(storage)
-        for value in layer.node.inputs:
-            value.forget_content()
+        return _Generated(self.program.library.add(k), addresses, sizes, tasks, k.scratch_bytes, gathers)

@@ -1,4 +1,4 @@
-"""Chooses the form in which a dense stage keeps constant weights [height, width, depth, columns]."""
+"""Chooses the form in which a dense kernel keeps constant weights [height, width, depth, columns]."""
 
 from __future__ import annotations
 
@@ -22,21 +22,21 @@ _FEW_ROWS = 12  # With so few, a product waits for its weights.
 
 
 def pack(
-    machine: Machine, layer: Layer, arithmetic: Arithmetic, weights: Array, ending: LayerEpilogue
+    machine: Machine, layer: Layer, arithmetic: Arithmetic, weights: Array, epilogue: LayerEpilogue
 ) -> Packed:
-    """`ending` is corrected where the form changes the sums."""
+    """`epilogue` is corrected where the form changes the sums."""
     if arithmetic.right == F32 and not isinstance(arithmetic, SkinnyMatMul):
-        if narrow := _narrow(machine, layer, arithmetic, weights, ending):
+        if narrow := _narrow(machine, layer, arithmetic, weights, epilogue):
             return narrow
         if machine.precision == "float16":
             arithmetic = Arithmetic.of_float16(machine.target, weights) or arithmetic
-            ending.correct_sums(input_term(0, arithmetic.sums).cast(F32))
+            epilogue.correct_sums(input_term(0, arithmetic.sums).cast(F32))
     form = Packed if arithmetic.keeps_all(weights) else WithOutliers
     return form(arithmetic, weights, layer.groups, layer.rows, dilated=layer.is_dilated)
 
 
 def _narrow(
-    machine: Machine, layer: Layer, arithmetic: Arithmetic, weights: Array, ending: LayerEpilogue
+    machine: Machine, layer: Layer, arithmetic: Arithmetic, weights: Array, epilogue: LayerEpilogue
 ) -> Narrow | None:
     """The weights as the model stores them, unless they are small and used too often for that to pay."""
     if layer.groups > 1 or weights.nbytes < machine.caches.l1:
@@ -46,7 +46,7 @@ def _narrow(
     has_few_rows = may_decode_tokens or dims.example(rows) <= _FEW_ROWS
     if has_few_rows or weights.nbytes > machine.caches.l2:
         if not isinstance(whole := integer_weights(layer.w), Declined) and whole.steps.dtype == np.int8:
-            ending.correct_sums(input_term(0, F32) * ending.add_operand(whole.scale.astype(F32)))
+            epilogue.correct_sums(input_term(0, F32) * epilogue.add_operand(whole.scale.astype(F32)))
             return Narrow(arithmetic, whole.steps.reshape(weights.shape), rows)
         if layer.window.kernel == (1, 1) and (blocks := block_weights(layer.w)):
             return Blockwise(arithmetic, *blocks, rows)

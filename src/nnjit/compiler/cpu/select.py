@@ -1,4 +1,4 @@
-"""Chooses the stages that compute a product, a convolution or a pool."""
+"""Chooses the kernels that compute a product, a convolution or a pool."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ from nnjit.compiler.views import View
 
 
 class KernelSelector:
-    """Makes the links of one layer."""
+    """Makes the layers of one layer."""
 
     def __init__(self, machine: Machine, lowering: Lowering, layer: Layer) -> None:
         self.machine, self.lowering, self.layer = machine, lowering, layer
-        self.ending = LayerEpilogue(lowering, layer)
+        self.epilogue = LayerEpilogue(lowering, layer)
 
-    def links(self) -> list[FusedLayer]:
+    def layers(self) -> list[FusedLayer]:
         layer, node = self.layer, self.layer.node
         if isinstance(core := layer.core, Pool):
             return [self._last(self._pool(core))]
@@ -41,24 +41,26 @@ class KernelSelector:
             return [self._last(self._strided())]
         weights = layer.w.array.reshape(*layer.window.kernel, *layer.w.array.shape[-2:])
         arithmetic = algorithms.quickest_arithmetic(self.machine, layer, weights)
-        if stages := algorithms.winograd_stages(self.machine, layer, weights, arithmetic):
-            inward, outward = stages
+        if kernels := algorithms.winograd_kernels(self.machine, layer, weights, arithmetic):
+            inward, outward = kernels
             first = FusedLayer(
                 inward, inward.shape, input_term(0, inward.reads), (), "Winograd", node.origins
             )
             return [first, self._last(outward)]
-        packed = packing.pack(self.machine, layer, arithmetic, weights, self.ending)
-        stage = DenseConv(self.machine, layer.window, packed, layer.fill)
-        if stage.reads.itemsize == 1 and stage.reads != layer.x.dtype:
-            self._flip_sign(stage, weights)
-        return [self._last(stage)]
+        packed = packing.pack(self.machine, layer, arithmetic, weights, self.epilogue)
+        kernel = DenseConv(self.machine, layer.window, packed, layer.fill)
+        if kernel.reads.itemsize == 1 and kernel.reads != layer.x.dtype:
+            self._flip_sign(kernel, weights)
+        return [self._last(kernel)]
 
-    def _last(self, stage: LayerKernel) -> FusedLayer:
-        layer, node, ending = self.layer, self.layer.node, self.ending
+    def _last(self, kernel: LayerKernel) -> FusedLayer:
+        layer, node, epilogue = self.layer, self.layer.node, self.epilogue
         label = f"int8 {node.op.name}" if layer.has_bytes else node.op.name
         per_tap = 1 if isinstance(layer.core, Pool) else 2 * layer.w.shape[-2]
         flops = node.output.size * product(layer.window.kernel) * per_tap
-        return FusedLayer(stage, layer.shape, ending.term, tuple(ending.operands), label, node.origins, flops)
+        return FusedLayer(
+            kernel, layer.shape, epilogue.term, tuple(epilogue.operands), label, node.origins, flops
+        )
 
     def _pool(self, pool: Pool) -> LayerKernel:
         layer = self.layer
@@ -70,7 +72,7 @@ class KernelSelector:
         dtype = I32 if layer.has_bytes else layer.x.dtype
         if layer.has_bytes and layer.w.is_constant and algorithms.largest_sum(layer.w.array) < EXACT_ADDEND:
             dtype = F32  # It has the quickest multiply-add, and is exact for sums this small.
-            self.ending.take_float_sums()
+            self.epilogue.take_float_sums()
         weights = self._dense_weights(dtype).reshape((*layer.window.kernel, layer.groups))
         return DepthwiseOrPool(self.machine, layer.window, dtype, layer.groups, "fma", layer.fill, weights)
 
@@ -88,12 +90,12 @@ class KernelSelector:
         strided = Strided(arithmetic, view, layer.groups, layer.rows)
         return DenseConv(self.machine, layer.window, strided, layer.fill)
 
-    def _flip_sign(self, stage: LayerKernel, weights: Array) -> None:
+    def _flip_sign(self, kernel: LayerKernel, weights: Array) -> None:
         """The instruction wants the other signedness: shift the activations by 128, and correct the sums."""
-        shift = 128 if stage.reads == np.uint8 else -128
-        stage.fill, stage.flips_sign = stage.fill + shift, True
+        shift = 128 if kernel.reads == np.uint8 else -128
+        kernel.fill, kernel.flips_sign = kernel.fill + shift, True
         correction = (-shift * weights.sum((0, 1, 2), np.int64)).astype(I32)
-        self.ending.correct_sums(input_term(0, I32) + self.ending.add_operand(correction))
+        self.epilogue.correct_sums(input_term(0, I32) + self.epilogue.add_operand(correction))
 
     def _dense_weights(self, dtype: DType) -> View:
         w = self.layer.w

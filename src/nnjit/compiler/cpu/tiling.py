@@ -28,8 +28,8 @@ class Estimate:
     """The cheapest tiling of one group, and its cycles over all thread counts."""
 
     def __init__(self, machine: Machine, group: FusionGroup) -> None:
-        self._machine, self._links, self._cost = machine, group.links, Cost(machine, group)
-        last, width = self._links[-1].stage, self._cost.width
+        self._machine, self._layers, self._cost = machine, group.layers, Cost(machine, group)
+        last, width = self._layers[-1].kernel, self._cost.width
         self._granule = last.row_granule
         if width < last.tile_pixels and last.row_granule == 1:
             self._granule = last.tile_pixels // math.gcd(width, last.tile_pixels)
@@ -53,11 +53,11 @@ class Estimate:
 
     def tiling(self, by_thread_count: Callable[[Sequence[int]], Dim]) -> Tiling:
         cost, band, widest = self._cost, self._band, int(self._task_blocks.max())
-        height, unit = self._links[-1].shape[-3], self._links[-1].stage.channel_granule or 1
+        height, unit = self._layers[-1].shape[-3], self._layers[-1].kernel.channel_granule or 1
         block = None
         if self._task_blocks.min() < cost.channels:
             block = by_thread_count((-(-self._task_blocks // unit)).tolist()) * unit
-        channels = block, widest, sum(link.stage.weight_bytes for link in self._links) > cost.source_bytes
+        channels = block, widest, sum(layer.kernel.weight_bytes for layer in self._layers) > cost.source_bytes
         if isinstance(height, int):
             rows = by_thread_count((self._task_rows // band).tolist()) * band
             return Tiling(
@@ -82,11 +82,11 @@ class Estimate:
         A channelwise kernel needs one that divides the channels.
         """
         channels, split = self._cost.channels, []
-        for link in reversed(self._links):
-            split.append(link.stage)
-            if not link.stage.is_channelwise:
+        for layer in reversed(self._layers):
+            split.append(layer.kernel)
+            if not layer.kernel.is_channelwise:
                 break
-        granule = math.lcm(*(stage.channel_granule for stage in split))
+        granule = math.lcm(*(kernel.channel_granule for kernel in split))
         if not granule:
             return [channels]
         units = -(-channels // granule)
@@ -94,6 +94,6 @@ class Estimate:
             return sorted(
                 {min(-(-units // count) * granule, channels) for count in _PARTS.tolist()}, reverse=True
             )
-        if not isinstance(self._links[-1].shape[-1], int) or channels % granule:
+        if not isinstance(self._layers[-1].shape[-1], int) or channels % granule:
             return [channels]
         return [n * granule for n in range(units, 0, -1) if units % n == 0]

@@ -17,12 +17,13 @@ import numpy as np
 from nnjit.compiler.cpu import scalars
 from nnjit.compiler.cpu.elementwise import LoopNest
 from nnjit.compiler.cpu.kernel import KernelBuilder, Machine, Tensor
+from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.cpu.tree_table import FIRST, KEY, MEMBERS, SECOND, TARGET, THRESHOLD, VALUES, TreeTable
-from nnjit.compiler.graph import Dim, DType, TensorType, dims
+from nnjit.compiler.graph import Dim, DType, Graph, Node, Origin, TensorType, dims
 from nnjit.compiler.llvm.index import Size, bitwise, divide, is_below, less
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import Vector
-from nnjit.compiler.ops.terms import Term, input_term, literal
+from nnjit.compiler.ops.terms import Term, call, input_term, literal
 from nnjit.compiler.ops.trees import IDENTITIES, Forest, TreeEnsemble
 from nnjit.compiler.program import THREADS
 from nnjit.compiler.views import View
@@ -36,6 +37,29 @@ _VECTORS_IN_SWEEP = 4
 _STEPS_PER_TASK = 3000
 _MOST_PARTS = 32
 _MOST_PARTIAL_TOTALS = 1 << 16
+
+
+def lower_trees(lowering: CpuLowering, op: TreeEnsemble, node: Node, graph: Graph) -> None:
+    x, *tables = node.inputs
+    rows = x.shape[0]
+    kernel = TreeKernel(lowering.machine, op, Forest(*(table.array for table in tables)), rows)
+    table, parts = kernel.table, kernel.parts
+    keys = View.temporary(TensorType(table.word, (rows, len(table.keys.features))))
+    for term, sources, columns in table.keys.maps(
+        lowering.in_memory(lowering.view(x)), keys, Origin(node.name, op.name)
+    ):
+        lowering.emit_map(term, (), sources, columns)
+    target = lowering.destination(node.output).broadcast((1, rows, op.targets))
+    totals = target if parts == 1 else View.temporary(TensorType(TOTAL, (parts, rows, op.targets)))
+    lowering.add_kernel(op.name, rows * kernel.steps, [totals, keys, kernel.words], kernel.emit, keys, totals)
+    if parts != 1:
+        reduction = {"add": "sum", "min": "minimum", "max": "maximum"}[op.aggregate]
+        lowering.emit_map(call(reduction, input_term(0, TOTAL)).cast(target.dtype), (0,), [totals], target)
+
+
+def trees_reason(op: TreeEnsemble, node: Node) -> str | None:
+    words = 5 * (node.inputs[2].size + node.inputs[-1].size)
+    return None if words < 2**31 else "the trees have too many nodes"
 
 
 class TreeKernel:

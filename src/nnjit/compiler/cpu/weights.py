@@ -1,4 +1,4 @@
-"""The right operand of a dense stage: read where it lies, packed into panels, or packed and kept narrow."""
+"""The right operand of a dense kernel: read where it lies, packed into panels, or packed and kept narrow."""
 
 from __future__ import annotations
 

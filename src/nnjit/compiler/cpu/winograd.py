@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering for 3×3 convolution: two stages around the matrix kernel.
+"""Winograd's minimal filtering for 3×3 convolution: two kernels around the matrix kernel.
 
 A tile of m×m results takes (m + 2)² multiplications for each pair of channels, and not 9 m². Bytes are
 transformed in 16-bit integers, exactly. Float tiles are screened, and a few are convolved directly.

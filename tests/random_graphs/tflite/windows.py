@@ -6,6 +6,7 @@ from tests.random_graphs.growing import require
 from tests.random_graphs.tflite.elementwise import on_fixed_grid
 from tests.random_graphs.tflite.operands import (
     activation,
+    as_float,
     computed,
     is_float,
     is_never_empty,

@@ -177,3 +177,9 @@ def test_the_cache_can_be_filled_ahead_of_time(rt, onnx_classifier):
     assert all(rt.load(onnx_classifier, threads=threads).cached for threads in (1, 2, 7)), (
         "for any thread count"
     )
+
+
+def test_a_fault_inside_the_compiler_is_an_nnjit_error(make_runtime, cache_dir, monkeypatch):
+    monkeypatch.setattr("nnjit.compiler.optimize.optimize", lambda graph: int("one"))
+    with pytest.raises(nnjit.BackendError, match="compiling the model failed: ValueError"):
+        make_runtime().load(affine("3, 4"))

@@ -226,7 +226,9 @@ class Variants:
 
         try:
             with progress.shown(self.source.label):
-                yield Compilation(self.source.model(), self.description, self.targets, self.source.page_out)
+                model = self.source.model()
+                with wrap_errors(f"compiling {self.source.label}"):
+                    yield Compilation(model, self.description, self.targets, self.source.page_out)
         finally:
             if self.source.forget_model():
                 give_back_memory()

@@ -44,7 +44,7 @@ def single(op, inputs, outputs=1, version=21, fed=(0,), **attributes):
 
 
 def peer(model, *, optimized=False):
-    """ONNX Runtime's session, with exact 8-bit products."""
+    """ONNX Runtime's session. Without VNNI, its uint8 × int8 sums saturate unless it is `optimized`."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.add_session_config_entry("session.x64quantprecision", "1")

@@ -5,13 +5,19 @@ WORKERS ?= 2
 ARM_FOLDER ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nnjit-arm
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-arm lint format bench
+.PHONY: demo test test-tools test-random test-arm lint format bench
 
 demo: $(VENV)/.with-nnjit
 	$(BIN)/nnjit run examples/digits/digits.onnx examples/digits/seven.png --labels examples/digits/labels.txt --top 3
 
 test: $(VENV)/.with-test
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+
+test-tools: $(VENV)/.with-test
+	NNJIT_SLOW=1 $(BIN)/python -m pytest -n $(WORKERS) tests/tools $(ARGS)
+
+test-random: $(VENV)/.with-test
+	$(BIN)/python -m tests.random_graphs --seconds 60 --first 0
 
 test-arm: $(VENV)/.with-test
 	tests/arm/setup.sh "$(ARM_FOLDER)" $(BIN)/python

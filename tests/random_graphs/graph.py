@@ -84,6 +84,13 @@ class Graph:
     def feeds(self, run):
         return [x.arrays[run] for x in self.inputs]
 
+    def walk(self):
+        """Yield the nodes, with those of all subgraphs."""
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs.values():
+                yield from graph.walk()
+
     def pruned(self):
         """Return the graph without the nodes that no output needs."""
         needed, kept = set(self.outputs), []

@@ -31,6 +31,8 @@ def _smaller(case):
     if len(outputs) > 1:
         yield from (having(nodes, [y]) for y in outputs)
     yield from (having(nodes, node.outputs[:1]) for node in nodes[:-1])
+    for graph in (graph for node in nodes for graph in node.subgraphs.values()):
+        yield having([*nodes, *graph.nodes], graph.outputs)
     for cut in reversed(nodes):
         if set(cut.outputs).isdisjoint(outputs):
             yield having([node for node in nodes if node is not cut], outputs)

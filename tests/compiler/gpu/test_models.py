@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import nnjit
-from tests.compiler.optimize.random_models import RandomModel
-from tests.compiler.optimize.test_random_models import assert_same, imported
 from tests.compilers import GPU_BACKENDS, gpu_compiler
+from tests.random_graphs.growing import grow
+from tests.random_graphs.judging import find_fault
+from tests.random_graphs.onnx import Onnx
 
 pytestmark = pytest.mark.slow
 
@@ -48,15 +49,7 @@ def test_exported(backend, tmp_path, name):
     assert error_on(backend, path, [x.numpy() for x in make_inputs(name, 2).values()]) <= 1e-4
 
 
-@pytest.mark.parametrize("is_quantized", [False, True])
-@pytest.mark.parametrize("is_open", [False, True])
-@pytest.mark.parametrize("first_seed", range(0, 30, 10))
-def test_random_models(backend, first_seed, is_open, is_quantized):
-    for seed in range(first_seed, first_seed + 10):
-        model = RandomModel(seed, is_open=is_open, is_quantized=is_quantized)
-        with nnjit.load(model.serialize(), backends=[backend]) as net:
-            for x in model.feeds():
-                traced = imported(model, x)
-                assert_same(
-                    model, net.run(x).values(), traced.graph.evaluate([x], traced.assumptions.examples)
-                )
+@pytest.mark.parametrize("seed", range(120))
+def test_random_graphs(backend, seed):
+    """These are judged by ONNX Runtime, and some have nodes that only the reference backend runs."""
+    assert find_fault(grow(Onnx(), seed), [backend, "reference"]) is None

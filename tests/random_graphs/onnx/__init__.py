@@ -25,6 +25,7 @@ _BASIC = [*elementwise.PIECES, *movement.PIECES]
 _IMAGES = {"ranks": (3, 4, 4, 4, 4, 4, 5), "channel_axis": 1}
 _TOKENS = {"ranks": (2, 3, 3, 3, 4), "channel_axis": -1}
 _ALL = [*_BASIC, *windows.PIECES, *products.PIECES, *quantization.PIECES, *selection.PIECES, *control.PIECES]
+_INTEGER_PRODUCTS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger")
 
 
 class Onnx(Format):
@@ -46,7 +47,10 @@ class Onnx(Format):
         return to_model(graph).SerializeToString()
 
     def peer(self, graph):
-        return _by_position(onnx_writer.peer(self.serialize(graph)), graph)
+        may_saturate = any(
+            node.op in _INTEGER_PRODUCTS and node.inputs[0].dtype == np.uint8 for node in graph.walk()
+        )
+        return _by_position(onnx_writer.peer(self.serialize(graph), optimized=may_saturate), graph)
 
     def other_peers(self, graph):
         yield _by_position(ReferenceEvaluator(to_model(graph)), graph)

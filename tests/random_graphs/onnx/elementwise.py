@@ -72,13 +72,14 @@ def where(g, x):
 def rounding(g, x):
     if g.chance():
         return g.op(g.pick("Floor", "Ceil", "Round", "Sign", "ThresholdedRelu"), x)
-    return cast(g, cast(g, x, g.pick(np.float64, np.float16, np.int16, np.int32, np.int64, bool)), np.float32)
+    return cast(g, cast(g, x, g.pick(np.int16, np.int32, np.int64, bool)), np.float32)
 
 
 def other_precision(g, x):
-    dtype = g.pick(np.float16, np.float16, np.float64)
+    # A rough run adds no errors inside a subgraph, so it would not account for float16 there.
+    dtype = np.float64 if g.depth else g.pick(np.float16, np.float16, np.float64)
     y = cast(g, x, dtype)
-    for _ in range(g.integer(1, 3)):
+    for _ in range(g.integer(0, 3)):
         if g.chance():
             y = g.op(g.pick("Relu", "Tanh", "Sigmoid", "Neg", "Softmax"), y)
         else:

@@ -56,6 +56,8 @@ def conv(g, x, window=None, weights=None):
 
 def conv_transpose(g, x):
     attributes, (width, depth, *kernel) = random_filters(g, x, random_window(g, x))
+    # With SAME padding and gaps between the taps, ONNX Runtime's result is shorter than the specification's.
+    require("pads" in attributes or min(np.subtract(kernel, attributes["strides"])) >= 0)
     groups, extra = attributes["group"], [g.integer(0, stride - 1) for stride in attributes["strides"]]
     w = g.normal([depth * groups, width // groups, *kernel], depth * math.prod(kernel))
     return g.op("ConvTranspose", x, w, g.pick(None, g.normal([width])), output_padding=extra, **attributes)

@@ -156,6 +156,7 @@ class Guarded:
             manifest = compile.compile_graph(
                 subject, examples, request, self.targets, library, support, writer, []
             )
+        manifest["report"] = writer.add_document(manifest["report"])
         self.image, self.guards, (built,) = writer.finish(manifest), subject.assumptions.guards, programs
         self.manifest = self.image.manifest
         self.program = SimpleNamespace(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import os
@@ -33,6 +34,24 @@ def digest_of(content: Any) -> str:
 def key_of(*parts: object) -> str:
     """Return a key for plain values whose `repr` says everything about them."""
     return digest_of(ascii(parts).encode())
+
+
+def status_of(file: BinaryIO) -> os.stat_result:
+    """Return an open file's status, in which `st_ctime_ns` is the time of its last change on every system.
+
+    On Windows, Python gives the time of creation, which misses a write that restores the modification time.
+    """
+    status = os.fstat(file.fileno())
+    if sys.platform == "win32":
+        import msvcrt
+
+        basic_info = (ctypes.c_int64 * 5)()  # The fourth is the time of change, in 100 ns since 1601.
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+        ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, basic_info, ctypes.sizeof(basic_info))
+        # Where the file system keeps no such time, the file may have changed just now.
+        changed = (basic_info[3] - 116_444_736 * 10**9) * 100 if basic_info[3] else time.time_ns()
+        status = os.stat_result(status, {"st_mtime_ns": status.st_mtime_ns, "st_ctime_ns": changed})
+    return status
 
 
 def unsettled_ns(status: os.stat_result) -> int:

@@ -16,7 +16,7 @@ import numpy as np
 from nnjit import limits, progress
 from nnjit.errors import InputError, ModelError, StateError, expect, require
 from nnjit.lazy import importing
-from nnjit.runtime.cache import Cache, digest_of, key_of, source_stamps, stamp_of, unsettled_ns
+from nnjit.runtime.cache import Cache, digest_of, key_of, source_stamps, stamp_of, status_of, unsettled_ns
 from nnjit.runtime.image import ImageWriter, map_file, page_out
 from nnjit.runtime.inputs import checked_shape
 from nnjit.runtime.threads import map_on_threads
@@ -91,7 +91,7 @@ class Snapshot:
     def of_file(path: Path, cache: Cache) -> Snapshot:
         """Take a snapshot. A file that the cache knows by its place, size and times is not hashed again."""
         with open(path, "rb") as file:
-            status = os.fstat(file.fileno())
+            status = status_of(file)
             stamp, wait = stamp_of(status), unsettled_ns(status)
             is_large = status.st_size > _LARGEST_COPIED
             if is_large and wait < _LONGEST_WAIT_NS:
@@ -106,7 +106,7 @@ class Snapshot:
                 return Snapshot(copy.blobs[0], known.manifest)
             content = map_file(file, status.st_size) if is_mapped else np.frombuffer(file.read(), np.uint8)
             digest = known.manifest if known else _digest_in_parts(content)
-            if stamp_of(os.fstat(file.fileno())) != stamp or len(content) != status.st_size:
+            if stamp_of(status_of(file)) != stamp or len(content) != status.st_size:
                 return Snapshot(file.read() if is_mapped else content)
         if not known:
             cache.write(key, lambda _: digest)

@@ -38,6 +38,7 @@ def cores(tmp_path, monkeypatch):
     return cores
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its paths are POSIX's")
 @pytest.mark.parametrize("kind", [V1, V2], ids=["v1", "v2"])
 @pytest.mark.parametrize(
     ("group", "quotas", "root", "expected"),

@@ -95,6 +95,8 @@ def is_interrupted(work, moment):
     moments = itertools.count()
 
     def strike(frame, event, argument):
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return  # A new Python shows a profiler this call, but `with` allows no signal after it.
         if event in ("call", "c_return") and frame.f_code.co_name != "<genexpr>" and next(moments) == moment:
             raise KeyboardInterrupt
 
@@ -153,7 +155,7 @@ def test_running_out_of_memory_raises(long_model):
         resource.setrlimit(resource.RLIMIT_AS, (used + 30_000_000, resource.RLIM_INFINITY))
         try:
             os.environ["NNJIT_TARGET"] = "baseline"
-            nnjit.load(sys.argv[1], threads=2)
+            nnjit.Runtime().load(sys.argv[1], threads=2)
         except nnjit.BackendError as error:
             print("too little is left for the compiler" in str(error), end=" ")
         print(np.array_equal(net.run(x[:8])["t16"], expected))

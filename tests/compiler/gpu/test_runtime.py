@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nnjit
-from nnjit.compiler.gpu import kernel
+from nnjit.compiler.gpu import compiler
 from nnjit.devices.opencl import backend as opencl
 from tests.compilers import gpu_compiler
 from tests.runtime.support import OFFERED, Device, Opaque, layers, layers_of, mock_backend, model, run_script
@@ -148,8 +148,8 @@ def test_precision_narrows_only_the_inside(runtime, backend, precision):
 
 
 def test_names_from_a_model_never_enter_the_source(runtime, backend, cache_dir, monkeypatch):
-    units, join = [], kernel.translation_unit
-    monkeypatch.setattr(kernel, "translation_unit", lambda *given: units.append(join(*given)) or units[-1])
+    units, join = [], compiler.translation_unit
+    monkeypatch.setattr(compiler, "translation_unit", lambda *given: units.append(join(*given)) or units[-1])
     text = """g (float[SIZE____, 4] INPUT___, int64[2] i) => (float[2, 4] OUTPUT__) {
         [NODE____] INNER___ = Softmax<axis=0>(INPUT___)  OUTPUT__ = Gather(INNER___, i)
     }"""
@@ -161,7 +161,7 @@ def test_names_from_a_model_never_enter_the_source(runtime, backend, cache_dir, 
 
 def test_a_failed_compile_is_an_error_that_the_process_survives(runtime, backend, cache_dir):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernel, "translation_unit", lambda *arguments: "no C")
+        patch.setattr(compiler, "translation_unit", lambda *arguments: "no C")
         with pytest.raises(nnjit.BackendError, match="compil"):
             runtime.load(layers(7), backends=[backend]).run(rows(7))
     net = runtime.load(layers(), backends=[backend])

@@ -35,7 +35,7 @@ def _parse(address: str) -> HfUri:
             from huggingface_hub import parse_hf_uri
     except ImportError as error:
         raise UnsupportedError(
-            "an hf:// model needs the package huggingface_hub 1.13 or later, or nnjit's extra 'hub'"
+            "an hf:// model needs the package huggingface_hub 1.16 or later, or nnjit's extra 'hub'"
         ) from error
     problem = f"{address!r} must have the form hf://owner/repo/path or hf://owner/repo@revision/path"
     try:

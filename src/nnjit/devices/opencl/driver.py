@@ -20,8 +20,9 @@ class Context:
             with importing:
                 import pyopencl
         except ImportError as error:
+            problem = "is missing" if error.name == "pyopencl" else f"cannot be imported ({error})"
             raise BackendError(
-                'the package pyopencl is missing. Install it from a clone with: pip install ".[opencl]"'
+                f'the package pyopencl {problem}. Install it from a clone with: pip install ".[opencl]"'
             ) from error
         self.api: Any = pyopencl
         self.number = number

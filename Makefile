@@ -2,13 +2,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
-ARM_FOLDER ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nnjit-arm
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
+ARM_FOLDER ?= $(CACHE)/nnjit-arm
+WINDOWS_FOLDER ?= $(CACHE)/nnjit-windows
+NEWEST_PYTHON ?= 3.15
 BIN := $(VENV)/bin
+DEMO := run examples/digits/digits.onnx examples/digits/seven.png --labels examples/digits/labels.txt --top 3
 
-.PHONY: demo test test-tools test-random test-arm lint format bench
+.PHONY: demo test test-tools test-random test-arm test-windows test-lowest test-newest lint format bench
 
 demo: $(VENV)/.with-nnjit
-	$(BIN)/nnjit run examples/digits/digits.onnx examples/digits/seven.png --labels examples/digits/labels.txt --top 3
+	$(BIN)/nnjit $(DEMO)
 
 test: $(VENV)/.with-test
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
@@ -22,6 +26,33 @@ test-random: $(VENV)/.with-test
 test-arm: $(VENV)/.with-test
 	tests/arm/setup.sh "$(ARM_FOLDER)" $(BIN)/python
 	NNJIT_ARM_FOLDER="$(ARM_FOLDER)" $(BIN)/python -m pytest -n $(WORKERS) tests/arm tests/compiler/cpu tests/compiler/kernels -k "neon and not test_assembly" $(ARGS)
+
+test-windows: $(BIN)/python
+ifeq ($(and $(shell command -v micromamba),$(filter amd64,$(shell dpkg --print-architecture 2>/dev/null))),)
+	@echo "test-windows is skipped: it needs Debian on x86-64, and micromamba."
+else
+	tests/windows/setup.sh "$(WINDOWS_FOLDER)" $(BIN)/python
+	NNJIT_WINDOWS_FOLDER="$(WINDOWS_FOLDER)" tests/windows/wine python -m pytest -n $(WORKERS) tests/windows tests/cases \
+		-k "not (reference or cuda or opencl)" $(ARGS)
+endif
+
+# Between them, these tests use every dependency.
+test-lowest: $(VENV)/lowest/.installed
+	$(<D)/bin/python -m pytest -n $(WORKERS) tests/cases tests/cli tests/runtime/test_buffers.py tests/runtime/test_builder.py \
+		tests/runtime/test_sources.py tests/compiler/formats/onnx/test_model.py tests/compiler/formats/onnx/test_schema.py \
+		tests/compiler/formats/tflite/test_customs.py tests/compiler/gpu/test_nvrtc.py tests/compiler/gpu/test_runtime.py \
+		-k "not (test_case and (cuda or opencl))" $(ARGS)
+
+# The peers have no wheels for a new Python, and these tests need none.
+ifeq ($(shell command -v micromamba),)
+test-newest:
+	@echo "test-newest is skipped: it needs micromamba."
+else
+test-newest: $(VENV)/python$(NEWEST_PYTHON)/.installed
+	$(<D)/bin/nnjit $(DEMO)
+	$(<D)/bin/python -m pytest -n $(WORKERS) tests/cases tests/runtime/test_background.py tests/runtime/test_buffers.py \
+		tests/runtime/test_process.py tests/runtime/test_running.py -k "not (reference or cuda or opencl)" $(ARGS)
+endif
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .
@@ -45,4 +76,16 @@ $(VENV)/.with-nnjit: pyproject.toml | $(BIN)/python
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+# Ray is left out: pip searches for minutes among its own dependencies when the others are old.
+$(VENV)/lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable . $$($(PYTHON) tests/requirements.py --lowest cuda hub opencl test)
+	@touch $@
+
+$(VENV)/python$(NEWEST_PYTHON)/.installed: pyproject.toml
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge python=$(NEWEST_PYTHON) pip
+	$(@D)/bin/python -m pip install --quiet --root-user-action=ignore --only-binary=:all: --editable . pytest pytest-timeout pytest-xdist
 	@touch $@

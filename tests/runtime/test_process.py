@@ -139,7 +139,7 @@ def test_the_interpreter_exits_with_runs_pending(long_model):
 
 
 @needs_linux
-def test_running_out_of_memory_raises(long_model):
+def test_running_out_of_memory_raises(long_model, cache_dir):
     script = """
         import os, resource
         net, x = nnjit.load(sys.argv[1], threads=2), np.zeros((400_000, 256), np.float32)

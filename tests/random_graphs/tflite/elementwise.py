@@ -17,6 +17,7 @@ from tests.random_graphs.tflite.operands import (
     partner,
     quantize,
     reach,
+    select,
     typed,
     written,
 )
@@ -56,7 +57,8 @@ def activate(g, x):
         "GELU": {"table": "Gelu", "approximate": g.chance()},
     }
     require(op != "PRELU" or x.rank <= 4)
-    slopes = [constant_for(g, x)] if op == "PRELU" else []
+    kind = Kind("int8", (0.01, 0)) if x.dtype == np.int16 else None  # Weights have 8 bits there too.
+    slopes = [constant_for(g, x, kind)] if op == "PRELU" else []
     return computed(g, x, reach(x), op, x, *slopes, **fields.get(op, {}))
 
 
@@ -106,7 +108,7 @@ def choose(g, x):
     x = as_float(g, x)
     test = typed(g, "bool", g.pick("GREATER", "LESS", "LESS_EQUAL"), x, g.pick(partner, constant_for)(g, x))
     test = typed(g, "bool", "LOGICAL_NOT", test) if g.chance(0.2) else test
-    return moved(g, x, "SELECT_V2", test, *g.shuffled([x, g.pick(partner, constant_for)(g, x)]))
+    return select(g, test, *g.shuffled([x, g.pick(partner, constant_for)(g, x)]))
 
 
 def integers(g, x):

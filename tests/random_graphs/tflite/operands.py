@@ -177,3 +177,10 @@ def weights(g, x, shape, axis):
     step = np.float32(x.declared.quantization[0]) * np.float32(w.declared.quantization[0])
     kind = Kind("int64" if x.dtype == np.int16 else "int32", (step if np.ndim(step) else float(step), 0))
     return w, g.constant(np.rint(bias * reach(x) / 4 / step), kind.dtype, kind)
+
+
+def select(g, condition, a, b):
+    """For operands of one element each, LiteRT trusts the recorded shape, which a node on trial lacks."""
+    y = typed(g, "float32", "SELECT_V2", condition, a, b)
+    require(all(array.size != 1 for array in y.arrays))
+    return y

@@ -17,6 +17,7 @@ from tests.random_graphs.tflite.operands import (
     partner,
     reach,
     reshaped,
+    select,
     sizes_of,
     static_size,
     typed,
@@ -76,7 +77,7 @@ def attention(g, x):
     if is_float(x) and g.chance():
         shapes, fill = g.broadcast_shapes(scores.shapes, 0.7), g.pick(-1e4, -1e9)
         is_kept = g.input(shapes, lambda shape: np.asarray(g.rng.random(shape) < 0.7))
-        scores = moved(g, x, "SELECT_V2", is_kept, scores, fill)
+        scores = select(g, is_kept, scores, fill)
     require(x.dtype != np.int16)
     y = _product(g, on_fixed_grid(g, "unit", "SOFTMAX", scores, table="Softmax", beta=1.0), v, reach(v))
     return reshaped(g, moved(g, y, "TRANSPOSE", y, [0, 2, 1, 3]), [*outer, heads * depth])

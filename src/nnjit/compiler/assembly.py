@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnjit.compiler import entry, python_call, scheduler
-from nnjit.compiler.graph import Dim, Guard
+from nnjit.compiler.graph import Dim, Guard, dims
 from nnjit.compiler.llvm import link
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.library import Library
@@ -57,6 +57,8 @@ class Assembler:
         ):  # The outputs' sizes are computed with the last step's.
             self._instructions.append(Step(opening[0].kernel, tasks=0))
         self.steps = [step for step in self._instructions if isinstance(step, Step)]
+        self.checks: dict[str, list[list[Any]]] = {}
+        """For each place where guards on data may fail, the symbols in them and their words."""
         self._needs: list[Dim] = []
         """The sizes that have been given words since this was last emptied."""
 
@@ -96,6 +98,13 @@ class Assembler:
         table.exact.update(last_needs)
 
         early_guards, late_guards = entry.place_guards(guards, self._instructions, program.early)
+        self.checks = {
+            str(position): [
+                [name, table.number(dims.symbol(name))]
+                for name in sorted(dims.symbols_in(x.difference for x in own))
+            ]
+            for position, own in late_guards.items()
+        }
         own = [
             entry.emit_body(table, self._instructions, needs, late_guards),
             entry.emit_prepare(table, early_guards),

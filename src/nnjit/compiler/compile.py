@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,22 @@ from nnjit.compiler.assembly import Assembler, add_support
 from nnjit.compiler.backends import Replan, compiler_for
 from nnjit.compiler.formats.model import Model
 from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, input_symbol
-from nnjit.compiler.graph import Array, Graph, NeedsInputs, Node, Shape, TensorType, dims, example_contents
+from nnjit.compiler.graph import (
+    Array,
+    Assumptions,
+    Graph,
+    NeedsInputs,
+    Node,
+    Shape,
+    TensorType,
+    dims,
+    example_contents,
+)
 from nnjit.compiler.llvm.library import Library
-from nnjit.compiler.ops.custom import Custom
 from nnjit.compiler.planner import COPIED, Planner
 from nnjit.compiler.program import Program
 from nnjit.compiler.views import Storage, View
-from nnjit.errors import Error, InputError, ModelError
+from nnjit.errors import Error, InputError, ModelError, UnsupportedError
 from nnjit.lazy import importing
 from nnjit.runtime.backends import Targets
 from nnjit.runtime.cache import Cache, key_of
@@ -49,38 +59,51 @@ class Compilation:
         request: Request,
         arrays: Sequence[Any] | None,
         known: Container[str],
+        observed: Mapping[str, int],
         writer: ImageWriter,
         functions: list[Any],
         cache: Cache,
     ) -> dict[str, Any] | None:
         """Return the manifest of a program for these inputs, or for likely ones. It adds to `functions`.
 
-        There is none if it needs real inputs, or if its signature is `known` already.
+        There is none if it needs real inputs, or if its signature is `known` already. `observed` are the
+        sizes that data gave to a program whose guards then failed.
         """
         if (given := self._examples(request, arrays)) is None:
             return None
+        # Made-up contents lead to fewer special cases than real ones, and need no run in NumPy.
+        attempts = [] if observed and arrays is not None else [[replace(x, content=None) for x in given]]
         with Library(cache) as library:
             support = add_support(library, TARGETS[self._targets.target], SYSTEM)
-            try:
-                traced = examples.import_graph(self._model, request, given)
-                if (signature := _signature(traced)) in known:
-                    return None
-                with traced.assumptions.active():
-                    in_float = self._optimize(traced.graph) if request.debugged is None else {}
-                    writer.after_blob = self._release
-                    manifest = compile_graph(
-                        traced, given, request, self._targets, library, support, writer, functions
-                    )
-            except NeedsInputs:
-                return None
-        report = manifest["report"] | {"guards": _describe_guards(traced, request), "in_float": in_float}
-        return manifest | {"signature": signature, "report": writer.add_document(report)}
+            for tried in attempts + [given] * (arrays is not None):
+                is_last = arrays is None or tried is given
+                try:
+                    traced = examples.import_graph(self._model, request, tried, Assumptions(observed))
+                    if (signature := _signature(traced)) in known:
+                        continue
+                    with traced.assumptions.active():
+                        in_float = self._optimize(traced.graph) if request.debugged is None else {}
+                        writer.after_blob = self._release
+                        manifest = compile_graph(
+                            traced, given, request, self._targets, library, support, writer, functions
+                        )
+                except NeedsInputs:
+                    continue
+                except (ModelError, InputError, UnsupportedError):
+                    if is_last:
+                        raise
+                    continue
+                report = manifest["report"] | {
+                    "guards": _describe_guards(traced, request),
+                    "in_float": in_float,
+                }
+                return manifest | {"signature": signature, "report": writer.add_document(report)}
+        return None
 
     def evaluate(self, request: Request, arrays: Sequence[Any]) -> tuple[list[Array], Structure]:
         """Return the results in NumPy, by an import that takes every decision for these very inputs."""
-        traced = examples.import_graph(
-            self._model, request, examples.real(self._description, request, arrays)
-        )
+        given = [replace(x, open_axes=frozenset()) for x in examples.real(self._description, request, arrays)]
+        traced = examples.import_graph(self._model, request, given, Assumptions(is_eager=True))
         with traced.assumptions.active():
             results = example_contents(traced.graph.outputs)
             return [np.array(result, order="C") for result in results], traced.structure
@@ -192,6 +215,7 @@ def compile_graph(
         "placement": placement.summarize(choices),
         "edges": planner.edges,
         "transfers": transfers,
+        "checks": assembler.checks,
     }
     return manifest | {
         "request": request,
@@ -230,7 +254,7 @@ def _signature(traced: Trace) -> str:
     """Return what is equal for two builds of a request exactly if they serve the same inputs."""
     inputs = [str(value.type) for value in traced.graph.inputs]
     return key_of(
-        inputs, [*map(str, traced.assumptions.guards)], [node.learns for node in traced.graph.checks]
+        inputs, [*map(repr, traced.assumptions.guards)], [node.learns for node in traced.graph.checks]
     )
 
 
@@ -260,8 +284,6 @@ def _slow_fallbacks(choices: Mapping[Node, placement.Choice]) -> list[str]:
 
 
 def _why_slow(node: Node, choice: placement.Choice) -> str | None:
-    if isinstance(node.op, Custom) and node.op.is_loop:
-        return f"the loop {node.name!r} (its length or its shapes depend on data)"
     if not node.learns and sum(dims.example(v.size) for v in (*node.inputs, *node.outputs)) >= _HEAVY:
         return f"the large node {node.name!r} ({choice.reason})"
     return None

@@ -1,17 +1,16 @@
-"""Lowers loops, and the reading of sizes from data, into jumps and assignments around other steps."""
+"""Lowers branches, loops and the reading of sizes into jumps and assignments around other steps."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 import numpy as np
 
-from nnjit.compiler.graph import Dim, Expr, Graph, Guard, Node, Origin, Read, TensorType, Value, dims
-from nnjit.compiler.ops.loop import While
-from nnjit.compiler.ops.scan import Scan
-from nnjit.compiler.program import Address, Assign, Check, Jump, Load, Program
+from nnjit.compiler.graph import Dim, Expr, Graph, Guard, Node, Origin, Read, TensorType, Value, dims, product
+from nnjit.compiler.ops.control import If, Loop
+from nnjit.compiler.program import Address, Assign, Check, Instruction, Jump, Load, Program, Swap
 from nnjit.compiler.views import Storage, View
 
 
@@ -23,6 +22,7 @@ class Lowers(Protocol):
 
     def view(self, value: Value) -> View: ...
     def in_memory(self, view: View) -> View: ...
+    def with_dense_rows(self, view: View) -> View: ...
     def destination(self, value: Value) -> View: ...
     def place(self, value: Value, view: View) -> View: ...
     def copy(self, source: View, target: View) -> None: ...
@@ -32,75 +32,159 @@ class Lowers(Protocol):
 
 
 def lower(lowering: Lowers, node: Node) -> None:
-    given = [lowering.in_memory(lowering.view(value)) for value in node.inputs]
+    views = map(lowering.view, node.inputs)
     match node.op:
-        case Read():
-            _load(lowering, given[0], node.learns[0])
-        case Scan() as scan:
-            _scan(lowering, scan, node, given)
-        case While(body):
-            _while(lowering, body, node, given)
+        case Read(sizes):
+            _read(lowering, [*map(lowering.in_memory, views)], sizes, node.learns[0])
+        case If() as op:
+            _branch(lowering, op, node, [*views])
+        case Loop() as op:
+            _loop(lowering, op, node, [*views])
 
 
-def _load(lowering: Lowers, view: View, symbols: Sequence[str]) -> None:
-    """Give symbols the items of a tensor. Floats are read as their bits."""
-    dtype = view.dtype if view.dtype.kind in "biu" else np.dtype(f"i{view.dtype.itemsize}")
-    for name, place in zip(symbols, np.ndindex(*map(int, view.shape)), strict=True):
-        offset = view.offset + sum(index * stride for index, stride in zip(place, view.strides, strict=True))
-        lowering.program.add(Load(name, lowering.address(view.storage, offset * dtype.itemsize), dtype))
+def _read(lowering: Lowers, given: Sequence[View], sizes: Sequence[Dim], symbols: Sequence[str]) -> None:
+    """Give symbols these sizes, or the items of a tensor. Floats are read as their bits."""
+    if sizes:
+        lowering.program.add(Assign(dict(zip(symbols, sizes, strict=True))))
+    for view in given:
+        dtype = view.dtype if view.dtype.kind in "biu" else np.dtype(f"i{view.dtype.itemsize}")
+        for name, place in zip(symbols, np.ndindex(*map(int, view.shape)), strict=True):
+            offset = view.offset + sum(
+                index * stride for index, stride in zip(place, view.strides, strict=True)
+            )
+            lowering.program.add(Load(name, lowering.address(view.storage, offset * dtype.itemsize), dtype))
     lowering.program.add(Check(symbols))
 
 
-def _is_less(counter: Expr, end: Dim) -> Guard:
-    difference = end - counter - 1
-    assert isinstance(difference, Expr)
-    return Guard(difference, ">=")
+def _branch(lowering: Lowers, op: If, node: Node, given: Sequence[View]) -> None:
+    program, otherwise, after = lowering.program, lowering.program.label(), lowering.program.label()
+    results: list[View | Storage] = [
+        lowering.destination(value) if a.type == b.type == value.type else _new_buffer(lowering)
+        for value, a, b in zip(node.outputs, *(arm.outputs for arm in op.arms), strict=True)
+    ]
+    program.add(Jump(otherwise, unless=_guard(op.condition, "!=")))
+    endings: list[list[Instruction]] = [[Jump(after), otherwise], [after]]
+    for arm, sizes, ending in zip(op.arms, op.sizes, endings, strict=True):
+        with _entered(lowering, arm):
+            pairs = zip(results, arm.outputs, strict=True)
+            lowering.lower_graph(
+                arm, given, [x if isinstance(x, View) else _in_buffer(x, y.type) for x, y in pairs]
+            )
+            program.add(Assign(dict(zip(op.learnt, sizes, strict=True))))
+        for instruction in ending:
+            program.add(instruction)
+    program.add(Check(op.learnt))
+    for value, result in zip(node.outputs, results, strict=True):
+        if isinstance(result, Storage):
+            lowering.place(value, _filled(lowering, result, value.type))
 
 
-def _counter(program: Program) -> Expr:
-    name = program.fresh_name("@")
-    program.add(Assign({name: 0}))
-    program.add(Check([name]))
-    return dims.symbol(name)
-
-
-def _in_turns(lowering: Lowers, initial: View) -> View:
-    """Return a buffer whose two halves hold a state by turns, the first one now."""
-    both = View.temporary(TensorType(initial.dtype, (2, *initial.shape)))
-    lowering.copy(initial, both.item(0))
-    return both
-
-
-def _scan(lowering: Lowers, scan: Scan, node: Node, given: Sequence[View]) -> None:
-    program, end = lowering.program, scan.states + scan.sequences
-    length, states = given[scan.states].shape[0], [_in_turns(lowering, x) for x in given[: scan.states]]
-    results = [lowering.destination(value) for value in node.outputs[scan.states :]]
-    step, head, after = _counter(program), program.label(), program.label()
-    inputs = [*(x.item(step % 2) for x in states), *(x.item(step) for x in given[scan.states : end])]
-    outputs = [*(x.item((step + 1) % 2) for x in states), *(x.item(step) for x in results)]
-    with program.repeated(*(view.storage for view in results)), lowering.conditional():
-        program.add(head)
-        program.add(Jump(after, unless=_is_less(step, length)))
-        lowering.lower_graph(scan.body, [*inputs, *given[end:]], outputs)
-        program.add(Assign({str(step): step + 1}))
+def _loop(lowering: Lowers, op: Loop, node: Node, given: Sequence[View]) -> None:
+    program, body, count = lowering.program, op.body, op.states
+    counter, head, after = dims.symbol(op.carried[0].name), program.label(), program.label()
+    shared = [*map(lowering.with_dense_rows, given[count:])]
+    states = [
+        _Swapped(lowering, first) if grows else _Turns(lowering, first, counter)
+        for first, grows in zip(given[:count], op.grows, strict=False)
+    ]
+    joined: list[View | Storage] = [
+        _new_buffer(lowering) if grows else lowering.destination(value)
+        for value, grows in zip(node.outputs[count:], op.grows[count:], strict=True)
+    ]
+    program.add(Assign({x.name: x.first for x in op.carried}))
+    program.add(Check([x.name for x in op.carried]))
+    with (
+        program.repeated(*(x.storage if isinstance(x, View) else x for x in joined)),
+        _entered(lowering, body, head, Jump(after, unless=_guard(op.condition - 1, ">="))),
+    ):
+        inputs = [state.current(x.type) for state, x in zip(states, body.inputs, strict=False)]
+        outputs = [state.following(x.type) for state, x in zip(states, body.outputs, strict=False)]
+        for whole, offset, part in zip(joined, op.offsets, body.outputs[count:], strict=True):
+            outputs.append(
+                whole.narrow(0, offset, part.shape[0])
+                if isinstance(whole, View)
+                else _in_buffer(whole, part.type, offset)
+            )
+        lowering.lower_graph(body, [*inputs, *shared], outputs)
+        for state in states:
+            state.advance()
+        program.add(Assign({x.name: x.following for x in op.carried}))
         program.add(Jump(head))
     program.add(after)
+    program.add(Assign(dict(zip(op.learnt, op.sizes, strict=True))))
+    program.add(Check(op.learnt))
     for value, state in zip(node.outputs, states, strict=False):
-        lowering.place(value, state.item(length % 2))
+        lowering.place(value, state.current(value.type))
+    for value, whole in zip(node.outputs[count:], joined, strict=True):
+        if isinstance(whole, Storage):
+            lowering.place(value, _filled(lowering, whole, value.type))
 
 
-def _while(lowering: Lowers, body: Graph, node: Node, given: Sequence[View]) -> None:
-    program, count = lowering.program, len(body.outputs)
-    states = [_in_turns(lowering, view) for view in given[:count]]
-    step, head, after, flag = _counter(program), program.label(), program.label(), program.fresh_name("@")
-    current, following = ([x.item((step + n) % 2) for x in states] for n in (0, 1))
-    with program.repeated(), lowering.conditional():
-        program.add(head)
-        _load(lowering, current[0], [flag])
-        program.add(Jump(after, unless=Guard(dims.symbol(flag), "!=")))
-        lowering.lower_graph(body, [*current, *given[count:]], following)
-        program.add(Assign({str(step): step + 1}))
-        program.add(Jump(head))
-    program.add(after)
-    for value, view in zip(node.outputs, current, strict=True):
-        lowering.place(value, view)
+class _Turns:
+    """A state of one size, which the two halves of a buffer hold by turns."""
+
+    def __init__(self, lowering: Lowers, first: View, counter: Dim) -> None:
+        self._storage, self._counter = Storage("temporary", 2 * first.type.nbytes), counter
+        lowering.copy(first, View.dense(self._storage, first.type))
+
+    def current(self, type: TensorType) -> View:
+        return View.dense(self._storage, type, self._counter % 2 * type.size)
+
+    def following(self, type: TensorType) -> View:
+        return View.dense(self._storage, type, (self._counter + 1) % 2 * type.size)
+
+    def advance(self) -> None:
+        pass
+
+
+class _Swapped:
+    """A state whose size changes. It has two buffers that grow, and change places after each trip."""
+
+    def __init__(self, lowering: Lowers, first: View) -> None:
+        self._lowering, self._buffers = lowering, (_new_buffer(lowering), _new_buffer(lowering))
+        lowering.copy(first, _in_buffer(self._buffers[0], first.type))
+
+    def current(self, type: TensorType) -> View:
+        return _filled(self._lowering, self._buffers[0], type)
+
+    def following(self, type: TensorType) -> View:
+        return _in_buffer(self._buffers[1], type)
+
+    def advance(self) -> None:
+        for buffer in self._buffers:
+            self._lowering.address(buffer, 0)
+        self._lowering.program.add(Swap(*self._buffers))
+
+
+@contextmanager
+def _entered(lowering: Lowers, body: Graph, *opening: Instruction) -> Iterator[None]:
+    assert body.scope
+    origins = lowering.origins
+    with lowering.conditional(), body.entered():
+        for instruction in (*opening, Check([body.scope.name])):
+            lowering.program.add(instruction)
+        yield
+    lowering.origins = origins
+
+
+def _guard(difference: Dim, relation: dims.Relation) -> Guard:
+    assert isinstance(difference, Expr)
+    return Guard(difference, relation)
+
+
+def _new_buffer(lowering: Lowers) -> Storage:
+    lowering.address(buffer := Storage("temporary", grows=True), 0)
+    return buffer
+
+
+def _in_buffer(buffer: Storage, type: TensorType, rows_before: Dim = 0) -> View:
+    """Return a place after some rows in a buffer, which grows to hold it when it is first written."""
+    kept = rows_before * product(type.shape[1:])
+    nbytes = kept * type.dtype.itemsize
+    return View.dense(Storage("temporary", nbytes + type.nbytes, parent=buffer, kept=nbytes), type, kept)
+
+
+def _filled(lowering: Lowers, buffer: Storage, type: TensorType) -> View:
+    view = _in_buffer(buffer, type)
+    lowering.program.mark_reserved(view.storage)
+    return view

@@ -13,7 +13,16 @@ from nnjit.compiler import arena
 from nnjit.compiler.graph import Dim, Expr, Guard, dims
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.function import Register
-from nnjit.compiler.llvm.index import Condition, Index, Size, differs, equals, larger, less, register_of
+from nnjit.compiler.llvm.index import (
+    Condition,
+    Index,
+    Size,
+    differs,
+    equals,
+    less,
+    of_atom,
+    register_of,
+)
 from nnjit.compiler.llvm.memory import Pointer, Words
 from nnjit.compiler.program import (
     SCRATCH,
@@ -64,7 +73,9 @@ def emit_body(
             case Jump(label, unless):
                 k.jump(label.name, sizes.fails(unless) if unless else True)
             case Check():
-                sizes.check(guards.get(position, ()), end - 1)
+                if position in guards:
+                    words[Word.CHECK] = position
+                    sizes.check(guards[position], end - 1)
             case Assign(values):
                 computed = [sizes.of(value) for value in values.values()]
                 sizes.check([], end - 1)
@@ -207,4 +218,4 @@ class _Sizes:
         if atom.kind == "symbol":
             return self._words[self._table.number(dims.symbol(atom.text))]
         a, b = map(self.of, atom.operands)
-        return a // b if atom.kind == "//" else larger(a, b)
+        return of_atom(atom.kind, a, b)

@@ -11,10 +11,9 @@ from nnjit import progress
 from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, trace
 from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs
+from nnjit.compiler.graph.assumptions import GUESSED_SIZE
 from nnjit.errors import InputError, ModelError
 from nnjit.types import Description, Pattern, Request, TensorInfo, fits, nest
-
-_GUESSED_SIZE = 96
 
 
 def real(description: Description, request: Request, arrays: Sequence[Any]) -> list[Example]:
@@ -43,7 +42,9 @@ def guessed(description: Description, *, blind: bool = False) -> list[Example] |
     return examples + [Example(content.dtype, content.shape) for content in description.variables.values()]
 
 
-def import_graph(model: Model, request: Request, examples: Sequence[Example]) -> Trace:
+def import_graph(
+    model: Model, request: Request, examples: Sequence[Example], assumptions: Assumptions | None = None
+) -> Trace:
     """Return the model's graph for these inputs."""
 
     def emit(inputs: Mapping[str, Item]) -> Emitted:
@@ -62,7 +63,10 @@ def import_graph(model: Model, request: Request, examples: Sequence[Example]) ->
     progress.report("importing")
     try:
         return trace(
-            emit, dict(zip(request.inputs, nest(request.structure, examples), strict=True)), request.outputs
+            emit,
+            dict(zip(request.inputs, nest(request.structure, examples), strict=True)),
+            request.outputs,
+            assumptions,
         )
     except ModelError as error:
         if all(example.content is None for example in examples):
@@ -94,7 +98,7 @@ def _guess(info: TensorInfo, labelled: dict[str, int], blind: bool) -> Example:
     for axis, size in enumerate(pattern):
         if size is None:
             likely = None if blind else stored[axis] if stored else 1 if axis == 0 else None
-            size = likely or _GUESSED_SIZE
+            size = likely or GUESSED_SIZE
             if (label := labels.get(axis)) and label.isidentifier():
                 size = labelled.setdefault(label, size)
             if size != likely:

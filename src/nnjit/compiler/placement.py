@@ -35,8 +35,11 @@ def place(graph: Graph, compilers: Sequence[Compiler], hints: Mapping[str, str])
         if isinstance(node.op, Read):
             return Choice(cpu)
         if node.op.bodies:
-            inside = {visit(inner).compiler for body in node.op.bodies for inner in body.nodes} or {cpu}
-            only = inside.pop() if len(inside) == 1 else None
+            inside = set()
+            for body in node.op.bodies:
+                with body.entered():
+                    inside |= {visit(inner).compiler for inner in body.nodes}
+            only = None if len(inside) > 1 else next(iter(inside), cpu)
             return Choice(only if only and only.is_native and not only.unsupported_reason(node) else None)
         keys = [origin.name for origin in node.origins] + [origin.op for origin in node.origins]
         hint = next((key for key in keys if key in hints), None)

@@ -43,6 +43,9 @@ class Planner(Lowering):
     def view(self, value: Value) -> View:
         return self._views.get(value) or self.program.constant(value.array, is_dense=True)
 
+    def with_dense_rows(self, view: View) -> View:
+        return view
+
     def lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
         _GraphPlanner(self, graph, inputs, outputs).lower()
 

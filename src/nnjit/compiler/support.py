@@ -12,7 +12,6 @@ from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
 from nnjit.compiler.ops.quantization import Dequantize, Quantize
 from nnjit.compiler.ops.reduction import AlongAxes
-from nnjit.compiler.ops.scan import Scan
 from nnjit.compiler.ops.terms import Term, input_term
 
 _VIEWS_AND_COPIES = (Reshape, Transpose, Slice, Broadcast, Gather, Iota, Sizes, Concat, Pad)
@@ -50,8 +49,8 @@ class Support(ABC):
                 return self.term_reason(core.term(input_term(0, node.inputs[0].dtype)))
             case Quantize() | Dequantize():
                 return self.types_reason(node)
-            case Scan(body):
-                return self.body_reason(body)
+            case _ if core.bodies and (reason := _first(map(self.body_reason, core.bodies))):
+                return reason
         return self.core_reason(core, node)
 
     def types_reason(self, node: Node) -> str | None:

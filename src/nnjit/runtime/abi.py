@@ -32,6 +32,8 @@ class Word:
     """Three words, whose meaning depends on the status."""
     RECORDED = 11
     """The words that describe the GPU kernels to launch next."""
+    CHECK = 12
+    """Which check of guards on data came last."""
     END = 16
 
 

@@ -83,7 +83,7 @@ class Context:
 
     def run(self, feed: Feed, control: Control | None) -> list[Any] | None:
         """Return the flat outputs, or `None` if a guard does not hold."""
-        variant = self.variant
+        variant, self._words[Word.CHECK] = self.variant, 0
         if not variant.set_shapes(self._words, feed.shapes):
             return None
         try:
@@ -97,6 +97,15 @@ class Context:
             return [*map(self._collect, variant.outputs, outputs)] if is_done else None
         finally:
             self.tensors.clear()
+
+    def observed(self) -> dict[str, int]:
+        """Return the sizes on which a guard on data has just failed."""
+        symbols = (
+            self.variant.report["checks"].get(str(self._words[Word.CHECK]), ())
+            if self._words[Word.CHECK]
+            else ()
+        )
+        return {name: self._words[word] for name, word in symbols}
 
     def native_call(self, state: Sequence[Array], counter: Array) -> Callable[..., Any]:
         """Return a builtin `call(inputs[, bound])` that checks arrays, makes outputs and runs, all natively.

@@ -34,6 +34,10 @@ Outcome: TypeAlias = tuple[Outputs, list[Any], Variant | None]
 DebugCallback: TypeAlias = Callable[[ModelNode, int, Any], object]
 
 
+_MOST_BUILDS = 4
+"""For one run. Trips of a loop that need opposite guards would never find their variant."""
+
+
 class Services(NamedTuple):
     """What a runtime lends to its networks."""
 
@@ -62,7 +66,7 @@ class Runner:
         self._owned: list[weakref.ref[Workspace]] = []
         self._runs = itertools.count()
         self._hooked = [b for b in variants.targets.backends if type(b).after_run is not Backend.after_run]
-        self._map_outputs = [info.name for info in self.description.outputs if info.map_types]
+        self._object_outputs = [info.name for info in self.description.outputs if info.kind != "tensor"]
         self._after_fork()
         threads.reset_after_fork(self)
 
@@ -158,12 +162,16 @@ class Runner:
 
     def _compute(self, feed: Feed, workspace: Workspace, control: Control | None) -> Outcome:
         tried: list[Variant] = []
-        flat, is_new, latest = None, False, workspace.context.variant if workspace.context else None
-        while flat is None and not is_new:
-            variant, is_new = self.variants.next_to_try(feed, tried, latest)
-            if variant:
-                tried.append(variant)
-                flat = (context := workspace.context_for(variant)).run(feed, control)
+        observed: dict[str, int] = {}
+        flat, builds, latest = None, 0, workspace.context.variant if workspace.context else None
+        while flat is None and builds < _MOST_BUILDS:
+            variant, is_new = self.variants.next_to_try(feed, tried, latest, observed)
+            if not variant:
+                break
+            tried.append(variant)
+            builds += is_new
+            if (flat := (context := workspace.context_for(variant)).run(feed, control)) is None:
+                observed |= context.observed()
         if variant and flat is not None:
             items = flat if variant.is_flat else nest(variant.structure, flat)
             if feed.request == self.feeder.plain_request and not self._hooked:
@@ -176,8 +184,8 @@ class Runner:
             self.variants.warn_once("a run was evaluated in NumPy, slowly: its path fits no compiled variant")
             variant, items = None, nest(structure, flat)
         outputs: Outputs = dict(zip(feed.request.outputs, items))  # noqa: B905 - variables may follow
-        for name in self._map_outputs:
-            if outputs.get(name) is not None:
+        for name in self._object_outputs:
+            if isinstance(outputs.get(name), np.ndarray):
                 outputs[name] = outputs[name].tolist()
         return outputs, flat, variant
 

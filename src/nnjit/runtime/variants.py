@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from nnjit.compiler.compile import Compilation
 
 MOST_VARIANTS = 16
+_MOST_QUIET_RECOMPILES = 4
 _SLOTS = 8
 """The variants of one request that the cache holds. Numbered keys need no index for writers to race on."""
 
@@ -149,6 +150,7 @@ class Variants:
         )
         self._weights, self._pools = Weights(), pools
         self._warned: set[str] = set()
+        self._recompiles = 0
         self._foreseen: Sequence[tuple[str, str, str]] | None = None
         self._after_fork()
         threads.reset_after_fork(self)
@@ -170,11 +172,11 @@ class Variants:
             self.foresee_placement()  # A node that fits nowhere must fail the load, not a run.
 
     def next_to_try(
-        self, feed: Feed, tried: Sequence[Variant], latest: Variant | None
+        self, feed: Feed, tried: Sequence[Variant], latest: Variant | None, observed: Mapping[str, int]
     ) -> tuple[Variant | None, bool]:
         """Return a variant that is linked, else one from the cache, else a new one, and whether it is new."""
         variant = self._untried(feed, tried, latest)
-        return (variant, False) if variant else self._obtain(feed, tried)
+        return (variant, False) if variant else self._obtain(feed, tried, observed)
 
     def main(self) -> Variant | None:
         """Return the first variant for the model's own outputs."""
@@ -186,7 +188,7 @@ class Variants:
     def declared_outputs(self) -> tuple[TensorInfo, ...]:
         """Return the model's outputs. Where no input is dynamic, the compiler knows better than the file."""
         outputs, first = self.description.outputs, next(iter(self.linked), None)
-        if first is None or any(None in pattern for pattern in first.patterns):
+        if first is None or first.program["reads_data"] or any(None in pattern for pattern in first.patterns):
             return outputs
         ports = nest(first.structure, zip(first.outputs, first.program["output_patterns"], strict=True))
         return tuple(
@@ -247,7 +249,9 @@ class Variants:
         ordered = (latest, *self.linked) if latest else self.linked
         return next((v for v in ordered if v.request == feed.request and v not in tried), None)
 
-    def _obtain(self, feed: Feed, tried: Sequence[Variant]) -> tuple[Variant | None, bool]:
+    def _obtain(
+        self, feed: Feed, tried: Sequence[Variant], observed: Mapping[str, int]
+    ) -> tuple[Variant | None, bool]:
         """Return a variant from the cache or else a new one, if that would differ, and whether it is new."""
         with self._building:
             if linked_meanwhile := self._untried(feed, tried, None):
@@ -259,20 +263,32 @@ class Variants:
                 variant = Variant(image, image.manifest["programs"][0], self.targets)
                 if variant.program["signature"] not in signatures and variant.sizes_for(feed.shapes):
                     return self._link(variant, []), False
+            self._recompiles += bool(observed)
+            if self._recompiles > _MOST_QUIET_RECOMPILES:
+                self.warn_once(
+                    "new values of the inputs keep causing compiles: see the guards in Network.variants"
+                )
             key = next((key for key in keys if not self._cache.has(key)), keys[hash(feed.shapes) % _SLOTS])
-            image, functions = self._build(key, feed.request, feed.arrays, signatures)
+            image, functions = self._build(key, feed.request, feed.arrays, signatures, observed)
             if not (programs := image.manifest["programs"]):
                 return None, True
             return self._link(Variant(image, programs[0], self.targets), functions), True
 
     def _build(
-        self, key: str, request: Request, arrays: Sequence[Any] | None, known: set[str] | None = None
+        self,
+        key: str,
+        request: Request,
+        arrays: Sequence[Any] | None,
+        known: Container[str] = (),
+        observed: Mapping[str, int] = {},
     ) -> tuple[Image, list[Any]]:
         functions: list[Any] = []
 
         def build(writer: ImageWriter) -> Any:
             with self.compiling() as compilation:
-                program = compilation.compile(request, arrays, known or (), writer, functions, self._cache)
+                program = compilation.compile(
+                    request, arrays, known, observed, writer, functions, self._cache
+                )
             self.source.check_unchanged()
             writer.is_worth_keeping = not functions and (arrays is None or program is not None)
             return {"model": self.description.store(writer), "programs": [program] if program else []}

@@ -2,11 +2,11 @@ import time
 
 import numpy as np
 import pytest
+from nnjit.compiler.ops.loop import While
 
 from nnjit.compiler.graph import Graph, Value
-from nnjit.compiler.ops.loop import While
+from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.reduction import reduce
-from nnjit.compiler.ops.scan import scan
 from nnjit.runtime.steps import Control
 
 

@@ -5,11 +5,11 @@ import pytest
 from nnjit.compiler.graph import constant, size_tensor
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.maths import EXPANSIONS
 from nnjit.compiler.ops.movement import Iota, concat, flip, narrow, pad, reshape, slice_axis, transpose
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import normalize, reduce, softmax
-from nnjit.compiler.ops.scan import scan
 from nnjit.errors import InputError
 
 SPECIAL = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 88.5, -88.5, 100, -120, 1e-30, 3e7], "f")

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from nnjit.compiler.graph import Graph, TensorType, Value, constant
+from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import concat
-from nnjit.compiler.ops.scan import scan
 from nnjit.errors import ModelError
 
 

@@ -4,8 +4,8 @@ import pytest
 from nnjit.compiler.graph import Graph, Origin, TensorType, Value, originating_from
 from nnjit.compiler.ops.elementwise import Map, apply, relu
 from nnjit.compiler.ops.fused import Fused
+from nnjit.compiler.ops.looping import Scan, scan
 from nnjit.compiler.ops.movement import concat, reshape, transpose
-from nnjit.compiler.ops.scan import Scan, scan
 from nnjit.compiler.optimize import fuse, optimize
 from nnjit.compiler.optimize.driver import UNSETTLED, Declined, Refusal, rewrite, rule
 from tests.compiler.optimize.support import conv_first, fused, weights

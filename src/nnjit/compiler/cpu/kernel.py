@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjit.compiler.graph import Dim, DType, Expr, Origin, dims
 from nnjit.compiler.llvm.builder import IRBuilder
-from nnjit.compiler.llvm.index import Size, divide, larger
+from nnjit.compiler.llvm.index import Size, divide, of_atom
 from nnjit.compiler.llvm.memory import Pointer, Words
 from nnjit.compiler.llvm.shuffles import fold, join
 from nnjit.compiler.llvm.vector import I64, Vector
@@ -133,7 +133,7 @@ class KernelBuilder(IRBuilder):
     def _atom(self, atom: dims.Atom) -> Size:
         if atom.kind != "symbol":
             a, b = map(self.size, atom.operands)
-            return a // b if atom.kind == "//" else larger(a, b)
+            return of_atom(atom.kind, a, b)
         if atom.text in self._locals:
             return self._locals[atom.text]
         return self._argument(-1 - self.sizes.setdefault(atom.text, len(self.sizes)))

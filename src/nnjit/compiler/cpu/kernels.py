@@ -35,5 +35,5 @@ class CpuSupport(Support):
         if kernel := KERNELS.get(type(core)):
             return kernel.unsupported_reason(core, node)
         if isinstance(core, Read) or core.bodies:
-            return next(filter(None, map(self.body_reason, core.bodies)), None)
+            return None
         return super().core_reason(core, node)

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from nnjit.compiler.graph import Value
+from nnjit.compiler.ops.sequences import Dynamic
 from nnjit.errors import expect
 from nnjit.types import Array, Description, ModelNode, ModelTensor, Settings, TensorInfo
 
-Item: TypeAlias = "Value | list[Value] | None"
+Item: TypeAlias = Value | list[Value] | Dynamic | None
 """What a name in a model stands for: a tensor, an ONNX sequence, or an empty optional."""
 
 ExternalData: TypeAlias = Callable[[str], memoryview] | None

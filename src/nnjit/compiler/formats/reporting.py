@@ -18,7 +18,7 @@ _MOST_INPUTS_SHOWN = 8
 _NUMBER = r"(?:-?\d+|\?)"
 _SUM = rf"{_NUMBER}(?:(?:\*| \+ ){_NUMBER})*"
 _ARITHMETIC = re.compile(rf"{_NUMBER}(?:\*| \+ ){_SUM}")
-_ATOM = re.compile(rf"\(\(({_SUM})\)//\(({_SUM})\)\)|max\(({_SUM}), ({_SUM})\)")
+_ATOM = re.compile(rf"\(\(({_SUM})\)(?://|>=)\(({_SUM})\)\)|max\(({_SUM}), ({_SUM})\)")
 
 
 @contextmanager
@@ -58,6 +58,8 @@ def with_sizes(message: str) -> str:
 
 def _evaluate_atom(atom: re.Match[str]) -> str:
     a, b = (_evaluate_sum(operand) for operand in atom.groups() if operand)
+    if "?" not in (a, b) and ">=" in atom[0]:
+        return str(int(int(a) >= int(b)))
     if "?" in (a, b) or (atom[1] and b == "0"):
         return "?"
     return str(int(a) // int(b) if atom[1] else max(int(a), int(b)))

@@ -10,7 +10,10 @@ from typing import TypeAlias
 from nnjit import limits
 from nnjit.compiler.formats.model import Emitted, Item
 from nnjit.compiler.graph import Array, Assumptions, DType, Graph, NeedsInputs, TensorType, Value
+from nnjit.compiler.ops.sequences import Dynamic, Unpack, pack
 from nnjit.errors import InputError, UnsupportedError
+
+_LONGEST_LIST = 256
 
 
 @dataclass(frozen=True)
@@ -51,26 +54,39 @@ def input_symbol(index: int, axis: int) -> str:
 
 
 def trace(
-    emit: Callable[[Mapping[str, Item]], Emitted], inputs: Mapping[str, Examples], outputs: Sequence[str]
+    emit: Callable[[Mapping[str, Item]], Emitted],
+    inputs: Mapping[str, Examples],
+    outputs: Sequence[str],
+    assumptions: Assumptions | None = None,
 ) -> Trace:
-    assumptions = Assumptions()
+    assumptions = assumptions or Assumptions()
     while True:
         with assumptions.active():
             flat, items = _make_inputs(inputs, assumptions)
             emitted = emit(items)
+            results = [_for_caller(emitted.tensors.get(name)) for name in outputs]
         if assumptions.is_settled:
             break
         assumptions = assumptions.refined()
     if missing := [name for name in outputs if name not in emitted.tensors]:
         raise InputError(f"the model has no tensor named {', '.join(map(repr, missing))}")
-    results = [emitted.tensors[name] for name in outputs]
     values = [value for item in results for value in (item if isinstance(item, list) else [item]) if value]
     structure = tuple(len(item) if isinstance(item, list) else item is not None for item in results)
     values += emitted.variables.values()
-    assumptions.drop_unused_checks(values)
-    graph = Graph(flat, values, assumptions.checks)
+    with assumptions.active():
+        graph = Graph(flat, values, assumptions.needed_checks(values))
     _check_open_sizes(graph, assumptions)
     return Trace(graph, assumptions, structure)
+
+
+def _for_caller(item: Item) -> Value | list[Value] | None:
+    """Return a sequence as a list if its length is fixed, and else as an array of arrays."""
+    if not isinstance(item, Dynamic):
+        return item
+    if isinstance(item.length, int) and item.length <= _LONGEST_LIST:
+        return [*map(item.item, range(item.length))]
+    packed = pack(item)
+    return Unpack.of(*packed.tensors, shape=packed.layout.shape)
 
 
 def _make_inputs(
@@ -89,7 +105,7 @@ def _make_inputs(
         value = Value(TensorType(example.dtype, shape), str(index))
         flat.append(value)
         if example.content is not None:
-            assumptions.evaluated[value] = example.content
+            assumptions.evaluated[value], assumptions.scope.has_data = example.content, True
         return value
 
     items: dict[str, Item] = {

@@ -25,7 +25,6 @@ from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.fused import Fused, core_of
 from nnjit.compiler.ops.products import Attention
-from nnjit.compiler.ops.scan import Scan
 from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.optimize import fuse
@@ -223,5 +222,5 @@ def _keeping_splits(tiling: Tiling, target: View, is_on: Dim) -> Epilogue:
 def _with_bodies(graph: Graph) -> list[Graph]:
     return [
         graph,
-        *(x for node in graph.nodes if isinstance(node.op, Scan) for x in _with_bodies(node.op.body)),
+        *(x for node in graph.nodes for body in node.op.bodies for x in _with_bodies(body)),
     ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nnjit.compiler.gpu.scalars import term_reason
 from nnjit.compiler.graph import Node, Op, Value, dims
+from nnjit.compiler.ops.control import Control, Loop
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import Softmax
 from nnjit.compiler.ops.terms import Term, input_term
@@ -25,6 +26,9 @@ class GpuSupport(Support):
         match core:
             case Conv() | Pool() | MatMul():
                 return self.types_reason(node)
+            case Control():
+                grows = node.learns or (isinstance(core, Loop) and any(core.grows))
+                return "launches are recorded ahead, so no size may change between them" if grows else None
             case Attention():
                 return self.term_reason(Softmax((0,)).term(input_term(0, node.inputs[0].dtype)))
         return super().core_reason(core, node)

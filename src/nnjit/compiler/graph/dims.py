@@ -1,14 +1,17 @@
-"""Symbolic dimensions: integer polynomials over symbols, quotients and maxima.
+"""Symbolic dimensions: integer polynomials over symbols, quotients, maxima and comparisons.
 
 `==` is structural: true only when two dimensions are equal for every input. Every other question
 (`<`, `int(d)`, `bool(d)`, `equal(a, b)`) is answered from the example sizes of the build in progress,
 which records the answer as a guard. So shape code reads like code on plain integers.
+
+A guard on a size that data decides would fail in some runs and not in others. `at_least`, `greater_of` and
+`lesser_of` give an expression for those, and a guarded answer for all other sizes.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -22,6 +25,8 @@ class Oracle(Protocol):
     """Answers questions about symbols, and remembers the answers."""
 
     def decide(self, difference: Expr, relation: Relation) -> bool: ...
+    def is_sure(self, difference: Expr) -> bool: ...
+    def is_data(self, dim: Expr) -> bool: ...
     def pin(self, dim: Expr) -> int: ...
     def make_plain(self, dim: Expr) -> None: ...
     def example(self, dim: Dim) -> int: ...
@@ -34,7 +39,7 @@ class Atom(NamedTuple):
     """A factor that does not simplify. Its text is its identity and its sort key."""
 
     text: str
-    kind: Literal["symbol", "//", "max"]
+    kind: Literal["symbol", "//", "max", ">="]
     operands: tuple[Dim, ...] = ()
 
 
@@ -173,6 +178,34 @@ def minimum(a: Dim, b: Dim) -> Dim:
     return a + b - maximum(a, b)
 
 
+def is_data(dim: Dim) -> bool:
+    """Whether inputs of the same shapes can give `dim` different values."""
+    return isinstance(dim, Expr) and oracle.get().is_data(dim)
+
+
+def is_sure(difference: Dim) -> bool:
+    """Whether `difference >= 0` follows from what is known. Adds no guard."""
+    return oracle.get().is_sure(difference) if isinstance(difference, Expr) else difference >= 0
+
+
+def at_least(a: Dim, b: Dim) -> Dim:
+    """1 if `a >= b`, and else 0."""
+    if not is_data(difference := a - b) or is_sure(difference) or is_sure(-difference - 1):
+        return int(a >= b)
+    flag: Dim = _comparison(difference)
+    return flag
+
+
+def greater_of(a: Dim, b: Dim) -> Dim:
+    if not is_data(a - b):
+        return max(a, b)
+    return a if is_sure(a - b) else b if is_sure(b - a) else maximum(a, b)
+
+
+def lesser_of(a: Dim, b: Dim) -> Dim:
+    return a + b - greater_of(a, b)
+
+
 def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
@@ -199,7 +232,7 @@ def evaluate(dim: Dim, values: Mapping[str, Any]) -> Any:
                 factor = factor * values[atom.text]
             else:
                 a, b = (evaluate(operand, values) for operand in atom.operands)
-                factor = factor * (a // b if atom.kind == "//" else _larger(a, b))
+                factor = factor * _FUNCTIONS[atom.kind](a, b)
         total = total + factor
     return total
 
@@ -218,8 +251,8 @@ def from_data(data: Any) -> Dim:
     def atom(item: Any) -> Dim:
         if isinstance(item, str):
             return symbol(item)
-        a, b = from_data(item[1]), from_data(item[2])
-        return a // b if item[0] == "//" else maximum(a, b)
+        result: Dim = _FUNCTIONS[item[0]](from_data(item[1]), from_data(item[2]))
+        return result
 
     if isinstance(data, int):
         return data
@@ -229,6 +262,20 @@ def from_data(data: Any) -> Dim:
 
 def _larger(a: Any, b: Any) -> Any:
     return maximum(a, b) if isinstance(a, Expr) or isinstance(b, Expr) else (a + b + abs(a - b)) // 2
+
+
+def _comparison(difference: Any, zero: int = 0) -> Any:
+    if not isinstance(difference, Expr):
+        return (difference >= 0) * 1
+    return Expr({(Atom(f"(({difference})>=(0))", ">=", (difference, 0)),): 1})
+
+
+def _floor_quotient(a: Any, b: Any) -> Any:
+    """As in generated code, a divisor of 0 counts as 1."""
+    return a // (b if isinstance(b, Expr) else b + (b == 0))
+
+
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {"//": _floor_quotient, "max": _larger, ">=": _comparison}
 
 
 def _terms(dim: Dim) -> Mapping[_Monomial, int]:

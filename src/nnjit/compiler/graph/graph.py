@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 
+from nnjit.compiler.graph.assumptions import Assumptions, Scope
 from nnjit.compiler.graph.values import Node, Value, compute, dependency_order
 from nnjit.types import Array
 
@@ -16,9 +18,13 @@ class Graph:
     """
 
     def __init__(
-        self, inputs: Iterable[Value], outputs: Iterable[Value], checks: Iterable[Node] = ()
+        self,
+        inputs: Iterable[Value],
+        outputs: Iterable[Value],
+        checks: Iterable[Node] = (),
+        scope: Scope | None = None,
     ) -> None:
-        self.inputs, self.outputs = list(inputs), list(outputs)
+        self.inputs, self.outputs, self.scope = list(inputs), list(outputs), scope
         self.checks = list(checks)
         """The nodes that learn symbols from data. Each runs before all that may rely on it."""
         self._members: set[Node] = set()
@@ -35,6 +41,10 @@ class Graph:
 
     def __repr__(self) -> str:
         return "\n".join([f"inputs {self.inputs}", *map(repr, self.nodes), f"outputs {self.outputs}"])
+
+    def entered(self) -> AbstractContextManager[None]:
+        """Make the guards that are added in this block hold only where this graph runs."""
+        return Assumptions.current().inside(self.scope)
 
     def is_output(self, value: Value) -> bool:
         return value in self._output_set
@@ -61,9 +71,9 @@ class Graph:
         new.name = new.name or old.name
         return added, self._release(old)
 
-    def evaluate(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-        """The outputs by the operators' references. Checks no guard."""
-        return compute(self.outputs, dict(zip(self.inputs, inputs, strict=True)), sizes)
+    def evaluate(self, inputs: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
+        """Return the outputs by the operators' references. It adds to `sizes`, and checks no guard."""
+        return compute(self.outputs, dict(zip(self.inputs, inputs, strict=True)), sizes, self.checks)
 
     def verify(self) -> None:
         """Assert that the use-def chains are right."""

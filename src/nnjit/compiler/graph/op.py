@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjit import limits
 from nnjit.compiler.graph import dims
-from nnjit.compiler.graph.assumptions import Assumptions, example_contents
+from nnjit.compiler.graph.assumptions import Assumptions, depends_on_data, example_contents
 from nnjit.compiler.graph.dims import Dim, Expr
 from nnjit.compiler.graph.graph import Graph
 from nnjit.compiler.graph.types import UNKNOWN, TensorType
@@ -19,6 +19,7 @@ from nnjit.compiler.graph.values import Node, Value, constant
 from nnjit.types import Array, DType
 
 _LARGEST_SIZE_TENSOR = 64
+_LONGEST_EXPRESSION = 2000
 _WIDEST_DECODING = 32
 """A constant that grows by more than this, from 2-bit to 64-bit elements, is made rather than decoded."""
 
@@ -49,13 +50,19 @@ class Op:
     def decompose(self, *args: Any, **kwargs: Any) -> Value | None:
         return None
 
-    def observe(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[tuple[int, ...]]:
+    def observe(
+        self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Mapping[str, int]
+    ) -> list[tuple[int, ...]]:
         """The integers that a data-dependent node reveals, in the layout of `Node.learns`."""
         return [output.shape for output in outputs]
 
     def fold_sizes(self, *contents: Array) -> Array | None:
         """The result for object arrays of dimensions, if the operator can work on those."""
         return np.asarray(self.reference(*contents), object) if self.moves_data else None
+
+    def is_affine(self, inputs: Sequence[Value]) -> bool:
+        """Whether it only adds, subtracts, multiplies or widens integers."""
+        return False
 
     def folds(self, inputs: Sequence[Value]) -> bool:
         """Whether the results for these inputs are constants, which the reference computes at load."""
@@ -92,7 +99,7 @@ class Op:
             value.is_constant = is_constant and value.type.is_static
         return node.outputs
 
-    def run(self, inputs: Sequence[Array], dtypes: Sequence[DType], sizes: Mapping[str, int]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], dtypes: Sequence[DType], sizes: dict[str, int]) -> list[Array]:
         """The reference's results, rounded to `dtypes`; with no `dtypes`, as they come."""
         op = _map_dims(self, lambda dim: dims.evaluate(dim, sizes))
         with np.errstate(all="ignore"):
@@ -120,29 +127,34 @@ class Op:
         if not _can_hold_sizes(types[0]) or not all(map(has_known_sizes, inputs)):
             return None
         folded = self.fold_sizes(*map(known_sizes, inputs))
-        return None if folded is None else size_tensor(folded, types[0].dtype)
+        if folded is None or any(len(str(x)) > _LONGEST_EXPRESSION and dims.is_data(x) for x in folded.flat):
+            return None
+        return size_tensor(folded, types[0].dtype)
 
     def _apply_to_data(
         self, inputs: Sequence[Value], types: Sequence[TensorType] | None, is_constant: bool
     ) -> tuple[Value, ...]:
-        """Run on the example inputs, and give each size that the data decides a symbol."""
+        """Give each size that the data decides a symbol."""
         dtypes = [type.dtype for type in types or ()]
         if is_constant:
             return tuple(map(constant, self.run([value.array for value in inputs], dtypes, {})))
-        assumptions = Assumptions.current()
-        results = self.run(example_contents(inputs), dtypes, assumptions.examples)
-        types = types or [TensorType(result.dtype, (UNKNOWN,) * result.ndim) for result in results]
+        assumptions, results = Assumptions.current(), None
+        is_data = assumptions.scope.has_data or not self.is_deterministic or depends_on_data(inputs)
+        if types is None or assumptions.scope.has_data or not is_data:
+            results = self.run(example_contents(inputs), dtypes, assumptions.examples)
+        types = types or [TensorType(result.dtype, (UNKNOWN,) * result.ndim) for result in results or ()]
         node = Node(self, inputs, types)
-        node.learns = tuple(tuple(assumptions.fresh_name(node.name) for _ in r.shape) for r in results)
-        for value, result, names in zip(node.outputs, results, node.learns, strict=True):
+        node.learns = tuple(tuple(assumptions.fresh_name(node.name) for _ in x.shape) for x in types)
+        for slot, (value, names) in enumerate(zip(node.outputs, node.learns, strict=True)):
+            actual = results[slot].shape if results else [None] * value.rank
             value.type = value.type.with_shape(
                 [
-                    assumptions.size(name, size) if dim == UNKNOWN else dim
-                    for dim, size, name in zip(value.shape, result.shape, names, strict=True)
+                    assumptions.unknown(name, [0], actual=size, is_data=is_data) if dim == UNKNOWN else dim
+                    for dim, size, name in zip(value.shape, actual, names, strict=True)
                 ]
             )
-            assumptions.evaluated[value] = result
-        assumptions.checks.append(node)
+        assumptions.evaluated.update(zip(node.outputs, results or (), strict=False))
+        assumptions.scope.checks.append(node)
         return node.outputs
 
 

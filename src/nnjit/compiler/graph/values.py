@@ -6,7 +6,8 @@ depend on it. So a rewrite can build its replacement aside and drop it without a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -113,14 +114,19 @@ def constant(content: Any, dtype: Any = None, name: str = "") -> Value:
     return value
 
 
+node_numbers = itertools.count()
+"""Nodes are numbered as they are made, which tells those of a body from those outside it."""
+
+
 class Node:
     """One use of an operator. Make nodes with `Op.of`; only `Graph` changes them afterwards."""
 
-    __slots__ = ("inputs", "learns", "op", "origins", "outputs")
+    __slots__ = ("inputs", "learns", "number", "op", "origins", "outputs")
 
     def __init__(self, op: Op, inputs: Sequence[Value], types: Iterable[TensorType]) -> None:
         self.op, self.inputs, self.origins = op, tuple(inputs), _origins.get()
         self.outputs = tuple(Value(type, producer=self) for type in types)
+        self.number = next(node_numbers)
         self.learns: tuple[tuple[str, ...], ...] = ()
         """The symbols that take their values from `op.observe` when this node has run."""
 
@@ -166,8 +172,10 @@ def inputs_behind(values: Sequence[Value], known: Container[Value] = ()) -> list
     return list(dict.fromkeys(v for v in [*values, *read] if not v.producer and not is_known(v)))
 
 
-def compute(values: Sequence[Value], known: dict[Value, Array], sizes: Mapping[str, int]) -> list[Array]:
-    """Evaluate with the operators' references, adding every result on the way to `known`."""
+def compute(
+    values: Sequence[Value], known: dict[Value, Array], sizes: dict[str, int], checks: Iterable[Node] = ()
+) -> list[Array]:
+    """Evaluate `checks` and then `values` with the operators' references, adding to `known` and `sizes`."""
 
     def is_known(value: Value) -> bool:
         return value._array is not None or value in known
@@ -175,7 +183,12 @@ def compute(values: Sequence[Value], known: dict[Value, Array], sizes: Mapping[s
     def content(value: Value) -> Array:
         return known[value] if value._array is None else value._array
 
-    for node in dependency_order((v.producer for v in values if v.producer and not is_known(v)), is_known):
-        results = node.op.run([content(v) for v in node.inputs], [v.dtype for v in node.outputs], sizes)
+    roots = [*checks, *(v.producer for v in values if v.producer and not is_known(v))]
+    for node in dependency_order(roots, is_known):
+        inputs = [content(v) for v in node.inputs]
+        results = node.op.run(inputs, [v.dtype for v in node.outputs], sizes)
+        if node.learns:
+            for names, integers in zip(node.learns, node.op.observe(inputs, results, sizes), strict=True):
+                sizes.update(zip(names, integers, strict=True))
         known.update(zip(node.outputs, results, strict=True))
     return [content(value) for value in values]

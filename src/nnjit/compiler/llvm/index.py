@@ -136,6 +136,11 @@ def larger(a: Size, b: Size) -> Size:
     return select(_function(a, b), less(a, b), b, a)
 
 
+def of_atom(kind: str, a: Size, b: Size) -> Size:
+    """Return the value of a `dims.Atom`, given its operands."""
+    return a // b if kind == "//" else larger(a, b) if kind == "max" else smaller(larger(a - b + 1, 0), 1)
+
+
 def divide(a: Size, b: Size) -> tuple[Size, Size]:
     """The quotient and remainder of counts, which are not negative."""
     if isinstance(a, int) and isinstance(b, int):

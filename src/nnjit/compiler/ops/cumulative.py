@@ -10,8 +10,8 @@ import numpy as np
 from nnjit.compiler.graph import Array, Op, TensorType, Value, normalize_axis
 from nnjit.compiler.ops.elementwise import apply, cast, widened
 from nnjit.compiler.ops.functions import widen
+from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import flip, full, move_axis, pad
-from nnjit.compiler.ops.scan import scan
 from nnjit.errors import require
 
 

@@ -1,4 +1,4 @@
-"""An operator that Python code computes: a user's `custom_ops` function, or a loop that data controls."""
+"""An operator that Python code computes: a user's `custom_ops` function."""
 
 from __future__ import annotations
 
@@ -24,7 +24,6 @@ class Custom(Op):
     attributes: Mapping[str, Any] = field(default_factory=dict, compare=False)
     count: int = 1
     types: tuple[TensorType, ...] | None = None
-    is_loop: bool = False
 
     is_deterministic = False
 

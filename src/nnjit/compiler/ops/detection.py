@@ -11,6 +11,7 @@ from nnjit import limits
 from nnjit.compiler.graph import Dim, Value, dims
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import gather, positions
+from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import (
     Iota,
     broadcast,
@@ -23,7 +24,6 @@ from nnjit.compiler.ops.movement import (
     unsqueeze,
 )
 from nnjit.compiler.ops.reduction import reduce
-from nnjit.compiler.ops.scan import scan
 from nnjit.compiler.ops.selection import arg_extreme
 from nnjit.errors import require
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from nnjit.compiler.graph import (
     Value,
     broadcast_shapes,
     constant,
+    dims,
     equal,
     is_float,
     size_tensor,
@@ -29,26 +30,42 @@ from nnjit.compiler.ops.terms import Term, call, input_term
 from nnjit.errors import require
 
 
-def _truncating_quotient(a: Dim, b: Dim) -> Dim:
+def _truncating_quotient(a: Dim, b: Dim) -> Dim | None:
+    if dims.is_data(a) or dims.is_data(b):
+        return a // b if dims.is_sure(a) and dims.is_sure(b - 1) else None
     return 0 if not b else abs(a) // abs(b) * (1 if (a >= 0) == (b >= 0) else -1)
 
 
-_ON_SIZES: dict[str, Callable[..., Any]] = {
+def _remainder(a: Dim, b: Dim) -> Dim | None:
+    quotient = _truncating_quotient(a, b)
+    return None if quotient is None else a - quotient * b if b else 0
+
+
+def _is_equal(a: Dim, b: Dim) -> Dim:
+    return dims.at_least(a, b) * dims.at_least(b, a) if dims.is_data(a - b) else int(equal(a, b))
+
+
+_ON_SIZES: dict[str, Callable[..., Dim | None]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "neg": operator.neg,
     "div": _truncating_quotient,
-    "rem": lambda a, b: a - _truncating_quotient(a, b) * b if b else 0,
-    "mod": lambda a, b: a % b if b else 0,
-    "abs": abs,
-    "max": max,
-    "min": min,
-    "eq": equal,
-    "ne": lambda a, b: not equal(a, b),
-    "lt": operator.lt,
-    "le": operator.le,
-    "where": lambda condition, a, b: a if condition else b,
+    "rem": _remainder,
+    "mod": lambda a, b: None if dims.is_data(b) else a % b if b else 0,
+    "abs": lambda a: dims.greater_of(a, -a),
+    "max": dims.greater_of,
+    "min": dims.lesser_of,
+    "eq": _is_equal,
+    "ne": lambda a, b: 1 - _is_equal(a, b),
+    "lt": lambda a, b: dims.at_least(b, a + 1),
+    "le": lambda a, b: dims.at_least(b, a),
+    "where": lambda condition, a, b: b + condition * (a - b),
+}
+_ON_FLAGS: dict[str, Callable[..., Dim | None]] = {
+    "and": operator.mul,
+    "or": lambda a, b: a + b - a * b,
+    "not": lambda a: 1 - a,
 }
 
 
@@ -80,11 +97,17 @@ class Map(Op):
         return np.broadcast_to(self.term.evaluate(inputs, self.axes), [int(size) for size in shape])
 
     def fold_sizes(self, *contents: Array) -> Array | None:
-        if self.function == "cast" and (self.term.dtype == np.bool_ or self.term.dtype.itemsize >= 4):
-            return contents[0].astype(bool) if self.term.dtype == np.bool_ else contents[0]
-        if self.function not in _ON_SIZES:
+        is_flag, function = self.term.dtype == np.bool_, self.function or ""
+        if function == "cast" and (is_flag or self.term.dtype.itemsize >= 4):
+            return map_objects(lambda a: 1 - _is_equal(a, 0), *contents) if is_flag else contents[0]
+        if not (fold := (_ON_FLAGS if is_flag and function in _ON_FLAGS else _ON_SIZES).get(function)):
             return None
-        return map_objects(_ON_SIZES[self.function], *contents)
+        results = map_objects(lambda *items: fold(*(x + 0 for x in items)), *contents)
+        return None if any(result is None for result in results.flat) else results
+
+    def is_affine(self, inputs: Sequence[Value]) -> bool:
+        is_widened = self.function == "cast" and np.can_cast(inputs[0].dtype, self.term.dtype)
+        return is_widened or self.function in ("add", "sub", "mul")
 
     def _result_shape(self, shape: Shape) -> Shape:
         reduced = self.axes if self.axes and self.term.is_reduced else ()

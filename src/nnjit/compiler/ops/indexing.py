@@ -12,6 +12,7 @@ from nnjit.compiler.graph import (
     Shape,
     TensorType,
     Value,
+    dims,
     has_known_sizes,
     known_sizes,
     normalize_axis,
@@ -51,6 +52,10 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
     axis = normalize_axis(axis, x.rank)
     if indices.size == 1 and indices.dtype.kind in "iu" and has_known_sizes(indices):
         index, size = known_sizes(indices).item(), x.shape[axis]
+        if (dims.is_data(index) or dims.is_data(size)) and not (
+            dims.is_sure(index) and dims.is_sure(size - index - 1)
+        ):
+            return Gather.of(x, indices, axis=axis)  # Its kernel checks the index.
         require(-size <= index < size, f"index {index} is out of range for axis {axis} of {x.type}")
         item = narrow(x, axis, index + size if index < 0 else index, 1)
         return reshape(item, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))

@@ -19,7 +19,9 @@ from nnjit.compiler.graph import (
     Value,
     broadcast_shapes,
     ceil_div,
+    dims,
     equal,
+    named,
     normalize_axis,
     product,
     same_shape,
@@ -28,8 +30,8 @@ from nnjit.compiler.ops.elementwise import as_value
 from nnjit.errors import require
 
 
-def _integers(dims: Iterable[Dim]) -> list[int]:
-    return [int(dim) for dim in dims]
+def _integers(sizes: Iterable[Dim]) -> list[int]:
+    return [int(dim) for dim in sizes]
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,13 @@ class Slice(Op):
     def infer(self, x: TensorType) -> TensorType:
         for start, step, count, size in zip(self.starts, self.steps, self.shape, x.shape, strict=True):
             is_whole = (start, step, count) == (0, 1, size)
-            inside = is_whole or count <= 0 or all(0 <= i < size for i in (start, start + (count - 1) * step))
+            last = start + (count - 1) * step
+            is_empty = not dims.is_data(count) and count <= 0
+            inside = (
+                is_whole
+                or is_empty
+                or (start >= 0 and last < size if step > 0 else last >= 0 and start < size)
+            )
             require(inside and count >= 0, f"{count} elements from {start} in steps of {step} leave {x}")
         return x.with_shape(self.shape)
 
@@ -244,21 +252,37 @@ def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: i
     size = x.shape[normalize_axis(axis, x.rank)]
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def clamp(bound: Dim | None, default: Dim) -> Dim:
+    def clamp(bound: Dim | None, default: Dim, guess: int) -> Dim:
         if bound is None:
             return default
-        return max(bound + size, low) if bound < 0 else high if bound >= high else bound
+        if not any(map(dims.is_data, (bound, size))):
+            return max(bound + size, low) if bound < 0 else high if bound > high else bound
+        inside = bound + size * dims.at_least(-1, bound)
+        return named(dims.lesser_of(dims.greater_of(inside, low), high), [low], [high], guess)
 
-    first, end = clamp(start, low if step > 0 else high), clamp(stop, high if step > 0 else low)
-    span = end - first if step > 0 else first - end
+    near, far = (low, high) if step > 0 else (high, low)
+    first, end = clamp(start, near, dims.example(near)), clamp(stop, far, dims.example(far))
+    span, stride = (end - first) * (1 if step > 0 else -1), abs(step)
+    if dims.is_data(span):
+        asked = (
+            None
+            if start is None or stop is None
+            else abs(stop - start)
+            if isinstance(stop - start, int)
+            else None
+        )
+        room = (far - first) * (1 if step > 0 else -1)
+        span = named(dims.greater_of(span, 0), [0], [room], dims.example(asked or room))
+        return narrow(x, axis, first, ceil_div(span, stride), step)
     if span <= 0:
         return narrow(x, axis, 0, 0)
-    count = (span + abs(step) - 1) // abs(step)
+    count = ceil_div(span, stride)
     return narrow(x, axis, first, count, 1 if count == 1 else step)
 
 
 def flip(x: Value, axis: int) -> Value:
-    return slice_axis(x, axis, None, None, -1)
+    size = x.shape[normalize_axis(axis, x.rank)]
+    return x if size in (0, 1) else narrow(x, axis, size - 1, size, -1)
 
 
 def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
@@ -274,8 +298,9 @@ def pad(x: Value, pads: Sequence[tuple[Dim, Dim]], mode: PadMode = "constant", f
     """A negative amount crops. The modes are NumPy's."""
     require(len(pads) == x.rank, f"cannot pad {x.type} by {list(pads)}")
     for axis, (before, after) in enumerate(pads):
-        x = narrow(x, axis, -min(before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-    added = tuple((max(before, 0), max(after, 0)) for before, after in pads)
+        first, last = (named(dims.greater_of(-amount, 0), [0], guess=0) for amount in (before, after))
+        x = narrow(x, axis, first, x.shape[axis] - first - last)
+    added = tuple((_positive_part(before), _positive_part(after)) for before, after in pads)
     if all(pair == (0, 0) for pair in added):
         return x
     if mode == "constant":
@@ -283,6 +308,10 @@ def pad(x: Value, pads: Sequence[tuple[Dim, Dim]], mode: PadMode = "constant", f
     for axis, (before, after) in enumerate(added):
         x = _extend(x, axis, before, after, mode)
     return x
+
+
+def _positive_part(amount: Dim) -> Dim:
+    return named(dims.greater_of(amount, 0), [0], guess=1)
 
 
 def _extend(x: Value, axis: int, before: Dim, after: Dim, mode: PadMode) -> Value:

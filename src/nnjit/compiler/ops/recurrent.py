@@ -14,10 +14,10 @@ import numpy as np
 
 from nnjit.compiler.graph import Value
 from nnjit.compiler.ops.elementwise import apply, cast, clip_magnitude, where
+from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import Iota, flip, narrow, reshape, split
 from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.reduction import normalize
-from nnjit.compiler.ops.scan import scan
 from nnjit.errors import require
 
 Activation: TypeAlias = Callable[[Value], Value]

@@ -66,7 +66,7 @@ def decode(data: Any) -> Any:
 
 
 def run_node(
-    op: Op, node: str, inputs: Sequence[Array], dtypes: Sequence[DType], sizes: Mapping[str, int]
+    op: Op, node: str, inputs: Sequence[Array], dtypes: Sequence[DType], sizes: dict[str, int]
 ) -> list[Array]:
     """Return the results of `op.run`. An error begins with `node`."""
     try:

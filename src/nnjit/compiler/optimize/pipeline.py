@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nnjit.compiler.graph import Graph
-from nnjit.compiler.ops.loop import While
-from nnjit.compiler.ops.scan import Scan
 from nnjit.compiler.optimize.checks import check_padding
 from nnjit.compiler.optimize.driver import Refusal, Rule, rewrite
 from nnjit.compiler.optimize.fusion import decomposing, epilogues, merging
@@ -64,5 +62,8 @@ def fuse(graph: Graph) -> list[Refusal]:
 
 
 def _in_bodies(graph: Graph, transform: Callable[[Graph], list[Refusal]]) -> list[Refusal]:
-    bodies = dict.fromkeys(node.op.body for node in graph.nodes if isinstance(node.op, Scan | While))
-    return [refusal for body in bodies for refusal in transform(body)]
+    refusals = []
+    for body in (body for node in graph.nodes for body in node.op.bodies):
+        with body.entered():
+            refusals += transform(body)
+    return refusals

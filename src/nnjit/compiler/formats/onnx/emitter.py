@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -15,7 +16,7 @@ from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.formats.onnx.syntax import Body, Call, Column, Reference
 from nnjit.compiler.formats.onnx.widening import Widening, exactly_read
 from nnjit.compiler.formats.reporting import naming_node, printable
-from nnjit.compiler.graph import Origin, Value, originating_from
+from nnjit.compiler.graph import Assumptions, Origin, Value, originating_from
 from nnjit.compiler.ops.custom import Custom
 from nnjit.errors import UnsupportedError, require
 from nnjit.lazy import importing
@@ -78,7 +79,8 @@ class Emitter:
         if function is None and (operator := find_operator(call)):
             if self.arguments is not None and (settings := list(operator.unimplemented(attributes))):
                 raise UnsupportedError(f"{printable(', '.join(settings))} is not implemented")
-            return self.widening.apply(operator, inputs, attributes, len(call.outputs))
+            build = partial(self.widening.apply, operator, inputs, attributes, len(call.outputs))
+            return build() if call.bodies else Assumptions.current().retrying(build)
         if function is None:
             with importing:
                 from nnjit.compiler.formats.onnx import standard
@@ -92,10 +94,8 @@ class Emitter:
         inside = inner.emit(function, given)
         return [inside[name] for name in function.outputs]
 
-    def _emit_subgraph(self, body: Body, given: Mapping[str, Item], is_run: bool) -> dict[str, Item]:
-        """What a run evaluates is not kept, so it does not count as the model's nodes."""
-        counter = count() if is_run else self.counter
-        return replace(self, counter=counter, widening=Widening()).emit(body, given)
+    def _emit_subgraph(self, body: Body, given: Mapping[str, Item]) -> dict[str, Item]:
+        return replace(self, widening=Widening()).emit(body, given)
 
     def _resolve(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         arguments = self.arguments or {}
@@ -109,7 +109,9 @@ class Emitter:
 def _custom(
     function: CustomOp, call: Call, inputs: Sequence[Item], attributes: Mapping[str, Any], body: Body
 ) -> Sequence[Value]:
-    require(not any(isinstance(item, list) for item in inputs), "a custom operator cannot take a sequence")
+    require(
+        all(isinstance(item, Value | None) for item in inputs), "a custom operator cannot take a sequence"
+    )
     values = [item for item in inputs if isinstance(item, Value)]
     types = tuple(body.declared[name] for name in call.outputs if name in body.declared)
     is_declared = len(types) == len(call.outputs) and all(value.type.is_static for value in values)

@@ -18,6 +18,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 from nnjit.compiler.formats.model import Item
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.formats.onnx.syntax import Body, Call, Reference
+from nnjit.compiler.graph import Value
 from nnjit.errors import ModelError, UnsupportedError, require
 from nnjit.lazy import cached_property, importing
 
@@ -71,7 +72,7 @@ class Operator:
             if item is not None and self._hints[name] is NoneType:
                 raise UnsupportedError(f"input {index} ({name}) is not implemented")
             if not _fits(item, self._hints[name]):
-                found = "missing" if item is None else "a sequence" if isinstance(item, list) else "a tensor"
+                found = "missing" if item is None else "a tensor" if isinstance(item, Value) else "a sequence"
                 raise ModelError(f"input {index} ({name}) cannot be {found}")
         counted = {"outputs": outputs} if "outputs" in self._hints else {}
         results = self.function(*inputs, **attributes, **counted)

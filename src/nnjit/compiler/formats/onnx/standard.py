@@ -31,7 +31,7 @@ def function_of(call: Call, inputs: Sequence[Item], attributes: Mapping[str, Any
     """The operator's body for these input types and attributes."""
     definition = definition_of(call)
     require(definition.min_input <= len(inputs) <= definition.max_input, f"cannot take {len(inputs)} inputs")
-    require(all(not isinstance(item, list) for item in inputs), "cannot take a sequence")
+    require(all(isinstance(item, Value | None) for item in inputs), "cannot take a sequence")
     require(all(inputs[: definition.min_input]), "an input is missing")
     if definition.has_function:
         version = definition.function_opset_versions[-1]

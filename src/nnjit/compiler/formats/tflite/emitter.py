@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from nnjit.compiler.formats.tflite.quantization import dequantize, dequantize_bl
 from nnjit.compiler.formats.tflite.records import File, Operator, Subgraph
 from nnjit.compiler.formats.tflite.registry import BUILTINS, CUSTOMS, Definition, Domain
 from nnjit.compiler.formats.tflite.tensors import Tensor
-from nnjit.compiler.graph import Array, Origin, Value, constant, is_float, originating_from
+from nnjit.compiler.graph import Array, Assumptions, Origin, Value, constant, is_float, originating_from
 from nnjit.compiler.ops.complex import complex_of, is_complex, parts
 from nnjit.compiler.ops.custom import Custom
 from nnjit.compiler.ops.elementwise import apply, cast, clip
@@ -140,7 +141,8 @@ class Emitter:
         if operator.op in self.custom_ops:
             results = _call_user(self.custom_ops[operator.op], call, inputs)
         else:
-            results = _call_definition(definition_of(operator), call, inputs)
+            build = partial(_call_definition, definition_of(operator), call, inputs)
+            results = build() if operator.subgraphs else Assumptions.current().retrying(build)
         for tensor, result in zip(operator.outputs, results, strict=True):
             result.name = result.name or tensor.name
             call.values[tensor] = result

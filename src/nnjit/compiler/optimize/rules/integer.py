@@ -9,12 +9,10 @@ import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, Op, Value, constant, is_float, product
 from nnjit.compiler.ops.elementwise import Map, cast
-from nnjit.compiler.ops.loop import While
 from nnjit.compiler.ops.movement import pad
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.quantization import Dequantize
 from nnjit.compiler.ops.reduction import Reduce, reduce
-from nnjit.compiler.ops.scan import Scan
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
 from nnjit.compiler.optimize.matching import (
@@ -170,9 +168,10 @@ def float_leftovers(graph: Graph) -> list[tuple[str, str]]:
     """The products of an optimised graph that have quantised operands but compute in float, and why."""
     found: list[tuple[str, str]] = []
     for node in graph.nodes:
-        if isinstance(node.op, Scan | While):
-            found += float_leftovers(node.op.body)
-        elif isinstance(node.op, Conv | MatMul | Attention) and any(map(is_dequantized, node.inputs)):
+        for body in node.op.bodies:
+            with body.entered():
+                found += float_leftovers(body)
+        if isinstance(node.op, Conv | MatMul | Attention) and any(map(is_dequantized, node.inputs)):
             is_product = not isinstance(node.op, Attention)
             outcome = multiply_integers.attempt(graph, node, node.op) if is_product else None
             found.append((node.name, outcome.reason if isinstance(outcome, Declined) else _NO_INTEGER_FORM))

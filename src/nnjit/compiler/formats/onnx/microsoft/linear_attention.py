@@ -11,6 +11,7 @@ from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.compiler.graph import Dim, Value, equal, product, same_shape
 from nnjit.compiler.ops.elementwise import apply, where
 from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import (
     Iota,
     broadcast,
@@ -23,7 +24,6 @@ from nnjit.compiler.ops.movement import (
     unsqueeze,
 )
 from nnjit.compiler.ops.reduction import reduce
-from nnjit.compiler.ops.scan import scan
 from nnjit.errors import ModelError, require
 
 _Rule = Literal["linear", "gated", "delta", "gated_delta"]

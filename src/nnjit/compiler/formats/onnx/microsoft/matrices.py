@@ -12,6 +12,7 @@ from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.compiler.graph import Value, equal, is_float
 from nnjit.compiler.ops.elementwise import apply, cast, relu, where
 from nnjit.compiler.ops.indexing import gather, positions
+from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import (
     Iota,
     broadcast,
@@ -27,7 +28,6 @@ from nnjit.compiler.ops.movement import (
 )
 from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.reduction import reduce
-from nnjit.compiler.ops.scan import scan
 from nnjit.compiler.ops.scatter import gather_nd
 from nnjit.compiler.ops.selection import arg_extreme
 from nnjit.errors import require

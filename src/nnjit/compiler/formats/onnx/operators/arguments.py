@@ -12,12 +12,12 @@ from nnjit.compiler.ops.movement import reshape
 from nnjit.errors import require
 
 
-def sizes(given: Value | None, otherwise: Sequence[int] = ()) -> tuple[Dim, ...]:
+def sizes(given: Value | None, otherwise: Sequence[int] = (), *, saturate: bool = False) -> tuple[Dim, ...]:
     """A list with at most two items for each axis, which may stay symbolic."""
     if given is None:
         return tuple(otherwise)
     limits.RANK.check(int(given.size) // 2, "a list of sizes")
-    return read_sizes(given) if given.size else ()
+    return read_sizes(given, saturate=saturate) if given.size else ()
 
 
 def size(given: Value) -> Dim:

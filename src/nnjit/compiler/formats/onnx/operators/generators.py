@@ -11,7 +11,7 @@ from nnjit.compiler.formats.onnx.operators.arguments import number, scalar, size
 from nnjit.compiler.formats.onnx.operators.ratios import read_ratios
 from nnjit.compiler.formats.onnx.registry import Floats, Ints, onnx_op
 from nnjit.compiler.formats.onnx.tensors import element_type
-from nnjit.compiler.graph import Array, Dim, DType, Shape, Value, ceil_div, constant, is_float
+from nnjit.compiler.graph import Array, Dim, DType, Shape, Value, ceil_div, constant, dims, is_float, named
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where, widened
 from nnjit.compiler.ops.indexing import positions
 from nnjit.compiler.ops.movement import Iota, full, unsqueeze
@@ -59,7 +59,9 @@ def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
 @onnx_op("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, last, step = (scalar(x) for x in (start, limit, delta))
-    items = cast(Iota.of(length=max(_range_length(first, last, step), 0)), start.dtype)
+    items = cast(
+        Iota.of(length=named(dims.greater_of(_range_length(first, last, step), 0), [0])), start.dtype
+    )
     if not (step.is_constant and step.array == 1):
         items = items * step
     return items if first.is_constant and first.array == 0 else items + first

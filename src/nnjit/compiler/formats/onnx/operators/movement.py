@@ -12,6 +12,7 @@ from nnjit.compiler.graph import (
     Value,
     broadcast_shapes,
     ceil_div,
+    dims,
     equal,
     is_float,
     normalize_axis,
@@ -24,7 +25,7 @@ from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.movement import broadcast, full, reshape, transpose
 from nnjit.errors import require
 
-_ENDLESS = 2**62
+_ENDLESS = 2**40
 
 
 @onnx_op("Identity", typed_by=None)
@@ -45,7 +46,12 @@ def size_of(x: Value) -> Value:
 @onnx_op("Reshape")
 def reshape_to(x: Value, target: Value | None = None, *, shape: Ints = (), allowzero: int = 0) -> Value:
     def meaning(axis: int, size: Dim) -> Dim:
-        if size > 0 or (allowzero and not size):
+        # Where nothing else can be 0, copying an axis for a 0 gives a 0 too, or no valid shape at all.
+        is_only_zero = dims.is_data(size) and all(n is size or dims.is_sure(n - 1) for n in wanted)
+        if allowzero or is_only_zero or x.shape[axis : axis + 1] == (size,):
+            if size >= 0:
+                return size
+        elif size > 0:
             return size
         require(size >= -1 and (size or axis < x.rank), f"cannot reshape {x.type} to {list(wanted)}")
         return -1 if size else x.shape[axis]
@@ -123,15 +129,15 @@ def slice_axes(
     ends: Ints = (),
     axes: Ints = (),
 ) -> Value:
-    firsts, lasts = sizes(given_starts, starts), sizes(given_ends, ends)
+    firsts, lasts = sizes(given_starts, starts, saturate=True), sizes(given_ends, ends, saturate=True)
     chosen = integers(given_axes, axes) or range(len(firsts))
     steps = integers(given_steps) or [1] * len(firsts)
     require(len(firsts) == len(lasts) == len(chosen) == len(steps), "its lists differ in length")
     for axis, start, stop, step in zip(chosen, firsts, lasts, steps, strict=True):
         # Going backwards, ONNX clamps a start before the axis to its first element; Python gives nothing.
-        is_before = step < 0 and start < -x.shape[normalize_axis(axis, x.rank)]
+        start = dims.greater_of(start, -x.shape[normalize_axis(axis, x.rank)]) if step < 0 else start
         is_endless = isinstance(stop, int) and (stop >= _ENDLESS if step > 0 else stop <= -_ENDLESS)
-        x = movement.slice_axis(x, axis, 0 if is_before else start, None if is_endless else stop, step)
+        x = movement.slice_axis(x, axis, start, None if is_endless else stop, step)
     return x
 
 

@@ -11,14 +11,13 @@ from nnjit.compiler.formats.onnx.operators.ml import scores
 from nnjit.compiler.formats.onnx.operators.ml.linear import affine
 from nnjit.compiler.formats.onnx.operators.ml.scores import Strings, Transform
 from nnjit.compiler.formats.onnx.registry import ML, Floats, Ints, onnx_op
-from nnjit.compiler.graph import Array, Graph, Value, constant
+from nnjit.compiler.graph import Array, Dim, Value, constant, read_sizes
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.indexing import gather
-from nnjit.compiler.ops.loop import While
-from nnjit.compiler.ops.movement import concat, full, reshape, transpose, unsqueeze
+from nnjit.compiler.ops.looping import Trip, loop, scan
+from nnjit.compiler.ops.movement import concat, full, transpose, unsqueeze
 from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.reduction import reduce
-from nnjit.compiler.ops.scan import scan
 from nnjit.errors import require
 
 KernelType: TypeAlias = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
@@ -177,14 +176,14 @@ def _couple(shares: Value) -> Value:
         change = where(is_open, reduce("sum", (p - unit) * slopes, [0]) / curvature, 0)
         return [(p + change * unit) / (change + 1), (slopes + change * row) / (change + 1)], []
 
-    def sweep(_: Value, count: Value, p: Value, matrix: Value, diagonal: Value) -> list[Value]:
+    def sweep(_: Dim, states: list[Value]) -> Trip:
+        (p,) = states
         slopes = reduce("sum", matrix * unsqueeze(p, 0), [1], keep=False)
         error = reduce("maximum", apply("abs", slopes - reduce("sum", p * slopes, [0])), [0])
         is_open = error >= 0.005 / classes
         p = scan(update, [p, slopes], [matrix, identity, diagonal], [is_open])[0][0]
-        goes_on = reshape(reduce("maximum", is_open, [1]), ()) & (count < _MOST_SWEEPS)
-        return [goes_on, count + 1, where(apply("ne", error, error), error, p)]
+        (goes_on,) = read_sizes(reduce("maximum", is_open, [1]))
+        return Trip(goes_on, [where(apply("ne", error, error), error, p)])
 
-    given = [constant(True), constant(1), full((classes, rows), 1 / classes, np.float32), matrix, diagonal]
-    inner = [Value(value.type) for value in given]
-    return transpose(While(Graph(inner, sweep(*inner))).apply(*given)[2], (1, 0))
+    first = full((classes, rows), 1 / classes, np.float32)
+    return transpose(loop(sweep, [first], _MOST_SWEEPS)[0][0], (1, 0))

@@ -58,15 +58,25 @@ def run(model, feed, **options):
         return list(net.run(feed).values())
 
 
-def assert_like_peer(model, *feeds, backends=("reference",)):
+def assert_like_peer(model, *feeds, backends=("reference",), compiles_once=False):
     """Floats agree to rounding, and 8-bit integers within a step."""
     judge = peer(model)
     with nnjit.load(model, backends=list(backends)) as net:
+        assert net.variants or not compiles_once, "the build waits for the first run"
         for feed in feeds:
-            for actual, expected in zip(net.run(feed).values(), judge.run(None, feed), strict=True):
-                assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-                step = 1 if expected.dtype in (np.int8, np.uint8) else 1e-5
-                np.testing.assert_allclose(np.float64(actual), np.float64(expected), 1e-4, step)
+            _assert_alike([*net.run(feed).values()], judge.run(None, feed))
+        assert len(net.variants) == 1 or not compiles_once, [variant.guards for variant in net.variants]
+
+
+def _assert_alike(actual, expected):
+    if isinstance(expected, list):
+        assert isinstance(actual, list)
+        for pair in zip(actual, expected, strict=True):
+            _assert_alike(*pair)
+        return
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    step = 1 if expected.dtype in (np.int8, np.uint8) else 1e-5
+    np.testing.assert_allclose(np.float64(actual), np.float64(expected), 1e-4, step)
 
 
 def traced(model, **feed):

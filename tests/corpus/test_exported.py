@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -48,9 +47,7 @@ def download(repository, file):
 def test_an_export_agrees_with_pytorch(name, exporter):
     path = exported(name, exporter)
     arrays = np.load(path.with_suffix(".npz"))
-    # Mask R-CNN pastes its masks in a loop over the detections.
-    expected = pytest.warns(nnjit.Warning, match="runs the loop") if name == "mask_rcnn" else nullcontext()
-    with expected, nnjit.load(path) as net:
+    with nnjit.load(path) as net:
         for run in sorted({key.partition(":")[0] for key in arrays}):
             outputs = net.run([arrays[f"{run}:in:{i}"] for i in range(len(net.inputs))])
             for index, actual in enumerate(outputs.values()):

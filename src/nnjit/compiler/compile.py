@@ -28,6 +28,7 @@ from nnjit.compiler.graph import (
     example_contents,
 )
 from nnjit.compiler.llvm.library import Library
+from nnjit.compiler.ops.sequences import Unpack
 from nnjit.compiler.planner import COPIED, Planner
 from nnjit.compiler.program import Program
 from nnjit.compiler.views import Storage, View
@@ -206,6 +207,7 @@ def compile_graph(
     ]
     assembler = Assembler(program, targets.memories)
     manifest: dict[str, Any] = assembler.encode(ends) | assembler.finish(traced.assumptions.guards, support)
+    names = flat_names(request.outputs, traced.structure)
     steps = [
         {"label": x.label, "backend": x.backend, "nodes": x.origins, "gathers": x.gathers}
         for x in assembler.steps
@@ -222,6 +224,7 @@ def compile_graph(
         "structure": traced.structure,
         "patterns": [*map(_pattern, shapes)],
         "output_patterns": [_pattern(value.shape) for value in graph.outputs],
+        "lists": [name for name, x in zip(names, graph.outputs, strict=False) if isinstance(x.op, Unpack)],
         "reads_data": bool(graph.checks),
         "warnings": _slow_fallbacks(choices),
         "report": report,

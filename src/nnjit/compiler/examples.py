@@ -12,7 +12,7 @@ from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, trace
 from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs
 from nnjit.compiler.graph.assumptions import GUESSED_SIZE
-from nnjit.errors import InputError, ModelError
+from nnjit.errors import InputError, ModelError, UnsupportedError
 from nnjit.types import Description, Pattern, Request, TensorInfo, fits, nest
 
 
@@ -68,8 +68,11 @@ def import_graph(
             request.outputs,
             assumptions,
         )
-    except ModelError as error:
-        if all(example.content is None for example in examples):
+    except (ModelError, UnsupportedError) as error:
+        is_from_data = assumptions and assumptions.observed
+        if all(example.content is None for example in examples) or not (
+            is_from_data or isinstance(error, ModelError)
+        ):
             raise
         raise _refusal(examples, error) from error
 
@@ -83,7 +86,7 @@ def _is_certain(guard: Guard) -> bool:
     return rises and guard.relation == ">=" and sum(terms.values()) >= 0
 
 
-def _refusal(examples: Sequence[Example], error: ModelError) -> InputError:
+def _refusal(examples: Sequence[Example], error: Exception) -> InputError:
     """Return the importer's complaint, with the inputs' sizes in place of their symbols."""
     given = ", ".join(f"{array.dtype.name}{list(array.shape)}" for array in examples)
     problem = INPUT_SYMBOL.sub(lambda match: str(examples[int(match[1])].shape[int(match[2])]), str(error))

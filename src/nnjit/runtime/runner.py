@@ -66,7 +66,7 @@ class Runner:
         self._owned: list[weakref.ref[Workspace]] = []
         self._runs = itertools.count()
         self._hooked = [b for b in variants.targets.backends if type(b).after_run is not Backend.after_run]
-        self._object_outputs = [info.name for info in self.description.outputs if info.kind != "tensor"]
+        self._map_outputs = [info.name for info in self.description.outputs if info.map_types]
         self._after_fork()
         threads.reset_after_fork(self)
 
@@ -184,7 +184,7 @@ class Runner:
             self.variants.warn_once("a run was evaluated in NumPy, slowly: its path fits no compiled variant")
             variant, items = None, nest(structure, flat)
         outputs: Outputs = dict(zip(feed.request.outputs, items))  # noqa: B905 - variables may follow
-        for name in self._object_outputs:
+        for name in (*self._map_outputs, *(variant.program["lists"] if variant else ())):
             if isinstance(outputs.get(name), np.ndarray):
                 outputs[name] = outputs[name].tolist()
         return outputs, flat, variant

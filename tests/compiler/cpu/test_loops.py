@@ -2,19 +2,18 @@ import time
 
 import numpy as np
 import pytest
-from nnjit.compiler.ops.loop import While
 
-from nnjit.compiler.graph import Graph, Value
-from nnjit.compiler.ops.looping import scan
+from nnjit.compiler.graph import read_sizes
+from nnjit.compiler.ops.looping import Trip, loop, scan
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.runtime.steps import Control
 
 
 def repeat(proceeds, step, x, shared):
-    state, outer = Value(x.type), Value(shared.type)
-    following, flag = step(state, outer), proceeds(x, shared)
-    body = Graph([Value(flag.type), state, outer], [proceeds(following, outer), following])
-    return While(body).apply(flag, x, shared)[1]
+    def trip(_, states):
+        return Trip(read_sizes(proceeds(following := step(states[0], shared), shared))[0], [following])
+
+    return loop(trip, [x], None, read_sizes(proceeds(x, shared))[0])[0][0]
 
 
 def is_below(x, bound):

@@ -10,12 +10,12 @@ from nnjit.compiler.graph import (
     constant,
     dims,
     equal,
-    is_setting,
     read_constant,
     read_sizes,
     size_tensor,
 )
 from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.movement import concat
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_guards_admit_just_the_sizes_that_give_the_same_answer(build, question, 
 
 
 def test_examples_and_extremes_add_no_guard(build):
-    n = build.integer("n", 4)
+    n = build.unknown("n", actual=4, is_data=False)
     assert dims.example(dims.maximum(n, 7) + dims.minimum(n, 2)) == 9
     assert not build.guards
 
@@ -87,22 +87,53 @@ def test_shape_arithmetic_folds_into_expressions(build):
     n = build.size("n", 4)
     shape = size_tensor([n, 6])
     assert read_sizes(gather(shape * 2 + 1, constant([1, 0]), 0)) == (13, 2 * n + 1)
-    assert not build.checks
+    assert not build.scope.checks
+
+
+def integers(*shape):
+    return Value(TensorType(np.dtype(np.int32), shape), "x")
 
 
 def test_sizes_from_data_become_symbols_that_a_check_learns(build):
-    x = Value(TensorType(np.dtype(np.int64), (2,)), "x")
+    x = integers(2)
+    first, second = read_sizes(x)
+    assert read_sizes(concat([x + 1, constant([7], np.int32)], 0)) == (first + 1, second + 1, 7)
+    assert [set(*check.learns) for check in build.scope.checks] == [dims.symbols_in([first, second])]
     with pytest.raises(NeedsInputs):
-        read_sizes(x)
-    build.evaluated[x] = np.array([3, 5])
-    sizes = read_sizes(x + 1)
-    assert [dims.example(size) for size in sizes] == [4, 6]
-    assert set(*build.checks[0].learns) == dims.symbols_in(sizes)
+        int(first)
 
 
-def test_reading_a_setting_pins_its_input(build):
-    rate = Value(TensorType(np.dtype(np.int64), ()), "rate")
-    build.evaluated[rate] = np.array(16000)
-    assert is_setting(rate / 2) and not is_setting(Value(TensorType(rate.dtype, (99,))))
-    assert read_constant(rate / 2) == 8000
-    assert build.pinned == {"rate": 16000} and not build.is_settled
+def test_comparing_sizes_from_data_adds_no_guard(build):
+    (n,) = read_sizes(integers(1))
+    results = dims.at_least(n, 5), dims.greater_of(n, 5), dims.lesser_of(n, 5)
+    assert [[dims.evaluate(x, {str(n): value}) for x in results] for value in (4, 6)] == [
+        [0, 5, 4],
+        [1, 6, 5],
+    ]
+    assert not build.guards
+
+
+def test_bounds_prove_inequalities(build):
+    n = build.size("n", 4)
+    i = build.unknown("i", [0], [n - 1])
+    assert dims.lesser_of(i + 1, n) == i + 1 and dims.at_least(i, 0) == 1 and not dims.is_sure(i - 1)
+
+
+def test_a_made_up_size_gives_way_to_what_a_node_needs(build):
+    a, b = read_sizes(integers(2))
+    assert build.retrying(lambda: broadcast_shapes((a, 7), (300, b))) == (300, 7)
+
+
+def test_a_guard_holds_only_in_its_scope(build):
+    n = build.size("n", 4)
+    with build.inside(build.new_scope(is_loop=False)):
+        assert n > 2 and dims.is_sure(n - 3)
+    assert not dims.is_sure(n - 3)
+
+
+def test_reading_a_constant_from_data_pins_it(build):
+    rate = integers()
+    with pytest.raises(NeedsInputs):
+        read_constant(rate / 2)
+    build.evaluated[rate] = np.array(16000, np.int32)
+    assert read_constant(rate / 2) == 8000 and not build.is_settled

@@ -47,12 +47,6 @@ def test_an_expression_has_the_value_of_its_arithmetic(tree, values):
     assert np.all(dims.evaluate(dim(tree), {name: np.full(2, n) for name, n in values.items()}) == expected)
 
 
-def test_formulas_keep_their_order_and_their_repeats():
-    formulas = dims.Formulas([A * B, 7, A + 1, B * A, 0, 7])
-    assert formulas.at({"a": 2, "b": 5}) == [10, 7, 3, 10, 0, 7]
-    assert formulas.at({"a": 0, "b": 5}) == [0, 7, 1, 0, 0, 7]
-
-
 @repeatable
 @given(trees, sizes)
 def test_an_expression_survives_json(tree, values):

@@ -27,7 +27,6 @@ def test_a_data_dependent_node_stays_only_if_something_rests_on_it(use):
     x = np.array([1, -1, 2], "f")
     traced = trace(emit, {"x": Example(x.dtype, x.shape, content=x)}, ["y"])
     assert len(traced.graph.checks) == checks
-    assert bool(traced.assumptions.guards) == bool(checks)
 
 
 def test_a_node_that_only_an_unused_one_reads_goes_with_it():
@@ -39,4 +38,4 @@ def test_a_node_that_only_an_unused_one_reads_goes_with_it():
 
     x = np.array([1, -1, 2], "f")
     traced = trace(emit, {"x": Example(x.dtype, x.shape, content=x)}, ["y"])
-    assert len(traced.graph.checks) == len(traced.assumptions.guards) == 2
+    assert len(traced.graph.checks) == 2

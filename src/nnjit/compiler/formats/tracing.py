@@ -83,7 +83,7 @@ def _for_caller(item: Item) -> Value | list[Value] | None:
     """Return a sequence as a list if its length is fixed, and else as an array of arrays."""
     if not isinstance(item, Dynamic):
         return item
-    if isinstance(item.length, int) and item.length <= _LONGEST_LIST:
+    if isinstance(item.length, int) and (item.length <= _LONGEST_LIST or Assumptions.current().is_eager):
         return [*map(item.item, range(item.length))]
     packed = pack(item)
     return Unpack.of(*packed.tensors, shape=packed.layout.shape)

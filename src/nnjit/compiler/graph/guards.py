@@ -90,6 +90,6 @@ def _choices(
                     if x in guard.difference.symbols and sizes[x] == sizes[name] and x not in tied
                 ]
         yield tied, {}
-    for value in (2, 1) if len(names) > 1 else ():
+    for value in (2, 1, 0) if len(names) > 1 else ():
         for name in names:
             yield [name], {other: value for other in names if other != name}

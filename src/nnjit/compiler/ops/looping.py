@@ -114,6 +114,11 @@ def _settled(state: Any) -> Any:
     return constant(state.array) if is_counter else state
 
 
+def row_of(x: Value, number: Dim) -> Value:
+    """Return what a trip reads of a sequence. A loop without trips gets a stand-in, for its types."""
+    return Value(x.type.with_shape(x.shape[1:])) if x.shape[0] == 0 else select(x, 0, number)
+
+
 def scan(
     step: Callable[[list[Value], list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]],
     states: Sequence[Value],
@@ -126,7 +131,7 @@ def scan(
     require(all(equal(x.shape[0], length) for x in sequences), "the sequences differ in length")
 
     def trip(number: Dim, states: list[Value]) -> Trip:
-        return Trip(1, *step(states, [select(x, 0, number) for x in sequences], [*shared]))
+        return Trip(1, *step(states, [row_of(x, number) for x in sequences], [*shared]))
 
     return loop(trip, states, length)
 

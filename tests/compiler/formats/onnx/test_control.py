@@ -4,16 +4,20 @@ import numpy as np
 import pytest
 
 import nnjit
-from nnjit import limits
 from tests.onnx_writer import assert_like_peer, parse, run, traced
 
 rng = np.random.default_rng(0)
-pytestmark = pytest.mark.filterwarnings("ignore:.*runs the loop:nnjit.Warning")
 
 BACKENDS = pytest.mark.parametrize(
     "backends", [["reference"], ["cpu", "reference"]], ids=["reference", "default"]
 )
-CONSTANTS = {"zero": np.float32(0), "two": np.float32(2), "limit": np.float32(500), "yes": True, "five": 5}
+CONSTANTS = {
+    "zero": np.float32(0),
+    "two": np.float32(2),
+    "limit": np.float32(500),
+    "yes": True,
+    "five": 5,
+}
 
 
 def f(*shape):
@@ -40,20 +44,20 @@ def branching(condition, then="Mul(x, two)"):
 
 ON_DATA = "total = ReduceSum<keepdims = 0>(x) c = Greater(total, zero)"
 BRANCHES = {
-    "setting": (branching("c = Equal(mode, five)"), False),
+    "setting": (branching("c = Equal(mode, five)"), True),
     "size": (branching("s = Shape<end = 1>(x) c = Less(s, five)"), False),
     "data": (branching(ON_DATA), True),
-    "data with heavy work": (branching(ON_DATA, "MatMul(x, w)"), False),
+    "data with heavy work": (branching(ON_DATA, "MatMul(x, w)"), True),
 }
 
 
 @BACKENDS
-@pytest.mark.parametrize(("model", "is_interpreted"), BRANCHES.values(), ids=BRANCHES)
-def test_if(model, is_interpreted, backends):
+@pytest.mark.parametrize(("model", "is_branch"), BRANCHES.values(), ids=BRANCHES)
+def test_if(model, is_branch, backends):
     runs = [(2, 1, 5), (7, -1, 4), (3, 1, 5), (3, -1, 5)]
     feeds = [{"x": sign * abs(f(n, 20)), "mode": np.array(mode)} for n, sign, mode in runs]
-    assert_like_peer(model, *feeds, backends=backends)
-    assert ("If" in operators(model, **feeds[0])) == is_interpreted
+    assert_like_peer(model, *feeds, backends=backends, compiles_once=is_branch)
+    assert ("If" in operators(model, **feeds[0])) == is_branch
 
 
 def looping(arguments, body):
@@ -76,40 +80,175 @@ def looping(arguments, body):
 STEADY = "row = Gather(x, i) sum = Add(old, row) new = Mul(sum, first) more = Identity(go)"
 DOUBLING = "new = Mul(old, two) more = Less(total, limit)"
 LOOPS = {
-    "over an open axis": (looping("rows, yes", STEADY), "Scan"),
-    "counted by an input": (looping('count, ""', STEADY), "Scan"),
-    "until a condition": (looping('"", yes', DOUBLING), "Loop"),
-    "counted, with a break": (looping("count, yes", DOUBLING), "Loop"),
-    "with a growing state": (
-        looping("count, yes", "new = Concat<axis = 0>(old, x) more = Identity(go)"),
-        "Loop",
+    "over an open axis": looping("rows, yes", STEADY),
+    "counted by an input": looping('count, ""', STEADY),
+    "until a condition": looping('"", yes', DOUBLING),
+    "counted, with a break": looping("count, yes", DOUBLING),
+    "with a growing state": looping("count, yes", "new = Concat<axis = 0>(old, x) more = Identity(go)"),
+    "with a state that doubles": looping(
+        "count, yes", "new = Concat<axis = 0>(old, x, old) more = Less(total, limit)"
     ),
 }
 
 
 @BACKENDS
-@pytest.mark.parametrize(("model", "form"), LOOPS.values(), ids=LOOPS)
-def test_loop(model, form, backends):
+@pytest.mark.parametrize("model", LOOPS.values(), ids=LOOPS)
+def test_loop(model, backends):
     feeds = [{"x": abs(f(n, 3)), "count": np.array(count)} for n, count in [(4, 3), (9, 9), (4, 1), (5, 0)]]
-    assert_like_peer(model, *feeds, backends=backends)
-    assert operators(model, **feeds[0]) & {"Scan", "Loop"} == {form}
+    assert_like_peer(model, *feeds, backends=backends, compiles_once=True)
 
 
-def test_a_loop_that_never_ends_is_stopped(monkeypatch):
-    monkeypatch.setattr(limits, "TRIPS", limits.Limit(50, "trips"))
-    with pytest.raises(nnjit.UnsupportedError, match="limit is 50"):
-        run(LOOPS["until a condition"][0], {"x": -abs(f(2, 3)), "count": np.array(0)})
-
-
-def test_an_interpreted_loop_warns_and_heeds_the_timeout():
-    net = nnjit.load(LOOPS["until a condition"][0])
+@BACKENDS
+def test_a_loop_that_never_ends_heeds_the_timeout(backends):
+    net = nnjit.load(LOOPS["until a condition"], backends)
     ending, endless = ({"x": np.full((2, 3), fill, np.float32), "count": 0} for fill in (1, -1))
     with pytest.raises(TimeoutError):
-        net.run(endless, timeout=0.05)
-    with pytest.warns(nnjit.Warning, match="'reference' backend runs the loop"):
-        net.run(ending)
-    with pytest.raises(TimeoutError):
-        net.run(endless, timeout=0.05)
+        net.run(endless, timeout=0.01)
+    assert net.run(ending)["last"].min() == 256
+
+
+@BACKENDS
+def test_an_arm_needs_its_sizes_only_where_it_runs(backends):
+    model = parse(
+        """g (float[n] x, float[m] z, bool c) => (float[k] y) {
+            y = If(c) <
+                then_branch = a () => (float[k] t) { t = Gather(x, many) },
+                else_branch = b () => (float[k] e) {
+                    l = Unsqueeze(x, one)
+                    r = Unsqueeze(z, one)
+                    j = Concat<axis = 1>(l, r)
+                    e = ReduceSum<keepdims = 0>(j, one)
+                }
+            >
+        }""",
+        many=[0, 2],
+        one=[1],
+    )
+    feeds = [
+        {"x": f(n), "z": f(m), "c": np.array(c)} for n, m, c in [(3, 9, True), (2, 2, False), (5, 1, True)]
+    ]
+    assert_like_peer(model, *feeds, backends=backends, compiles_once=True)
+
+
+@BACKENDS
+def test_arms_of_different_ranks_get_a_variant_each(backends):
+    model = parse(
+        """g (float[1, 4] x, bool c) => (y) {
+            y = If(c) <then_branch = a () => (t) { t = Squeeze(x) }, else_branch = b () => (e) { e = Neg(x) }>
+        }"""
+    )
+    assert_like_peer(
+        model, *({"x": f(1, 4), "c": np.array(c)} for c in (True, False, True)), backends=backends
+    )
+
+
+@BACKENDS
+def test_loops_and_branches_nest_around_sizes_from_data(backends):
+    """For each row, it appends as many sums of prefixes as the row's count says, and negates the odd ones."""
+    model = parse(
+        """g (float[n, 5] x, int64[n] counts) => (float[k] y, float[n] totals) {
+            shape = Shape<end = 1>(x)
+            rows = Squeeze(shape)
+            y, totals = Loop(rows, yes, none) <body = outer (int64 i, bool go, float[a] old)
+                    => (bool more, float[b] new, float total) {
+                row = Gather(x, i)
+                count = Gather(counts, i)
+                sums = Loop(count, yes) <body = inner (int64 j, bool go2) => (bool more2, float item) {
+                    end = Unsqueeze(j, start)
+                    prefix = Slice(row, start, end)
+                    sum = ReduceSum<keepdims = 0>(prefix)
+                    parity = Mod(j, pair)
+                    odd = Cast<to = 9>(parity)
+                    item = If(odd) <
+                        then_branch = a () => (float t) { t = Neg(sum) },
+                        else_branch = b () => (float e) { e = Identity(sum) }
+                    >
+                    more2 = Identity(go2)
+                }>
+                new = Concat<axis = 0>(old, sums)
+                total = ReduceSum<keepdims = 0>(sums)
+                more = Identity(go)
+            }>
+        }""",
+        yes=True,
+        none=np.zeros(0, np.float32),
+        start=[0],
+        pair=2,
+    )
+    feeds = [
+        {"x": f(len(counts), 5), "counts": np.array(counts)}
+        for counts in ([3, 1, 9], [0, 2], [1], [0], [40] * 30)
+    ]
+    assert_like_peer(model, *feeds, backends=backends, compiles_once=True)
+
+
+@BACKENDS
+@pytest.mark.parametrize("first", [np.float32(0), np.zeros((1, 3), np.float32)], ids=["scalar", "row"])
+def test_a_state_that_the_first_trip_broadcasts(first, backends):
+    model = parse(
+        """g (float[n, 3] x, int64 count) => (y) {
+            y = Loop(count, yes, first) <body = b (int64 i, bool go, old) => (bool more, new) {
+                new = Add(old, x)
+                more = Identity(go)
+            }>
+        }""",
+        yes=True,
+        first=first,
+    )
+    feeds = [{"x": f(n, 3), "count": np.array(count)} for n, count in [(4, 3), (1, 7), (2, 1)]]
+    assert_like_peer(model, *feeds, backends=backends, compiles_once=True)
+    assert_like_peer(model, {"x": f(2, 3), "count": np.array(0)}, backends=backends)
+
+
+@BACKENDS
+@pytest.mark.parametrize("step", [1, 3, -1, -2])
+def test_no_bounds_of_a_slice_need_another_compile(step, backends):
+    model = parse(
+        """g (float[n, 2] x, int64[1] start, int64[1] end) => (float[m, 2] y, float[2] total) {
+            y = Slice(x, start, end, axis, step)
+            total = ReduceSum<keepdims = 0>(y, axis)
+        }""",
+        axis=[0],
+        step=[step],
+    )
+    bounds = [0, 2, 7, 99, -1, -4, -99, 2**62, -(2**62)]
+    feeds = [{"x": f(7, 2), "start": np.array([a]), "end": np.array([b])} for a in bounds for b in bounds]
+    assert_like_peer(model, *feeds, backends=backends, compiles_once=True)
+
+
+@pytest.mark.parametrize("size", [-3, 2**36, 2**50])
+def test_a_bad_size_from_data_names_its_node_and_the_network_goes_on(size):
+    net = nnjit.load(
+        parse("g (int64[1] size) => (float[n] y) { [fill] x = ConstantOfShape(size) [fill2] y = Exp(x) }")
+    )
+    with pytest.raises(nnjit.InputError, match="'fill"):
+        net.run([[size]])
+    assert net.run([[2]])["y"].tolist() == [1, 1]
+
+
+SEQUENCES = {
+    "split and joined": "s = SplitToSequence<axis = 1>(x) y = ConcatFromSequence<axis = 0>(s)",
+    "stacked": "s = SplitToSequence<keepdims = 0>(x) y = ConcatFromSequence<axis = -1, new_axis = 1>(s)",
+    "in pairs": "y = SplitToSequence(x, two)",
+    "by lengths": "s = SplitToSequence(x, lengths) y = ConcatFromSequence<axis = 0>(s)",
+    "an item": "s = SplitToSequence(x, lengths) y = SequenceAt(s, at)",
+    "of a list": "r = Concat<axis = 0>(x, x) s = SequenceConstruct(x, r, x) y = SequenceAt(s, at)",
+    "inserted": "s = SplitToSequence(x) y = SequenceInsert(s, x, at)",
+    "erased": "s = SplitToSequence(x, lengths) y = SequenceErase(s, at)",
+    "mapped": """s = SplitToSequence(x, lengths)
+        y = SequenceMap<body = b (float[?, 3] a) => (float[3, ?] t) { t = Transpose(a) }>(s)""",
+}
+
+
+@BACKENDS
+@pytest.mark.parametrize("nodes", SEQUENCES.values(), ids=SEQUENCES)
+def test_a_sequence_whose_length_or_index_is_data(nodes, backends):
+    model = parse(f"g (float[n, 3] x, int64[k] lengths, int64 at) => (y) {{ {nodes} }}", two=2)
+    runs = [([2, 1, 4], 1), ([1, 1], -1), ([3, 2, 5, 1], 0), ([2, 7], -2)]
+    feeds = [
+        {"x": f(sum(lengths), 3), "lengths": np.array(lengths), "at": np.array(at)} for lengths, at in runs
+    ]
+    assert_like_peer(model, *feeds, backends=backends, compiles_once=True)
 
 
 @BACKENDS
@@ -130,7 +269,9 @@ def test_a_loop_fills_a_sequence(backends):
         start=[0],
         yes=True,
     )
-    assert_like_peer(model, *({"x": f(6), "count": np.array(n)} for n in (4, 2, 4)), backends=backends)
+    assert_like_peer(
+        model, *({"x": f(6), "count": np.array(n)} for n in (4, 2, 9)), backends=backends, compiles_once=True
+    )
 
 
 @BACKENDS
@@ -153,7 +294,9 @@ def test_scan_follows_axes_and_directions(item, backends):
         }}""",
         **CONSTANTS,
     )
-    assert_like_peer(model, *({"start": f(3), "x": f(3, n)} for n in (5, 1, 8)), backends=backends)
+    assert_like_peer(
+        model, *({"start": f(3), "x": f(3, n)} for n in (5, 1, 8)), backends=backends, compiles_once=True
+    )
 
 
 FUNCTION = '<domain: "local", opset_import: ["": 21, "local": 1]>'

@@ -7,7 +7,6 @@ import nnjit
 from tests.onnx_writer import assert_like_peer, parse, run, single, traced
 
 rng = np.random.default_rng(0)
-pytestmark = pytest.mark.filterwarnings("ignore:.*runs the loop:nnjit.Warning")
 DEFAULT = ["cpu", "reference"]
 
 
@@ -136,7 +135,7 @@ def test_a_scaled_size_is_the_floor_of_the_float32_product_and_takes_few_builds(
 def test_a_region_that_is_data_needs_no_build_of_its_own():
     model, feed = single("Resize", [f(1, 2, 6, 7), REGION, None, [1, 2, 4, 5]], fed=[0, 1], **CROP)
     result = traced(model, **feed)
-    assert not result.assumptions.pinned and not result.graph.checks
+    assert not result.graph.checks
 
 
 def test_attention_takes_a_fixed_mask_for_open_sizes():

@@ -51,7 +51,7 @@ def test_an_input_is_not_called_by_its_number():
 def test_every_form_of_dimension_is_evaluated():
     assumptions = Assumptions()
     n, m = assumptions.size("in0.1", 7), assumptions.size("in0.10", 12)
-    found, guess = assumptions.integer("/a/b(1)#1", -5), assumptions.size("in1.0", 1, guessed=True)
+    found, guess = assumptions.unknown("/a/b(1)#1", actual=-5), assumptions.size("in1.0", 1, guessed=True)
     sizes = [
         n,
         3 - 2 * n * m,

@@ -12,8 +12,6 @@ from tests.tflite_cases import ints, one, reals
 from tests.tflite_programs import accumulator, branches, loop
 from tests.tflite_writer import Writer, options
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*runs the loop:nnjit.Warning")
-
 
 def assert_agrees(net, writer, runs):
     judge = litert(writer.to_bytes())
@@ -24,6 +22,7 @@ def assert_agrees(net, writer, runs):
             for actual, expected in zip(execution.run().values(), judge(inputs), strict=True):
                 assert actual.shape == expected.shape
                 np.testing.assert_allclose(actual, expected, 1e-5, 1e-6)
+    assert len(net.variants) == 1
 
 
 def test_data_picks_a_branch(load):
@@ -44,31 +43,20 @@ def test_a_loop_that_data_ends(load, grows):
     assert_agrees(load(writer), writer, [[reals(2, 3), one(trips)] for trips in (3, 0, 4)])
 
 
-def test_a_steady_loop_is_one_scan():
+def test_a_counted_loop_needs_no_condition():
     model = open_model(loop(9).to_bytes())
     graph = trace(model.emit, {"x": Example(np.dtype("f"), (2, 3))}, ["y"]).graph
-    assert [node.op.name for node in graph.nodes] == ["Scan"]
+    assert [node.op.name for node in graph.nodes] == ["Loop"] and not graph.checks
 
 
-def test_an_endless_loop_stops_at_the_limit(monkeypatch):
-    monkeypatch.setattr(limits, "TRIPS", limits.Limit(20, "trips"))
-    net = nnjit.load(loop(None).to_bytes())
-    with pytest.raises(nnjit.UnsupportedError, match="limit is 20"):
-        net.run([reals(2, 3), one(2**30)])
-
-
-def test_a_steady_loop_that_data_ends_is_compiled():
-    assert {entry.backend for entry in nnjit.load(loop(None, grows=False).to_bytes()).placement} == {"cpu"}
-
-
-def test_an_interpreted_loop_warns_and_heeds_the_timeout(monkeypatch):
-    with pytest.warns(nnjit.Warning, match="'reference' backend runs the loop 'WHILE"):
-        net = nnjit.load(loop(None, grows=True).to_bytes())
-        net.run([reals(2, 3), one(2)])
-    monkeypatch.setattr(limits, "TRIPS", limits.Limit(2**31, "trips"))
+@pytest.mark.parametrize("grows", [False, True], ids=["steady", "growing"])
+def test_a_loop_that_data_ends_is_compiled_and_heeds_the_timeout(grows):
+    net = nnjit.load(loop(None, grows=grows).to_bytes())
+    assert {entry.backend for entry in net.placement} == {"cpu"}
     with pytest.raises(TimeoutError):
-        net.run([reals(2, 3), one(2**30)], timeout=0.05)
+        net.run([reals(2, 3), one(2**30)], timeout=0.01)
     net.run([reals(2, 3), one(2)])
+    assert len(net.variants) == 1
 
 
 def test_resource_variables_last_from_run_to_run(load):

@@ -16,7 +16,7 @@ from nnjit.compiler.formats.tflite.operators.random import counter_of
 from nnjit.compiler.formats.tflite.records import File, Subgraph
 from nnjit.compiler.formats.tflite.support import check_support, reachable
 from nnjit.compiler.formats.tflite.tensors import Tensor
-from nnjit.compiler.graph import Array, Value
+from nnjit.compiler.graph import Array, Assumptions, Value
 from nnjit.errors import InputError, ModelError, expect, require
 from nnjit.types import CustomOp, ModelNode, ModelTensor, TensorInfo
 
@@ -43,7 +43,8 @@ class TFLiteModel(Model):
             self.inputs = tuple(map(_input_info, self.subgraph.inputs))
             require(len(set(self.subgraph.inputs)) == len(self.inputs), "it lists an input twice")
             self._tables: dict[str, tuple[Array, Array]] = {}
-            self.variables = self._initial_variables()
+            with Assumptions().active():
+                self.variables = self._initial_variables()
         except ModelError as error:
             raise ModelError(f"{label} is truncated or damaged: {error}") from error.__cause__
         self.format = "circle" if self._file.is_circle else "tflite"

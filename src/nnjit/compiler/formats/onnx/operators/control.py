@@ -25,7 +25,7 @@ from nnjit.compiler.graph import (
 )
 from nnjit.compiler.graph.reading import LARGEST_SIZE
 from nnjit.compiler.ops.elementwise import cast
-from nnjit.compiler.ops.looping import attempt, unroll
+from nnjit.compiler.ops.looping import attempt, row_of, unroll
 from nnjit.compiler.ops.movement import flip, full, move_axis, narrow, pad, select, stack
 from nnjit.errors import InputError, ModelError, require
 
@@ -86,7 +86,7 @@ def scan_axes(
     require(all(equal(x.shape[0], length) for x in sequences), "the sequences differ in length")
 
     def step(number: Dim, states: Sequence[Item]) -> tuple[Dim, Sequence[Item], list[Value]]:
-        results = body.tensors(*states, *(select(x, 0, number) for x in sequences))
+        results = body.tensors(*states, *(row_of(x, number) for x in sequences))
         return 1, results[:count], results[count:]
 
     results: Sequence[Any] = _repeated(step, inputs[:count], length, 1, _recorded(body, count))

@@ -10,7 +10,6 @@ from nnjit.compiler.formats.onnx.operators.arguments import size
 from nnjit.compiler.formats.onnx.registry import onnx_op
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.graph import (
-    Assumptions,
     Dim,
     Value,
     ceil_div,
@@ -28,7 +27,6 @@ from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import (
     move_axis,
-    narrow,
     slice_axis,
     split,
     stack,
@@ -110,11 +108,12 @@ def split_to_sequence(x: Value, lengths: Value | None = None, *, axis: int = 0, 
             equal(size(reduce("sum", lengths, [0])), total),
             f"the lengths do not add up to axis {axis} of {x.type}",
         )
+        require(size(reduce("minimum", lengths, [0])) >= 0, "a length is negative")
         table = stack([Accumulate.of(lengths, function="add", axis=0) - lengths, lengths], 1)
 
         def part(index: Dim) -> Value:
-            row = gather(table, size_tensor(index), 0)
-            return Assumptions.current().retrying(lambda: narrow(x, axis, *read_sizes(row)))  # type: ignore[arg-type]
+            start, count = read_sizes(gather(table, size_tensor(index), 0))
+            return slice_axis(x, axis, start, start + count)
 
         return Computed(lengths.shape[0], part)
     each = size(lengths) if lengths else 1

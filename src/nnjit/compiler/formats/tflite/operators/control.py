@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from nnjit.compiler.formats.tflite.emitter import Call
 from nnjit.compiler.formats.tflite.registry import Domain, builtin
-from nnjit.compiler.graph import Dim, Value, constant, read_sizes, same_shape
+from nnjit.compiler.graph import Dim, Value, constant, dims, read_sizes, same_shape
 from nnjit.compiler.ops import branching
 from nnjit.compiler.ops.looping import Trip, attempt, loop, unroll
 from nnjit.compiler.ops.movement import reshape
@@ -25,14 +26,13 @@ def composite(*inputs: Value, decomposition_subgraph: int, node: Call) -> list[V
 def branch(
     condition: Value, *inputs: Value, then_subgraph: int, else_subgraph: int, node: Call
 ) -> list[Value]:
-    given = [*inputs, *node.emitter.variables.values()]
-    results = branching.branch(
-        _flag([condition]),
-        lambda: _call(node, then_subgraph, given),
-        lambda: _call(node, else_subgraph, given),
-        branching.merge_tensors,
-    )
-    return _assign(node, results)
+    return _choose(node, 1 - _flag([condition]), [then_subgraph, else_subgraph], inputs)
+
+
+@builtin("STABLEHLO_CASE", Domain.STORED)
+def case(index: Value, *inputs: Value, branch_subgraphs: Sequence[int] | None, node: Call) -> list[Value]:
+    require(branch_subgraphs, "has no branch")
+    return _choose(node, read_sizes(reshape(index, ()))[0], branch_subgraphs or (), inputs)
 
 
 @builtin("WHILE", Domain.STORED)
@@ -51,6 +51,20 @@ def while_loop(*states: Value, cond_subgraph: int, body_subgraph: int, node: Cal
     begins, first, _ = test([*states, *node.emitter.variables.values()])
     results = attempt(lambda: loop(step, first, None, begins)) or unroll(step, first, None, begins)
     return _assign(node, results[0])
+
+
+def _choose(node: Call, index: Dim, subgraphs: Sequence[int], inputs: Sequence[Value]) -> list[Value]:
+    """Run one of the subgraphs. An index out of range takes the last."""
+    given = [*inputs, *node.emitter.variables.values()]
+
+    def choose(number: int) -> Sequence[Value]:
+        call = partial(_call, node, subgraphs[number], given)
+        if number == len(subgraphs) - 1:
+            return call()
+        is_chosen = dims.at_least(index, number) * dims.at_least(number, index)
+        return branching.branch(is_chosen, call, partial(choose, number + 1), branching.merge_tensors)
+
+    return _assign(node, choose(0))
 
 
 def _call(node: Call, subgraph: int, given: Sequence[Value]) -> list[Value]:

@@ -65,15 +65,6 @@ def _function_for(x: Value, combination: Combination | None) -> Combination:
     return combination
 
 
-@builtin("STABLEHLO_CASE", Domain.STORED)
-def case(index: Value, *inputs: Value, branch_subgraphs: Axes, node: Call) -> list[Value]:
-    """An index out of range takes the last branch."""
-    branches, chosen = branch_subgraphs or (), reshape(index, ())
-    require(branches, "has no branch")
-    chosen = where((chosen >= 0) & (chosen < len(branches)), chosen, len(branches) - 1)
-    return node.emitter.call(branches[settings(chosen)[0]], inputs)
-
-
 @builtin("STABLEHLO_GATHER", Domain.STORED)
 def gather_windows(
     x: Value, indices: Value,

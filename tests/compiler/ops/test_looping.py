@@ -1,10 +1,15 @@
 import numpy as np
 import pytest
 
-from nnjit.compiler.graph import Graph, TensorType, Value, constant
+from nnjit.compiler.graph import Assumptions, Graph, TensorType, Value, constant
 from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import concat
-from nnjit.errors import ModelError
+
+
+@pytest.fixture(autouse=True)
+def build():
+    with Assumptions().active():
+        yield
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 5])
@@ -21,19 +26,14 @@ def test_a_scan_carries_states_and_stacks_items(rng, length):
     np.testing.assert_allclose(last, start + np.sum(xs * factor, 0))
 
 
-def test_a_state_must_keep_its_shape():
-    with pytest.raises(ModelError, match="turns a state"):
-        scan(
-            lambda states, items, shared: ([concat(states * 2, 0)], []),
-            [constant([1])],
-            [constant([1, 2, 3])],
-        )
+def test_a_state_may_double_in_each_trip():
+    x = Value(TensorType(np.dtype("f"), (2,)))
+    (last,), _ = scan(lambda states, items, shared: ([concat(states * 2, 0)], []), [x], [constant([1, 2, 3])])
+    graph = Graph([x], [last], Assumptions.current().scope.checks)
+    assert graph.evaluate([np.float32([1, 2])], {})[0].tolist() == [1, 2] * 8
 
 
-@pytest.mark.parametrize(("length", "is_folded"), [(5, True), (10_000, False)])
-def test_a_long_scan_of_constants_is_left_to_a_backend(length, is_folded):
-    def step(states, items, shared):
-        return [states[0] + items[0]], []
-
-    (total,), _ = scan(step, [constant(0)], [constant(np.arange(length))])
-    assert total.is_constant == is_folded
+def test_what_is_the_same_in_every_trip_stays_outside():
+    x, y = (Value(TensorType(np.dtype("f"), (5,))) for _ in range(2))
+    (last,), _ = scan(lambda states, items, shared: ([states[0] + items[0] * -y], []), [x], [x])
+    assert [node.op.name for node in Graph([x, y], [last]).nodes] == ["neg", "Loop"]

@@ -45,6 +45,8 @@ class LoopNest:
             views, kinds = [view.broadcast((1,)) for view in views], [False]
         reduced = tuple(axis for axis, is_reduced in enumerate(kinds) if is_reduced)
         along = min(reversed(range(len(kinds))), key=lambda axis: _cost_per_element(views, axis, lanes, term))
+        if not sources and 1 in views[0].strides:  # A fill gains nothing from transposed tiles.
+            along = views[0].strides.index(1)
         return LoopNest(term, tuple(views[1:]), views[0], reduced, along)
 
     @property

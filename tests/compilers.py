@@ -20,6 +20,14 @@ if os.environ.get("NNJIT_SLOW") != "1":
 CPU_TARGETS = [target.name for target in runnable_targets()] + list(emulator.CORES if emulator.FOLDER else ())
 GPU_BACKENDS = {"cuda": CudaBackend, "opencl": OpenClBackend}
 
+_LESSER = [target.name for target in runnable_targets()][1:]
+on_the_best_target = pytest.mark.parametrize(
+    "compiler",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in _LESSER)) for name in CPU_TARGETS],
+    indirect=True,
+)
+"""For breadth: this machine's other targets join in only with NNJIT_SLOW=1."""
+
 
 def gpu_compiler(name):
     """Skips the test if the backend does not work here, unless NNJIT_REQUIRE lists it."""

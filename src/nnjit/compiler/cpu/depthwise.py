@@ -2,40 +2,39 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 from nnjit.compiler.cpu import scalars
 from nnjit.compiler.cpu.epilogue import EpilogueWriter
 from nnjit.compiler.cpu.kernel import KernelBuilder, Machine, Tensor
+from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.layer_kernel import LayerKernel, Region
-from nnjit.compiler.graph import Dim, DType, dims
+from nnjit.compiler.graph import DType, dims
 from nnjit.compiler.llvm.index import Size
 from nnjit.compiler.llvm.vector import Vector
-from nnjit.compiler.ops.windows import Window
 from nnjit.compiler.views import View
 
 _WIDEST_UNROLLED = 9
 
 
 class DepthwiseOrPool(LayerKernel):
-    """Combines each window by `function`: "add", "max", or "fma" with `weights` [*kernel, channels]."""
+    """Combines each window by `function`: "add", "max", or "fma" with `weights` [*kernel, planes, channels].
+
+    Each column of the feature map is a run of pixels in the source, one for each plane.
+    """
 
     is_channelwise = True
 
     def __init__(
-        self,
-        machine: Machine,
-        window: Window,
-        dtype: DType,
-        channels: Dim,
-        function: str,
-        fill: float,
-        weights: View | None = None,
+        self, machine: Machine, layer: Layer, dtype: DType, function: str, weights: View | None = None
     ) -> None:
-        self.window, self.reads, self.function, self.fill = window, dtype, function, fill
-        self.weights = weights
+        self.reads, self.function, self.weights = dtype, function, weights
+        self.planes, self.fill, (rows, (left, right)) = layer.planes, layer.fill, layer.window.pads
+        self.window = replace(layer.window, pads=(rows, (left * self.planes, right * self.planes)))
         self.lanes = self.channel_granule = machine.target.vector_bytes // dtype.itemsize
-        self.cycles_per_pixel = (
-            (window.kernel[0] * window.kernel[1] + 3) / 2 * -(-dims.example(channels) // self.lanes)
-        )
+        taps = self.planes * math.prod(self.window.kernel)
+        self.cycles_per_pixel = (taps + 3) / 2 * -(-dims.example(layer.shape[-1]) // self.lanes)
 
     def emit(self, k: KernelBuilder, region: Region) -> None:
         rows, width, channels = map(k.size, region.epilogue.target.shape)
@@ -69,15 +68,17 @@ class DepthwiseOrPool(LayerKernel):
             self.window.dilations,
         )
         results = [k.full(0 if self.function != "max" else self.fill, self.reads, lanes)] * count
-        with k.loop(0, height, 1, results) as i:
+        with k.loops([height, self.planes], results) as (i, plane):
             for first, taps in k.pieces(width, [min(width, _WIDEST_UNROLLED)], carried=results):
-                factors = [weights.load([i, first + j, c], lanes) if weights else None for j in range(taps)]
+                factors = [
+                    weights.load([i, first + j, plane, c], lanes) if weights else None for j in range(taps)
+                ]
                 meetings = sorted((p * across + j * gap, p, j) for p in range(count) for j in range(taps))
                 loaded: dict[int, Vector] = {}
                 for column, pixel, j in meetings:
                     if column not in loaded:
-                        indices = [y * down + i * row_gap, x * across + first * gap + column, c]
-                        loaded[column] = source.load(indices, lanes)
+                        place = (x * across + first * gap + column) * self.planes + plane
+                        loaded[column] = source.load([y * down + i * row_gap, place, c], lanes)
                     weight, value = factors[j], loaded[column]
                     results[pixel] = (
                         value.fma(weight, results[pixel])

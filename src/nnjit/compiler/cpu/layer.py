@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nnjit.compiler.cpu.layer_kernel import POINTWISE
-from nnjit.compiler.graph import Dim, Node, Op, Shape, Value, product
+from nnjit.compiler.graph import Array, Dim, Node, Op, Shape, Value, product
+from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.fused import core_of
 from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.windows import Conv, Pool, Window
@@ -23,23 +25,33 @@ class Layer:
     unit_axis: int | None
     """The axis of size 1 that makes its tensors feature maps."""
     groups: int = 1
-    fill: int = 0
+    fill: Any = 0
+    """What padding holds."""
+    outer: Window | None = None
+    """The window over the axes before the rows, which count as batch axes, unless it meets each once."""
 
     @staticmethod
     def of(node: Node) -> Layer:
         core = core_of(node)
         if not isinstance(core, Conv | Pool):
             return Layer(node, POINTWISE, -2)
-        layer = Layer(node, core.window, None, *((core.groups, core.fill) if isinstance(core, Conv) else ()))
-        if len(core.window.kernel) == 2:
-            return layer
+        window = core.window
+        if isinstance(core, Conv):
+            layer = Layer(node, window, None, core.groups, core.fill)
+        else:
+            layer = Layer(
+                node, window, None, 1, 0 if core.function == "sum" else extremes(node.inputs[0].dtype)[0]
+            )
+        if len(window.kernel) >= 2:
+            outer = window.along(slice(-2))
+            is_plain = outer == Window.of([1] * len(outer.kernel))
+            return replace(layer, window=window.along(slice(-2, None)), outer=None if is_plain else outer)
         # A lone axis is a row for sliding windows, and a column for products, whose tiles span rows.
-        axis = 0 if layer.is_depthwise or isinstance(core, Pool) else 1
+        axis = 0 if layer.is_channelwise else 1
 
         def widened(items: tuple[Any, ...], unit: Any) -> tuple[Any, ...]:
             return (*items[:axis], unit, *items[axis:])
 
-        window = core.window
         steps = [widened(items, 1) for items in (window.kernel, window.strides, window.dilations)]
         return replace(
             layer,
@@ -79,6 +91,30 @@ class Layer:
         return self.groups > 1 and self.x.shape[-1] == self.groups == self.node.output.shape[-1]
 
     @property
+    def is_channelwise(self) -> bool:
+        return self.is_depthwise or isinstance(self.core, Pool)
+
+    @property
+    def planes(self) -> int:
+        """The feature maps of the source that one of the result needs."""
+        return math.prod(self.outer.kernel) if self.outer else 1
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether its kernel reads a stack of planes, and not the source itself."""
+        return self.outer is not None and (self.planes > 1 or self.outer.is_padded)
+
+    @property
+    def filter_order(self) -> list[int]:
+        """The weights' axes in the order in which the kernel meets them: planes come just before channels."""
+        count = len(self.outer.kernel) if self.outer else 0
+        return [count, count + 1, *range(count), *range(count + 2, self.w.rank)]
+
+    def filters(self, weights: Array) -> Array:
+        """Return an array of the weights' shape as [height, width, depth, columns]."""
+        return weights.transpose(self.filter_order).reshape(*self.window.kernel, -1, weights.shape[-1])
+
+    @property
     def is_batched(self) -> bool:
         """Whether feature maps have weights of their own."""
         return isinstance(self.core, MatMul) and product(self.w.shape[:-2]) != 1
@@ -86,7 +122,7 @@ class Layer:
     @property
     def rows(self) -> Dim:
         """The pixels that one matrix product can span."""
-        spans_images = self.window == POINTWISE and not self.is_batched
+        spans_images = self.window == POINTWISE and not self.is_batched and not self.is_stacked
         return product(self.shape[:-1] if spans_images else self.shape[-3:-1])
 
     @property
@@ -96,6 +132,13 @@ class Layer:
     @property
     def source_shape(self) -> Shape:
         return (*self.shape[:-3], *self._feature_map_shape(self.x.shape)[-3:])
+
+    def source(self, view: View) -> View:
+        """Return the input's feature map for each of the result's. Only its shape counts if it is stacked."""
+        if self.outer:
+            steps = [0 if self.is_stacked else stride for stride in self.outer.strides]
+            return view.slice([0] * view.rank, [1, *steps, 1, 1, 1], self.source_shape)
+        return self.feature_map(view).broadcast(self.source_shape)
 
     def feature_map(self, view: View) -> View:
         result = view.reshape(self._feature_map_shape(view.shape))

@@ -9,6 +9,7 @@ from nnjit.compiler.cpu.fusion import FusedLayer, FusionGroup, Tiling, emit_grou
 from nnjit.compiler.cpu.grouping import cut
 from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.lowering import CpuLowering
+from nnjit.compiler.cpu.planes import stacking_layer
 from nnjit.compiler.cpu.precision import stored_type
 from nnjit.compiler.cpu.select import KernelSelector
 from nnjit.compiler.cpu.specification import Specification
@@ -22,8 +23,8 @@ _MULTIPLIED = ("float32", "float64", "int8", "uint8", "int32", "uint32", "int64"
 
 
 def layer_reason(op: Op, node: Node) -> str | None:
-    if isinstance(op, Conv | Pool) and not 1 <= len(op.window.kernel) <= 2:
-        return f"there is no kernel for {len(op.window.kernel)}-D windows"
+    if isinstance(op, Conv | Pool) and not op.window.kernel:
+        return "there is no kernel for a window without axes"
     dtype = node.inputs[0].dtype.name
     return None if dtype in _MULTIPLIED else f"there is no {op.name} kernel for {dtype}"
 
@@ -33,7 +34,9 @@ def lower_layer(lowering: CpuLowering, op: Op, node: Node, graph: Graph) -> None
     if layer.x in lowering.waiting:
         source, sequence = lowering.waiting.pop(layer.x)
     else:
-        source, sequence = layer.feature_map(lowering.view(layer.x)).broadcast(layer.source_shape), []
+        source, sequence = layer.source(lowering.view(layer.x)), []
+        if layer.is_stacked:
+            sequence.append(stacking_layer(layer, lowering.view(layer.x), machine.target.lanes))
     _store_weights(lowering, selected := KernelSelector(machine, lowering, layer).layers(), node)
     sequence += selected
     stored = stored_type(machine, graph, result)
@@ -64,7 +67,7 @@ def _is_continued(value: Value, layer: Layer, graph: Graph) -> bool:
     if reader is None or len(value.uses) > 1 or not isinstance(core_of(reader), Conv | MatMul | Pool):
         return False
     reads_pixels = reader.inputs[0] is value and 0 not in reader.output.shape
-    return reads_pixels and Layer.of(reader).source_shape == layer.shape
+    return reads_pixels and not (after := Layer.of(reader)).outer and after.source_shape == layer.shape
 
 
 def _store_weights(lowering: CpuLowering, layers: Sequence[FusedLayer], node: Node) -> None:

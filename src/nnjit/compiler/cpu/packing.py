@@ -47,8 +47,8 @@ def _narrow(
     if has_few_rows or weights.nbytes > machine.caches.l2:
         if not isinstance(whole := integer_weights(layer.w), Declined) and whole.steps.dtype == np.int8:
             epilogue.correct_sums(input_term(0, F32) * epilogue.add_operand(whole.scale.astype(F32)))
-            return Narrow(arithmetic, whole.steps.reshape(weights.shape), rows)
-        if layer.window.kernel == (1, 1) and (blocks := block_weights(layer.w)):
+            return Narrow(arithmetic, layer.filters(whole.steps), rows)
+        if layer.window.kernel == (1, 1) and layer.planes == 1 and (blocks := block_weights(layer.w)):
             return Blockwise(arithmetic, *blocks, rows)
     if has_few_rows and machine.target.converts_float16 and _is_float16(weights):
         return Narrow(arithmetic, weights.astype(np.float16), rows)

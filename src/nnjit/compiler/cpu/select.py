@@ -18,7 +18,6 @@ from nnjit.compiler.cpu.weights import Strided
 from nnjit.compiler.graph import Array, DType, TensorType, product
 from nnjit.compiler.llvm.vector import F32, I32
 from nnjit.compiler.lowering import Lowering
-from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.terms import input_term
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.views import View
@@ -39,7 +38,7 @@ class KernelSelector:
             return [self._last(self._depthwise())]
         if layer.is_batched or not layer.w.is_constant or layer.w.size == 0:
             return [self._last(self._strided())]
-        weights = layer.w.array.reshape(*layer.window.kernel, *layer.w.array.shape[-2:])
+        weights = layer.filters(layer.w.array)
         arithmetic = algorithms.quickest_arithmetic(self.machine, layer, weights)
         if kernels := algorithms.winograd_kernels(self.machine, layer, weights, arithmetic):
             inward, outward = kernels
@@ -57,15 +56,14 @@ class KernelSelector:
         layer, node, epilogue = self.layer, self.layer.node, self.epilogue
         label = f"int8 {node.op.name}" if layer.has_bytes else node.op.name
         per_tap = 1 if isinstance(layer.core, Pool) else 2 * layer.w.shape[-2]
-        flops = node.output.size * product(layer.window.kernel) * per_tap
+        flops = node.output.size * layer.planes * product(layer.window.kernel) * per_tap
         return FusedLayer(
             kernel, layer.shape, epilogue.term, tuple(epilogue.operands), label, node.origins, flops
         )
 
     def _pool(self, pool: Pool) -> LayerKernel:
         layer = self.layer
-        function, fill = ("add", 0) if pool.function == "sum" else ("max", extremes(layer.x.dtype)[0])
-        return DepthwiseOrPool(self.machine, layer.window, layer.x.dtype, layer.shape[-1], function, fill)
+        return DepthwiseOrPool(self.machine, layer, layer.x.dtype, "add" if pool.function == "sum" else "max")
 
     def _depthwise(self) -> LayerKernel:
         layer = self.layer
@@ -73,8 +71,8 @@ class KernelSelector:
         if layer.has_bytes and layer.w.is_constant and algorithms.largest_sum(layer.w.array) < EXACT_ADDEND:
             dtype = F32  # It has the quickest multiply-add, and is exact for sums this small.
             self.epilogue.take_float_sums()
-        weights = self._dense_weights(dtype).reshape((*layer.window.kernel, layer.groups))
-        return DepthwiseOrPool(self.machine, layer.window, dtype, layer.groups, "fma", layer.fill, weights)
+        weights = self._dense_weights(dtype).reshape((*layer.window.kernel, layer.planes, layer.groups))
+        return DepthwiseOrPool(self.machine, layer, dtype, "fma", weights)
 
     def _strided(self) -> LayerKernel:
         """A product with weights that are not packed."""
@@ -98,10 +96,11 @@ class KernelSelector:
         self.epilogue.correct_sums(input_term(0, I32) + self.epilogue.add_operand(correction))
 
     def _dense_weights(self, dtype: DType) -> View:
-        w = self.layer.w
+        w, order = self.layer.w, self.layer.filter_order
         if w.is_constant and w.size != 0:
-            return View.of_array(np.array(w.array, dtype, order="C"))
-        result = View.temporary(TensorType(dtype, w.shape))
+            return View.of_array(np.array(w.array.transpose(order), dtype, order="C"))
+        result = View.temporary(TensorType(dtype, tuple(w.shape[axis] for axis in order)))
         if 0 not in w.shape:
-            self.lowering.emit_map(input_term(0, w.dtype).cast(dtype), (), [self.lowering.view(w)], result)
+            source = self.lowering.view(w).transpose(order)
+            self.lowering.emit_map(input_term(0, w.dtype).cast(dtype), (), [source], result)
         return result

@@ -52,6 +52,9 @@ class Window:
     def is_padded(self) -> bool:
         return any(pair != (0, 0) for pair in self.pads)
 
+    def along(self, axes: slice) -> Window:
+        return Window(self.kernel[axes], self.strides[axes], self.dilations[axes], self.pads[axes])
+
     def same(self, space: Shape, *, odd_first: bool = False) -> Window:
         """With the padding that makes each output size `ceil(size / stride)`."""
         pads = []

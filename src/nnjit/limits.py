@@ -26,14 +26,14 @@ RANK = Limit(32, "axes")
 TENSOR_BYTES = Limit(2**35, "bytes in one tensor")
 FOLDED_BYTES = Limit(2**31, "bytes in one computed constant")
 """For a constant that is far larger than the data that it comes from, such as a fill or sparse weights."""
-PADDING_BYTES = Limit(2**30, "bytes of padding around one picture")
+PADDING_BYTES = Limit(2**30, "bytes of padding around one feature map")
 UNPACKED_BYTES = Limit(2**32, "bytes of unpacked package entries")
 MANIFEST_BYTES = Limit(2**20, "bytes in a package's manifest or configuration")
-TRIPS = Limit(100_000, "trips of a loop that its data controls")
+TRIPS = Limit(100_000, "trips of an unrolled loop")
 
 
 def check_tensor(shape: Sequence[object], itemsize: int, subject: str) -> int:
-    """Returns its bytes. An open size counts as 1, and so does 0, since the other axes still make strides."""
+    """Return its bytes. A dynamic dimension counts as 1, as does 0: the other axes still make strides."""
     RANK.check(len(shape), subject)
     nbytes = math.prod(size for size in shape if isinstance(size, int) and size > 0) * itemsize
     TENSOR_BYTES.check(nbytes, subject)

@@ -27,7 +27,7 @@ def shown(label: str, doing: str = "loading") -> Iterator[None]:
         finally:
             outer[0] = before
         return
-    if not (sys.stderr and sys.stderr.isatty()) or not _terminal.acquire(blocking=False):
+    if not _has_terminal() or not _terminal.acquire(blocking=False):
         yield
         return
     activity, has_ended = [doing], threading.Event()
@@ -49,6 +49,13 @@ def report(activity: str) -> None:
     """Name the phase that begins, in a few words."""
     if current := _activity.get():
         current[0] = activity
+
+
+def _has_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # It is absent, closed, or a logger that can only write.
+        return False
 
 
 def _paint(label: str, activity: list[str], has_ended: threading.Event) -> None:

@@ -214,6 +214,17 @@ def test_outputs_of_other_widths_and_strides(rt):
     assert wide.tolist() == [[1, 0, 1, 0, 3, 0, 5, 0]]
 
 
+def test_an_output_that_becomes_read_only_is_not_written(rt):
+    ex, x, y = rt.load(affine()).execution(), X.copy(), np.empty_like(X)
+    ex.set_input(0, x)
+    ex.set_output(0, y)
+    ex.run()
+    x[...], y.flags.writeable = 0, False
+    with pytest.raises(nnjit.InputError, match="read-only"):
+        ex.run()
+    assert_array_equal(y, affine_of(X))
+
+
 def test_an_output_must_be_writable_and_apart(rt):
     ex, both = rt.load(affine()).execution(), np.ones(8, np.float32)
     ex.set_input(0, both[:4].reshape(1, 4))

@@ -1,9 +1,13 @@
 import gc
+import io
 import os
+import pickle
 import shutil
+import sys
 import threading
 import weakref
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -184,6 +188,63 @@ def test_a_network_needs_neither_the_file_nor_the_bytes(rt, tmp_path, monkeypatc
     shutil.rmtree(path.parent)
     for net in nets:
         assert_array_equal(net.run(X, outputs=["hidden"])["hidden"], X @ WEIGHTS)
+
+
+ONES = np.ones((1, 1100), np.float32)
+
+
+def large(weight):
+    """A model of over 4 MB, whose file is mapped."""
+    text = "g (float[1, 1100] x) => (float[1, 1000] y) { h = MatMul(x, w) y = Neg(h) }"
+    return model(text, w=np.full((1100, 1000), weight, np.float32))
+
+
+@pytest.fixture
+def large_file(tmp_path, cache_dir, monkeypatch):
+    monkeypatch.setattr("nnjit.runtime.source.unsettled_ns", lambda _: 0)
+    (path := tmp_path / "large.onnx").write_bytes(large(1))
+    os.utime(path, (0, 0))  # So that the next write shows, however soon it comes.
+    return path
+
+
+def replace(path):
+    path.with_suffix(".new").write_bytes(large(2))
+    path.with_suffix(".new").replace(path)
+
+
+@pytest.mark.parametrize("change", [os.unlink, os.utime, replace], ids=["deleted", "touched", "replaced"])
+def test_a_large_file_may_be_deleted_or_replaced(rt, large_file, change):
+    net = rt.load(large_file)
+    change(large_file)
+    assert_array_equal(net.run(ONES, outputs=["h"])["h"], 1100)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there the file is copied, not mapped")
+@pytest.mark.parametrize("is_cut", [False, True], ids=["other weights", "cut short"])
+def test_a_large_file_that_is_overwritten_stops_only_what_must_read_it(rt, large_file, is_cut):
+    net = rt.load(large_file)
+    (weights,) = [tensor.content for tensor in net.tensors() if tensor.content is not None]
+    large_file.write_bytes(b"short" if is_cut else large(2))
+    for read in (lambda: net.run(ONES, outputs=["h"]), net.tensors, lambda: pickle.dumps(net)):
+        with pytest.raises(nnjit.StateError, match=r"large\.onnx has been overwritten"):
+            read()
+    assert_array_equal(net.run(ONES)["y"], -1100)
+    assert (weights == 1).all()
+
+
+def closed_stream():
+    with io.StringIO() as stream:
+        return stream
+
+
+@pytest.mark.parametrize(
+    "stream", [None, closed_stream(), SimpleNamespace(write=len)], ids=["absent", "closed", "a logger"]
+)
+def test_a_load_needs_no_standard_error(rt, monkeypatch, stream):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", stream)
+        net = rt.load(affine())
+    assert_array_equal(net.run(X)["y"], affine_of(X))
 
 
 def test_closing(rt, make_runtime):

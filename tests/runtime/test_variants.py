@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nnjit
+from nnjit.runtime.cache import source_stamps
 from tests.runtime.support import (
     HELD,
     NONZERO,
@@ -86,6 +87,21 @@ def test_the_target_and_the_source_are_part_of_the_key(make_runtime, monkeypatch
     assert [make_runtime().load(affine()).cached for _ in range(2)] == [False, True]
     monkeypatch.setattr("nnjit.runtime.source._own_digest", lambda _: "another version")
     assert not make_runtime().load(affine()).cached
+
+
+def test_systems_that_share_a_cache_keep_their_code_apart(rt, monkeypatch):
+    rt.load(affine())
+    monkeypatch.setattr("nnjit.runtime.variants.SYSTEM", "another calling convention")
+    assert [rt.load(affine()).cached for _ in range(2)] == [False, True]
+
+
+def test_a_package_without_source_files_uses_the_cache(rt, tmp_path, monkeypatch):
+    """As in a frozen program."""
+    monkeypatch.setattr("nnjit.runtime.cache.__file__", str(tmp_path / "app.zip/nnjit/runtime/cache.py"))
+    monkeypatch.setattr("nnjit.runtime.source.source_stamps", source_stamps.__wrapped__)
+    assert [rt.load(affine()).cached for _ in range(2)] == [False, True]
+    monkeypatch.setattr("nnjit.runtime.source.VERSION", "another version")
+    assert not rt.load(affine()).cached
 
 
 @pytest.mark.parametrize("is_external", [False, True], ids=["one file", "external data"])

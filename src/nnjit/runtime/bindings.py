@@ -319,11 +319,8 @@ class Ports:
         if not isinstance(source, Buffer | np.ndarray):
             source = Buffer(source, self._runner.gate, self._runner.memories.values())
         binding = self._binding(source, key, info, "output", layout, quantization)
-        content = binding.content()
-        binding.check_type(content.dtype)
-        if isinstance(content, np.ndarray) and not content.flags.writeable:
-            raise InputError(f"the array for output {name!r} is read-only")
-        self._check_apart(binding)
+        binding.check_type(binding.content().dtype)
+        self._check_writable(binding)
         self._outputs[name] = binding
 
     def resize(self, key: Key, shape: Sequence[int]) -> None:
@@ -420,7 +417,7 @@ class Ports:
         feed = self._runner.feeder.assemble(items, state, buffers)
         on_devices = []
         for name, binding in self._outputs.items():
-            self._check_apart(binding)
+            self._check_writable(binding)
             content = binding.content()
             copies.outputs[name] = binding.why_copied(content)
             if isinstance(content, Resident) and not copies.outputs[name]:
@@ -449,9 +446,14 @@ class Ports:
         for bound in (*self._inputs.values(), *self._outputs.values()):
             yield from bound if isinstance(bound, list) else [bound]
 
-    def _check_apart(self, output: Binding) -> None:
-        """A closed buffer fails the run, but must not stop others from being bound."""
+    def _check_writable(self, output: Binding) -> None:
+        """Refuse an array that is read-only, or that overlaps another bound one.
+
+        A closed buffer fails the run, but must not stop others from being bound.
+        """
         content = output.content()
+        if isinstance(content, np.ndarray) and not content.flags.writeable:
+            raise InputError(f"the array for {output.what} is read-only")
         for other in self._bindings():
             with suppress(StateError):
                 if other.what != output.what and overlap(content, other.content()):

@@ -186,7 +186,8 @@ class Cache:
 @functools.cache
 def source_stamps() -> tuple[tuple[str, tuple[int, ...]], ...]:
     """Return the path and the stamp of each of nnjit's source files, any of which may change an image."""
-    found, folders = [], [os.path.dirname(os.path.dirname(__file__))]
+    package = os.path.dirname(os.path.dirname(__file__))
+    found, folders = [], [package] if os.path.isdir(package) else []
     while folders:
         for item in os.scandir(folders.pop()):
             if item.name.endswith((".py", ".h")):

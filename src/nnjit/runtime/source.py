@@ -21,7 +21,7 @@ from nnjit.runtime.image import ImageWriter, map_file, page_out
 from nnjit.runtime.inputs import checked_shape
 from nnjit.runtime.threads import map_on_threads
 from nnjit.sources.external import external_file
-from nnjit.types import Array, CustomOp, Description, ModelTensor, Precision, Quantization, read_only
+from nnjit.types import VERSION, Array, CustomOp, Description, ModelTensor, Precision, Quantization, read_only
 
 if TYPE_CHECKING:
     from nnjit.compiler.formats.model import Model
@@ -118,9 +118,14 @@ class Snapshot:
     def is_large(self) -> bool:
         return self._content.nbytes > _LARGEST_COPIED
 
+    @property
+    def is_mapped(self) -> bool:
+        """Whether the content is the user's own file."""
+        return self._mapped is not None
+
     def spill(self, cache: Cache) -> None:
         """Let the cache hold large bytes that no file holds, so that they need not stay resident."""
-        if self.is_large and not self._mapped and cache.capacity:
+        if self.is_large and not self.is_mapped and cache.capacity:
             image = cache.read(self.digest) or cache.write(self.digest, lambda out: out.add(self._content))
             self._content = image.blobs[0] if image.is_stored else self._content
 
@@ -240,7 +245,11 @@ class Source:
             found = self.model().tensors(subgraph)
         finally:
             self.forget_model()
-        return tuple(x if x.content is None else x._replace(content=read_only(x.content)) for x in found)
+        # A view of a mapped file would change with it, and reading one past a new end would be fatal.
+        detach = np.array if any(snapshot.is_mapped for snapshot in self._snapshots) else np.asarray
+        return tuple(
+            x if x.content is None else x._replace(content=read_only(detach(x.content))) for x in found
+        )
 
     def check_unchanged(self) -> None:
         for snapshot in self._snapshots:
@@ -301,10 +310,12 @@ def _digest_in_parts(content: Array) -> str:
 
 
 def _own_digest(cache: Cache) -> str:
+    """Identify nnjit's own code. In a frozen program or a zip archive, only the version does."""
+
     def digest() -> str:
         return digest_of(b"".join(Path(path).read_bytes() for path, _ in source_stamps()))
 
-    return str(cache.recall(key_of(source_stamps()), digest))
+    return VERSION + str(cache.recall(key_of(source_stamps()), digest))
 
 
 def _serialized(proto: Any) -> bytes:

@@ -18,7 +18,7 @@ from nnjit.runtime import threads
 from nnjit.runtime.abi import MOST_THREADS, Word
 from nnjit.runtime.backends import Targets
 from nnjit.runtime.cache import Cache, key_of
-from nnjit.runtime.host import TARGETS, runnable_targets
+from nnjit.runtime.host import SYSTEM, TARGETS, runnable_targets
 from nnjit.runtime.image import Code, Image, ImageWriter, page_out
 from nnjit.runtime.inputs import Feed
 from nnjit.runtime.memory import HOST, Allocation, Memory, address_of, give_back_memory
@@ -143,10 +143,11 @@ class Variants:
         self.linked: tuple[Variant, ...] = ()
         backends = [(backend.name, backend._fingerprint) for backend in targets.backends]
         is_repeatable = all(fingerprint for _, fingerprint in backends) and not source.custom_ops
-        self._cache = cache if is_repeatable else Cache()
+        self._cache, self._kernel_cache = cache if is_repeatable else Cache(), cache
+        platform = targets.target, TARGETS[targets.target].architecture, SYSTEM
         shapes = [info.shape for info in description.inputs]
         self._key = key_of(
-            source.key, backends, targets.target, targets.precision, sorted(targets.hints.items()), shapes
+            source.key, backends, platform, targets.precision, sorted(targets.hints.items()), shapes
         )
         self._weights, self._pools = Weights(), pools
         self._warned: set[str] = set()
@@ -287,7 +288,7 @@ class Variants:
         def build(writer: ImageWriter) -> Any:
             with self.compiling() as compilation:
                 program = compilation.compile(
-                    request, arrays, known, observed, writer, functions, self._cache
+                    request, arrays, known, observed, writer, functions, self._kernel_cache
                 )
             self.source.check_unchanged()
             writer.is_worth_keeping = not functions and (arrays is None or program is not None)

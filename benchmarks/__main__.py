@@ -15,7 +15,7 @@ from nnjit import Error
 
 MEASUREMENTS = {
     name: import_module(f"benchmarks.{name}")
-    for name in ("speed", "steps", "startup", "overhead", "callers", "generation")
+    for name in ("speed", "steps", "startup", "overhead", "callers", "generation", "sizes")
 }
 
 FORMAT_VERSION = 1
@@ -53,6 +53,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--precision", choices=["float16", "bfloat16"])
     add("--random-weights", action="store_true", help="build the architectures, and download nothing")
     add("--top", type=int, metavar="N", help="show only the steps that lose the most time")
+    add("--subsets", action="store_true", help="for sizes, try every subset of them as the dynamic ones")
     add("--json", type=Path, metavar="FILE", help="save every figure")
     add("--chart", type=Path, metavar="FILE", help="save the ratios of speed as SVG")
     named = arguments[:1] and arguments[0] in MEASUREMENTS
@@ -74,7 +75,7 @@ def main(arguments: list[str]) -> int:
     args = parse(arguments)
     measurement = MEASUREMENTS[args.measurement]
     options = {name: value for name in ("backends", "precision") if (value := getattr(args, name))}
-    cases = select(args.models or measurement.DEFAULT_MODELS)
+    cases = getattr(measurement, "select", select)(args.models or measurement.DEFAULT_MODELS)
     job = Job(
         cases,
         Store(args.batch, args.random_weights),
@@ -83,6 +84,7 @@ def main(arguments: list[str]) -> int:
         args.peers,
         args.top,
         options,
+        args.subsets,
     )
     machine = describe_machine()
     print("{processor}, {cores} cores, {system}, Python {python}\n".format(**machine))

@@ -19,6 +19,7 @@ class Job:
     top: int | None
     options: dict[str, Any]
     """More keywords for `nnjit.load`."""
+    subsets: bool = False
 
     def peers_for(self, path: str) -> list[str]:
         return [peer for peer in installed_peers(path) if self.peers is None or peer in self.peers]

@@ -82,7 +82,7 @@ def _sweep(sweep: Sweep, threads: int, job: Job):
 
 
 def _shortest_times(calls: Sequence[Callable[[], object]], threads: int, seconds: float) -> list[float]:
-    """Return each call's least time in turns. One thread's is processor time, which other work hardly moves."""
+    """Return each call's least time, in turns. One thread's is processor time, which is steadier."""
     clock = time.thread_time if threads == 1 else time.perf_counter
     shortest, end = [math.inf] * len(calls), clock() + seconds
     for round in itertools.count():

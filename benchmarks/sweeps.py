@@ -108,7 +108,9 @@ SWEEPS = [
     _window("conv_pointwise", 128, "y = Conv(x, f)", _MAPS, 128, 128, 1, 1),
     _window("conv_strided", 64, f"y = Conv<{_SAME}, strides=[2,2]>(x, f)", _MAPS, 128, 64, 3, 3),
     _window("conv_winograd", 64, f"y = Conv<{_SAME}>(x, f)", _MAPS, 64, 64, 3, 3),
-    _window("conv_winograd_deep", 256, f"y = Conv<{_SAME}>(x, f)", "1x3x3 1x7x7 1x14x14 1x64x64", 256, 256, 3, 3),
+    _window(
+        "conv_winograd_deep", 256, f"y = Conv<{_SAME}>(x, f)", "1x3x3 1x7x7 1x14x14 1x64x64", 256, 256, 3, 3
+    ),
     _window("conv_depthwise", 96, f"y = Conv<{_SAME}, group=96>(x, f)", _MAPS, 96, 1, 3, 3),
     _window("conv_transposed", 32, f"y = ConvTranspose<{_SAME}, strides=[2,2]>(x, f)", _MAPS, 32, 32, 4, 4),
     _window("conv_1d", 64, "y = Conv<pads=[2,2]>(x, f)", _SIGNALS, 64, 64, 5),
@@ -132,7 +134,9 @@ SWEEPS = [
     _matrix("softmax_rows", "y = Softmax(x)"),
     _matrix("softmax_columns", "y = Softmax<axis=0>(x)"),
     Sweep("layer_norm", "float[m,n] x, float[n] s", "y = LayerNormalization(x, s, s)", "mn", _MATRICES),
-    Sweep("instance_norm", "float[n,32,h,w] x", "y = InstanceNormalization(x, s, s)", "nhw", _MAPS, {"s": (32,)}),
+    Sweep(
+        "instance_norm", "float[n,32,h,w] x", "y = InstanceNormalization(x, s, s)", "nhw", _MAPS, {"s": (32,)}
+    ),
     Sweep("bias_gelu", "float[m,n] x, float[n] b", "a = Add(x, b) y = Gelu(a)", "mn", _MATRICES),
     _matrix("transpose", "y = Transpose(x)"),
     Sweep(

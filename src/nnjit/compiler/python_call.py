@@ -51,8 +51,13 @@ class _Call:
             self._python("PyTuple_SetItem", self.arrays, index, array[0])
             with k.when(equals(array[0], self.none), array), k.when(less(port[PortWord.IS_LATE], 1), array):
                 self._decline_if(is_input)
-                self._decline_if(less(table[CallWord.LARGEST_OUTPUT], words[port[PortWord.NBYTES]]))
-                array[0] = self._allocate(index, port)
+                excess = words[port[PortWord.NBYTES]] - table[CallWord.LARGEST_OUTPUT]
+                with k.when(less(excess, 1), array):
+                    array[0] = self._allocate(index, port)
+                with k.when(less(0, excess), array):
+                    array[0] = self._call_back(CallWord.TAKE_OUTPUT, index)
+                    self._python("PyTuple_SetItem", self.arrays, index, array[0])
+                    self._decline_if(equals(array[0], self.none))
             with k.when(differs(array[0], self.none)):
                 words[port[PortWord.BASE]] = self._fields(array[0])[_DATA]
         self._run()
@@ -109,20 +114,28 @@ class _Call:
         return array
 
     def _run(self) -> None:
-        k, table, words = self.k, self.table, self.words
+        k, words = self.k, self.words
         thread = self._python("PyEval_SaveThread")
         status = k.call_system(words[Word.CODE] + words[Private.RUN], words.address, 0)
         self._python("PyEval_RestoreThread", thread)
         with k.when(differs(status, 0)):
-            arguments = Words(k.stack(24).address)
-            arguments[0], arguments[1] = table[CallWord.CONTEXT], self.arrays
-            arguments[2] = self._python("PyLong_FromLongLong", status)  # Small numbers always exist.
-            has_ended = self._python("PyObject_Vectorcall", table[CallWord.RESUME], arguments.address, 3, 0)
-            self._python("Py_DecRef", arguments[2])
-            self._fail_if(less(has_ended, 1))
+            has_ended = self._call_back(CallWord.RESUME, status, self.arrays)
             self._python("Py_DecRef", has_ended)
             with k.when(equals(has_ended, self.none)):
                 self._decline_if(True)
+
+    def _call_back(self, function: int, number: Size, *objects: Index) -> Index:
+        """Return a new reference to the result of the table's `function(context, *objects, number)`."""
+        integer = self._python("PyLong_FromLongLong", number)
+        self._fail_if(less(integer, 1))
+        items = [self.table[CallWord.CONTEXT], *objects, integer]
+        arguments = Words(self.k.stack(8 * len(items)).address)
+        for position, item in enumerate(items):
+            arguments[position] = item
+        result = self._python("PyObject_Vectorcall", self.table[function], arguments.address, len(items), 0)
+        self._python("Py_DecRef", integer)
+        self._fail_if(less(result, 1))
+        return result
 
     def _return_results(self) -> None:
         k, table, words = self.k, self.table, self.words

@@ -106,6 +106,9 @@ class CallWord:
     NONE, NDARRAY, DICT, LIST, TUPLE = range(13, 18)
     FUNCTIONS = 18
     """The addresses of `PYTHON_FUNCTIONS`, and then of `NUMPY_FUNCTIONS`."""
+    TAKE_OUTPUT = 38
+    """The Python function that makes an output larger than `LARGEST_OUTPUT`. It takes the context and the
+    port's number, and returns `None` if it cannot."""
     DEFAULTS = 39
     """What is bound to each port, unless the call says otherwise."""
     PORTS = 40

@@ -7,6 +7,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -139,6 +140,14 @@ class Context:
         self._bind(port, output)
         return output
 
+    def _take_output(self, number: int) -> Array | None:
+        """Return a large array for that port of the native call, or `None` to have Python say why not."""
+        port = self.variant.outputs[index := number - len(self.variant.inputs)]
+        if self._words[port.nbytes] <= limits.TENSOR_BYTES.most:
+            with suppress(MemoryError):
+                return self._recyclers[index].take(port.shape_in(self._words), port.dtype)
+        return None
+
     def _collect(self, port: Port, output: Any) -> Any:
         if port.dtype.hasobject:
             return self.tensors.read(port)
@@ -236,13 +245,13 @@ class Context:
         table = np.zeros(CallWord.PORTS + PortWord.SIZE * len(ports), np.int64)
         entry = variant.code.address + variant.program["entries"]["call"]
         table[:3] = ctypes.addressof(method_name), entry, 0x80  # METH_FASTCALL
-        table[CallWord.DEFAULTS] = id(defaults)
         table[CallWord.WORDS : CallWord.DEFAULTS] = _padded(
             CallWord.DEFAULTS - CallWord.WORDS,
             [self._address, id(self), id(Context._resume), address_of(counter)],
             [Recycler.SMALLEST, fed, len(variant.inputs), len(variant.inputs) + returned, len(ports)],
             [*map(id, (None, np.ndarray, dict, list, tuple)), *_c_api()],
         )
+        table[CallWord.TAKE_OUTPUT], table[CallWord.DEFAULTS] = id(Context._take_output), id(defaults)
         rows = table[CallWord.PORTS :].reshape(-1, PortWord.SIZE)
         patterns = [*variant.patterns, *(port.shape for port in variant.outputs)]
         for row, name, port, pattern in zip(rows, names, ports, patterns, strict=True):

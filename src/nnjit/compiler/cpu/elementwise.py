@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from nnjit.compiler.cpu import scalars, subnormals
-from nnjit.compiler.cpu.kernel import KernelBuilder, Machine, Tensor
-from nnjit.compiler.graph import Dim, Shape, dims, product
+from nnjit.compiler.cpu import scalars
+from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
+from nnjit.compiler.graph import Dim, Expr, Shape, product
 from nnjit.compiler.llvm.index import Size, smaller
+from nnjit.compiler.llvm.memory import first_lanes
 from nnjit.compiler.llvm.shuffles import fold, interleave, join, transposed
 from nnjit.compiler.llvm.vector import Vector
 from nnjit.compiler.ops.functions import REDUCTIONS, extremes
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.views import View, coalesce
+from nnjit.runtime.host import Target
 
 _COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "minimum": "min"}
 _LONGEST_INTERLEAVED = 4
 _WIDEST_TILE = 16
-_CYCLES_PER_TASK = 6000
-_MOST_TASKS = 64
+_LARGE = 256
 _RUN = 1024
 _SHORT = 8  # A longer term takes several vectors at a time, to hide its latency.
 
@@ -39,7 +40,7 @@ class LoopNest:
         shape = sources[0].shape if sources else target.shape
         views = [target.broadcast(shape), *sources]
         guide = max(views, key=lambda view: sum(view.varies_along(axis) for axis in range(len(shape))))
-        order = sorted(range(len(shape)), key=lambda axis: -abs(_typical(guide.strides[axis])))
+        order = sorted(range(len(shape)), key=lambda axis: -typical(guide.strides[axis]))
         views, kinds = coalesce([view.transpose(order) for view in views], [axis in axes for axis in order])
         if not kinds:
             views, kinds = [view.broadcast((1,)) for view in views], [False]
@@ -53,40 +54,21 @@ class LoopNest:
     def shape(self) -> Shape:
         return self.target.shape
 
-    def split(self, k: KernelBuilder) -> tuple[LoopNest, Dim]:
-        """The part of the nest that is the frame's task, and the number of tasks."""
-        wanted = self._wanted_tasks(k.machine)
-        cuts: list[tuple[int, Dim]] = []
-        for axis, size in enumerate(self.shape):
-            if axis not in self.reduced and wanted > 1:
-                granule = k.target.lanes * 2 if axis == self.along else 1
-                cuts.append((axis, dims.round_up(dims.ceil_div(size, wanted), granule)))
-                wanted = -(-wanted // max(1, -(-_typical(size) // granule)))
-        parts = [dims.ceil_div(self.shape[axis], dims.maximum(length, 1)) for axis, length in cuts]
-        views = [self.target, *self.sources]
-        for (axis, length), index in zip(cuts, k.task_indices(parts), strict=True):
-            start, size = k.dim(index) * length, self.shape[axis]
-            count = length if size % length == 0 else dims.minimum(length, size - start)
-            views = [view.narrow(axis, start, count) for view in views]
-        return replace(self, target=views[0], sources=tuple(views[1:])), product(parts)
+    def lanes(self, target: Target) -> int:
+        """Return how many elements fit a register in each of the term's types."""
+        terms = scalars.printable(self.term, target).walk()
+        return target.vector_bytes // max(scalars.computed_as(term.dtype).itemsize for term in terms)
+
+    def across(self, lanes: int) -> int | None:
+        """Return the target's contiguous axis, if vectors run along another and tiles of both pay."""
+        axis = next((axis for axis, stride in enumerate(self.target.strides) if stride == 1), None)
+        reduces = self.reduced or any(term.function in REDUCTIONS for term in self.term.walk())
+        if axis is None or axis == self.along or reduces:
+            return None
+        return axis if lanes <= _WIDEST_TILE or typical(self.shape[axis]) <= _LONGEST_INTERLEAVED else None
 
     def emit(self, k: KernelBuilder) -> None:
         _Emitter(k, self).emit()
-
-    def _wanted_tasks(self, machine: Machine) -> int:
-        per_vector = (scalars.cost(self.term) + 2 * len(self.sources) + 2) / 2
-        cycles = _typical(product(self.shape)) / machine.target.lanes * per_vector
-        return min(_MOST_TASKS, int(cycles / _CYCLES_PER_TASK))
-
-
-def emit_loop_nest(
-    k: KernelBuilder, term: Term, axes: Sequence[int], sources: Sequence[View], target: View
-) -> Dim:
-    """Emit one task of a whole nest, and return the number of tasks."""
-    task, tasks = LoopNest.plan(term, axes, sources, target, k.target.lanes).split(k)
-    with k.keeping_subnormals(subnormals.has_float_arithmetic(term)):
-        task.emit(k)
-    return tasks
 
 
 class _Emitter:
@@ -95,9 +77,10 @@ class _Emitter:
         self.target, *self.sources = (Tensor(k, view) for view in (nest.target, *nest.sources))
         self.indices: list[Size] = [0] * len(nest.shape)
         self.reductions = [term for term in self.term.walk() if term.function in REDUCTIONS]
-        widest = max(scalars.computed_as(term.dtype).itemsize for term in self.term.walk())
-        self.lanes = k.target.vector_bytes // widest
-        self.across = None if nest.reduced or self.reductions else _second_axis(nest, self.lanes)
+        self.lanes = nest.lanes(k.target)
+        self.across = nest.across(self.lanes)
+        self.used: Size | None = None
+        """The lanes that count, in the last vector of an axis of dynamic size."""
 
     def emit(self) -> None:
         nest = self.nest
@@ -122,35 +105,46 @@ class _Emitter:
         if not axes:
             yield lanes
             return
-        axis, size = axes[0], self.k.size(self.nest.shape[axes[0]])
-        is_vector = axis == self.nest.along
-        widths = [self.lanes * 4] * wide + [self.lanes, 1] if is_vector else [1]
-        for index, width in self.k.pieces(size, widths, carried=carried):
-            self.indices[axis] = index
-            yield from self._visit(axes[1:], width if is_vector else lanes, carried, wide)
+        for width in self._visit_axis(axes[0], self.nest.shape[axes[0]], lanes, carried, wide):
+            yield from self._visit(axes[1:], width, carried, wide)
+
+    def _visit_axis(
+        self, axis: int, size: Dim, lanes: int, carried: list[Vector] | None, wide: bool, first: Size = 0
+    ) -> Iterator[int]:
+        """Loop over `size` indices of one axis, from `first`."""
+        k, count = self.k, self.k.size(size)
+        if axis != self.nest.along:
+            with k.loop(0, count, 1, carried) as index:
+                self.indices[axis] = first + index
+                yield lanes
+        else:
+            widths = [self.lanes * 4] * wide + [self.lanes]
+            whole = ((*piece, None) for piece in k.pieces(count, widths, None, carried))
+            pieces = whole if size % self.lanes == 0 else k.vectors(count, widths, None, carried)
+            for index, width, used in pieces:
+                self.indices[axis], self.used = first + index, used
+                yield width
+            self.used = None
         self.indices[axis] = 0
 
     def _visit_in_runs(self, lanes: int, partial: list[Vector]) -> Iterator[int]:
         """`_visit` for a long sum, which starts afresh now and then: a large total swallows small terms."""
         k, nest = self.k, self.nest
-        axis = max(nest.reduced, key=lambda axis: _typical(nest.shape[axis]))
+        axis = max(nest.reduced, key=lambda axis: typical(nest.shape[axis]))
         outer, inner = [a for a in nest.reduced if a < axis], [a for a in nest.reduced if a > axis]
-        size, is_vector = k.size(nest.shape[axis]), axis == nest.along
-        widths = [self.lanes * 4, self.lanes, 1] if is_vector else [1]
-        leftover, run = size % widths[0] if isinstance(size, int) else None, _RUN * widths[0]
+        size, run = k.size(nest.shape[axis]), _RUN * (self.lanes * 4 if axis == nest.along else 1)
         (zero,), total = partial, list(partial)
         for given in self._visit(outer, lanes, total, wide=True):
             with k.loop(0, size, run, total) as start:
-                partial[0] = zero
-                for index, width in k.pieces(smaller(run, size - start), widths, leftover, partial):
-                    self.indices[axis] = start + index
-                    yield from self._visit(inner, width if is_vector else given, partial, wide=True)
+                partial[0], count = zero, k.dim(smaller(run, size - start))
+                for width in self._visit_axis(axis, count, given, partial, True, start):
+                    yield from self._visit(inner, width, partial, wide=True)
                 total[0] += partial[0]
-        self.indices[axis], partial[0] = 0, total[0]
+        partial[0] = total[0]
 
     def _evaluate(self, term: Term, lanes: int, reduced: dict[Term, Vector]) -> Vector:
         def load(index: int) -> Vector:
-            return self.sources[index].load(self.indices, lanes, self.nest.along)
+            return self.sources[index].load(self.indices, lanes, self.nest.along, self.used)
 
         known = {t: value if value.lanes == lanes else value.splat(lanes) for t, value in reduced.items()}
         return scalars.evaluate(self.k, term, lanes, load, known)
@@ -160,8 +154,7 @@ class _Emitter:
         k, nest, dtype = self.k, self.nest, scalars.computed_as(reduction.dtype)
         function, across = _COMBINE[reduction.function], nest.along in nest.reduced
         identity = {"add": 0, "mul": 1, "max": extremes(dtype)[0], "min": extremes(dtype)[1]}[function]
-        width = min(self.lanes * 4, max(1, _typical(nest.shape[nest.along]))) if across else lanes
-        width = self.lanes * 4 if across and not isinstance(nest.shape[nest.along], int) else width
+        width = min(self.lanes * 4, max(1, typical(nest.shape[nest.along]))) if across else lanes
         partial = [k.full(identity, dtype, width)]
         steps = product(nest.shape[axis] for axis in nest.reduced) // (width if across else 1)
         is_long = (
@@ -173,6 +166,8 @@ class _Emitter:
             else self._visit(nest.reduced, lanes, partial, True)
         ):
             value = self._evaluate(reduction.args[0], count, known)
+            if across and self.used is not None:
+                value = first_lanes(k, self.used, count).where(value, identity)
             padded = value if count == width else join([value, k.full(identity, dtype, width - count)])
             partial[0] = scalars.apply(function, partial[0], padded)
         total = fold(partial[0], lambda a, b: scalars.apply(function, a, b)) if across else partial[0]
@@ -190,7 +185,7 @@ class _Emitter:
         return total
 
     def _store(self, value: Vector) -> None:
-        self.target.store(self.indices, scalars.to_stored(value, self.term.dtype), self.nest.along)
+        self.target.store(self.indices, scalars.to_stored(value, self.term.dtype), self.nest.along, self.used)
 
     def _emit_tiles(self, across: int) -> None:
         """Evaluate a vector for each of a few indices on a second axis, and store them transposed."""
@@ -198,12 +193,16 @@ class _Emitter:
         is_short = isinstance(size, int) and size <= min(_LONGEST_INTERLEAVED, self.lanes)
         others = [axis for axis in range(len(nest.shape)) if axis not in (across, nest.along)]
         for lanes in self._visit([*others, nest.along]):
-            side = self.lanes if lanes == self.lanes or is_short else 1
-            for start, count in self.k.pieces(size, [side, 1]):
-                rows = []
-                for index in range(count):
-                    self.indices[across] = start + index
-                    rows.append(scalars.to_stored(self._evaluate(self.term, lanes, {}), self.term.dtype))
+            if self.used is not None or (lanes != self.lanes and not is_short):
+                with self.k.loop(0, size, self.lanes) as start:
+                    self._emit_edge_tile(across, start, smaller(self.lanes, size - start), lanes)
+                continue
+            leftover = 0 if nest.shape[across] % self.lanes == 0 else None
+            for start, count, used in self.k.vectors(size, [self.lanes], leftover):
+                if used is not None or (count != self.lanes and not is_short):
+                    self._emit_edge_tile(across, start, count if used is None else used, lanes)
+                    continue
+                rows = [self._row(across, start + index, lanes) for index in range(count)]
                 self.indices[across] = start
                 if is_short and nest.target.strides[nest.along] == size:
                     self.target.at(*self.indices).store(interleave(rows))
@@ -211,22 +210,38 @@ class _Emitter:
                 for lane, column in enumerate(transposed(rows)):
                     (self.target.at(*self.indices) + lane * self.target.strides[nest.along]).store(column)
 
+    def _emit_edge_tile(self, across: int, start: Size, count: Size, lanes: int) -> None:
+        """Transpose a whole square on the stack, of which only `count` rows of the lanes in use are real."""
+        k, along, side, dtype = self.k, self.nest.along, self.lanes, self.target.element
+        pitch = side * dtype.itemsize
+        square, columns = k.stack(side * pitch), lanes if self.used is None else self.used
+        with k.loop(0, count) as index:
+            (square + index * pitch).store(self._row(across, start + index, lanes))
+        rows = [(square + index * pitch).load(dtype, side) for index in range(side)]
+        for lane, column in enumerate(transposed(rows)):
+            (square + lane * pitch).store(column)
+        with k.loop(0, columns) as line:
+            place = list(self.indices)
+            place[across], place[along] = start, place[along] + line
+            if isinstance(count, int):
+                self.target.store(place, (square + line * pitch).load(dtype, count), across)
+            else:
+                self.target.store(place, (square + line * pitch).load(dtype, side), across, count)
 
-def _second_axis(nest: LoopNest, lanes: int) -> int | None:
-    """The target's contiguous axis, if vectors run along another and tiles of both are worth their code."""
-    across = next((axis for axis, stride in enumerate(nest.target.strides) if stride == 1), None)
-    if across is None or across == nest.along:
-        return None
-    return across if lanes <= _WIDEST_TILE or _typical(nest.shape[across]) <= _LONGEST_INTERLEAVED else None
+    def _row(self, across: int, index: Size, lanes: int) -> Vector:
+        self.indices[across] = index
+        return scalars.to_stored(self._evaluate(self.term, lanes, {}), self.term.dtype)
 
 
-def _typical(dim: Dim) -> int:
-    """Sizes that a kernel works out for itself have no example, and count as large."""
-    return 1 << 10 if any(name[0] == "%" for name in dims.symbols_in([dim])) else dims.example(dim)
+def typical(dim: Dim) -> int:
+    """Return a size or a stride as if each dynamic factor were large, since a guess may be far off."""
+    if not isinstance(dim, Expr):
+        return abs(dim)
+    return sum(abs(factor) * _LARGE ** len(atoms) for atoms, factor in dim.terms.items())
 
 
 def _cost_per_element(views: Sequence[View], axis: int, lanes: int, term: Term) -> float:
-    size = max(1, _typical(views[0].shape[axis]))
+    size = max(1, typical(views[0].shape[axis]))
     width = min(size, lanes)
 
     def access(view: View) -> float:

@@ -11,16 +11,18 @@ import numpy as np
 from nnjit.compiler.graph import Dim, DType, Expr, Origin, dims
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import Size, divide, of_atom
-from nnjit.compiler.llvm.memory import Pointer, Words
+from nnjit.compiler.llvm.memory import Pointer, Words, has_masks
 from nnjit.compiler.llvm.shuffles import fold, join
-from nnjit.compiler.llvm.vector import I64, Vector
+from nnjit.compiler.llvm.vector import BOOL, I64, Vector
 from nnjit.compiler.views import Lookup, Storage, View
 from nnjit.runtime.abi import Status, Word
 from nnjit.runtime.host import Caches, Target
 from nnjit.types import Precision
 
 LINE = 64
-_U64 = np.dtype(np.uint64)
+LONGEST_TASK = 20_000_000
+"""In cycles. A run pauses only between tasks."""
+_BYTE, _U64 = np.dtype(np.uint8), np.dtype(np.uint64)
 
 
 class Machine(NamedTuple):
@@ -47,7 +49,7 @@ class KernelBuilder(IRBuilder):
         self.machine = machine
         self.task = self.parameter(2)
         self.addresses: dict[tuple[Storage, Dim], int] = {}
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[Dim, int] = {}
         self.gathers: dict[Origin, int] = {}
         self.scratch_bytes: Dim = 0
         self._scratch: dict[Storage, Dim] = {}
@@ -131,16 +133,20 @@ class KernelBuilder(IRBuilder):
         return (Pointer.to(self.parameter(1)) + number * 8).word(invariant=True)
 
     def _atom(self, atom: dims.Atom) -> Size:
-        if atom.kind != "symbol":
-            a, b = map(self.size, atom.operands)
-            return of_atom(atom.kind, a, b)
-        if atom.text in self._locals:
+        """What is the same for all tasks comes as an argument, so that none divides for it."""
+        if self._locals.keys().isdisjoint((dim := Expr({(atom,): 1})).symbols):
+            return self._argument(-1 - self.sizes.setdefault(dim, len(self.sizes)))
+        if atom.kind == "symbol":
             return self._locals[atom.text]
-        return self._argument(-1 - self.sizes.setdefault(atom.text, len(self.sizes)))
+        a, b = map(self.size, atom.operands)
+        return of_atom(atom.kind, a, b)
 
 
 class Tensor:
-    """A view inside a kernel. A vector's lanes run along the axis `along`."""
+    """A view inside a kernel. A vector's lanes run along the axis `along`.
+
+    Where an access has a count of `used` lanes, it touches no element beyond them.
+    """
 
     def __init__(self, k: KernelBuilder, view: View) -> None:
         self.k, self.view = k, view
@@ -154,8 +160,18 @@ class Tensor:
         assert self.start
         return self.start + sum(index * stride for index, stride in zip(indices, self.strides, strict=False))
 
-    def load(self, indices: Sequence[Size], lanes: int, along: int = -1) -> Vector:
+    def looked_up(self, *indices: Size) -> Pointer:
+        """Return the address of an element, after its lookups."""
+        pointer = self.at(*indices)
+        for lookup, tensor in zip(self.view.lookups, self._indices, strict=True):
+            found = self._checked(tensor.load(indices, 1), lookup)
+            pointer += found.lane(0) * self.k.size(lookup.stride * self.element.itemsize)
+        return pointer
+
+    def load(self, indices: Sequence[Size], lanes: int, along: int = -1, used: Size | None = None) -> Vector:
         stride = self.strides[along] if self.strides else 0
+        if used is not None and self.start and self.view.varies_along(along):
+            return self._load_first(indices, lanes, along, used)
         if self.start is None:
             steps = [self.k.size(step) for step in self.view.strides]
             first = self.k.size(self.view.offset) + sum(i * s for i, s in zip(indices, steps, strict=True))
@@ -174,8 +190,33 @@ class Tensor:
         offsets = [i * stride + sum(found.lane(i) * step for found, step in per_lane) for i in range(lanes)]
         return join([(pointer + offset).load(self.element, 1) for offset in offsets])
 
-    def store(self, indices: Sequence[Size], value: Vector, along: int = -1) -> None:
-        self.at(*indices).store(value, self.strides[along] if self.strides else None)
+    def store(
+        self, indices: Sequence[Size], value: Vector, along: int = -1, used: Size | None = None
+    ) -> None:
+        k, pointer, stride = self.k, self.at(*indices), self.strides[along] if self.strides else 0
+        if used is None:
+            pointer.store(value, stride)
+        elif self._takes_masks(along):
+            pointer.store_first(value.cast(_BYTE) if value.dtype == BOOL else value, used)
+        else:
+            (slot := k.stack(value.lanes * value.dtype.itemsize)).store(value)
+            with k.loop(0, used) as lane:
+                (pointer + lane * stride).store((slot + lane * value.dtype.itemsize).load(value.dtype, 1))
+
+    def _load_first(self, indices: Sequence[Size], lanes: int, along: int, used: Size) -> Vector:
+        k, element = self.k, _BYTE if self.element == BOOL else self.element
+        if self._takes_masks(along):
+            return self.looked_up(*indices).load_first(element, lanes, used).cast(self.element)
+        (slot := k.stack(lanes * element.itemsize)).store(k.full(0, element, lanes))
+        with k.loop(0, used) as lane:
+            place = list(indices)
+            place[along] += lane
+            (slot + lane * element.itemsize).store(self.load(place, 1, along))
+        return slot.load(self.element, lanes)
+
+    def _takes_masks(self, along: int) -> bool:
+        is_gathered = any(lookup.indices.varies_along(along) for lookup in self.view.lookups)
+        return self.view.strides[along] == 1 and not is_gathered and has_masks(self.k.target, self.element)
 
     def _checked(self, indices: Vector, lookup: Lookup) -> Vector:
         bound = lookup.bound

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnjit.compiler.cpu.elementwise import emit_loop_nest
 from nnjit.compiler.cpu.kernel import KernelBuilder, Machine
+from nnjit.compiler.cpu.nest_tasks import Work, emit_loop_nest, with_parallel_reductions
 from nnjit.compiler.cpu.specification import Specification
 from nnjit.compiler.graph import Dim, Graph, Node, Op, Value, dims, product
 from nnjit.compiler.lowering import Lowering
@@ -88,8 +88,9 @@ class CpuLowering(Lowering):
             bits = np.dtype(f"u{term.dtype.itemsize}")  # A copy serves any type, as its bits.
             sources, target = [replace(sources[term.value], dtype=bits)], replace(target, dtype=bits)
             term = input_term(0, bits)
-        flops = product(sources[0].shape) * sum(bool(t.args) for t in term.walk())
-        self.add_kernel(label, flops, [target, *sources], emit_loop_nest, term, axes, sources, target)
+        for work in with_parallel_reductions(self.machine, Work(term, axes, tuple(sources), target)):
+            flops = product(work.sources[0].shape) * sum(bool(t.args) for t in work.term.walk())
+            self.add_kernel(label, flops, [work.target, *work.sources], emit_loop_nest, work)
 
     def emit_node(self, node: Node, graph: Graph) -> None:
         core = core_of(node)
@@ -103,5 +104,5 @@ class CpuLowering(Lowering):
         for storage, offset in k.addresses:
             number, start = given.storages.get(storage, (storage, 0))
             addresses.append((number, offset - start))
-        sizes, gathers = [*map(dims.symbol, k.sizes)], [given.origins[origin] for origin in k.gathers]
+        sizes, gathers = [*k.sizes], [given.origins[origin] for origin in k.gathers]
         return _Generated(self.program.library.add(k), addresses, sizes, tasks, k.scratch_bytes, gathers)

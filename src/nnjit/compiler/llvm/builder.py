@@ -109,6 +109,24 @@ class IRBuilder(Function):
             with self.when(less(start, count), carried):
                 yield start, leftover
 
+    def vectors(
+        self,
+        count: Size,
+        widths: Sequence[int],
+        leftover: int | None = None,
+        carried: list[Any] | None = None,
+    ) -> Iterator[tuple[Size, int, Size | None]]:
+        """As `pieces`, but a rest of unknown size takes one more of the last width, which it does not fill.
+
+        Yields (start, width, used), where `used` is `None` for a full piece.
+        """
+        for start, width in self.pieces(count, widths, leftover, carried):
+            yield start, width, None
+        if isinstance(count, Index) and leftover is None:
+            used = divide(count, widths[-1])[1]
+            with self.when(less(0, used), carried):
+                yield count - used, widths[-1], used
+
     def even_pieces(
         self, count: Size, widths: Sequence[int], leftover: int | None = None
     ) -> Iterator[tuple[Size, int]]:

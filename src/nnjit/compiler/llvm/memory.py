@@ -9,10 +9,23 @@ import numpy as np
 from nnjit.compiler.llvm.function import Function, Register
 from nnjit.compiler.llvm.index import Index, Size, register_of
 from nnjit.compiler.llvm.shuffles import join
-from nnjit.compiler.llvm.vector import BOOL, Element, Vector, element_type
+from nnjit.compiler.llvm.vector import BOOL, I32, Element, Vector, element_type
+from nnjit.runtime.host import Target
 
 _BYTE = np.dtype(np.uint8)
 _WIDEST_SHUFFLED_STRIDE = 4
+
+
+def has_masks(target: Target, dtype: Element) -> bool:
+    """Return whether one instruction loads or stores some of a vector's lanes."""
+    return "avx512bw" in target.features or ("avx2" in target.features and dtype.itemsize >= 4)
+
+
+def first_lanes(function: Function, count: Size, lanes: int) -> Vector:
+    """Return flags that are set in the first `count` lanes, which may be from 0 to all."""
+    limit = Vector.counting(function, count, 0, 1).cast(I32).splat(lanes)
+    ramp = limit.renamed(Register(f"<{', '.join(f'i32 {i}' for i in range(lanes))}>"))
+    return ramp.binary("lt", limit)
 
 
 class Words:
@@ -102,6 +115,24 @@ class Pointer:
         else:
             for lane in range(vector.lanes):
                 (self + lane * stride).store(vector.shuffle([lane]))
+
+    def load_first(self, dtype: Element, lanes: int, count: Size) -> Vector:
+        """Return `count` adjacent elements, and zeros after them. See `has_masks`."""
+        zeros, mask = Vector.full(self.function, 0, dtype, lanes), first_lanes(self.function, count, lanes)
+        pairs = (
+            ("ptr", self.register.text),
+            ("i32", "1"),
+            *((v.llvm_type, v.register.text) for v in (mask, zeros)),
+        )
+        call = self.function.intrinsic(f"masked.load.{zeros.suffix}.p0", zeros.llvm_type, *pairs)
+        return zeros.renamed(self.function.emit(call))
+
+    def store_first(self, vector: Vector, count: Size) -> None:
+        """Store only the first `count` lanes. See `has_masks`."""
+        mask = first_lanes(self.function, count, vector.lanes)
+        value, flags = ((v.llvm_type, v.register.text) for v in (vector, mask))
+        pairs = value, ("ptr", self.register.text), ("i32", "1"), flags
+        self.function.do(self.function.intrinsic(f"masked.store.{vector.suffix}.p0", "void", *pairs))
 
     def prefetch(self, level: Literal[1, 2] = 1) -> None:
         """Start to bring the line into that cache. Any address is safe."""

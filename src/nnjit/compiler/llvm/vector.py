@@ -75,6 +75,12 @@ class Vector:
     def typed(self) -> str:
         return f"{self.llvm_type} {self.register.text}"
 
+    @property
+    def suffix(self) -> str:
+        """Its type as the names of intrinsics spell it."""
+        bits = 1 if self.dtype == BOOL else self.dtype.itemsize * 8
+        return f"v{self.lanes}{'f' if self.dtype.kind == 'f' else 'i'}{bits}"
+
     def renamed(self, register: Register) -> Vector:
         return Vector(self.function, register, self.dtype, self.lanes)
 
@@ -198,10 +204,7 @@ class Vector:
         return self._result(self.function.intrinsic(intrinsic, self.llvm_type, *pairs))
 
     def _generic(self, intrinsic: str, *others: Vector) -> Vector:
-        suffix = f"v{self.lanes}{'f' if self.dtype.kind == 'f' else 'i'}"
-        return self.call(
-            f"{intrinsic}.{suffix}{1 if self.dtype == BOOL else self.dtype.itemsize * 8}", self, *others
-        )
+        return self.call(f"{intrinsic}.{self.suffix}", self, *others)
 
     def _convert(self, instruction: str, dtype: Element) -> Vector:
         return self._result(f"{instruction} {self.typed} to <{self.lanes} x {element_type(dtype)}>", dtype)

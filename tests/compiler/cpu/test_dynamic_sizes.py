@@ -1,0 +1,44 @@
+"""One build serves every size, with tasks for many threads, whatever its example was."""
+
+import numpy as np
+
+from nnjit.compiler.ops.elementwise import apply, cast
+from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.movement import flip, narrow, transpose
+from nnjit.compiler.ops.reduction import normalize, reduce, softmax
+
+
+def test_loop_nests_end_in_partial_vectors(check, normal, rng):
+    def nests(x, i):
+        small = cast(x * 20, np.int8)
+        moved = [
+            transpose(x, (1, 0)),
+            transpose(small, (1, 0)),
+            flip(x, 1) > 0,
+            gather(x, i, 1),
+            gather(x, narrow(i, 0, 0, 2), 0),
+        ]
+        return [*moved, softmax(x, 1), reduce("maximum", -apply("abs", x), [1]), reduce("sum", x, [0])]
+
+    def inputs(rows, columns):
+        return normal(rows, columns), rng.integers(0, min(rows, columns), columns + 2)
+
+    guarded = check(nests, *inputs(2, 3), open_axes=[(0, 1), (0,)])
+    for shape in [(1, 1), (17, 15), (16, 64), (70, 83), (3, 40001), (9001, 5)]:
+        guarded.check(*inputs(*shape))
+
+
+def test_few_long_reductions_are_shared_out(check, normal):
+    def reductions(x):
+        wide = cast(x * 100, np.int64)
+        spread = reduce("mean", apply("abs", x - reduce("mean", x, [0, 1])), [0, 1])
+        return [
+            normalize(x, [0, 1], 1e-3),
+            spread,
+            reduce("mean", wide, [0, 1]),
+            reduce("minimum", x, [0, 1, 2]),
+        ]
+
+    guarded = check(reductions, normal(2, 2, 5), open_axes=(0, 1), threads=3)
+    for shape in [(1, 1), (7, 9), (300, 211)]:
+        guarded.check(normal(*shape, 5) + 1)

@@ -85,7 +85,7 @@ def targets_of(backend, threads=1, precision=None):
 
 def link(image, targets):
     variant = Variant(image, image.manifest, targets)
-    variant.link(Weights(), POOLS)
+    variant.link(Weights(), POOLS, (), lambda message: None)
     return variant
 
 

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nnjit
+from nnjit.runtime.steps import FallbackWatch
 from tests.runtime.support import (
     NONZERO,
     WEIGHTS,
@@ -146,6 +147,26 @@ def test_heavy_work_that_falls_back_to_the_reference_warns(make_runtime):
     with warnings.catch_warnings(action="error"):
         rt.load(affine(), ["a", "reference"])
         rt.load(affine("1000, 1000"), ["reference"])
+
+
+def test_a_small_fallback_that_takes_most_of_the_runs_warns_once(make_runtime, monkeypatch):
+    monkeypatch.setattr(FallbackWatch, "_LEAST_NS", 0)
+    net = make_runtime(mock_backend("a", ())).load(affine(), ["a", "reference"])
+    with pytest.warns(nnjit.Warning, match=r"% of the time .*'reference'.* \(a: no \w+ here\)") as caught:
+        for _ in range(2000):
+            net.run(X)
+    assert len(caught) == 1
+
+
+def test_a_fallback_is_judged_by_its_share_of_the_time():
+    warned = []
+    watch = FallbackWatch({3: "'cheap'", 5: "'dear'"}, warned.append)
+    for durations in [(1, 20, 1000), (1, 200, 1000), (1, 900, 1000)]:
+        assert len(warned) == (durations[1] == 900)
+        watch.add_step(3, durations[0] * 10**6)
+        watch.add_step(5, durations[1] * 10**6)
+        watch.add_run(durations[2] * 10**6)
+    assert warned == ["11% of the time goes to the slow 'reference' backend, most for node 'dear'"]
 
 
 @pytest.mark.parametrize("method", ["supports", "compile", "kernel"])

@@ -28,9 +28,10 @@ from nnjit.compiler.graph import (
     example_contents,
 )
 from nnjit.compiler.llvm.library import Library
+from nnjit.compiler.ops.custom import Custom
 from nnjit.compiler.ops.sequences import Unpack
 from nnjit.compiler.planner import COPIED, Planner
-from nnjit.compiler.program import Program
+from nnjit.compiler.program import Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.errors import Error, InputError, ModelError, UnsupportedError
 from nnjit.lazy import importing
@@ -226,7 +227,7 @@ def compile_graph(
         "output_patterns": [_pattern(value.shape) for value in graph.outputs],
         "lists": [name for name, x in zip(names, graph.outputs, strict=False) if isinstance(x.op, Unpack)],
         "reads_data": bool(graph.checks),
-        "warnings": _slow_fallbacks(choices),
+        **_describe_fallbacks(choices, assembler.steps),
         "report": report,
     }
 
@@ -273,20 +274,26 @@ def _pattern(shape: Shape) -> Pattern:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
-def _slow_fallbacks(choices: Mapping[Node, placement.Choice]) -> list[str]:
-    slow = {
-        node.name: reason
+def _describe_fallbacks(choices: Mapping[Node, placement.Choice], steps: Sequence[Step]) -> dict[str, Any]:
+    """Return a warning about large nodes that fell back to NumPy, and the others' steps, for runs to time."""
+    fallen = {
+        node: f"{node.name!r} ({choice.reason})"
         for node, choice in choices.items()
-        if choice.compiler
-        and choice.compiler.name == "reference"
-        and choice.refusals
-        and (reason := _why_slow(node, choice))
+        if choice.compiler and choice.compiler.name == "reference" and choice.refusals
+        if not isinstance(node.op, Custom)
     }
-    others = f" and {len(slow) - 1} more" if len(slow) > 1 else ""
-    return [f"the slow 'reference' backend runs {next(iter(slow.values()))}{others}"] if slow else []
+    large = [text for node, text in fallen.items() if not node.learns and _elements(node) >= _HEAVY]
+    others = f" and {len(large) - 1} more" if len(large) > 1 else ""
+    by_origins = {node.origins: text for node, text in fallen.items() if text not in large}
+    return {
+        "warnings": [f"the slow 'reference' backend runs the large node {large[0]}{others}"] if large else [],
+        "fallbacks": [
+            (number, by_origins[step.origins])
+            for number, step in enumerate(steps)
+            if step.backend == "reference" and step.origins in by_origins
+        ],
+    }
 
 
-def _why_slow(node: Node, choice: placement.Choice) -> str | None:
-    if not node.learns and sum(dims.example(v.size) for v in (*node.inputs, *node.outputs)) >= _HEAVY:
-        return f"the large node {node.name!r} ({choice.reason})"
-    return None
+def _elements(node: Node) -> int:
+    return sum(dims.example(value.size) for value in (*node.inputs, *node.outputs))

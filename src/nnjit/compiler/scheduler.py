@@ -75,6 +75,8 @@ def run(k: IRBuilder) -> None:
     run = Words(k.parameter(0))
     with k.when(less(k.parameter(1), 1)):
         run[Private.BLOCK], run[Private.CURSOR], run[Word.RECORDED] = 0, -1, 0
+        with k.when(differs(run[Word.STARTED], 0)):
+            run[Word.STARTED] = _now(k, Words(run[Word.POOL]))
     run[Private.BUDGET], run[Private.BEGAN], run[Private.TEAM_SIZE] = _WORK_PER_CLOCK_READING, 0, 0
     mode = k.flush_denormals()
     status = k.call(run[Word.CODE] + run[Private.BODY], run.address)

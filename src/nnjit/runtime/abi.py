@@ -34,6 +34,8 @@ class Word:
     """The words that describe the GPU kernels to launch next."""
     CHECK = 12
     """Which check of guards on data came last."""
+    STARTED = 13
+    """Unless it is 0, `run` replaces it with the clock's reading as a run starts."""
     END = 16
 
 

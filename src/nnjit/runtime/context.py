@@ -27,7 +27,7 @@ from nnjit.runtime.memory import (
     address_of,
     aligned_bytes,
 )
-from nnjit.runtime.steps import Action, Control, Port, Tensors, stored_type, timed
+from nnjit.runtime.steps import Action, Control, Port, Tensors, stored_type
 from nnjit.runtime.variants import MOST_VARIANTS, Variant
 from nnjit.types import Array, flat_names
 
@@ -185,6 +185,8 @@ class Context:
             if control:
                 self._check_deadline(control)
             status = self.variant.run(self._address, 1)
+        if self.variant.fallbacks.nodes:
+            self.variant.fallbacks.add_run(time.perf_counter_ns() - words[Word.STARTED])
         return True
 
     def _resume(self, arrays: Sequence[Array | None], status: int) -> bool | None:
@@ -198,9 +200,15 @@ class Context:
 
     def _perform(self, step: int, control: Control | None) -> int | None:
         action = self._actions.get(step) or self._actions.setdefault(step, self.variant.steps[step]())
-        if control and control.on_step:
-            return timed(action, step, self.tensors, control)
-        return action(self.tensors, control)
+        start = time.perf_counter_ns()
+        try:
+            return action(self.tensors, control)
+        finally:
+            duration = time.perf_counter_ns() - start
+            if control and control.on_step:
+                control.add_span(step, start, duration)
+            if step in self.variant.fallbacks.nodes:
+                self.variant.fallbacks.add_step(step, duration)
 
     def _check_deadline(self, control: Control) -> None:
         if control.deadline is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -57,6 +56,31 @@ class Control:
     def add_span(self, step: int, start: int, duration: int) -> None:
         first, total = self.spans.get(step, (start, 0))
         self.spans[step] = first, total + duration
+
+
+class FallbackWatch:
+    """Times the nodes that fell back to NumPy, and warns once if they take over a tenth of the runs."""
+
+    _LEAST_NS = 10_000_000
+    """Less time than this may be one page fault or context switch."""
+
+    def __init__(self, nodes: Mapping[int, str], warn: Callable[[str], None]) -> None:
+        self.nodes, self._warn = nodes, warn
+        """By step, the description of each node that is watched. There is none after the warning."""
+        self._durations, self._total = dict.fromkeys(nodes, 0), 0
+
+    def add_step(self, step: int, duration: int) -> None:
+        self._durations[step] += duration
+
+    def add_run(self, duration: int) -> None:
+        self._total += duration
+        if (spent := sum(self._durations.values())) > max(self._LEAST_NS, self._total // 10):
+            nodes, self.nodes = self.nodes, {}
+            if slowest := nodes.get(max(self._durations, key=self._durations.__getitem__)):
+                share = min(spent / self._total, 1)
+                self._warn(
+                    f"{share:.0%} of the time goes to the slow 'reference' backend, most for node {slowest}"
+                )
 
 
 class Tensors:
@@ -233,11 +257,3 @@ def _launch(step: Mapping[str, Any], launch: Callable[..., int | None]) -> Actio
         return None
 
     return run
-
-
-def timed(action: Action, step: int, tensors: Tensors, control: Control) -> int | None:
-    start = time.perf_counter_ns()
-    try:
-        return action(tensors, control)
-    finally:
-        control.add_span(step, start, time.perf_counter_ns() - start)

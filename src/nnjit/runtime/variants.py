@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,7 @@ from nnjit.runtime.image import Code, Image, ImageWriter, page_out
 from nnjit.runtime.inputs import Feed
 from nnjit.runtime.memory import HOST, Allocation, Memory, address_of, give_back_memory
 from nnjit.runtime.source import Source
-from nnjit.runtime.steps import Port, link_step
+from nnjit.runtime.steps import FallbackWatch, Port, link_step
 from nnjit.types import Array, Description, Pattern, Request, Structure, TensorInfo, fits, nest
 
 if TYPE_CHECKING:
@@ -98,7 +98,9 @@ class Variant:
         """The steps' descriptions, the placement, the edges and the transfers, which no plain run needs."""
         return self.image.document(self.program["report"])
 
-    def link(self, weights: Weights, pools: threads.Pools, functions: Sequence[Any] = ()) -> None:
+    def link(
+        self, weights: Weights, pools: threads.Pools, functions: Sequence[Any], warn: Callable[[str], None]
+    ) -> None:
         """Place the constants in their memories, and load what devices will run."""
         image, program, self._functions = self.image, self.program, functions
         self.constants: dict[int, Any] = {}
@@ -111,7 +113,10 @@ class Variant:
             self.resident.append((memory, upload or blob))
         self.steps = {n: link_step(step, image, self.targets, functions) for n, step in program["host_steps"]}
         self.pool = pools.get(image.blobs[program["worker"]], program["entries"])
-        self.words[Word.POOL] = self.pool.address
+        self.fallbacks = FallbackWatch(dict(program["fallbacks"]), warn)
+        self.words[Word.POOL], self.words[Word.STARTED] = self.pool.address, bool(self.fallbacks.nodes)
+        for message in program["warnings"]:
+            warn(message)
 
     @property
     def calls_user_code(self) -> bool:
@@ -224,7 +229,7 @@ class Variants:
     @contextmanager
     def compiling(self) -> Iterator[Compilation]:
         """Lend the compiler, with the parsed model. A large model is forgotten afterwards."""
-        with importing:
+        with importing, wrap_errors("loading the compiler"):
             from nnjit.compiler.compile import Compilation
 
         try:
@@ -297,12 +302,10 @@ class Variants:
         return self._cache.write(key, build), functions
 
     def _link(self, variant: Variant, functions: Sequence[Any]) -> Variant:
-        variant.link(self._weights, self._pools, functions)
+        variant.link(self._weights, self._pools, functions, self.warn_once)
         if len(self.linked) >= MOST_VARIANTS:
             self.linked = (self.linked[0], *self.linked[2:])
         self.linked += (variant,)
-        for message in variant.program["warnings"]:
-            self.warn_once(message)
         return variant
 
     def _after_fork(self) -> None:

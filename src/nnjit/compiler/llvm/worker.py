@@ -12,13 +12,24 @@ import sys
 import threading
 from typing import Any, BinaryIO, NamedTuple
 
+_HEADROOM = 64 << 20
+
+
+def _check_headroom() -> None:
+    """Raise `MemoryError` unless there is memory to spare: LLVM aborts when an allocation fails."""
+    try:
+        mmap.mmap(-1, _HEADROOM, access=mmap.ACCESS_COPY).close()
+    except OSError as error:
+        raise MemoryError("too little is left for the compiler") from error
+
+
 if __name__ == "__main__":
     sys.path.append(sys.argv[1])
+_check_headroom()
 
-from llvmlite import binding
+from llvmlite import binding  # noqa: E402
 
 VERSION = ".".join(map(str, binding.llvm_version_info))
-_HEADROOM = 64 << 20
 
 if hasattr(os, "register_at_fork"):
     # llvmlite has one lock, which a child must not inherit in the hands of a thread that it lacks.
@@ -50,10 +61,7 @@ def compile_assembly(job: Job) -> str:
 
 
 def _parse(text: str) -> Any:
-    try:  # LLVM aborts the process when an allocation fails, so it starts only with memory to spare.
-        mmap.mmap(-1, _HEADROOM, access=mmap.ACCESS_COPY).close()
-    except OSError as error:
-        raise MemoryError("too little is left for the compiler") from error
+    _check_headroom()
     module = binding.parse_assembly(text)
     module.verify()
     return module

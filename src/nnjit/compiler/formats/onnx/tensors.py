@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnjit import limits
-from nnjit.compiler.formats.detect import refuse_placeholder
+from nnjit.compiler.formats.mistakes import refuse_placeholder
 from nnjit.compiler.formats.model import ExternalData
 from nnjit.compiler.formats.onnx.schema import EXTERNAL
 from nnjit.compiler.formats.onnx.wire import OWN_FILE

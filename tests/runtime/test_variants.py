@@ -195,6 +195,10 @@ def test_the_cache_can_be_filled_ahead_of_time(rt, onnx_classifier):
     )
 
 
+def test_one_target_needs_no_list():
+    assert [*nnjit.compile(affine(), targets="baseline").seconds] == ["baseline"]
+
+
 def test_a_fault_inside_the_compiler_is_an_nnjit_error(make_runtime, cache_dir, monkeypatch):
     monkeypatch.setattr("nnjit.compiler.optimize.optimize", lambda graph: int("one"))
     with pytest.raises(nnjit.BackendError, match="compiling the model failed: ValueError"):

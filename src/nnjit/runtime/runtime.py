@@ -304,6 +304,7 @@ def compile(model: ModelLike, *, targets: Sequence[str] = (), **options: Any) ->
     cache.discard(key)
     model, given = _as_file(model, given)
     seconds, has_code = {}, True
+    targets = [targets] if isinstance(targets, str) else targets
     for target in [choose_target(name).name for name in targets or [""]]:
         start = time.perf_counter()
         with closing(Registry(search_path(None), target)) as registry, progress.shown(_label(model)):

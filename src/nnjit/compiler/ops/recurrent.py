@@ -1,4 +1,4 @@
-"""Recurrent layers on `Scan`. Sequences are [time, batch, features], and states [batch, features].
+"""Recurrent layers on `scan`. Sequences are [time, batch, features], and states [batch, features].
 
 One product projects the inputs of all time steps. Each step then needs only the product with its state.
 """

@@ -21,7 +21,7 @@ def test_for_other_processors(cli, onnx_classifier, monkeypatch):
 
 
 def test_a_model_that_needs_inputs(cli):
-    model = save_onnx("search.onnx", "g (float[4] x) => (int64[1, ?] y) { e = Exp(x) y = NonZero(e) }")
+    model = save_onnx("any.onnx", "g (int64[1] x) => (int64[1, 1] y) { y = Unsqueeze(x, x) }")
     assert "needs inputs or --shape" in cli("compile", model).error
     assert "another --target" in cli("compile", model, "x=1", "--target=neon,avx2").error
     assert cli("compile", model, "x=1").status == 0

@@ -9,8 +9,8 @@ import pytest
 
 from tests.sample_models import onnx_model, save_onnx
 
-BRANCHES = """g (float[n, 4] x) => (int64[2, ?] where, float[n, 4] y) {
-    [exp] e = Exp(x)  [search] where = NonZero(e)  [same] s = Identity(e)  [sin] y = Sin(s)
+BRANCHES = """g (float[n, 4] x) => (string[n, 4] text, float[n, 4] y) {
+    [exp] e = Exp(x)  [spell] text = Cast<to = 8>(e)  [same] s = Identity(e)  [sin] y = Sin(s)
 }"""
 
 
@@ -25,12 +25,12 @@ def test_ends_and_placement(cli, onnx_classifier):
 @pytest.mark.parametrize("options", [[], ["--shape=2,4"]], ids=["before a run", "after one"])
 def test_a_fallback_has_its_reason(cli, options):
     out = cli("inspect", save_onnx("branches.onnx", BRANCHES), "--nodes", *options).out
-    assert re.search(r"search +NonZero +reference +cpu: ", out)
+    assert re.search(r"spell +Cast +reference +cpu: ", out)
 
 
 def test_a_placement_that_only_real_inputs_can_tell(cli):
     model = save_onnx(
-        "any.onnx", "g (float[6] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"
+        "any.onnx", "g (float[6] x, int64[2] axes) => (float[a, b, c] y) { y = Unsqueeze(x, axes) }"
     )
     assert "compiled at its first run" in cli("inspect", model).out
 
@@ -46,7 +46,7 @@ def test_the_drawing_joins_steps_and_colours_them_by_backend(cli):
     steps = re.findall(r'(step\d+) \[label=".*\\n(\w+).*\\n(\w+)", fillcolor=(.*)\]', text)
     ids = {node: id for id, node, _, _ in steps}
     edges = set(re.findall(r"(\w+) -> (\w+)", text))
-    assert {("input0", ids["exp"]), (ids["exp"], ids["search"]), (ids["search"], "output0")} <= edges
+    assert {("input0", ids["exp"]), (ids["exp"], ids["spell"]), (ids["spell"], "output0")} <= edges
     assert (
         len({(backend, colour) for *_, backend, colour in steps})
         == len({colour for *_, colour in steps})

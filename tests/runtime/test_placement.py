@@ -7,7 +7,6 @@ from numpy.testing import assert_array_equal
 import nnjit
 from nnjit.runtime.steps import FallbackWatch
 from tests.runtime.support import (
-    NONZERO,
     WEIGHTS,
     Device,
     X,
@@ -216,5 +215,8 @@ def test_a_producer_picks_the_memory_that_saves_copies(make_runtime):
 
 
 def test_a_build_that_waits_for_inputs_still_fails_at_load(rt):
-    with pytest.raises(nnjit.UnsupportedError, match="NonZero 'find'"):
-        rt.load(NONZERO, ["cpu"])
+    text = """g (float[4] x, int64[1] axes) => (string[4] text, float[a, b] y) {
+        [spell] text = Cast<to = 8>(x)  y = Unsqueeze(x, axes)
+    }"""
+    with pytest.raises(nnjit.UnsupportedError, match="Cast 'spell'"):
+        rt.load(model(text), ["cpu"])

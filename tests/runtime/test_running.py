@@ -208,8 +208,8 @@ def test_sizes_that_depend_on_data(rt, cache_dir, backends):
         where, doubled = net.run([x]).values()
         assert where.tolist() == [[i for i, n in enumerate(x) if n > 0]]
         assert doubled.tolist() == [[2 * n for n in x if n > 0]]
-    assert len(net._runner.variants.linked) == 2, "one for empty results, and one for all others"
-    assert {entry.node: entry.backend for entry in net.placement}["find"] == "reference"
+    assert len(net._runner.variants.linked) == 1
+    assert {entry.node: entry.backend for entry in net.placement}["find"] == backends[0]
     assert net.placement == foreseen
 
 

@@ -46,7 +46,7 @@ def test_a_warm_load_parses_and_builds_nothing(rt, monkeypatch):
     assert_array_equal(warm.run(X, outputs=["hidden"])["hidden"], expected["hidden"])
 
 
-def test_plans_that_wait_for_inputs_are_cached_too(rt, monkeypatch):
+def test_plans_with_sizes_from_data_are_cached_too(rt, monkeypatch):
     inputs = [np.float32([1, 0, 2]), np.float32([0, 0])]
     expected = [rt.load(NONZERO).run(x)["doubled"] for x in inputs]
     forbid_building(monkeypatch)

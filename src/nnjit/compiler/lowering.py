@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from nnjit.compiler.graph import Dim, Graph, Node, Origin, Read, Sizes, Value
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
+from nnjit.compiler.ops.scatter import GatherElements
 from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.program import Address, Program
 from nnjit.compiler.views import Storage, View
@@ -150,7 +152,10 @@ class Lowering(ABC):
                 table, indices = map(self.view, node.inputs)
                 if table.storage is _COUNTING or any(x.indices.varies_along(axis) for x in table.lookups):
                     table = self.dense_copy(table)
-                self._views[result] = table.gather(axis, self.in_memory(indices), _gatherer(node))
+                self._views[result] = table.gather(axis, self.in_memory(indices), indexing_origin(node))
+            case GatherElements(axes, shape):
+                table, *coordinates = (self.in_memory(self.view(x)) for x in node.inputs)
+                self._views[result] = table.elements_at(axes, coordinates, shape, indexing_origin(node))
             case Iota():
                 self._views[result] = View.dense(_COUNTING, result.type)
             case Sizes((size,)):
@@ -189,10 +194,10 @@ class Lowering(ABC):
         return home
 
 
-def _gatherer(node: Node) -> Origin:
+def indexing_origin(node: Node) -> Origin:
     """Return the model's node to name for a bad index. Rewrites may have added its neighbours' origins."""
-    origins = [origin for origin in node.origins if "gather" in origin.op.lower()] or node.origins
-    return origins[0] if origins else Origin(node.name, node.op.name)
+    origins = [origin for origin in node.origins if re.search("gather|scatter", origin.op.lower())]
+    return next(iter(origins or node.origins), Origin(node.name, node.op.name))
 
 
 def _is_transposed_in_rows(value: Value, graph: Graph) -> bool:

@@ -12,9 +12,10 @@ from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
 from nnjit.compiler.ops.quantization import Dequantize, Quantize
 from nnjit.compiler.ops.reduction import AlongAxes
+from nnjit.compiler.ops.scatter import GatherElements
 from nnjit.compiler.ops.terms import Term, input_term
 
-_VIEWS_AND_COPIES = (Reshape, Transpose, Slice, Broadcast, Gather, Iota, Sizes, Concat, Pad)
+_VIEWS_AND_COPIES = (Reshape, Transpose, Slice, Broadcast, Gather, GatherElements, Iota, Sizes, Concat, Pad)
 
 
 class Support(ABC):

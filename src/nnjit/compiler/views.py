@@ -151,6 +151,15 @@ class View:
             result, lookups=(*result.lookups, Lookup(spread, self.strides[axis], self.shape[axis], origin))
         )
 
+    def elements_at(self, axes: Sequence[int], indices: Sequence[View], shape: Shape, origin: Origin) -> View:
+        """Return the view whose coordinates on `axes` come from `indices`. This one must be plain memory."""
+        lookups = tuple(
+            Lookup(view.broadcast(shape), self.strides[axis], self.shape[axis], origin)
+            for axis, view in zip(axes, indices, strict=True)
+        )
+        strides = tuple(0 if axis in axes else stride for axis, stride in enumerate(self.strides))
+        return View(self.storage, self.dtype, shape, strides, self.offset, lookups)
+
     def _changed(
         self, shape: Shape, strides: tuple[Dim, ...], offset: Dim, change: Callable[[View], View]
     ) -> View:

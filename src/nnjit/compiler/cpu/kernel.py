@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnjit.compiler.graph import Dim, DType, Expr, Origin, dims
+from nnjit.compiler.graph import Dim, DType, Expr, Origin, TensorType, dims
 from nnjit.compiler.llvm.builder import IRBuilder
-from nnjit.compiler.llvm.index import Size, divide, of_atom
+from nnjit.compiler.llvm.index import Size, divide, of_atom, smaller
 from nnjit.compiler.llvm.memory import Pointer, Words, has_masks
 from nnjit.compiler.llvm.shuffles import fold, join
 from nnjit.compiler.llvm.vector import BOOL, I64, Vector
@@ -22,6 +22,7 @@ from nnjit.types import Precision
 LINE = 64
 LONGEST_TASK = 20_000_000
 """In cycles. A run pauses only between tasks."""
+_CYCLES_PER_TASK = 20_000
 _BYTE, _U64 = np.dtype(np.uint8), np.dtype(np.uint64)
 
 
@@ -90,12 +91,25 @@ class KernelBuilder(IRBuilder):
                 indices.append(index)
         return indices[::-1]
 
+    def task_range(self, count: Dim, cycles: Dim) -> tuple[Size, Size, Dim]:
+        """Return the start and end of this task's share of `count` items, and the number of tasks.
+
+        One item takes about `cycles`.
+        """
+        each = _CYCLES_PER_TASK // dims.maximum(cycles, 1) + 1
+        start = self.task * self.size(each)
+        return start, smaller(start + self.size(each), self.size(count)), dims.ceil_div(count, each)
+
     def scratch(self, nbytes: Dim) -> Storage:
         """Memory of the thread that runs the task."""
         storage = Storage("scratch", nbytes)
         self._scratch[storage] = self.scratch_bytes
         self.scratch_bytes += dims.round_up(nbytes, LINE)
         return storage
+
+    def scratch_tensor(self, dtype: DType, *shape: Dim) -> Tensor:
+        type = TensorType(dtype, shape)
+        return Tensor(self, View.dense(self.scratch(type.nbytes), type))
 
     def is_far(self, view: View) -> bool:
         """Whether it is part of a tensor too large to be in the core's own cache."""

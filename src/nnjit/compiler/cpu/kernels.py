@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nnjit.compiler.cpu import attention, layers, trees
+from nnjit.compiler.cpu import attention, cumulative, layers, nonzero, scatter, sort, suppression, trees
 from nnjit.compiler.cpu.lowering import Kernel
 from nnjit.compiler.cpu.scalars import term_reason
 from nnjit.compiler.graph import Node, Op, Read
+from nnjit.compiler.ops.cumulative import Accumulate
+from nnjit.compiler.ops.detection import NonMaxSuppression
 from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.scatter import Scatter
+from nnjit.compiler.ops.selection import CountNonZero, NonZero, TopK
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.ops.trees import TreeEnsemble
 from nnjit.compiler.ops.windows import Conv, Pool
@@ -16,10 +20,16 @@ from nnjit.compiler.support import Support
 from nnjit.runtime.host import Target
 
 KERNELS: dict[type[Op], Kernel] = {
+    Accumulate: Kernel(cumulative.lower_accumulate, cumulative.accumulate_reason),
     Attention: Kernel(attention.lower_attention, attention.attention_reason),
     Conv: Kernel(layers.lower_layer, layers.layer_reason),
+    CountNonZero: Kernel(nonzero.lower_count),
     MatMul: Kernel(layers.lower_layer, layers.layer_reason),
+    NonMaxSuppression: Kernel(suppression.lower_suppression),
+    NonZero: Kernel(nonzero.lower_nonzero),
     Pool: Kernel(layers.lower_layer, layers.layer_reason),
+    Scatter: Kernel(scatter.lower_scatter, scatter.scatter_reason),
+    TopK: Kernel(sort.lower_top_k, sort.top_k_reason),
     TreeEnsemble: Kernel(trees.lower_trees, trees.trees_reason),
 }
 

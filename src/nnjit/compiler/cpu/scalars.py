@@ -40,6 +40,11 @@ def term_reason(term: Term, target: Target) -> str | None:
     return None
 
 
+def is_plain(dtype: DType) -> bool:
+    """Whether every target computes with this type as it is stored."""
+    return dtype.type.__module__ == "numpy" and dtype.kind in "biuf" and dtype != np.float16
+
+
 def printable(term: Term, target: Target) -> Term:
     """`term` in the functions that `evaluate` knows."""
     return expand(shorten(term), target.has_fma)

@@ -19,12 +19,14 @@ from nnjit.compiler.gpu.precision import is_activation
 from nnjit.compiler.gpu.scalars import is_narrow, leaves_of, summed_as
 from nnjit.compiler.gpu.tensors import widest_access
 from nnjit.compiler.gpu.tiling import Tiling, choose_tiling
-from nnjit.compiler.graph import Dim, DType, Graph, Node, TensorType, Value, dims, product
+from nnjit.compiler.graph import Dim, DType, Graph, Node, Op, TensorType, Value, dims, product
 from nnjit.compiler.lowering import Lowering
+from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.fused import Fused, core_of
 from nnjit.compiler.ops.products import Attention
+from nnjit.compiler.ops.scatter import Scatter
 from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.optimize import fuse
@@ -54,8 +56,12 @@ class GpuLowering(Lowering):
         def spell_out_attention(graph: Graph, node: Node, op: Attention) -> Outcome:
             return None if self._has_attention_kernel(node) else op.decompose(*node.inputs)
 
+        @rule(Accumulate, Scatter)
+        def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:
+            return op.decompose(*node.inputs)
+
         for body in _with_bodies(graph):
-            rewrite(body, [spell_out_attention])
+            rewrite(body, [spell_out_attention, spell_out])
         fuse(graph)
         self.extents.update(x.size for node in graph.nodes for x in (*node.inputs, *node.outputs))
         self.lower_graph(graph, inputs, outputs)

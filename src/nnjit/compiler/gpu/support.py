@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from nnjit.compiler.gpu.scalars import term_reason
 from nnjit.compiler.graph import Node, Op, Value, dims
 from nnjit.compiler.ops.control import Control, Loop
+from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import Softmax
+from nnjit.compiler.ops.scatter import Scatter
 from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.support import Support
@@ -24,11 +26,13 @@ class GpuSupport(Support):
 
     def core_reason(self, core: Op, node: Node) -> str | None:
         match core:
-            case Conv() | Pool() | MatMul():
+            case Conv() | Pool() | MatMul() | Accumulate():
                 return self.types_reason(node)
             case Control():
                 grows = node.learns or (isinstance(core, Loop) and any(core.grows))
                 return "launches are recorded ahead, so no size may change between them" if grows else None
+            case Scatter() if core.is_gather(*node.inputs):
+                return None
             case Attention():
                 return self.term_reason(Softmax((0,)).term(input_term(0, node.inputs[0].dtype)))
         return super().core_reason(core, node)

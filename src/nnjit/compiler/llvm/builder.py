@@ -8,7 +8,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from nnjit.compiler.llvm.function import Function, Register
-from nnjit.compiler.llvm.index import Condition, Index, Size, divide, less, register_of, select
+from nnjit.compiler.llvm.index import (
+    Condition,
+    Index,
+    Size,
+    count_bits,
+    differs,
+    divide,
+    less,
+    register_of,
+    select,
+)
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import I32, Element, Vector
 
@@ -28,6 +38,10 @@ class IRBuilder(Function):
 
     def full(self, value: float, dtype: Element, lanes: int) -> Vector:
         return Vector.full(self, value, dtype, lanes)
+
+    def splat(self, value: Size, dtype: Element, lanes: int) -> Vector:
+        """Return an integer in each lane."""
+        return Vector.counting(self, value, 0, 1).cast(dtype).splat(lanes)
 
     def select(self, condition: Condition, chosen: Size, otherwise: Size) -> Size:
         return select(self, condition, chosen, otherwise)
@@ -75,6 +89,18 @@ class IRBuilder(Function):
         again: list[Register] = []
         with self.region(True, [] if carried is None else carried, again):
             yield again
+
+    @contextmanager
+    def set_bits(self, word: Index, carried: list[Any]) -> Iterator[Index]:
+        """Run the block for the position of each bit that is set in `word`, from the lowest."""
+        state: list[Any] = [word, *carried]
+        again: list[Register] = []
+        with self.region(differs(word, 0), state, again):
+            left, *carried[:] = state
+            yield count_bits("cttz", left)
+            state[:] = [left & (left - 1), *carried]
+            again.append(self.emit(f"icmp ne i64 {state[0].register.text}, 0"))
+        carried[:] = state[1:]
 
     @contextmanager
     def loops(self, counts: Sequence[Size], carried: list[Any] | None = None) -> Iterator[list[Size]]:

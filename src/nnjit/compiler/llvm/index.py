@@ -107,8 +107,17 @@ def is_below(a: Size, b: Size) -> Index:
     return Index.of(function, function.pure(f"zext i1 {flag.text} to i64", flag))
 
 
-def bitwise(instruction: Literal["and", "or"], a: Size, b: Size) -> Index:
+def bitwise(instruction: Literal["and", "or", "shl", "lshr"], a: Size, b: Size) -> Index:
+    """A shift must be by less than 64."""
     return _binary(instruction, a, b)
+
+
+def count_bits(kind: Literal["ctpop", "cttz", "ctlz"], word: Index) -> Index:
+    """Return how many bits of `word` are set, or how many zeros it ends or begins with."""
+    function, operand = word.function, word.register
+    flags = [("i1", "false")] * (kind != "ctpop")
+    call = function.intrinsic(f"{kind}.i64", "i64", ("i64", operand.text), *flags)
+    return Index.of(function, function.pure(call, operand))
 
 
 def equals(a: Size, b: Size) -> Condition:

@@ -112,6 +112,8 @@ class Pointer:
         vector = vector.cast(_BYTE) if vector.dtype == BOOL else vector
         if stride is None or vector.lanes == 1 or stride == vector.dtype.itemsize:
             self.function.do(f"store {vector.typed}, ptr {self.register.text}, align 1")
+        elif stride == -vector.dtype.itemsize:
+            (self + (vector.lanes - 1) * stride).store(vector.shuffle(range(vector.lanes)[::-1]))
         else:
             for lane in range(vector.lanes):
                 (self + lane * stride).store(vector.shuffle([lane]))

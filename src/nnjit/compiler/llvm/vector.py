@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnjit.compiler.llvm.function import Function, Register
-from nnjit.compiler.llvm.index import Index, Size, register_of
+from nnjit.compiler.llvm.index import Index, Size, bitwise, register_of
 
 Element: TypeAlias = np.dtype[Any]
 BOOL, F32, I16, I32, I64 = map(np.dtype, ("bool", "float32", "int16", "int32", "int64"))
@@ -193,6 +193,17 @@ class Vector:
     def any(self) -> Register:
         bits = self.function.emit(f"bitcast {self.typed} to i{self.lanes}")
         return self.function.emit(f"icmp ne i{self.lanes} {bits.text}, 0")
+
+    def bits(self) -> Index:
+        """Return up to 64 flags as an integer, with the first lane in its lowest bit."""
+        if self.lanes > 16 and not self.function.target.is_x86:  # LLVM would take the lanes one by one.
+            return bitwise(
+                "or", self.first(16).bits(), self.shuffle(range(16, self.lanes)).bits() * (1 << 16)
+            )
+        word = self.function.emit(f"bitcast {self.typed} to i{self.lanes}")
+        if self.lanes < 64:
+            word = self.function.emit(f"zext i{self.lanes} {word.text} to i64")
+        return Index.of(self.function, word)
 
     def settled(self) -> Vector:
         """The same full x86 register, opaque and in its place: LLVM would regroup sums, and spill."""

@@ -1,4 +1,4 @@
-"""Box decoding and non-maximum suppression, from core operators: their results have fixed sizes."""
+"""Box decoding and non-maximum suppression."""
 
 from __future__ import annotations
 
@@ -7,28 +7,61 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnjit import limits
-from nnjit.compiler.graph import Dim, Value, dims
-from nnjit.compiler.ops.elementwise import apply, cast, where
-from nnjit.compiler.ops.indexing import gather, positions
-from nnjit.compiler.ops.looping import scan
-from nnjit.compiler.ops.movement import (
-    Iota,
-    broadcast,
-    concat,
-    full,
-    move_axis,
-    pad,
-    reshape,
-    split,
-    unsqueeze,
-)
+from nnjit.compiler.graph import Array, Dim, Op, TensorType, Value, constant, dims, same_shape
+from nnjit.compiler.ops.elementwise import apply, cast, clip, where
+from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.movement import broadcast, concat, move_axis, narrow, pad, reshape, split, unsqueeze
 from nnjit.compiler.ops.reduction import reduce
-from nnjit.compiler.ops.selection import arg_extreme
+from nnjit.compiler.ops.scatter import gather_nd
+from nnjit.compiler.ops.selection import nonzero, top_k
 from nnjit.errors import require
 
-_OUT = -math.inf
-"""The score of a box that is taken, suppressed or too weak."""
+NO_SCORE = -math.inf
+"""The score of a place that no box fills."""
+
+
+@dataclass(frozen=True)
+class NonMaxSuppression(Op):
+    """For each image and class, the indices and scores of the `most` best boxes that no better one overlaps.
+
+    It takes boxes [images, N, 4] as two opposite corners, scores [images, classes, N] and scalars: the
+    intersection over union above which a box is dropped, the score that a box must exceed, and perhaps a
+    `decay`. With that, as in Soft-NMS, each chosen box multiplies the others' scores by
+    `exp(decay * overlap ** 2)`. Places that stay empty hold -1 and `NO_SCORE`.
+    """
+
+    most: Dim
+    drops_at_limit: bool = False
+    """Whether an overlap that only equals the limit drops a box too."""
+
+    def infer(self, boxes: TensorType, scores: TensorType, *settings: TensorType) -> tuple[TensorType, ...]:
+        fits = scores.rank == 3 and same_shape(boxes.shape, (scores.shape[0], scores.shape[2], 4))
+        require(fits, f"boxes {boxes} do not fit scores {scores}")
+        require(all(x.rank == 0 for x in settings), "the thresholds must be scalars")
+        require(all(x.dtype == np.float32 for x in (boxes, scores, *settings)), "needs float32")
+        require(self.most >= 0, f"cannot select {self.most} boxes")
+        shape = (*scores.shape[:2], self.most)
+        return TensorType(np.dtype(np.int32), shape), scores.with_shape(shape)
+
+    def reference(
+        self, boxes: Array, scores: Array, limit: Array, least: Array, decay: Array | None = None
+    ) -> tuple[Array, Array]:
+        shape = (*scores.shape[:2], int(self.most))
+        indices, chosen = np.full(shape, -1), np.full(shape, NO_SCORE)
+        for row in np.ndindex(shape[:2]):
+            left = np.argsort(-scores[row], kind="stable")[: np.count_nonzero(scores[row] > least)]
+            current = scores[row][left]
+            for place in range(shape[2]):
+                if not left.size:
+                    break
+                best = np.argmax(current)
+                indices[row][place], chosen[row][place] = left[best], current[best]
+                overlaps = _overlaps(boxes[row[0], left], best)
+                current = current if decay is None else current * np.exp(decay * overlaps * overlaps)
+                stays = ~(overlaps >= limit if self.drops_at_limit else overlaps > limit) & (current > least)
+                stays[best] = False
+                left, current = left[stays], current[stays]
+        return indices, chosen
 
 
 @dataclass(frozen=True)
@@ -57,13 +90,12 @@ def select_detections(boxes: Value, scores: Value, selection: Selection) -> list
     counts = selection.most, selection.classes_per_box, selection.per_class
     require(all(n is None or n > 0 for n in counts), "the numbers of detections must be positive")
     rows = selection.most * selection.classes_per_box
-    limits.TRIPS.check(rows, "the selection of boxes")
     select = _across_classes if selection.per_class is None else _within_classes
     anchors, classes, chosen, count = select(boxes, scores, selection)
 
     def padded(x: Value) -> Value:
-        x = where(reshape(chosen > _OUT, (-1, *[1] * (x.rank - 1))), cast(x, boxes.dtype), 0)
-        return unsqueeze(concat([x, full((rows - x.shape[0], *x.shape[1:]), 0, x.dtype)], 0), 0)
+        x = where(reshape(chosen > NO_SCORE, (-1, *[1] * (x.rank - 1))), cast(x, boxes.dtype), 0)
+        return unsqueeze(pad(x, [(0, rows - x.shape[0]), *[(0, 0)] * (x.rank - 1)]), 0)
 
     return [*map(padded, (gather(boxes, anchors, 0), classes, chosen)), cast(count, boxes.dtype)]
 
@@ -76,83 +108,57 @@ def select_boxes(
     A box that is taken puts out those whose overlap with it reaches `overlap`. With a positive `sigma`
     it also lowers the scores of the others, as in Soft-NMS. A score must stay above `least_score`.
     """
+    decay = [where(sigma > 0, -0.5 / sigma, 0)] if sigma else []
+    operands = unsqueeze(boxes, 0), unsqueeze(scores, 0, 1), overlap, least_score, *decay
+    indices, chosen = (reshape(x, [count]) for x in _suppress(count, *operands, drops_at_limit=True))
+    return [clip(indices, 0, None), cast(where(indices < 0, 0, chosen), scores.dtype), _count(chosen)]
 
-    def step(states: list[Value], _: list[Value], shared: list[Value]) -> tuple[list[Value], list[Value]]:
-        (left,), (corners, limit, least, *decay) = states, shared
-        index = arg_extreme("maximum", left, 0, keep=True)
-        ratios = _overlaps(gather(corners, index, 1), corners)
-        ratios = where(ratios > 0, ratios, 0)  # Two boxes with no area give NaN.
-        lowered = left * apply("exp", decay[0] * ratios * ratios) if decay else left
-        is_taken = apply("eq", cast(positions(left.shape, 0), np.int32), cast(index, np.int32))
-        stays = (ratios < limit) & (lowered > least) & ~is_taken
-        return [where(stays, lowered, _OUT)], [index, reduce("maximum", left, [0])]
 
-    trips = dims.minimum(count, scores.size)
-    if trips <= 0:
-        return [full([count], 0, np.int32), full([count], 0, scores.dtype), full([1], 0, np.int32)]
-    shared = [_ordered_corners(boxes), overlap, least_score]
-    shared += [where(sigma > 0, -0.5 / sigma, 0)] if sigma else []
-    first = where(scores > least_score, scores, _OUT)
-    indices, chosen = scan(step, [first], [Iota.of(length=trips)], shared)[1]
-    kept = [reshape(where(chosen > _OUT, x, 0), [trips]) for x in (cast(indices, np.int32), chosen)]
-    return [*(pad(x, [(0, count - trips)]) for x in kept), _count(chosen)]
+def list_boxes(boxes: Value, scores: Value, most: Dim, overlap: Value, least_score: Value) -> Value:
+    """Return a row of (image, class, box) for each box that `NonMaxSuppression` chooses."""
+    most = dims.minimum(most, scores.shape[-1]) if scores.rank else most
+    indices, _ = _suppress(most, boxes, scores, overlap, least_score)
+    places = move_axis(nonzero(indices >= 0), 0, 1)
+    return concat([narrow(places, 1, 0, 2), unsqueeze(cast(gather_nd(indices, places), np.int64), 1)], 1)
 
 
 def _across_classes(boxes: Value, scores: Value, selection: Selection) -> list[Value]:
-    """The anchor, the class and the score of each row, and the number of boxes."""
+    """Return the anchor, the class and the score of each row, and the number of boxes."""
     best = move_axis(reduce("maximum", scores, [-1]), 0, 1)
-    anchors, best = _suppress(boxes, best, selection.most, selection)
-    candidates = where(best > _OUT, gather(scores, reshape(anchors, [-1]), 0), _OUT)
-    classes, chosen = _take_best(candidates, selection.classes_per_box)
-    columns = broadcast(anchors, classes.shape[::-1]), move_axis(classes, 0, 1), move_axis(chosen, 0, 1)
-    return [*(reshape(column, [-1]) for column in columns), _count(best)]
+    anchors, best = (reshape(x, (-1, 1)) for x in _best_boxes(boxes, best, selection.most, selection))
+    candidates = where(best > NO_SCORE, gather(scores, reshape(anchors, [-1]), 0), NO_SCORE)
+    spare = dims.maximum(selection.classes_per_box - scores.shape[1], 0)
+    chosen, classes = top_k(pad(candidates, [(0, 0), (0, spare)], fill=NO_SCORE), selection.classes_per_box)
+    return [*(reshape(x, [-1]) for x in (broadcast(anchors, classes.shape), classes, chosen)), _count(best)]
 
 
 def _within_classes(boxes: Value, scores: Value, selection: Selection) -> list[Value]:
     each = min(selection.per_class or 1, selection.most)
-    kept = _suppress(boxes, move_axis(scores, 0, 1), each, selection)
-    anchors, candidates = (reshape(move_axis(x, 0, 1), [-1]) for x in kept)
-    places, chosen = (reshape(x, [-1]) for x in _take_best(unsqueeze(candidates, 0), selection.most))
+    kept = _best_boxes(boxes, move_axis(scores, 0, 1), each, selection)
+    anchors, candidates = (reshape(x, [-1]) for x in kept)
+    chosen, places = top_k(candidates, dims.minimum(selection.most, candidates.size))
     return [gather(anchors, places, 0), apply("div", places, each), chosen, _count(chosen)]
 
 
-def _suppress(boxes: Value, scores: Value, count: int, selection: Selection) -> list[Value]:
-    candidates = where(scores >= selection.least_score, scores, _OUT)
-    return _take_best(candidates, count, _ordered_corners(boxes), selection.overlap)
-
-
-def _ordered_corners(boxes: Value) -> Value:
-    """Return the top, left, bottom and right [4, N] of boxes [N, 4] that give any two opposite corners."""
-    first, second = split(move_axis(boxes, 0, 1), 0, [2, 2])
-    return concat([apply("min", first, second), apply("max", first, second)], 0)
-
-
-def _take_best(scores: Value, count: int, corners: Value | None = None, overlap: float = 0) -> list[Value]:
-    """The indices and the scores [count, rows] of each row's best. Ties go to the lower index.
-
-    With `corners` [4, columns], a box that is taken also puts out all that it overlaps too much.
-    """
-
-    def step(states: list[Value], _: list[Value], shared: list[Value]) -> tuple[list[Value], list[Value]]:
-        (left,) = states
-        index = arg_extreme("maximum", left, -1)
-        is_out = apply("eq", cast(positions(left.shape, 1), np.int32), cast(unsqueeze(index, 1), np.int32))
-        if shared:
-            is_out = is_out | (_overlaps(unsqueeze(gather(shared[0], index, 1), 2), shared[0]) > overlap)
-        return [where(is_out, _OUT, left)], [index, reduce("maximum", left, [-1], keep=False)]
-
-    return scan(step, [scores], [Iota.of(length=count)], [corners] if corners else [])[1]
-
-
-def _overlaps(first: Value, second: Value) -> Value:
-    """The intersection over union of boxes whose first axis is top, left, bottom and right."""
-    a, b = ([reshape(side, x.shape[1:]) for side in split(x, 0, [1] * 4)] for x in (first, second))
-    height, width = (
-        apply("max", apply("min", a[i + 2], b[i + 2]) - apply("max", a[i], b[i]), 0) for i in (0, 1)
+def _best_boxes(boxes: Value, scores: Value, count: int, selection: Selection) -> tuple[Value, ...]:
+    """Here a score may equal its threshold."""
+    least = np.nextafter(np.float32(selection.least_score), np.float32(-np.inf))
+    return _suppress(
+        count, unsqueeze(boxes, 0), unsqueeze(scores, 0), *map(constant, (selection.overlap, least))
     )
-    areas = [(x[2] - x[0]) * (x[3] - x[1]) for x in (a, b)]
-    return height * width / (areas[0] + areas[1] - height * width)
+
+
+def _suppress(most: Dim, *operands: Value, drops_at_limit: bool = False) -> tuple[Value, ...]:
+    return NonMaxSuppression(most, drops_at_limit).apply(*(cast(x, np.float32) for x in operands))
+
+
+def _overlaps(boxes: Array, index: np.intp) -> Array:
+    """Return the intersection over union of each box with one of them, and 0 where it is undefined."""
+    low, high = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
+    shared = np.maximum(np.minimum(high, high[index]) - np.maximum(low, low[index]), 0).prod(1)
+    areas = (high - low).prod(1)
+    return np.asarray(np.fmax(shared / (areas + areas[index] - shared), 0))
 
 
 def _count(scores: Value) -> Value:
-    return reduce("sum", cast(reshape(scores, [-1]) > _OUT, np.int32), [0])
+    return reduce("sum", cast(reshape(scores, [-1]) > NO_SCORE, np.int32), [0])

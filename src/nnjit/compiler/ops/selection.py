@@ -2,136 +2,159 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from nnjit.compiler.graph import UNKNOWN, Array, Dim, Op, TensorType, Value, equal, is_float, normalize_axis
+from nnjit.compiler.graph import (
+    Array,
+    Dim,
+    Op,
+    Shape,
+    TensorType,
+    Value,
+    equal,
+    is_float,
+    normalize_axis,
+    product,
+    read_sizes,
+)
+from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.functions import widen
-from nnjit.compiler.ops.indexing import positions
+from nnjit.compiler.ops.indexing import Gather, positions
+from nnjit.compiler.ops.looping import scan
+from nnjit.compiler.ops.movement import Iota, full, move_axis, reshape, select
 from nnjit.compiler.ops.reduction import reduce
+from nnjit.compiler.ops.scatter import scatter
 from nnjit.errors import require
 
+FLAGS_PER_BLOCK = 1 << 15
 _INDEX = np.dtype(np.int64)
-_BLOCK = 80
 
 
 @dataclass(frozen=True)
 class TopK(Op):
-    """The `k` largest or smallest elements along `axis` and their indices. Ties go to the lower index."""
+    """The `k` largest or smallest elements of each row, in order, and their indices.
+
+    Ties go to the lower index, and a NaN comes last.
+    """
 
     k: Dim
-    axis: int
     largest: bool = True
 
     def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
-        require(0 <= self.axis < x.rank and x.dtype.kind != "O", f"cannot sort axis {self.axis} of {x}")
-        require(0 <= self.k <= x.shape[self.axis], f"cannot take {self.k} along axis {self.axis} of {x}")
-        shape = (*x.shape[: self.axis], self.k, *x.shape[self.axis + 1 :])
+        require(x.rank == 2 and 0 <= self.k <= x.shape[1], f"cannot take {self.k} from each row of {x}")
+        require(x.dtype.kind != "O" or not self.largest, "cannot find the largest of strings")
+        shape = (x.shape[0], self.k)
         return x.with_shape(shape), TensorType(_INDEX, shape)
 
     def reference(self, x: Array) -> tuple[Array, Array]:
         keys = widen(x)
         if self.largest:
             keys = -keys if is_float(x.dtype) else ~keys
-        indices = np.take(np.argsort(keys, self.axis, kind="stable"), np.arange(int(self.k)), self.axis)
-        return np.take_along_axis(x, indices, self.axis), indices
+        indices = np.argsort(keys, kind="stable")[:, : int(self.k)]
+        return np.take_along_axis(x, indices, 1), indices
+
+
+@dataclass(frozen=True)
+class CountNonZero(Op):
+    """How many flags are set in each block of `FLAGS_PER_BLOCK`. The last block is shorter, or empty."""
+
+    def infer(self, flags: TensorType) -> TensorType:
+        require(flags.rank == 1 and flags.dtype == np.bool_, f"needs a vector of flags, got {flags}")
+        return TensorType(_INDEX, (flags.size // FLAGS_PER_BLOCK + 1,))
+
+    def reference(self, flags: Array) -> Array:
+        return np.bincount(np.flatnonzero(flags) // FLAGS_PER_BLOCK, None, flags.size // FLAGS_PER_BLOCK + 1)
 
 
 @dataclass(frozen=True)
 class NonZero(Op):
-    """The coordinates of the elements that are not zero: [rank, count]."""
+    """The coordinates [rank, count] in `shape` of a vector's flags that are set.
 
-    def infer(self, x: TensorType) -> TensorType:
-        return TensorType(_INDEX, (x.rank, UNKNOWN))
-
-    def reference(self, x: Array) -> Array:
-        return np.argwhere(x.astype(bool)).T
-
-
-@dataclass(frozen=True)
-class Unique(Op):
-    """For the distinct rows of `x`: where each first occurs, which of them each row is, and their counts."""
-
-    is_sorted: bool = True
-
-    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
-        require(x.rank == 2, f"needs rows, got {x}")
-        return tuple(TensorType(_INDEX, (size,)) for size in (UNKNOWN, x.shape[0], UNKNOWN))
-
-    def reference(self, x: Array) -> tuple[Array, ...]:
-        ranks = np.unique(widen(x), return_inverse=True)[1].reshape(x.shape)  # Rows of strings do not sort.
-        _, first, inverse, counts = np.unique(ranks, True, True, True, axis=0)
-        order = np.arange(len(first)) if self.is_sorted else np.argsort(first)
-        return first[order], np.argsort(order)[inverse.reshape(-1)], counts[order]
-
-
-@dataclass(frozen=True)
-class NonMaxSuppression(Op):
-    """Rows of (image, class, box), for boxes [images, N, 4] as two corners and scores [images, classes, N].
-
-    The other inputs are scalars: the most boxes for each class, the overlap above which a box is dropped,
-    and the score that a box must exceed.
+    `ends` must be the running sums of `CountNonZero`, and `count` the last of them.
     """
 
-    def infer(self, boxes: TensorType, scores: TensorType, *settings: TensorType) -> TensorType:
-        fits = boxes.rank == scores.rank == 3 and equal(boxes.shape[2], 4)
-        fits = fits and equal(boxes.shape[0], scores.shape[0]) and equal(boxes.shape[1], scores.shape[2])
-        require(fits, f"boxes {boxes} do not fit scores {scores}")
-        require([x.rank for x in settings] == [0, 0, 0], "the count and the thresholds must be scalars")
-        return TensorType(_INDEX, (UNKNOWN, 3))
+    shape: Shape
+    count: Dim
 
-    def reference(self, boxes: Array, scores: Array, most: Array, overlap: Array, least: Array) -> Array:
-        rows = [
-            (image, label, box)
-            for image, label in np.ndindex(scores.shape[:2])
-            for box in suppress(boxes[image], scores[image, label], int(most), float(overlap), float(least))
-        ]
-        return np.array(rows, _INDEX).reshape(-1, 3)
+    def infer(self, flags: TensorType, ends: TensorType) -> TensorType:
+        fits = ends == CountNonZero().infer(flags) and equal(flags.size, product(self.shape))
+        require(fits, f"{flags} and {ends} do not fit {list(self.shape)}")
+        return TensorType(_INDEX, (len(self.shape), self.count))
 
-
-def suppress(boxes: Array, scores: Array, most: int, overlap: float, least: float) -> list[int]:
-    """Greedily, the best boxes whose intersection over union with each better one is at most `overlap`."""
-    kept: list[int] = []
-    for block in _best_first(scores, least):
-        rivals = np.array([*kept, *block.tolist()])
-        clashes = _overlaps(boxes[rivals]) > overlap
-        dropped = np.asarray(clashes[: len(kept)].any(0))
-        for i in range(len(kept), len(rivals)):
-            if len(kept) >= most:
-                return kept
-            if not dropped[i]:
-                kept.append(int(rivals[i]))
-                dropped |= clashes[i]
-    return kept
-
-
-def _best_first(scores: Array, least: float) -> Iterator[Array]:
-    """The indices of the scores above `least`, in blocks. The first, often enough, is sorted apart."""
-    is_left = scores > least
-    bar = np.partition(scores, -_BLOCK)[-_BLOCK] if len(scores) > _BLOCK else least
-    for is_taken in (is_left & (scores >= bar), is_left & ~(scores >= bar)):
-        indices = np.flatnonzero(is_taken)
-        indices = indices[np.argsort(-scores[indices], kind="stable")]
-        yield from (indices[start : start + _BLOCK] for start in range(0, len(indices), _BLOCK))
-
-
-def _overlaps(boxes: Array) -> Array:
-    """The intersection over union of each pair."""
-    corners = np.ascontiguousarray(boxes.T)
-    low, high = np.minimum(corners[:2], corners[2:]), np.maximum(corners[:2], corners[2:])
-    sides = np.maximum(
-        np.minimum(high[:, None], high[..., None]) - np.maximum(low[:, None], low[..., None]), 0
-    )
-    shared = sides[0] * sides[1]
-    areas = shared.diagonal()
-    return np.asarray(shared / (areas + areas[:, None] - shared))
+    def reference(self, flags: Array, ends: Array) -> Array:
+        return np.argwhere(flags.reshape([int(size) for size in self.shape])).T
 
 
 def top_k(x: Value, k: Dim, axis: int = -1, *, largest: bool = True) -> tuple[Value, ...]:
-    return TopK(k, normalize_axis(axis, x.rank), largest).apply(x)
+    """Return the `k` largest or smallest elements along `axis`, and their indices."""
+    axis = normalize_axis(axis, x.rank)
+    require(0 <= k <= x.shape[axis], f"cannot take {k} along axis {axis} of {x.type}")
+    others = (*x.shape[:axis], *x.shape[axis + 1 :])
+    rows = reshape(move_axis(x, axis, -1), (product(others), x.shape[axis]))
+    return tuple(move_axis(reshape(y, (*others, k)), -1, axis) for y in TopK(k, largest).apply(rows))
+
+
+def argsort(x: Value) -> Value:
+    """Return the indices that sort the last axis, stably."""
+    return top_k(x, x.shape[-1], largest=False)[1]
+
+
+def nonzero(x: Value) -> Value:
+    """Return the coordinates [rank, count] of the elements that are not zero."""
+    flags = reshape(
+        apply("ne", x, np.array("", object)) if x.dtype.kind == "O" else cast(x, np.bool_), [x.size]
+    )
+    ends = accumulate("add", CountNonZero.of(flags), 0)
+    (count,) = read_sizes(select(ends, 0, ends.size - 1))
+    return NonZero.of(flags, ends, shape=x.shape, count=count)
+
+
+def flat_nonzero(x: Value) -> Value:
+    """Return the indices of a vector's elements that are not zero."""
+    return select(nonzero(x), 0, 0)
+
+
+def unique(rows: Value, *, is_sorted: bool) -> tuple[Value, Value, Value]:
+    """Return where each distinct row first occurs, which of them each row is, and how often each occurs.
+
+    They come in ascending order, or else in the order in which they occur. All NaNs are equal.
+    """
+    order, places = _lexical_order(rows), Iota.of(length=rows.shape[0])
+    ordered = Gather.of(rows, order, axis=0)
+    previous = Gather.of(ordered, places - 1, axis=0)
+    differs = apply("ne", ordered, previous)
+    if is_float(rows.dtype):
+        differs = differs & (apply("eq", ordered, ordered) | apply("eq", previous, previous))
+    is_first = reduce("maximum", differs, [1], keep=False) | (places < 1)
+    starts, groups = flat_nonzero(is_first), accumulate("add", cast(is_first, _INDEX), 0) - 1
+    first = Gather.of(order, starts, axis=0)
+    following = Gather.of(starts, Iota.of(length=starts.size) + (1 - starts.size), axis=0)
+    counts = where(following > starts, following, rows.shape[0]) - starts
+    if not is_sorted:
+        by_occurrence = argsort(first)
+        first, counts = (Gather.of(x, by_occurrence, axis=0) for x in (first, counts))
+        groups = Gather.of(_moved_to(by_occurrence, Iota.of(length=starts.size)), groups, axis=0)
+    return first, _moved_to(order, groups), counts
+
+
+def _lexical_order(rows: Value) -> Value:
+    """Sort by each column in turn, from the last."""
+
+    def step(order: list[Value], column: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
+        return [Gather.of(order[0], argsort(Gather.of(column[0], order[0], axis=0)), axis=0)], []
+
+    count, width = rows.shape
+    if width == 1:
+        return argsort(reshape(rows, [count]))
+    columns = Gather.of(move_axis(rows, 1, 0), -1 - Iota.of(length=width), axis=0)
+    return scan(step, [Iota.of(length=count)], [columns])[0][0]
+
+
+def _moved_to(permutation: Value, items: Value) -> Value:
+    return scatter(full(items.shape, 0, items.dtype), permutation, items)
 
 
 def arg_extreme(function: str, x: Value, axis: int, *, keep: bool = False, last: bool = False) -> Value:

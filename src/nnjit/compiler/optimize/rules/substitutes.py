@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, Op, is_float
-from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.regions import RoiAlign
@@ -13,7 +12,7 @@ from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.optimize.driver import Outcome, rule
 
 
-@rule(Accumulate, RoiAlign)
+@rule(RoiAlign)
 def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:
     return op.decompose(*node.inputs)
 

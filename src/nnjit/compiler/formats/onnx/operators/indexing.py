@@ -8,9 +8,10 @@ import numpy as np
 
 from nnjit.compiler.formats.onnx.operators.arguments import along, number, scalar, size
 from nnjit.compiler.formats.onnx.registry import onnx_op
-from nnjit.compiler.graph import Value, constant, equal, is_float, normalize_axis, product
+from nnjit.compiler.graph import Value, constant, dims, equal, is_float, normalize_axis, product
 from nnjit.compiler.ops import indexing, scatter, selection
-from nnjit.compiler.ops.elementwise import apply, cast, where
+from nnjit.compiler.ops.detection import list_boxes
+from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.indexing import positions
 from nnjit.compiler.ops.movement import broadcast, concat, full, move_axis, narrow, reshape, split, unsqueeze
 from nnjit.compiler.ops.scatter import Combination
@@ -91,16 +92,16 @@ def top_k(
 
 @onnx_op("NonZero")
 def non_zero(x: Value) -> Value:
-    return selection.NonZero.of(x)
+    return selection.nonzero(x)
 
 
 @onnx_op("Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     """Either the condition or the axis may be the longer, and its excess is ignored."""
     x, axis = (reshape(x, [x.size]), 0) if axis is None else (x, normalize_axis(axis, x.rank))
-    count = min(condition.size, x.shape[axis])
-    kept = selection.NonZero.of(narrow(reshape(condition, [condition.size]), 0, 0, count))
-    return indexing.gather(x, reshape(kept, kept.shape[1:]), axis)
+    count = dims.minimum(condition.size, x.shape[axis])
+    kept = selection.flat_nonzero(narrow(reshape(condition, [condition.size]), 0, 0, count))
+    return indexing.Gather.of(x, kept, axis=axis)
 
 
 @onnx_op("Unique")
@@ -108,7 +109,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value
     x = reshape(x, [x.size]) if axis is None else x
     slices = move_axis(x, axis or 0, 0)
     rows = reshape(slices, (slices.shape[0], product(slices.shape[1:])))
-    first, inverse, counts = selection.Unique(bool(sorted)).apply(rows)
+    first, inverse, counts = selection.unique(rows, is_sorted=bool(sorted))
     return indexing.gather(x, first, axis or 0), first, inverse, counts
 
 
@@ -127,8 +128,8 @@ def non_max_suppression(
         centre, extent = split(boxes, -1, [2, 2])
         boxes = concat([centre - extent / 2, centre + extent / 2], -1)
     defaults = (full((), 0, np.int64), full((), 0, np.float32), full((), -np.inf, np.float32))
-    settings = (
+    most, overlap, least = (
         scalar(x) if x and x.size else default
         for x, default in zip((most, overlap, least), defaults, strict=True)
     )
-    return selection.NonMaxSuppression.of(boxes, scores, *settings)
+    return list_boxes(boxes, scores, size(clip(cast(most, np.int64), 0, 2**31)), overlap, least)

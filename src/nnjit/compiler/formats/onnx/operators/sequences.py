@@ -23,7 +23,7 @@ from nnjit.compiler.graph import (
     size_tensor,
 )
 from nnjit.compiler.ops.branching import branch, merge_tensors
-from nnjit.compiler.ops.cumulative import Accumulate
+from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import (
     move_axis,
@@ -109,7 +109,7 @@ def split_to_sequence(x: Value, lengths: Value | None = None, *, axis: int = 0, 
             f"the lengths do not add up to axis {axis} of {x.type}",
         )
         require(size(reduce("minimum", lengths, [0])) >= 0, "a length is negative")
-        table = stack([Accumulate.of(lengths, function="add", axis=0) - lengths, lengths], 1)
+        table = stack([accumulate("add", lengths, 0) - lengths, lengths], 1)
 
         def part(index: Dim) -> Value:
             start, count = read_sizes(gather(table, size_tensor(index), 0))

@@ -16,7 +16,7 @@ from nnjit.compiler.ops.movement import Iota, full, move_axis, narrow, pad, resh
 from nnjit.compiler.ops.quantization import Dequantize
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.scatter import gather_nd, scatter_nd
-from nnjit.compiler.ops.selection import NonZero, Unique, arg_extreme, top_k
+from nnjit.compiler.ops.selection import arg_extreme, nonzero, top_k, unique
 from nnjit.errors import require
 
 
@@ -93,7 +93,7 @@ def hashtable_lookup(wanted: Value, keys: Value, rows: Value) -> list[Value]:
 def scatter_into_zeros(indices: Value, updates: Value, shape: Value) -> Value:
     """Updates at the same place add up."""
     zeros = full(sizes(shape), 0, updates.dtype)
-    return scatter_nd(zeros, indices, updates, "max" if updates.dtype == np.bool_ else "add")
+    return scatter_nd(zeros, indices, updates, "add")
 
 
 @builtin("DYNAMIC_UPDATE_SLICE", Domain.STORED)
@@ -162,12 +162,12 @@ def topk(x: Value, k: Value, *, node: Call) -> list[Value]:
 
 @builtin("WHERE", Domain.STORED)
 def coordinates_of_nonzero(x: Value) -> Value:
-    return transpose(NonZero.of(x), (1, 0))
+    return transpose(nonzero(x), (1, 0))
 
 
 @builtin("UNIQUE", Domain.STORED)
-def unique(x: Value, *, node: Call) -> list[Value]:
+def distinct_elements(x: Value, *, node: Call) -> list[Value]:
     """The distinct elements in the order in which they first occur, and which of them each element is."""
     require(x.rank == 1, f"needs a vector, got {x}")
-    first, inverse, _ = Unique(is_sorted=False).apply(unsqueeze(x, 1))
+    first, inverse, _ = unique(unsqueeze(x, 1), is_sorted=False)
     return [gather(x, first, 0), cast(inverse, node.outputs[-1].dtype)]

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nnjit.compiler.cpu.arithmetic import Arithmetic
+from nnjit.compiler.cpu.arithmetic import TALLEST, Arithmetic
 from nnjit.compiler.cpu.kernel import LINE, KernelBuilder
 from nnjit.compiler.llvm.index import Size, divide
 from nnjit.compiler.llvm.memory import Pointer
@@ -92,6 +92,8 @@ class MatMulKernel:
     """For a right operand that stays in cache, so that the rest streams through once."""
     prefetch_for: int | None = None
     """About how many rows use each panel, if the next panel should be fetched meanwhile."""
+    tallest: int = TALLEST
+    """The most rows of a tile."""
 
     def emit(self, k: KernelBuilder) -> None:
         if self.rows_outermost:
@@ -120,7 +122,7 @@ class MatMulKernel:
 
     def row_tiles(self, k: KernelBuilder, width: int) -> Iterator[tuple[Size, Size, int]]:
         leftover: int | None
-        tallest, leftover = self.arithmetic.tile_rows(width), None
+        tallest, leftover = min(self.arithmetic.tile_rows(width), self.tallest), None
         if self.rows.multiple_of and self.rows.multiple_of[0] % tallest == 0:
             leftover = self.rows.multiple_of[1] % tallest
         heights = dict.fromkeys([tallest, *(h for h in (4, 2, 1) if h < tallest)])

@@ -10,8 +10,7 @@ from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.kernel import KernelBuilder
 from nnjit.compiler.cpu.matmul import MatMulKernel, Tile, each_run
 from nnjit.compiler.graph import Array
-from nnjit.compiler.llvm.shuffles import join, sum_each
-from nnjit.compiler.llvm.vector import Vector
+from nnjit.compiler.llvm.shuffles import padded, sum_each
 
 _SUMMING_LANES = 3  # cycles
 
@@ -53,17 +52,13 @@ class SkinnyMatMul(Arithmetic):
         rows = [product.rows.start(tile.line, tile.row + i) for i in range(tile.height)]
         sums = self.zeros(k, tile.height, [self.lanes] * tile.width)
 
-        def filled(vector: Vector) -> Vector:
-            spare = self.lanes - vector.lanes
-            return join([vector, k.full(0, vector.dtype, spare)]) if spare else vector
-
         with each_run(k, product.rows.walk, sums) as run:
             for at, lanes in k.pieces(count, [self.lanes], carried=sums):
                 offset = run.offset + at * step
-                lefts = [filled((row + offset).load(self.left, lanes, step)) for row in rows]
+                lefts = [padded((row + offset).load(self.left, lanes, step), self.lanes) for row in rows]
                 weights = product.columns.start + (run.position + at) * size
                 for j in range(tile.width):
-                    right = filled((weights + j * self.depth * size).load(self.right, lanes))
+                    right = padded((weights + j * self.depth * size).load(self.right, lanes), self.lanes)
                     for i, left in enumerate(lefts):
                         sums[i * tile.width + j] = left.fma(right, sums[i * tile.width + j])
         totals = sum_each(sums)

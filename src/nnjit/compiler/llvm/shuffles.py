@@ -17,6 +17,12 @@ def join(parts: Sequence[Vector]) -> Vector:
     return left.shuffle([*range(a.lanes), *range(width, width + b.lanes)], right)
 
 
+def padded(vector: Vector, lanes: int) -> Vector:
+    """Return `vector` with zeros after it, up to that many lanes."""
+    spare = lanes - vector.lanes
+    return join([vector, Vector.full(vector.function, 0, vector.dtype, spare)]) if spare else vector
+
+
 def interleave(parts: Sequence[Vector]) -> Vector:
     """The first lane of each part, then the second, and so on."""
     lanes = parts[0].lanes

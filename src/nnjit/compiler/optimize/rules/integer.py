@@ -89,6 +89,28 @@ def multiply_integers(graph: Graph, node: Node, op: Conv | MatMul) -> Outcome:
     return cast(total, np.float32) * (_scalar_if_single(scale) * constant(weights.scale))
 
 
+@rule(MatMul)
+def multiply_two_activations(graph: Graph, node: Node, op: MatMul) -> Outcome:
+    """sum((a - y) * (b - z)) = sum(a * b) - z * sum(a) - y * sum(b - z), which holds as int32 wraps."""
+    left, right = map(_activation, node.inputs)
+    if node.output.dtype != np.int32 or node.inputs[1].is_constant or not left or not right:
+        return None
+    if not all(is_8_bit(x.stored) and x.zero_point.size == 1 for x in (left, right)):
+        return None
+    (a, y), (b, z) = _with_type(left, np.uint8), _with_type(right, np.int8)
+    total = MatMul.of(a, b)
+    if uniform(z) != 0:
+        total = total - z * reduce("sum", cast(a, np.int32), [-1])
+    return total if uniform(y) == 0 else total - y * reduce("sum", cast(b, np.int32) - z, [-2])
+
+
+def _with_type(x: _Activation, dtype: type[np.uint8 | np.int8]) -> tuple[Value, Value]:
+    """Return the stored integers and their int32 zero point, both shifted by 128 if the type is another."""
+    shift = int(np.iinfo(dtype).min) - int(np.iinfo(x.stored.dtype).min)
+    stored = cast(cast(x.stored, np.int32) + shift, dtype) if shift else x.stored
+    return stored, cast(_scalar_if_single(x.zero_point), np.int32) + shift
+
+
 def _largest_total(op: Op, w: Value) -> int:
     """A bound on the magnitude of a product of 8-bit integers with the steps `w`."""
     depth = product(w.shape[:-1]) if isinstance(op, Conv) else w.shape[-2]
@@ -178,4 +200,10 @@ def float_leftovers(graph: Graph) -> list[tuple[str, str]]:
     return list(dict.fromkeys(found))
 
 
-RULES = (multiply_integers, add_bias_as_integers, sum_integers, merge_integer_scales)
+RULES = (
+    multiply_integers,
+    multiply_two_activations,
+    add_bias_as_integers,
+    sum_integers,
+    merge_integer_scales,
+)

@@ -1,0 +1,86 @@
+"""Lowers the matmuls whose right operand must be cut into blocks. The others are layers, and can be fused."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nnjit.compiler.cpu import integers
+from nnjit.compiler.cpu.arithmetic import Arithmetic
+from nnjit.compiler.cpu.blocked import BlockedMatMul, emit_blocked
+from nnjit.compiler.cpu.kernel import Machine
+from nnjit.compiler.cpu.layer import Layer
+from nnjit.compiler.cpu.layer_epilogue import LayerEpilogue
+from nnjit.compiler.cpu.lowering import CpuLowering
+from nnjit.compiler.epilogue import Epilogue
+from nnjit.compiler.graph import Array, product
+from nnjit.compiler.llvm import dots
+from nnjit.compiler.llvm.vector import F32, I32
+from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.optimize.weights import is_stored_narrow
+from nnjit.compiler.program import THREAD_COUNTS
+from nnjit.compiler.views import View, reshape_all
+
+_MANY = 1 << 10
+_FEW_ROWS = 4
+_TASKS_PER_THREAD = 3
+
+
+def needs_blocks(machine: Machine, layer: Layer) -> bool:
+    """Return whether the right operand may be too large for the cache, or must be packed at run time."""
+    if not isinstance(layer.core, MatMul) or 0 in layer.w.shape:
+        return False
+    w, (depth, columns) = layer.w, layer.w.shape[-2:]
+    if w.is_constant and not layer.is_batched:
+        is_plain = w.dtype == F32 and machine.precision is None and not is_stored_narrow(w)
+        has_few_rows = isinstance(layer.rows, int) and layer.rows <= _FEW_ROWS
+        panel = Arithmetic.plain(machine.target, F32).panel(int(columns), _MANY)
+        is_deep = columns >= machine.target.lanes and depth * panel * F32.itemsize > machine.caches.l2
+        return is_plain and is_deep and not has_few_rows
+    nbytes = depth * columns * w.dtype.itemsize
+    return layer.has_bytes or not isinstance(nbytes, int) or nbytes > machine.caches.l1
+
+
+def lower_blocked(lowering: CpuLowering, layer: Layer) -> None:
+    node, w, (*batch, rows, columns) = layer.node, layer.w, layer.node.output.shape
+    arithmetic, ending = _arithmetic(lowering.machine, layer), LayerEpilogue(lowering, layer)
+    panel = arithmetic.panel(*(n if isinstance(n, int) else _MANY for n in (columns, layer.rows)))
+    if w.is_constant and not layer.is_batched:
+        right, own = View.of_array(_panels(w.array.reshape(w.array.shape[-2:]), panel)), 3
+        w.forget_content()
+    else:
+        right, own = lowering.in_memory(lowering.view(w)), 2
+    left = lowering.in_memory(lowering.view(layer.x)).broadcast((*batch, rows, w.shape[-2]))
+    kept = [*range(len(batch) + 1), len(batch) + 2]  # all but the unit axis of a feature map
+    views = [left, lowering.destination(node.output), *(view.transpose(kept) for view in ending.operands)]
+    if not layer.is_batched:
+        all_rows = product([*batch, rows])
+        flat = [reshape_all(part, (all_rows, part[0].shape[-1])) for part in (views[:1], views[1:])]
+        if flat[0] and flat[1]:
+            views, batch, right = flat[0] + flat[1], [], right.transpose(range(right.rank - own, right.rank))
+    left, target, *operands = views
+    right = right.broadcast((*batch, *right.shape[-own:]))
+    parts = lowering.program.by_thread_count([1, *(_TASKS_PER_THREAD * n for n in THREAD_COUNTS[1:])])
+    matmul = BlockedMatMul(
+        arithmetic, panel, left, right, Epilogue(ending.term, tuple(operands), target), parts
+    )
+    label, flops = (
+        f"int8 {node.op.name}" if layer.has_bytes else node.op.name,
+        2 * node.output.size * w.shape[-2],
+    )
+    lowering.add_kernel(label, flops, [target, left, right, *operands], emit_blocked, matmul)
+
+
+def _arithmetic(machine: Machine, layer: Layer) -> Arithmetic:
+    """Return the quickest that is exact for any content, and whose panels are plain words."""
+    target, dtypes = machine.target, (layer.x.dtype, layer.w.dtype)
+    if not layer.has_bytes:
+        return Arithmetic.plain(target, layer.x.dtype)
+    if dtypes == dots.byte_operands(target):
+        return Arithmetic(target, *dtypes, I32)
+    return Arithmetic.plain(target, I32) if target.is_arm else integers.of_int16(target)
+
+
+def _panels(weights: Array, panel: int) -> Array:
+    """Return [depth, columns] as [panels, depth, panel]."""
+    padded = np.pad(weights, [(0, 0), (0, -weights.shape[1] % panel)])
+    return np.ascontiguousarray(padded.reshape(len(weights), -1, panel).swapaxes(0, 1))

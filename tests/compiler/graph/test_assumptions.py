@@ -10,6 +10,7 @@ from nnjit.compiler.graph import (
     constant,
     dims,
     equal,
+    ranges,
     read_constant,
     read_sizes,
     size_tensor,
@@ -117,6 +118,15 @@ def test_bounds_prove_inequalities(build):
     n = build.size("n", 4)
     i = build.unknown("i", [0], [n - 1])
     assert dims.lesser_of(i + 1, n) == i + 1 and dims.at_least(i, 0) == 1 and not dims.is_sure(i - 1)
+
+
+def test_a_proof_about_a_long_sum_gives_up(build, monkeypatch):
+    counts, tried = [build.unknown(f"count{i}", [0], [1000]) for i in range(20)], []
+    monkeypatch.setattr(
+        ranges, "interval", lambda x, bounds, real=ranges.interval: tried.append(x) or real(x, bounds)
+    )
+    assert not dims.is_sure(-sum(dims.minimum(count, 300) for count in counts))
+    assert len(tried) < 2000
 
 
 def test_a_made_up_size_gives_way_to_what_a_node_needs(build):

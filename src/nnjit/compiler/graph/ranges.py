@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from nnjit.compiler.graph.dims import Atom, Dim, Expr
@@ -13,12 +15,20 @@ Bounds: TypeAlias = Callable[[str, bool], Sequence[Dim]]
 """
 
 _DEEPEST = 4
+_MOST_TERMS = 500
+"""A proof gives up after looking at as many. A long sum has too many cases to try."""
 
 
-def is_nonnegative(dim: Dim, bounds: Bounds, depth: int = _DEEPEST) -> bool:
+def is_nonnegative(dim: Dim, bounds: Bounds) -> bool:
     """Whether `dim >= 0` is certain. It tries the worst case of one term after another."""
+    return _prove(dim, functools.cache(bounds), _DEEPEST, itertools.repeat(True, _MOST_TERMS))
+
+
+def _prove(dim: Dim, bounds: Bounds, depth: int, budget: Iterator[bool]) -> bool:
     if not isinstance(dim, Expr):
         return dim >= 0
+    if not all(next(budget, False) for _ in dim.terms):
+        return False
     low, high = interval(dim, bounds)
     if low >= 0 or high < 0 or not depth:
         return low >= 0
@@ -27,14 +37,14 @@ def is_nonnegative(dim: Dim, bounds: Bounds, depth: int = _DEEPEST) -> bool:
             continue
         atom, rest = atoms[0], dim - Expr({atoms: factor})
         if atom.kind == "max":
-            cases = (is_nonnegative(rest + factor * x, bounds, depth - 1) for x in atom.operands)
+            cases = (_prove(rest + factor * x, bounds, depth - 1, budget) for x in atom.operands)
             if any(cases) if factor > 0 else all(cases):
                 return True
             if factor < 0:  # Both cases are exact, so no other order does better.
                 return False
         elif atom.kind == "symbol":
             limits = (x for x in bounds(atom.text, factor < 0) if isinstance(x, Expr) or len(dim.symbols) > 1)
-            if any(is_nonnegative(rest + factor * x, bounds, depth - 1) for x in limits):
+            if any(_prove(rest + factor * x, bounds, depth - 1, budget) for x in limits):
                 return True
     return False
 

@@ -62,6 +62,11 @@ def read_sizes(value: Value, *, saturate: bool = False) -> tuple[Dim, ...]:
     return tuple(int(item) if isinstance(item, bool | np.bool_) else item for item in items)
 
 
+def read_count(value: Value, most: Dim) -> Dim:
+    """Return the one integer of a tensor, which is sure to lie between 0 and `most`."""
+    return known_sizes(value).item() if has_known_sizes(value) else _read(value, ends=(0, most))[0]
+
+
 def read_constant(value: Value) -> Array:
     """Return the content of a small tensor. This build then serves only runs in which it is the same."""
     if value.is_constant:
@@ -118,7 +123,7 @@ def _bounded(item: Dim, saturate: bool) -> Dim:
     return item if -LARGEST_SIZE <= item <= LARGEST_SIZE else int(item)
 
 
-def _read(value: Value, content: Array | None = None) -> tuple[Dim, ...]:
+def _read(value: Value, content: Array | None = None, ends: Sequence[Dim] = ()) -> tuple[Dim, ...]:
     assumptions = Assumptions.current()
     for scope in assumptions.scope.chain():
         if value in scope.memo:
@@ -131,7 +136,7 @@ def _read(value: Value, content: Array | None = None) -> tuple[Dim, ...]:
         (actual,) = node.op.observe([content], [], {})
     node.learns = (tuple(assumptions.fresh_name(node.name) for _ in actual),)
     is_narrow = value.dtype.kind in "iu" and value.dtype.itemsize < 8
-    ends = [0, 1] if value.dtype == np.bool_ else integer_range(value.dtype) if is_narrow else []
+    ends = ends or ([0, 1] if value.dtype == np.bool_ else integer_range(value.dtype) if is_narrow else [])
     assumptions.scope.checks.append(node)
     assumptions.scope.memo[value] = symbols = tuple(
         assumptions.unknown(name, ends[:1], ends[1:], actual=item, is_data=is_data)

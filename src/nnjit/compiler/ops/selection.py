@@ -17,7 +17,7 @@ from nnjit.compiler.graph import (
     is_float,
     normalize_axis,
     product,
-    read_sizes,
+    read_count,
 )
 from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.elementwise import apply, cast, where
@@ -108,7 +108,7 @@ def nonzero(x: Value) -> Value:
         apply("ne", x, np.array("", object)) if x.dtype.kind == "O" else cast(x, np.bool_), [x.size]
     )
     ends = accumulate("add", CountNonZero.of(flags), 0)
-    (count,) = read_sizes(select(ends, 0, ends.size - 1))
+    count = read_count(select(ends, 0, ends.size - 1), x.size)
     return NonZero.of(flags, ends, shape=x.shape, count=count)
 
 

@@ -231,6 +231,9 @@ SEQUENCES = {
     "stacked": "s = SplitToSequence<keepdims = 0>(x) y = ConcatFromSequence<axis = -1, new_axis = 1>(s)",
     "in pairs": "y = SplitToSequence(x, two)",
     "by lengths": "s = SplitToSequence(x, lengths) y = ConcatFromSequence<axis = 0>(s)",
+    "by ones": """n = Shape<end = 1>(x) ones = ConstantOfShape<value = int64[1] {1}>(n)
+        twos = Expand(two, n) s = SplitToSequence(twos, ones) shape = SequenceAt(s, at)
+        y = ConstantOfShape(shape)""",
     "an item": "s = SplitToSequence(x, lengths) y = SequenceAt(s, at)",
     "of a list": "r = Concat<axis = 0>(x, x) s = SequenceConstruct(x, r, x) y = SequenceAt(s, at)",
     "inserted": "s = SplitToSequence(x) y = SequenceInsert(s, x, at)",

@@ -26,6 +26,7 @@ from nnjit.compiler.ops.branching import branch, merge_tensors
 from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import (
+    Broadcast,
     move_axis,
     slice_axis,
     split,
@@ -101,6 +102,9 @@ def erase(sequence: list[Value] | Dynamic, position: Value | None = None) -> Ten
 @onnx_op("SplitToSequence", typed_by=None)
 def split_to_sequence(x: Value, lengths: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
     total = x.shape[axis := normalize_axis(axis, x.rank)]
+    if lengths and lengths.rank and (same := _repeated_length(lengths)):
+        require(equal(same * lengths.size, total), f"the lengths do not add up to axis {axis} of {x.type}")
+        lengths = constant(same)
     if lengths and lengths.rank:
         if has_known_sizes(lengths) or lengths.is_constant:
             return split(x, axis, read_sizes(lengths))
@@ -164,6 +168,13 @@ def has_element(item: Item = None) -> Value:
 @onnx_op("OptionalGetElement", typed_by=None)
 def get_element(item: Value | list[Value] | Dynamic) -> Item:
     return item
+
+
+def _repeated_length(lengths: Value) -> int | None:
+    """Return the constant that fills `lengths`. The parts' shapes are then known, however many they are."""
+    node = lengths.producer
+    fill = node.inputs[0] if node and isinstance(node.op, Broadcast) else None
+    return fill.array.item() if fill and fill.is_constant and fill.size == 1 else None
 
 
 def _index(position: Value | None, length: Dim, last: Dim) -> Dim:

@@ -56,3 +56,8 @@ def test_two_integer_inputs_are_multiplied_exactly_as_bytes(check, rng, left, ri
     assert any(step.label.startswith("int8 MatMul") for step in guarded.program.steps)
     for sizes in [(1, 1, 1), (9, 64, 32), (14, 1403, 101)]:
         guarded.check(*inputs(*sizes))
+
+
+def test_a_layer_is_not_fused_with_a_matmul_in_blocks(check, normal):
+    w = constant(normal(5, 30))
+    check(lambda x, y: MatMul.of(MatMul.of(x, w), y), normal(4, 5), normal(30, 21))

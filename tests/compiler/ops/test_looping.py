@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
-from nnjit.compiler.graph import Assumptions, Graph, TensorType, Value, constant
-from nnjit.compiler.ops.looping import scan
-from nnjit.compiler.ops.movement import concat
+from nnjit.compiler.graph import Assumptions, Graph, TensorType, Value, constant, size_tensor
+from nnjit.compiler.ops.indexing import Gather
+from nnjit.compiler.ops.looping import Trip, loop, scan
+from nnjit.compiler.ops.movement import concat, select
+from nnjit.compiler.ops.products import MatMul
 
 
 @pytest.fixture(autouse=True)
@@ -37,3 +39,26 @@ def test_what_is_the_same_in_every_trip_stays_outside():
     x, y = (Value(TensorType(np.dtype("f"), (5,))) for _ in range(2))
     (last,), _ = scan(lambda states, items, shared: ([states[0] + items[0] * -y], []), [x], [x])
     assert [node.op.name for node in Graph([x, y], [last]).nodes] == ["neg", "Loop"]
+
+
+@pytest.mark.parametrize(
+    ("item", "order", "is_ahead"),
+    [
+        (lambda x, trip: select(x, 1, trip), range(6), True),
+        (lambda x, trip: Gather.of(x, size_tensor(5 - trip), axis=1), range(5, -1, -1), True),
+        (lambda x, trip: select(x, 1, 2 * trip), range(0, 6, 2), False),
+        (lambda x, trip: select(x, 2, trip), None, False),
+    ],
+)
+def test_the_items_of_a_sequence_are_projected_ahead_of_the_loop(rng, item, order, is_ahead):
+    arrays = start, xs, w = [rng.standard_normal(shape) for shape in [(2, 3), (2, 6, 6), (6, 3)]]
+    state, sequence, weights = inputs = [Value(TensorType(x.dtype, x.shape)) for x in arrays]
+
+    def step(trip, states):
+        return Trip(1, [states[0] * 2 + MatMul.of(item(sequence, trip), weights)])
+
+    graph = Graph(inputs, loop(step, [state], len(order or range(6)))[0])
+    assert [node.op.name for node in graph.nodes] == ["MatMul"] * is_ahead + ["Loop"]
+    for row in xs.swapaxes(0, 1)[order] if order else xs.transpose(2, 0, 1):
+        start = start * 2 + row @ w
+    np.testing.assert_allclose(graph.evaluate(arrays, {})[0], start)

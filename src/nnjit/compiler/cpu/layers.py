@@ -15,12 +15,13 @@ from nnjit.compiler.cpu.planes import stacking_layer
 from nnjit.compiler.cpu.precision import stored_type
 from nnjit.compiler.cpu.select import KernelSelector
 from nnjit.compiler.cpu.specification import Specification
-from nnjit.compiler.graph import Graph, Node, Op, TensorType, Value
+from nnjit.compiler.graph import Graph, Node, Op, TensorType, Value, product
 from nnjit.compiler.ops.fused import core_of
 from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.views import View
 
+_MANY_ROWS = 24
 _MULTIPLIED = ("float32", "float64", "int8", "uint8", "int32", "uint32", "int64", "uint64")
 
 
@@ -39,7 +40,7 @@ def lower_layer(lowering: CpuLowering, op: Op, node: Node, graph: Graph) -> None
     if layer.x in lowering.waiting:
         source, sequence = lowering.waiting.pop(layer.x)
     else:
-        source, sequence = layer.source(lowering.view(layer.x)), []
+        source, sequence = layer.source(_input(lowering, layer)), []
         if layer.is_stacked:
             sequence.append(stacking_layer(layer, lowering.view(layer.x), machine.target.lanes))
     _store_weights(lowering, selected := KernelSelector(machine, lowering, layer).layers(), node)
@@ -57,6 +58,17 @@ def lower_layer(lowering: CpuLowering, op: Op, node: Node, graph: Graph) -> None
         _add_group(lowering, group, tiling)
 
 
+def _input(lowering: CpuLowering, layer: Layer) -> View:
+    """Return the input, copied if that lets tiles span matrices which may have only a row or two each."""
+    view = lowering.view(layer.x)
+    if not isinstance(layer.core, MatMul) or layer.is_batched:
+        return view
+    *outer, depth = view.shape
+    is_tall = isinstance(outer[-1], int) and outer[-1] >= _MANY_ROWS
+    is_cheap = isinstance(layer.w.size, int) and layer.w.type.nbytes <= lowering.machine.caches.l1
+    return view if is_tall or is_cheap or view.reshape((product(outer), depth)) else lowering.dense_copy(view)
+
+
 def _add_group(lowering: CpuLowering, group: FusionGroup, tiling: Tiling) -> None:
     layers = group.layers
     lowering.origins = tuple(dict.fromkeys(origin for layer in layers for origin in layer.origins))
@@ -71,8 +83,10 @@ def _is_continued(machine: Machine, value: Value, layer: Layer, graph: Graph) ->
     reader = graph.only_user(value)
     if reader is None or len(value.uses) > 1 or not isinstance(core_of(reader), Conv | MatMul | Pool):
         return False
-    reads_pixels = reader.inputs[0] is value and 0 not in reader.output.shape
-    return reads_pixels and not (after := Layer.of(reader)).outer and after.source_shape == layer.shape
+    if reader.inputs[0] is not value or 0 in reader.output.shape:
+        return False
+    after = Layer.of(reader)
+    return not after.outer and after.source_shape == layer.shape and not needs_blocks(machine, after)
 
 
 def _store_weights(lowering: CpuLowering, layers: Sequence[FusedLayer], node: Node) -> None:

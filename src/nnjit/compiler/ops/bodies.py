@@ -49,6 +49,16 @@ class Body:
         outputs = [own.get(x, x) for x in self._outputs]
         return Graph([*self._inputs, *inner.values()], outputs, self._checks, self.scope)
 
+    def is_outer(self, value: Value) -> bool:
+        """Whether `value` is there before the body runs. Call `collect` first."""
+        return not self._is_inner(value) and value not in self._inputs
+
+    def leave_outside(self, value: Value) -> Value:
+        """Have a new value of outer ones computed before the body runs."""
+        assert value.producer
+        self._hoisted.add(value.producer)
+        return value
+
     def _is_inner(self, value: Value) -> bool:
         node = None if value.is_constant else value.producer
         return node is not None and node.number > self._first_node and node not in self._hoisted
@@ -64,7 +74,7 @@ class Body:
                 and not node.learns
                 and (node.op.moves_data or isinstance(node.op, Map | MatMul))
             )
-            is_fixed = is_safe and not any(self._is_inner(x) or x in self._inputs for x in node.inputs)
+            is_fixed = is_safe and all(map(self.is_outer, node.inputs))
             if is_fixed and all(self.is_invariant(dims.symbol(name)) for name in node.op.symbols()):
                 self._hoisted.add(node)
         self.nodes = [node for node in self.nodes if node not in self._hoisted]

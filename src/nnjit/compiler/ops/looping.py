@@ -37,6 +37,7 @@ from nnjit.compiler.ops.bodies import Body
 from nnjit.compiler.ops.branching import Mismatch, is_scalar_size
 from nnjit.compiler.ops.control import Carried, Loop
 from nnjit.compiler.ops.movement import Concat, concat, full, move_axis, reshape, select, stack, unsqueeze
+from nnjit.compiler.ops.projections import project_ahead
 from nnjit.errors import InputError, ModelError, require
 
 T = TypeVar("T")
@@ -283,6 +284,7 @@ class _Builder:
         sizes = [*nexts.values(), *([] if self.is_counted else [trip.goes_on])]
         sizes += [n for x in (*trip.states, *parts) for n in x.shape]
         body.collect([self.inputs[i] for i in moving], [*(trip.states[i] for i in moving), *parts], sizes)
+        project_ahead(body, self.symbols["trip"][0], self.limit)
         appended = {i: axis for i in moving if (axis := self._appended_axis(i, trip, parts)) is not None}
         kept = [i for i in moving if i not in appended]
         with body.entered():

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nnjit.compiler.cpu import attention, cumulative, layers, nonzero, scatter, sort, suppression, trees
+from nnjit.compiler.cpu import (
+    attention,
+    cumulative,
+    experts,
+    layers,
+    nonzero,
+    scatter,
+    sort,
+    suppression,
+    trees,
+)
 from nnjit.compiler.cpu.lowering import Kernel
 from nnjit.compiler.cpu.scalars import term_reason
 from nnjit.compiler.graph import Node, Op, Read
 from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.detection import NonMaxSuppression
-from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.products import Attention, GatherMatMul, MatMul
 from nnjit.compiler.ops.scatter import Scatter
 from nnjit.compiler.ops.selection import CountNonZero, NonZero, TopK
 from nnjit.compiler.ops.terms import Term
@@ -24,6 +34,7 @@ KERNELS: dict[type[Op], Kernel] = {
     Attention: Kernel(attention.lower_attention, attention.attention_reason),
     Conv: Kernel(layers.lower_layer, layers.layer_reason),
     CountNonZero: Kernel(nonzero.lower_count),
+    GatherMatMul: Kernel(experts.lower_experts, experts.experts_reason),
     MatMul: Kernel(layers.lower_layer, layers.layer_reason),
     NonMaxSuppression: Kernel(suppression.lower_suppression),
     NonZero: Kernel(nonzero.lower_nonzero),

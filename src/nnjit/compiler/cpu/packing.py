@@ -50,12 +50,12 @@ def _narrow(
             return Narrow(arithmetic, layer.filters(whole.steps), rows)
         if layer.window.kernel == (1, 1) and layer.planes == 1 and (blocks := block_weights(layer.w)):
             return Blockwise(arithmetic, *blocks, rows)
-    if has_few_rows and machine.target.converts_float16 and _is_float16(weights):
+    if has_few_rows and machine.target.converts_float16 and is_float16(weights):
         return Narrow(arithmetic, weights.astype(np.float16), rows)
     return None
 
 
-def _is_float16(weights: Array) -> bool:
-    """One row is enough to rule out most weights."""
+def is_float16(weights: Array) -> bool:
+    """Return whether float16 holds all weights exactly. One row is enough to rule out most."""
     with np.errstate(over="ignore"):
         return all(np.array_equal(part.astype(np.float16), part) for part in (weights[0, 0, 0], weights))

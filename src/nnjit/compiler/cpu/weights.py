@@ -103,15 +103,18 @@ class Packed(Weights):
 
 
 class Narrow(Packed):
-    """Float weights that stay float16 or int8 in memory, and widen in registers."""
+    """Float weights that stay float16 or int8 in memory, and widen in registers.
 
-    def __init__(self, arithmetic: Arithmetic, array: Array, rows: Dim) -> None:
+    Several groups must each have whole vectors.
+    """
+
+    def __init__(self, arithmetic: Arithmetic, array: Array, rows: Dim, groups: int = 1) -> None:
         self.stored, self.bits = array.dtype, array.itemsize * 8
-        super().__init__(arithmetic, array, 1, rows)
+        super().__init__(arithmetic, array, groups, rows)
 
     def columns(self, k: KernelBuilder, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns:
         columns = super().columns(k, image, group, first, count)
-        return replace(columns, bits=self.bits, decode=self._decoder(k, first))
+        return replace(columns, bits=self.bits, decode=self._decoder(k, group * self.width + first))
 
     def _pack(self, matrices: Array) -> Array:
         return replace(self.arithmetic, right=matrices.dtype).pack(matrices, self.panel)
@@ -127,11 +130,11 @@ class Blockwise(Narrow):
     """
 
     def __init__(
-        self, arithmetic: Arithmetic, codes: Array, scales: Array, offsets: Array, rows: Dim
+        self, arithmetic: Arithmetic, codes: Array, scales: Array, offsets: Array, rows: Dim, groups: int = 1
     ) -> None:
         """`codes` are uint8 [depth, columns]; the others are [blocks, columns]."""
         self.block, self._has_nibbles = len(codes) // len(scales), codes.max() < 16
-        super().__init__(arithmetic, codes[None, None], rows)
+        super().__init__(arithmetic, codes[None, None], rows, groups)
         self.bits, lanes = 4 if self._has_nibbles else 8, arithmetic.lanes
         table = np.pad(
             np.stack([scales, offsets]).astype(F32), [(0, 0), (0, 0), (0, -codes.shape[1] % lanes)]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.fuzz import data_dependent
 from tests.nnpackage_writer import package_files
 from tests.tflite_cases import CASES, case, f, one, reals
 from tests.tflite_programs import accumulator, branches, loop
@@ -30,6 +31,7 @@ def originals(*, with_onnx_suite):
         with np.load(folder / "run0.npz") as arrays:
             inputs = [array for name, array in arrays.items() if name.startswith("in:")]
         found[model.suffix[1:]].append(Original(folder.name, model.read_bytes(), inputs))
+    found["onnx"] += [Original(*each) for each in data_dependent.models()] * 4
     found["onnx"] += _onnx_suite() if with_onnx_suite else []
     found["tflite"] += [
         Original(each.label, each.writer().to_bytes(), each.inputs) for each in (*CASES, *RARE_CASES)

@@ -61,6 +61,19 @@ def unique(g, x):
     return [cast(g, y, np.float32) for y in (g.choice(numbers), found)]
 
 
+def scatter_elements(g, x):
+    """Combine a function of `x` into `x`, at places that repeat, as a graph network gathers messages."""
+    require(x.rank and is_never_empty(x))
+    axis = g.axis(x)
+
+    def draw(shape):
+        return g.rng.integers(-min(x.sizes(axis)), min(x.sizes(axis)), shape)
+
+    shapes = [tuple(n if i == axis else 1 for i, n in enumerate(shape)) for shape in x.shapes]
+    places = g.op("Expand", g.input(shapes if g.chance() else x.shapes, draw), g.op("Shape", x))
+    return g.op("ScatterElements", x, places, unary(g, x), axis=axis, reduction=g.pick("add", "max", "min"))
+
+
 def suppress_boxes(g, x):
     """Take the items of `x` as the scores of random boxes, and keep the boxes that survive."""
     require(x.rank > 1)
@@ -126,4 +139,4 @@ def _threshold(g, x):
 
 
 PIECES = [non_zero, filter_rows, filter_rows, top_k, unique, suppress_boxes, computed_slice, computed_slice]
-PIECES += [computed_range, computed_repeat, computed_pad, computed_split]
+PIECES += [computed_range, computed_repeat, computed_pad, computed_split, scatter_elements]

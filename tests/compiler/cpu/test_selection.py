@@ -9,7 +9,7 @@ from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.detection import NonMaxSuppression
 from nnjit.compiler.ops.indexing import gather
-from nnjit.compiler.ops.movement import broadcast, reshape, transpose
+from nnjit.compiler.ops.movement import broadcast, narrow, reshape, transpose
 from nnjit.compiler.ops.scatter import gather_elements, gather_nd, scatter_elements, scatter_nd
 from nnjit.compiler.ops.selection import CountNonZero, NonZero, argsort, top_k
 from tests.compilers import CPU_TARGETS
@@ -73,6 +73,22 @@ def test_each_type_sorts_along_each_axis(compiler, rng, dtype):
     guarded = Guarded(compiler, lambda x: [*top_k(x, 2, 0), argsort(x), *top_k(x, 1)], arrays[0])
     for x in arrays:
         assert_same_bits(guarded, x)
+
+
+@on_one_target
+@pytest.mark.parametrize("dtype", ["f4", "i1", *map(slow, ["f2", "f8", "u8"])])
+def test_the_best_element_is_the_first_of_a_sort(compiler, rng, dtype):
+    def firsts(x):
+        pairs = [[top_k(x, k, axis, largest=bool(axis)) for k in (1, 2)] for axis in (0, 1)]
+        return [
+            y for axis, (one, two) in enumerate(pairs) for y in (*one, *(narrow(z, axis, 0, 1) for z in two))
+        ]
+
+    arrays = [*samples(rng, dtype, (3, 37))]
+    guarded = Guarded(compiler, firsts, arrays[0])
+    for x in arrays:
+        results = [y.tobytes() for y in guarded.run(x)]
+        assert (results[0:2], results[4:6]) == (results[2:4], results[6:8])
 
 
 def test_nonzero_of_any_shape(compiler, rng):

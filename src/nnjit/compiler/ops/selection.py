@@ -26,7 +26,7 @@ from nnjit.compiler.ops.indexing import Gather, positions
 from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import Iota, full, move_axis, reshape, select
 from nnjit.compiler.ops.reduction import reduce
-from nnjit.compiler.ops.scatter import scatter
+from nnjit.compiler.ops.scatter import gather_elements, scatter
 from nnjit.errors import require
 
 FLAGS_PER_BLOCK = 1 << 15
@@ -92,6 +92,9 @@ def top_k(x: Value, k: Dim, axis: int = -1, *, largest: bool = True) -> tuple[Va
     """Return the `k` largest or smallest elements along `axis`, and their indices."""
     axis = normalize_axis(axis, x.rank)
     require(0 <= k <= x.shape[axis], f"cannot take {k} along axis {axis} of {x.type}")
+    if k == 1 and x.dtype.kind in "iuf":
+        index = _index_of_best(x, axis, largest=largest)
+        return gather_elements(x, index, axis), index
     others = (*x.shape[:axis], *x.shape[axis + 1 :])
     rows = reshape(move_axis(x, axis, -1), (product(others), x.shape[axis]))
     return tuple(move_axis(reshape(y, (*others, k)), -1, axis) for y in TopK(k, largest).apply(rows))
@@ -140,6 +143,21 @@ def unique(rows: Value, *, is_sorted: bool) -> tuple[Value, Value, Value]:
     return first, _moved_to(order, groups), counts
 
 
+def _index_of_best(x: Value, axis: int, *, largest: bool) -> Value:
+    """Return the first index of `top_k`, by reductions, which suit any axis."""
+    function, size = "maximum" if largest else "minimum", x.shape[axis]
+    if not is_float(x.dtype):
+        return arg_extreme(function, x, axis, keep=True)
+    best = reduce(function, where(apply("eq", x, x), x, -np.inf if largest else np.inf), [axis])
+    first = reduce("minimum", where(apply("eq", x, best), _indices(x, axis), size), [axis])
+    return cast(where(first < size, first, 0), _INDEX)
+
+
+def _indices(x: Value, axis: int) -> Value:
+    """Return the positions along `axis`, in 32 bits if they fit."""
+    return cast(positions(x.shape, axis), np.int32 if x.shape[axis] < 2**31 else np.int64)
+
+
 def _lexical_order(rows: Value) -> Value:
     """Sort by each column in turn, from the last."""
 
@@ -165,6 +183,5 @@ def arg_extreme(function: str, x: Value, axis: int, *, keep: bool = False, last:
     is_extreme = apply("eq", x, reduce(function, x, [axis]))
     if is_float(x.dtype):
         is_extreme = is_extreme | apply("ne", x, x)
-    indices = cast(positions(x.shape, axis), np.int32 if size < 2**31 else np.int64)
-    candidates = where(is_extreme, indices, 0 if last else size - 1)
+    candidates = where(is_extreme, _indices(x, axis), 0 if last else size - 1)
     return cast(reduce("maximum" if last else "minimum", candidates, [axis], keep=keep), _INDEX)

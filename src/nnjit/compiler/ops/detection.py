@@ -7,7 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnjit.compiler.graph import Array, Dim, Op, TensorType, Value, constant, dims, same_shape
+from nnjit.compiler.graph import (
+    Array,
+    Dim,
+    Op,
+    TensorType,
+    Value,
+    constant,
+    dims,
+    named,
+    read_count,
+    same_shape,
+)
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import broadcast, concat, move_axis, narrow, pad, reshape, split, unsqueeze
@@ -18,6 +29,8 @@ from nnjit.errors import require
 
 NO_SCORE = -math.inf
 """The score of a place that no box fills."""
+_FEW_BOXES = 512
+"""If each class may keep more, it is cheaper to count the candidates than to make room for so many."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +129,11 @@ def select_boxes(
 
 def list_boxes(boxes: Value, scores: Value, most: Dim, overlap: Value, least_score: Value) -> Value:
     """Return a row of (image, class, box) for each box that `NonMaxSuppression` chooses."""
-    most = dims.minimum(most, scores.shape[-1]) if scores.rank else most
+    require(scores.rank == 3, f"needs scores for each image, class and box, got {scores.type}")
+    if not isinstance(most, int) or most > _FEW_BOXES:
+        passed = reduce("sum", cast(cast(scores, np.float32) > cast(least_score, np.float32), np.int32), [2])
+        count = read_count(clip(reduce("maximum", passed, [0, 1, 2]), 0, None), scores.shape[2])
+        most = named(dims.lesser_of(most, count), [0], [count])
     indices, _ = _suppress(most, boxes, scores, overlap, least_score)
     places = move_axis(nonzero(indices >= 0), 0, 1)
     return concat([narrow(places, 1, 0, 2), unsqueeze(cast(gather_nd(indices, places), np.int64), 1)], 1)

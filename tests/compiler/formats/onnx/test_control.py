@@ -339,3 +339,20 @@ def test_functions_that_multiply_are_refused_before_they_are_inlined():
     last = f"{FUNCTION} F40 (x) => (y) {{ y = Neg(x) }}"
     with pytest.raises(nnjit.UnsupportedError, match="nodes"):
         nnjit.load(parse("g (float x) => (float y) { y = local.F0(x) }" + " ".join([*levels, last])))
+
+
+@pytest.mark.parametrize("most", ["3", "9223372036854775807", "given"])
+def test_suppression_compiles_once_for_any_limit(most):
+    limit = "most = Identity(given)" if most == "given" else f"most = Constant<value_int = {most}>()"
+    model = parse(
+        f"""g (float[b, n, 4] boxes, float[b, 80, n] scores, int64 given) => (y) {{
+            {limit} y = NonMaxSuppression(boxes, scores, most, half, two)
+        }}""",
+        half=np.float32(0.5),
+        **CONSTANTS,
+    )
+    runs = [(1, 50, 2, 1), (2, 300, 2**62, 1), (1, 9, 4, 0), (3, 2, 0, 3)]
+    feeds = [
+        {"boxes": f(b, n, 4), "scores": f(b, 80, n) * scale, "given": np.array(k)} for b, n, k, scale in runs
+    ]
+    assert_like_peer(model, *feeds, compiles_once=True)

@@ -9,6 +9,8 @@ from nnjit.compiler.cpu import (
     cumulative,
     experts,
     layers,
+    linalg,
+    linear_attention,
     nonzero,
     scatter,
     sort,
@@ -20,6 +22,8 @@ from nnjit.compiler.cpu.scalars import term_reason
 from nnjit.compiler.graph import Node, Op, Read
 from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.detection import NonMaxSuppression
+from nnjit.compiler.ops.linalg import Determinant, Inverse
+from nnjit.compiler.ops.linear_attention import LinearAttention
 from nnjit.compiler.ops.products import Attention, GatherMatMul, MatMul
 from nnjit.compiler.ops.scatter import Scatter
 from nnjit.compiler.ops.selection import CountNonZero, NonZero, TopK
@@ -34,7 +38,12 @@ KERNELS: dict[type[Op], Kernel] = {
     Attention: Kernel(attention.lower_attention, attention.attention_reason),
     Conv: Kernel(layers.lower_layer, layers.layer_reason),
     CountNonZero: Kernel(nonzero.lower_count),
+    Determinant: Kernel(linalg.lower_linalg, linalg.linalg_reason),
     GatherMatMul: Kernel(experts.lower_experts, experts.experts_reason),
+    Inverse: Kernel(linalg.lower_linalg, linalg.linalg_reason),
+    LinearAttention: Kernel(
+        linear_attention.lower_linear_attention, linear_attention.linear_attention_reason
+    ),
     MatMul: Kernel(layers.lower_layer, layers.layer_reason),
     NonMaxSuppression: Kernel(suppression.lower_suppression),
     NonZero: Kernel(nonzero.lower_nonzero),

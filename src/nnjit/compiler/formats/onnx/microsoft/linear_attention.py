@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from typing import Literal
 
 from nnjit.compiler.formats.onnx.microsoft.packing import Packing
 from nnjit.compiler.formats.onnx.operators.arguments import number, size
+from nnjit.compiler.formats.onnx.operators.linear_attention import (
+    Rule,
+    attend_linearly,
+    merge_heads,
+    split_heads,
+    used_gates,
+)
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
-from nnjit.compiler.graph import Dim, Value, equal, product, same_shape
+from nnjit.compiler.graph import Value, product
 from nnjit.compiler.ops.elementwise import apply, where
 from nnjit.compiler.ops.indexing import gather
-from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import (
     Iota,
-    broadcast,
     concat,
     full,
     move_axis,
@@ -25,8 +29,6 @@ from nnjit.compiler.ops.movement import (
 )
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.errors import ModelError, require
-
-_Rule = Literal["linear", "gated", "delta", "gated_delta"]
 
 
 @onnx_op("LinearAttention", domain=MICROSOFT)
@@ -43,20 +45,13 @@ def linear_attention(
     chunk_size: int = 64,
     scale: float = 0.0,
     state_window: Literal[0] = 0,
-    update_rule: _Rule = "gated_delta",
+    update_rule: Rule = "gated_delta",
 ) -> tuple[Value, Value]:
-    require(query.rank == 3 and min(q_num_heads, kv_num_heads) > 0, f"cannot split {query.type} into heads")
-    (batch, length, _), depth = query.shape, query.shape[2] // q_num_heads
-
-    def heads(x: Value, count: Dim) -> Value:
-        return reshape(x, (batch, length, count, x.shape[-1] // count))
-
-    q, k, v = heads(query, q_num_heads), heads(key, key.shape[-1] // depth), heads(value, kv_num_heads)
-    decay, rate = _gates(update_rule, decay, rate)
-    kept = decay and apply("exp", heads(decay, kv_num_heads))
-    state = state or full((batch, kv_num_heads, depth, v.shape[3]), 0, v.dtype)
-    y, _, state = _recur(q, k, v, kept, rate and unsqueeze(rate, -1), state, scale)
-    return reshape(y, (batch, length, product(y.shape[2:]))), state
+    given = split_heads(
+        query, key, value, state, *used_gates(update_rule, decay, rate), q_num_heads, kv_num_heads
+    )
+    y, _, state = attend_linearly(*given, scale)
+    return merge_heads(y), state
 
 
 @onnx_op("LinearAttentionGate", domain=MICROSOFT)
@@ -85,7 +80,7 @@ def gated_delta_net(
     qk_l2_norm: int = 0,
     scale: float = 0.0,
     state_update_capacity: int = 0,
-    update_rule: _Rule = "gated_delta",
+    update_rule: Rule = "gated_delta",
 ) -> tuple[Value, Value, Value]:
     """`LinearAttention` on packed sequences, with transposed states and its gates' activations fused in."""
     q, k, v = (query, key, value) if key and value else _split_projections(query, state)
@@ -93,7 +88,7 @@ def gated_delta_net(
     outer, heads = v.shape[:-2], v.shape[-2]
     if qk_l2_norm:
         q, k = (x / apply("sqrt", reduce("sum", x * x, [-1]) + 1e-12) for x in (q, k))
-    decay, rate = _gates(update_rule, decay, rate)
+    decay, rate = used_gates(update_rule, decay, rate)
     decay = decay and reshape(decay, (*outer, heads, product(decay.shape[len(outer) :]) // heads))
     if decay and gate_activation != "none":
         if not (log_speed and decay_bias):
@@ -127,7 +122,7 @@ def gated_delta_net(
     state = (
         move_axis(state, 2, 3) if state else full((packing.count, heads, k.shape[3], v.shape[3]), 0, v.dtype)
     )
-    y, changes, state = _recur(q, k, v, kept, rate and apart(rate), state, scale)
+    y, changes, state = attend_linearly(q, k, v, state, kept, rate and apart(rate), scale)
     if offsets:
         sequences, places = packing.token_places()
         y = gather(reshape(y, (packing.count * longest, *y.shape[2:])), sequences * longest + places, 0)
@@ -143,13 +138,6 @@ def gated_delta_net(
     return reshape(y, (*outer, *y.shape[-2:])), move_axis(state, 2, 3), updates
 
 
-def _gates(rule: _Rule, decay: Value | None, rate: Value | None) -> tuple[Value | None, Value | None]:
-    """Return the gates that `rule` uses, and `None` for the others."""
-    require(decay or "gated" not in rule, f"the rule {rule!r} needs a decay")
-    require(rate or "delta" not in rule, f"the rule {rule!r} needs a beta")
-    return decay if "gated" in rule else None, rate if "delta" in rule else None
-
-
 def _split_projections(x: Value, state: Value | None) -> list[Value]:
     """Return the heads of the queries, keys and values that lie side by side in `x`."""
     if not state or state.rank != 4:
@@ -159,43 +147,3 @@ def _split_projections(x: Value, state: Value | None) -> list[Value]:
     shapes = [(key_heads, depth), (key_heads, depth), (heads, width)]
     parts = split(x, -1, [product(shape) for shape in shapes])
     return [reshape(part, (*x.shape[:-1], *shape)) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def _recur(
-    q: Value, k: Value, v: Value, kept: Value | None, rate: Value | None, state: Value, scale: float
-) -> tuple[Value, Value, Value]:
-    """Return each step's output, the value that it wrote under its key, and the last state.
-
-    Sequences are [batch, time, heads, features], and the state [batch, heads, key features, value features].
-    A step keeps the share `kept` of the state. With a `rate`, it moves the key's value that far towards the
-    new one; without, it adds the new one.
-    """
-    batch, length, heads, width = v.shape
-    expected = (batch, heads, k.shape[3], width)
-    require(same_shape(state.shape, expected), f"needs a state of {list(expected)}, got {state.type}")
-    q = _shared(q, heads) if q.shape[2] < heads else q
-    q = reshape(q, (batch, length, heads, q.shape[2] // heads, q.shape[3]))
-
-    def step(states: list[Value], items: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
-        queries, key, change, *gates = items
-        matrix = states[0] * unsqueeze(gates[0], -1) if kept else states[0]
-        if rate:
-            change = gates[-1] * (change - reduce("sum", matrix * unsqueeze(key, -1), [2], keep=False))
-        matrix = matrix + unsqueeze(key, -1) * unsqueeze(change, 2)
-        return [matrix], [
-            reduce("sum", unsqueeze(matrix, 2) * unsqueeze(queries, -1), [3], keep=False),
-            change,
-        ]
-
-    sequences = [move_axis(x, 1, 0) for x in (q, _shared(k, heads), v, kept, rate) if x]
-    (state,), (y, changes) = scan(step, [state], sequences)
-    y = reshape(move_axis(y, 0, 1), (batch, length, product(y.shape[2:4]), width))
-    return y * (scale or 1 / math.sqrt(int(k.shape[3]))), move_axis(changes, 0, 1), state
-
-
-def _shared(x: Value, heads: Dim) -> Value:
-    """Return `x` with each of its heads repeated for all of the `heads` that share it."""
-    batch, length, own, features = x.shape
-    require(own > 0 and equal(heads % own, 0), f"{heads} heads cannot share {own}")
-    copies = broadcast(unsqueeze(x, 3), (batch, length, own, heads // own, features))
-    return reshape(copies, (batch, length, heads, features))

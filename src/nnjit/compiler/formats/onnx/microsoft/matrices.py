@@ -9,13 +9,13 @@ import numpy as np
 
 from nnjit.compiler.formats.onnx.operators.arguments import size
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
-from nnjit.compiler.graph import Value, equal, is_float
+from nnjit.compiler.graph import Value, equal
 from nnjit.compiler.ops.elementwise import apply, cast, relu, where
 from nnjit.compiler.ops.indexing import gather, positions
+from nnjit.compiler.ops.linalg import Inverse
 from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import (
     Iota,
-    broadcast,
     concat,
     flip,
     full,
@@ -24,12 +24,10 @@ from nnjit.compiler.ops.movement import (
     pad,
     reshape,
     stack,
-    unsqueeze,
 )
 from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.scatter import gather_nd
-from nnjit.compiler.ops.selection import arg_extreme
 from nnjit.errors import require
 
 _Results = tuple[list[Value], list[Value]]
@@ -47,25 +45,7 @@ def distances(a: Value, b: Value, *, metric: Literal["sqeuclidean", "euclidean"]
 
 @onnx_op("Inverse", domain=MICROSOFT)
 def inverse(x: Value) -> Value:
-    """Gauss-Jordan elimination, with the largest pivot of each column."""
-    require(
-        is_float(x.dtype) and x.rank >= 2 and equal(*x.shape[-2:]), f"needs square matrices, got {x.type}"
-    )
-    count = x.shape[-1]
-
-    def eliminate(states: list[Value], items: list[Value], _: list[Value]) -> _Results:
-        (matrix,), (index,), rows = states, items, Iota.of(length=count)
-        candidates = where(rows < index, -1, apply("abs", gather(matrix, index, -1)))
-        pivot, is_current = arg_extreme("maximum", candidates, -1, keep=True), apply("eq", rows, index)
-        order = where(is_current, pivot, where(apply("eq", rows, pivot), index, rows))
-        matrix = gather_nd(matrix, unsqueeze(order, -1), x.rank - 2)
-        column = unsqueeze(gather(matrix, index, -1), -1)
-        row = unsqueeze(gather(matrix, index, -2) / gather(column, index, -2), -2)
-        return [where(unsqueeze(is_current, 1), row, matrix - column * row)], []
-
-    identity = cast(apply("eq", positions(x.shape, -1), positions(x.shape, -2)), x.dtype)
-    (both,), _ = scan(eliminate, [concat([x, broadcast(identity, x.shape)], -1)], [Iota.of(length=count)])
-    return narrow(both, -1, count, count)
+    return Inverse.of(x)
 
 
 @onnx_op("DynamicTimeWarping", domain=MICROSOFT)

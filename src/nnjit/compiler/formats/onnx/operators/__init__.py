@@ -12,6 +12,7 @@ from nnjit.compiler.formats.onnx.operators import (  # noqa: F401
     generators,
     indexing,
     legacy,
+    linear_attention,
     ml,
     movement,
     normalization,

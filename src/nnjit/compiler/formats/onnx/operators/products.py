@@ -7,9 +7,10 @@ import numpy as np
 from nnjit.compiler.formats.onnx.registry import onnx_op
 from nnjit.compiler.graph import Value, broadcast_shapes, is_float, same_shape
 from nnjit.compiler.ops import einsum, products
-from nnjit.compiler.ops.determinant import Determinant
 from nnjit.compiler.ops.elementwise import cast
-from nnjit.compiler.ops.movement import move_axis
+from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.linalg import Determinant
+from nnjit.compiler.ops.movement import move_axis, unsqueeze
 from nnjit.errors import require
 
 
@@ -42,6 +43,18 @@ def gemm(
 @onnx_op("Einsum")
 def einstein_sum(*operands: Value, equation: str) -> Value:
     return einsum.einsum(equation, operands)
+
+
+@onnx_op("GroupedMatMul")
+def grouped_matmul(
+    x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+) -> Value:
+    require(
+        (x.rank, weights.rank, groups.rank) == (2, 3, 2),
+        f"cannot multiply {x.type} by groups of {weights.type}",
+    )
+    y = products.GatherMatMul.of(unsqueeze(x, 1), move_axis(weights, 1, 2) if transB else weights, groups)
+    return y + gather(bias, groups, 0) if bias else y
 
 
 @onnx_op("Det")

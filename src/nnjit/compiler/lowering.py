@@ -12,7 +12,7 @@ from nnjit.compiler import control
 from nnjit.compiler.graph import Dim, Graph, Node, Origin, Read, Sizes, Value
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.indexing import Gather
-from nnjit.compiler.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
+from nnjit.compiler.ops.movement import Broadcast, Concat, Frames, Iota, Pad, Reshape, Slice, Transpose
 from nnjit.compiler.ops.scatter import GatherElements
 from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.program import Address, Program
@@ -148,6 +148,8 @@ class Lowering(ABC):
                 self._views[result] = self.view(node.inputs[0]).slice(starts, steps, shape)
             case Broadcast(shape):
                 self._views[result] = self.view(node.inputs[0]).broadcast(shape)
+            case Frames(axis, count, hop, width):
+                self._views[result] = self.view(node.inputs[0]).frames(axis, count, hop, width)
             case Gather(axis):
                 table, indices = map(self.view, node.inputs)
                 if table.storage is _COUNTING or any(x.indices.varies_along(axis) for x in table.lookups):

@@ -9,13 +9,25 @@ from nnjit.compiler.graph import Graph, Node, Op, Read, Sizes, Value
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import Fused, core_of
 from nnjit.compiler.ops.indexing import Gather
-from nnjit.compiler.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Slice, Transpose
+from nnjit.compiler.ops.movement import Broadcast, Concat, Frames, Iota, Pad, Reshape, Slice, Transpose
 from nnjit.compiler.ops.quantization import Dequantize, Quantize
 from nnjit.compiler.ops.reduction import AlongAxes
 from nnjit.compiler.ops.scatter import GatherElements
 from nnjit.compiler.ops.terms import Term, input_term
 
-_VIEWS_AND_COPIES = (Reshape, Transpose, Slice, Broadcast, Gather, GatherElements, Iota, Sizes, Concat, Pad)
+_VIEWS_AND_COPIES = (
+    Reshape,
+    Transpose,
+    Slice,
+    Broadcast,
+    Frames,
+    Gather,
+    GatherElements,
+    Iota,
+    Sizes,
+    Concat,
+    Pad,
+)
 
 
 class Support(ABC):

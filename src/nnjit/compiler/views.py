@@ -103,6 +103,11 @@ class View:
     def varies_along(self, axis: int) -> bool:
         return self.strides[axis] != 0 or any(lookup.indices.varies_along(axis) for lookup in self.lookups)
 
+    def gathers_from_run(self, axis: int) -> bool:
+        """Whether all that changes along `axis` is one index into adjacent elements."""
+        strides = [lookup.stride for lookup in self.lookups if lookup.indices.varies_along(axis)]
+        return self.strides[axis] == 0 and strides == [1]
+
     def transpose(self, order: Sequence[int]) -> View:
         shape, strides = (tuple(items[axis] for axis in order) for items in (self.shape, self.strides))
         return self._changed(shape, strides, self.offset, lambda indices: indices.transpose(order))
@@ -133,6 +138,14 @@ class View:
             return None
         kept = tuple(replace(lookup, indices=indices) for lookup, indices in lookups if indices)
         return View(self.storage, self.dtype, shape, strides, self.offset, kept)
+
+    def frames(self, axis: int, count: Dim, hop: Dim, width: Dim) -> View:
+        """Split `axis` into frames, which may overlap."""
+        shape = (*self.shape[:axis], count, width, *self.shape[axis + 1 :])
+        strides = (*self.strides[:axis], self.strides[axis] * hop, *self.strides[axis:])
+        return self._changed(
+            shape, strides, self.offset, lambda indices: indices.frames(axis, count, hop, width)
+        )
 
     def gather(self, axis: int, indices: View, origin: Origin) -> View:
         """No lookup of this view may vary along `axis`."""

@@ -246,7 +246,7 @@ def _cost_per_element(views: Sequence[View], axis: int, lanes: int, term: Term) 
 
     def access(view: View) -> float:
         if any(lookup.indices.varies_along(axis) for lookup in view.lookups):
-            return 3.0 * width
+            return (1.0 if view.gathers_from_run(axis) and view.dtype.itemsize == 4 else 3.0) * width
         stride = view.strides[axis]
         if stride in (0, 1):
             return 1.0

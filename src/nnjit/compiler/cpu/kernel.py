@@ -10,16 +10,17 @@ import numpy as np
 
 from nnjit.compiler.graph import Dim, DType, Expr, Origin, TensorType, dims
 from nnjit.compiler.llvm.builder import IRBuilder
-from nnjit.compiler.llvm.index import Size, divide, of_atom, smaller
+from nnjit.compiler.llvm.index import Size, divide, equals, larger, less, of_atom, smaller
 from nnjit.compiler.llvm.memory import Pointer, Words, has_masks
-from nnjit.compiler.llvm.shuffles import fold, join
-from nnjit.compiler.llvm.vector import BOOL, I64, Vector
+from nnjit.compiler.llvm.shuffles import can_pick, fold, join, pick
+from nnjit.compiler.llvm.vector import BOOL, F32, I32, I64, Vector
 from nnjit.compiler.views import Lookup, Storage, View
 from nnjit.runtime.abi import Status, Word
 from nnjit.runtime.host import Caches, Target
 from nnjit.types import Precision
 
 LINE = 64
+_VECTORS_PICKED_FROM = 4
 LONGEST_TASK = 20_000_000
 """In cycles. A run pauses only between tasks."""
 _CYCLES_PER_TASK = 20_000
@@ -127,6 +128,21 @@ class KernelBuilder(IRBuilder):
         start = self._argument(number) + self._argument(number + 1)
         return Pointer.to(self.variable(start)) + self.size(offset - fixed)
 
+    def checked_index(self, indices: Vector, lookup: Lookup) -> Vector:
+        """Return the indices, counted from the start. One that is out of range ends the run."""
+        bound = lookup.bound
+        if indices.dtype == np.uint8 and isinstance(bound, int) and bound >= 256:
+            return indices
+        wide, limit = indices.cast(I64), Vector.counting(self, self.size(bound), 0, indices.lanes)
+
+        def is_outside(x: Vector) -> Vector:
+            return limit.bitcast(_U64).binary("le", x.bitcast(_U64))
+
+        with self.rarely(is_outside(wide).any(), wrapped := [wide]):
+            wrapped[0] = wide.binary("lt", 0).where(wide + limit, wide)
+            self.refuse_index(is_outside(wrapped[0]), wide, lookup)
+        return wrapped[0]
+
     def refuse_index(self, is_bad: Vector, indices: Vector, lookup: Lookup) -> None:
         """End the run if any lane of `is_bad` is set, and tell it one such index."""
         with self.when(is_bad.any()):
@@ -178,22 +194,55 @@ class Tensor:
         """Return the address of an element, after its lookups."""
         pointer = self.at(*indices)
         for lookup, tensor in zip(self.view.lookups, self._indices, strict=True):
-            found = self._checked(tensor.load(indices, 1), lookup)
+            found = self.k.checked_index(tensor.load(indices, 1), lookup)
             pointer += found.lane(0) * self.k.size(lookup.stride * self.element.itemsize)
         return pointer
 
     def load(self, indices: Sequence[Size], lanes: int, along: int = -1, used: Size | None = None) -> Vector:
-        stride = self.strides[along] if self.strides else 0
         if used is not None and self.start and self.view.varies_along(along):
             return self._load_first(indices, lanes, along, used)
         if self.start is None:
             steps = [self.k.size(step) for step in self.view.strides]
             first = self.k.size(self.view.offset) + sum(i * s for i, s in zip(indices, steps, strict=True))
             return Vector.counting(self.k, first, steps[along] if steps else 0, lanes).cast(self.element)
-        pointer, per_lane = self.at(*indices), []
+        if (
+            self.view.lookups
+            and self.view.gathers_from_run(along)
+            and can_pick(self.k.target, self.element, lanes)
+        ):
+            return self._load_from_run(indices, lanes, along)
+        return self._load_singly(indices, lanes, along)
+
+    def _load_from_run(self, indices: Sequence[Size], lanes: int, along: int) -> Vector:
+        """Indices that lie close together, as a resize's do, pick from a few whole vectors."""
+        k, each, parts = self.k, self.k.target.lanes, []
+        for first in range(0, lanes, each):
+            place = list(indices)
+            place[along] += first
+            pointer, window = self.at(*place), _VECTORS_PICKED_FROM * each
+            for lookup, tensor in zip(self.view.lookups, self._indices, strict=True):
+                if lookup.indices.varies_along(along):
+                    found, bound = tensor.load(place, each, along).cast(I64), k.size(lookup.bound)
+                else:
+                    index = k.checked_index(tensor.load(place, 1), lookup).lane(0)
+                    pointer += index * k.size(lookup.stride * self.element.itemsize)
+            start = larger(smaller(found.lane(0), bound - window), 0)
+            steps = (found - Vector.counting(k, start, 0, each)).bitcast(_U64)
+            reach = Vector.counting(k, k.select(less(bound, window), 0, window), 0, each).bitcast(_U64)
+            is_spread = k.select(reach.binary("le", steps).any(), 1, 0)
+            with k.when(equals(is_spread, 1), part := [k.full(0, self.element, each)]):
+                part[0] = self._load_singly(place, each, along)
+            with k.when(equals(is_spread, 0), part):
+                run = [(pointer + (start + i) * 4).load(F32, each) for i in range(0, window, each)]
+                part[0] = pick(run, steps.cast(I32)).bitcast(self.element)
+            parts += part
+        return join(parts)
+
+    def _load_singly(self, indices: Sequence[Size], lanes: int, along: int) -> Vector:
+        pointer, stride, per_lane = self.at(*indices), self.strides[along] if self.strides else 0, []
         for lookup, tensor in zip(self.view.lookups, self._indices, strict=True):
             varies = lanes > 1 and lookup.indices.varies_along(along)
-            found = self._checked(tensor.load(indices, lanes if varies else 1, along), lookup)
+            found = self.k.checked_index(tensor.load(indices, lanes if varies else 1, along), lookup)
             step = self.k.size(lookup.stride * self.element.itemsize)
             if varies:
                 per_lane.append((found, step))
@@ -231,15 +280,6 @@ class Tensor:
     def _takes_masks(self, along: int) -> bool:
         is_gathered = any(lookup.indices.varies_along(along) for lookup in self.view.lookups)
         return self.view.strides[along] == 1 and not is_gathered and has_masks(self.k.target, self.element)
-
-    def _checked(self, indices: Vector, lookup: Lookup) -> Vector:
-        bound = lookup.bound
-        if indices.dtype == np.uint8 and isinstance(bound, int) and bound >= 256:
-            return indices
-        wide, limit = indices.cast(I64), Vector.counting(self.k, self.k.size(bound), 0, indices.lanes)
-        wrapped = wide.binary("lt", 0).where(wide + limit, wide)
-        self.k.refuse_index(limit.bitcast(_U64).binary("le", wrapped.bitcast(_U64)), wide, lookup)
-        return wrapped
 
 
 def stored_as(dtype: DType) -> DType:

@@ -8,10 +8,13 @@ from nnjit.compiler.cpu import (
     attention,
     cumulative,
     experts,
+    fourier,
     layers,
     linalg,
     linear_attention,
     nonzero,
+    regions,
+    sampling,
     scatter,
     sort,
     suppression,
@@ -22,9 +25,12 @@ from nnjit.compiler.cpu.scalars import term_reason
 from nnjit.compiler.graph import Node, Op, Read
 from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.detection import NonMaxSuppression
+from nnjit.compiler.ops.fourier import FastFourier
 from nnjit.compiler.ops.linalg import Determinant, Inverse
 from nnjit.compiler.ops.linear_attention import LinearAttention
 from nnjit.compiler.ops.products import Attention, GatherMatMul, MatMul
+from nnjit.compiler.ops.regions import RoiAlign, RoiPool
+from nnjit.compiler.ops.sampling import Sample
 from nnjit.compiler.ops.scatter import Scatter
 from nnjit.compiler.ops.selection import CountNonZero, NonZero, TopK
 from nnjit.compiler.ops.terms import Term
@@ -39,6 +45,7 @@ KERNELS: dict[type[Op], Kernel] = {
     Conv: Kernel(layers.lower_layer, layers.layer_reason),
     CountNonZero: Kernel(nonzero.lower_count),
     Determinant: Kernel(linalg.lower_linalg, linalg.linalg_reason),
+    FastFourier: Kernel(fourier.lower_fourier),
     GatherMatMul: Kernel(experts.lower_experts, experts.experts_reason),
     Inverse: Kernel(linalg.lower_linalg, linalg.linalg_reason),
     LinearAttention: Kernel(
@@ -48,6 +55,9 @@ KERNELS: dict[type[Op], Kernel] = {
     NonMaxSuppression: Kernel(suppression.lower_suppression),
     NonZero: Kernel(nonzero.lower_nonzero),
     Pool: Kernel(layers.lower_layer, layers.layer_reason),
+    RoiAlign: Kernel(regions.lower_regions, regions.regions_reason),
+    RoiPool: Kernel(regions.lower_regions, regions.regions_reason),
+    Sample: Kernel(sampling.lower_sample),
     Scatter: Kernel(scatter.lower_scatter, scatter.scatter_reason),
     TopK: Kernel(sort.lower_top_k, sort.top_k_reason),
     TreeEnsemble: Kernel(trees.lower_trees, trees.trees_reason),

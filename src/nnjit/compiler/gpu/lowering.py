@@ -26,6 +26,8 @@ from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.fused import Fused, core_of
 from nnjit.compiler.ops.products import Attention
+from nnjit.compiler.ops.regions import RoiAlign
+from nnjit.compiler.ops.sampling import Sample
 from nnjit.compiler.ops.scatter import Scatter
 from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.ops.windows import Conv, Pool, Window
@@ -56,7 +58,7 @@ class GpuLowering(Lowering):
         def spell_out_attention(graph: Graph, node: Node, op: Attention) -> Outcome:
             return None if self._has_attention_kernel(node) else op.decompose(*node.inputs)
 
-        @rule(Accumulate, Scatter)
+        @rule(Accumulate, RoiAlign, Sample, Scatter)
         def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:
             return op.decompose(*node.inputs)
 

@@ -10,6 +10,8 @@ from nnjit.compiler.ops.control import Control, Loop
 from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import Softmax
+from nnjit.compiler.ops.regions import RoiAlign
+from nnjit.compiler.ops.sampling import Sample
 from nnjit.compiler.ops.scatter import Scatter
 from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.ops.windows import Conv, Pool
@@ -26,7 +28,7 @@ class GpuSupport(Support):
 
     def core_reason(self, core: Op, node: Node) -> str | None:
         match core:
-            case Conv() | Pool() | MatMul() | Accumulate():
+            case Conv() | Pool() | MatMul() | Accumulate() | Sample() | RoiAlign(decomposes=True):
                 return self.types_reason(node)
             case Control():
                 grows = node.learns or (isinstance(core, Loop) and any(core.grows))

@@ -1,4 +1,4 @@
-"""Symbolic dimensions: integer polynomials over symbols, quotients, maxima and comparisons.
+"""Symbolic dimensions: polynomials over symbols, quotients, maxima, comparisons and powers of two.
 
 `==` is structural: true only when two dimensions are equal for every input. Every other question
 (`<`, `int(d)`, `bool(d)`, `equal(a, b)`) is answered from the example sizes of the build in progress,
@@ -39,7 +39,7 @@ class Atom(NamedTuple):
     """A factor that does not simplify. Its text is its identity and its sort key."""
 
     text: str
-    kind: Literal["symbol", "//", "max", ">="]
+    kind: Literal["symbol", "//", "max", ">=", "pow2"]
     operands: tuple[Dim, ...] = ()
 
 
@@ -214,6 +214,12 @@ def round_up(a: Dim, multiple: Dim) -> Dim:
     return ceil_div(a, multiple) * multiple
 
 
+def power_of_two(least: Dim) -> Dim:
+    """The smallest power of two that is at least this. It adds no guard."""
+    power: Dim = _power_of_two(least)
+    return power
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for dim in dims:
@@ -270,12 +276,23 @@ def _comparison(difference: Any, zero: int = 0) -> Any:
     return Expr({(Atom(f"(({difference})>=(0))", ">=", (difference, 0)),): 1})
 
 
+def _power_of_two(least: Any, zero: int = 0) -> Any:
+    if isinstance(least, Expr):
+        return Expr({(Atom(f"pow2({least})", "pow2", (least, 0)),): 1})
+    return 1 + sum((least > 1 << bit) * (1 << bit) for bit in range(62))
+
+
 def _floor_quotient(a: Any, b: Any) -> Any:
     """As in generated code, a divisor of 0 counts as 1."""
     return a // (b if isinstance(b, Expr) else b + (b == 0))
 
 
-_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {"//": _floor_quotient, "max": _larger, ">=": _comparison}
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "//": _floor_quotient,
+    "max": _larger,
+    ">=": _comparison,
+    "pow2": _power_of_two,
+}
 
 
 def _terms(dim: Dim) -> Mapping[_Monomial, int]:

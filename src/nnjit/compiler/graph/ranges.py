@@ -71,6 +71,8 @@ def _of_atom(atom: Atom, bounds: Bounds) -> tuple[float, float]:
     if atom.kind == ">=":
         return 0, 1
     (low, high), (least, most) = (interval(operand, bounds) for operand in atom.operands)
+    if atom.kind == "pow2":
+        return max(low, 1), max(2 * high, 1)
     if atom.kind == "max":
         return max(low, least), max(high, most)
     if least == most and least > 0:

@@ -147,6 +147,10 @@ def larger(a: Size, b: Size) -> Size:
 
 def of_atom(kind: str, a: Size, b: Size) -> Size:
     """Return the value of a `dims.Atom`, given its operands."""
+    if kind == "pow2":
+        function, below = _function(a), register_of(smaller(larger(a, 1), 1 << 62) - 1)
+        zeros = function.pure(function.intrinsic("ctlz.i64", "i64", ("i64", below.text), ("i1", "0")), below)
+        return _binary("shl", 1, 64 - Index.of(function, zeros))
     return a // b if kind == "//" else larger(a, b) if kind == "max" else smaller(larger(a - b + 1, 0), 1)
 
 

@@ -136,6 +136,19 @@ class Pointer:
         pairs = value, ("ptr", self.register.text), ("i32", "1"), flags
         self.function.do(self.function.intrinsic(f"masked.store.{vector.suffix}.p0", "void", *pairs))
 
+    def gather(self, dtype: Element, indices: Vector) -> Vector:
+        """Return the elements at these indices from here. LLVM loads them singly where that is quicker."""
+        function, result = self.function, Vector.full(self.function, 0, dtype, indices.lanes)
+        start, mask = self.register.text, Vector.full(function, 1, BOOL, indices.lanes)
+        places = function.emit(f"getelementptr {element_type(dtype)}, ptr {start}, {indices.typed}")
+        pairs = (
+            (f"<{indices.lanes} x ptr>", places.text),
+            ("i32", "1"),
+            *((v.llvm_type, v.register.text) for v in (mask, result)),
+        )
+        name = f"masked.gather.{result.suffix}.v{indices.lanes}p0"
+        return result.renamed(function.emit(function.intrinsic(name, result.llvm_type, *pairs)))
+
     def prefetch(self, level: Literal[1, 2] = 1) -> None:
         """Start to bring the line into that cache. Any address is safe."""
         arguments = ("ptr", self.register.text), ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")

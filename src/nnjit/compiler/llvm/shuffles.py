@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from nnjit.compiler.llvm.vector import Vector
+from nnjit.compiler.llvm.vector import Element, Vector
+from nnjit.runtime.host import Target
 
 
 def join(parts: Sequence[Vector]) -> Vector:
@@ -42,6 +43,20 @@ def transposed(rows: Sequence[Vector]) -> list[Vector]:
                 [size + j if j & block else j + block for j in range(size)], lower
             )
     return rows
+
+
+def can_pick(target: Target, dtype: Element, lanes: int) -> bool:
+    """Whether `pick` serves a vector of these, a register at a time."""
+    return "avx2" in target.features and dtype.itemsize == 4 and lanes % target.lanes == 0
+
+
+def pick(sources: Sequence[Vector], indices: Vector) -> Vector:
+    """The lanes of all `sources`, which are full registers of floats, at these run-time indices."""
+    permute = "x86.avx512.permvar.sf.512" if indices.lanes == 16 else "x86.avx2.permps"
+    result, *others = (source.call(permute, source, indices) for source in sources)
+    for number, other in enumerate(others, 1):
+        result = indices.binary("lt", number * indices.lanes).where(result, other)
+    return result
 
 
 def fold(vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:

@@ -109,6 +109,23 @@ class Broadcast(Op):
 
 
 @dataclass(frozen=True)
+class Frames(Op):
+    """Replace `axis` by two: `count` frames that start `hop` apart, of `width` elements each."""
+
+    axis: int
+    count: Dim
+    hop: Dim
+    width: Dim
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape((*x.shape[: self.axis], self.count, self.width, *x.shape[self.axis + 1 :]))
+
+    def reference(self, x: Array) -> Array:
+        count, hop, width = _integers((self.count, self.hop, self.width))
+        return np.take(x, np.arange(count)[:, None] * hop + np.arange(width), self.axis)
+
+
+@dataclass(frozen=True)
 class Concat(Op):
     axis: int
     moves_data = True
@@ -246,10 +263,15 @@ def select(x: Value, axis: int, index: Dim) -> Value:
     return squeeze(narrow(x, axis, index, 1), axis)
 
 
-def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Value:
+def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: Dim = 1) -> Value:
     """`x[start:stop:step]` along one axis, by Python's rules."""
-    require(step != 0, "a slice's step cannot be 0")
-    size = x.shape[normalize_axis(axis, x.rank)]
+    require(step, "a slice's step cannot be 0")
+    axis = normalize_axis(axis, x.rank)
+    if not isinstance(step, int):
+        dense = slice_axis(x, axis, start, stop, 1 if step > 0 else -1)
+        count = ceil_div(dense.shape[axis], abs(step))
+        return squeeze(Frames.of(dense, axis=axis, count=count, hop=abs(step), width=1), axis + 1)
+    size = x.shape[axis]
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def clamp(bound: Dim | None, default: Dim, guess: int) -> Dim:
@@ -278,6 +300,13 @@ def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: i
         return narrow(x, axis, 0, 0)
     count = ceil_div(span, stride)
     return narrow(x, axis, first, count, 1 if count == 1 else step)
+
+
+def frames(x: Value, axis: int, width: Dim, hop: Dim) -> Value:
+    """Return all the frames that lie wholly within `axis`."""
+    require(hop > 0 and width > 0, f"cannot take frames of {width} that are {hop} apart")
+    count = dims.greater_of((x.shape[axis] - width) // hop + 1, 0)
+    return Frames.of(x, axis=axis, count=count, hop=hop, width=width)
 
 
 def flip(x: Value, axis: int) -> Value:

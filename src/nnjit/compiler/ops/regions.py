@@ -13,7 +13,7 @@ from nnjit.compiler.ops.movement import Iota, reshape, split, unsqueeze
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.errors import require
 
-_MOST_SAMPLES = 256
+MOST_SAMPLES = 256
 """For one bin on one axis, so that a wild box cannot exhaust memory."""
 
 
@@ -50,8 +50,12 @@ class RoiAlign(Op):
             out[...] = met.max((1, 3)) if self.takes_maximum else 4 * met.mean((1, 3))
         return result
 
+    @property
+    def decomposes(self) -> bool:
+        return 0 < self.samples <= MOST_SAMPLES and not self.takes_maximum
+
     def decompose(self, x: Value, boxes: Value, images: Value) -> Value | None:
-        if not 0 < self.samples <= _MOST_SAMPLES or self.takes_maximum:
+        if not self.decomposes:
             return None
         batch, height, width, channels = x.shape
         corners = cast(boxes, x.dtype) * self.scale - self.is_aligned / 2
@@ -80,7 +84,7 @@ class RoiAlign(Op):
     def _taps(self, start: float, end: float, bins: int, size: int) -> tuple[Array, Array]:
         """For each bin, the two pixels of each sample and their weights."""
         width = (end - start if self.is_aligned else max(end - start, 1)) / bins
-        count = int(np.clip(self.samples if self.samples > 0 else np.ceil(width), 0, _MOST_SAMPLES))
+        count = int(np.clip(self.samples if self.samples > 0 else np.ceil(width), 0, MOST_SAMPLES))
         places = start + width * (np.arange(bins)[:, None] + (np.arange(max(count, 1)) + 0.5) / max(count, 1))
         counts = np.tile((places >= -1) & (places <= size) & (count > 0), 2)
         low, fraction = np.divmod(np.clip(np.nan_to_num(places), 0, size - 1), 1)

@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
-import math
+import functools
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from nnjit.compiler.graph import Dim, DType, Value, integer_range, is_float
-from nnjit.compiler.ops.elementwise import apply, cast, clip, where
+from nnjit.compiler.graph import (
+    Dim,
+    DType,
+    Value,
+    dims,
+    equal,
+    integer_range,
+    is_float,
+    read_sizes,
+    size_tensor,
+)
+from nnjit.compiler.graph.assumptions import depends_on_data
+from nnjit.compiler.ops.elementwise import Map, apply, as_value, cast, clip, where
 from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.lengths import read_length
 from nnjit.compiler.ops.movement import Iota, broadcast, narrow, reshape, select, unsqueeze
 from nnjit.compiler.ops.reduction import reduce
+from nnjit.compiler.ops.terms import Term, call, input_term
 from nnjit.errors import require
 
 Mode = Literal["nearest", "linear", "cubic"]
@@ -28,6 +42,9 @@ Coordinates = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
+
+_Scale: TypeAlias = "tuple[Dim, Dim] | Value"
+"""A numerator and a denominator, or a float scalar."""
 
 _POSITION = np.dtype(np.float32)
 _MOST_SEPARATE_TAPS = 4
@@ -55,7 +72,8 @@ class Extent:
     """An axis's new size, with the scale if that is not `size / old size`, and the part to crop to."""
 
     size: Dim
-    scale: Fraction | None = None
+    scale: Fraction | Value | None = None
+    """A float scalar if only a run knows it."""
     region: tuple[Value, Value] | None = None
     """Two float scalars, for which 0 is the first element and 1 the last."""
 
@@ -90,6 +108,11 @@ def resize(x: Value, sizes: Mapping[int, Dim | Extent], sampling: Sampling) -> V
     """Give each axis in `sizes` its new size. Integers are interpolated in floats."""
     extents = {axis: size if isinstance(size, Extent) else Extent(size) for axis, size in sizes.items()}
     changed = [axis for axis in sorted(extents) if not _keeps(x.shape[axis], extents[axis])]
+    if x.rank >= 4:  # The batch and the channels hardly ever change, and a pass for each would be costly.
+        kept = [axis for axis in changed if axis < 2 and _turns_out_kept(x.shape[axis], extents[axis])]
+        if 1 in changed and 1 not in kept and (last := x.rank - 1) in changed:
+            kept += [last] * _turns_out_kept(x.shape[last], extents[last])
+        changed = [axis for axis in changed if axis not in kept]
     # Whole rows gather faster than single elements, so the inner axes go while the tensor is smallest.
     shrinking = [axis for axis in changed if _shrinks(x.shape[axis], extents[axis].size)]
     dtype = x.dtype
@@ -107,6 +130,16 @@ def _keeps(size: Dim, extent: Extent) -> bool:
     return extent.size == size and extent.scale in (None, 1) and not extent.region
 
 
+def _turns_out_kept(size: Dim, extent: Extent) -> bool:
+    """Whether an axis that data could change stays as it is. This adds a guard, which starts out as yes."""
+    pairs = [(as_value(extent.size, np.float64), size)]
+    pairs += [(extent.scale, 1)] if isinstance(extent.scale, Value) else []
+    if extent.region or not depends_on_data([value for value, _ in pairs]):
+        return False
+    flags = [apply("eq", *pair) for pair in pairs]
+    return equal(read_sizes(functools.reduce(operator.and_, flags))[0], 1)
+
+
 def _shrinks(old: Dim, new: Dim) -> bool:
     return isinstance(old, int) and isinstance(new, int) and new < old
 
@@ -114,62 +147,84 @@ def _shrinks(old: Dim, new: Dim) -> bool:
 def _resize_axis(x: Value, axis: int, extent: Extent, sampling: Sampling) -> Value:
     size, length = x.shape[axis], extent.size
     require(length >= 0 and (size > 0 or not length), f"cannot resize axis {axis} of {x.type} to {length}")
-    if not length:
+    if not dims.is_data(length) and not length:
         return narrow(x, axis, 0, 0)
-    scale = _scale(size, extent)
+    scale, coordinates = _scale(size, extent), sampling.coordinates
     if extent.region:
-        return _crop(x, axis, length, extent.region, _taps(scale, sampling), sampling)
-    line = _source_line(size, extent, scale, sampling.coordinates)
+        places = _places_in_region(size, length, extent.region)
+        is_inside = (places >= 0) & (places <= size - 1)
+        y = _sample_at(x, axis, where(is_inside, places, 0), scale, sampling)
+        return where(_along(is_inside, axis, x.rank), y, sampling.extrapolation)
+    if coordinates in ("align_corners", "tf_crop_and_resize"):
+        line = _corner_line(size, length, coordinates)
+    elif isinstance(scale, Value):
+        return _sample_at(x, axis, _scaled_places(size, length, scale, coordinates), scale, sampling)
+    else:
+        line = _scaled_line(size, length, scale, coordinates)
     if sampling.mode == "nearest":
         return _nearest(x, axis, length, line.rounded(sampling.rounding))
-    return _interpolate(x, axis, *line.split(length, x.dtype), _taps(scale, sampling), sampling)
+    return _interpolate(x, axis, *line.split(length, x.dtype), scale, sampling)
 
 
-def _crop(
-    x: Value, axis: int, length: Dim, region: tuple[Value, Value], taps: tuple[int, float], sampling: Sampling
-) -> Value:
-    """Resize a region, which may be data. Its positions are float32, as in ONNX Runtime."""
-    last, (start, end) = x.shape[axis] - 1, (cast(edge, _POSITION) for edge in region)
-    if length > 1:
-        steps = cast(Iota.of(length=length), _POSITION) * (end - start) * last / (length - 1)
-        places = start * last + steps
-    else:
-        places = reshape((start + end) * 0.5 * last, [1])
-    is_inside = (places >= 0) & (places <= last)
-    places = where(is_inside, places, 0)
-    if sampling.mode == "nearest":
-        half = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(sampling.rounding, 0)
-        index = apply(
-            "floor" if sampling.rounding in ("floor", "round_prefer_ceil") else "ceil", places + half
-        )
-        y = gather(x, cast(index, np.int64), axis)
-    else:
-        floors = apply("floor", places)
-        y = _interpolate(x, axis, cast(floors, np.int64), cast(places - floors, x.dtype), taps, sampling)
-    return where(_along(is_inside, axis, x.rank), y, sampling.extrapolation)
-
-
-def _scale(size: Dim, extent: Extent) -> tuple[Dim, Dim]:
-    """The scale as a numerator and a denominator, in plain integers where the sizes allow."""
+def _scale(size: Dim, extent: Extent) -> _Scale:
+    """The scale, in plain integers where the sizes allow."""
+    if isinstance(extent.scale, Value):
+        return cast(extent.scale, _POSITION)
     if extent.scale is not None:
         return extent.scale.numerator, extent.scale.denominator
     factor = extent.size // size
     return (factor, 1) if isinstance(factor, int) and factor * size == extent.size else (extent.size, size)
 
 
-def _source_line(size: Dim, extent: Extent, scale: tuple[Dim, Dim], coordinates: Coordinates) -> _Line:
+def _places_in_region(size: Dim, length: Dim, region: tuple[Value, Value]) -> Value:
+    """Positions that depend on data are float32, as in ONNX Runtime."""
+    last, (start, end) = size - 1, (cast(edge, _POSITION) for edge in region)
+    steps = cast(Iota.of(length=length), _POSITION) * (end - start) * last / dims.greater_of(length - 1, 1)
+    return _unless_single(length, start * last + steps, reshape((start + end) * 0.5 * last, [1]))
+
+
+def _scaled_places(size: Dim, length: Dim, scale: Value, coordinates: Coordinates) -> Value:
+    steps = cast(Iota.of(length=length), _POSITION)
+    places = (steps if coordinates == "asymmetric" else steps + 0.5) / scale
+    if coordinates in ("asymmetric", "tf_half_pixel_for_nn"):
+        return places
+    if coordinates == "half_pixel_symmetric":
+        places += (1 - length / (scale * size)) * size / 2
+    return (
+        _unless_single(length, places - 0.5, steps) if coordinates == "pytorch_half_pixel" else places - 0.5
+    )
+
+
+def _unless_single(length: Dim, places: Value, only: Value) -> Value:
+    if dims.is_data(length):
+        return where(size_tensor(length) > 1, places, only)
+    return places if length > 1 else only
+
+
+def _sample_at(x: Value, axis: int, places: Value, scale: _Scale, sampling: Sampling) -> Value:
+    if sampling.mode != "nearest":
+        floors = apply("floor", places)
+        return _interpolate(x, axis, cast(floors, np.int64), cast(places - floors, x.dtype), scale, sampling)
+    half = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(sampling.rounding, 0)
+    index = apply("floor" if sampling.rounding in ("floor", "round_prefer_ceil") else "ceil", places + half)
+    return gather(x, clip(cast(index, np.int64), 0, x.shape[axis] - 1), axis)
+
+
+def _corner_line(size: Dim, length: Dim, coordinates: Coordinates) -> _Line:
+    is_single = 1 - dims.at_least(length, 2)
+    middle = 0 if coordinates == "align_corners" else is_single * (size - 1)
+    return _Line(size - 1, middle, length - 1 + 2 * is_single)
+
+
+def _scaled_line(size: Dim, length: Dim, scale: tuple[Dim, Dim], coordinates: Coordinates) -> _Line:
     new, old = scale
-    if coordinates in ("align_corners", "tf_crop_and_resize"):
-        if extent.size > 1:
-            return _Line(size - 1, 0, extent.size - 1)
-        return _Line(0, 0 if coordinates == "align_corners" else size - 1, 2)
-    if coordinates == "pytorch_half_pixel" and extent.size < 2:
-        return _Line(0, 0, 1)
     offset = {
         "asymmetric": 0,
         "tf_half_pixel_for_nn": old,
-        "half_pixel_symmetric": old - new + size * new - extent.size * old,
+        "half_pixel_symmetric": old - new + size * new - length * old,
     }.get(coordinates, old - new)
+    if coordinates == "pytorch_half_pixel":
+        offset *= dims.at_least(length, 2)
     return _Line(2 * old, offset, 2 * new)
 
 
@@ -184,29 +239,36 @@ def _nearest(x: Value, axis: int, length: Dim, line: _Line) -> Value:
     return gather(x, clip(line.split(length, _POSITION)[0], 0, size - 1), axis)
 
 
-def _taps(scale: tuple[Dim, Dim], sampling: Sampling) -> tuple[int, float]:
+def _taps(size: Dim, scale: _Scale, sampling: Sampling) -> tuple[Dim, Value | float]:
     """How many elements on each side take part, and what a step between two counts as in the filter."""
     reach = 1 if sampling.mode == "linear" else 2
-    if not sampling.antialias or scale[0] >= scale[1]:
+    if not sampling.antialias:
         return reach, 1.0
-    step = Fraction(int(scale[0]), int(scale[1]))
-    return math.ceil(reach / step), float(step)
+    if isinstance(scale, Value):
+        step = clip(scale, None, 1)
+        return read_length(apply("ceil", clip(reach / step, None, 2 * reach * size))), step
+    new, old = scale
+    if not dims.is_data(new - old) and new >= old:
+        return reach, 1.0
+    return dims.maximum(dims.ceil_div(reach * old, new), reach), clip(
+        as_value(new, np.float64) / old, None, 1
+    )
 
 
 def _interpolate(
-    x: Value, axis: int, floors: Value, fractions: Value, taps: tuple[int, float], sampling: Sampling
+    x: Value, axis: int, floors: Value, fractions: Value, scale: _Scale, sampling: Sampling
 ) -> Value:
-    reach, step = taps
+    reach, step = _taps(x.shape[axis], scale, sampling)
     offsets = unsqueeze(Iota.of(length=2 * reach) + (1 - reach), 1)
     indices = floors + offsets
-    distances = apply("abs", cast(offsets, x.dtype) - fractions) * step
-    weights = filter_weights(distances, sampling)
+    distances = apply("abs", cast(offsets, x.dtype) - fractions) * cast(as_value(step, x.dtype), x.dtype)
+    weights = Map.of(distances, term=filter_weight(input_term(0, x.dtype), sampling))
     if sampling.exclude_outside:
         weights = where((indices >= 0) & (indices < x.shape[axis]), weights, 0)
     if sampling.exclude_outside or sampling.antialias:
         weights = weights / reduce("sum", weights, [0])
     indices = clip(indices, 0, x.shape[axis] - 1)
-    if 2 * reach > _MOST_SEPARATE_TAPS:
+    if not isinstance(reach, int) or 2 * reach > _MOST_SEPARATE_TAPS:
         return reduce("sum", gather(x, indices, axis) * _along(weights, axis, x.rank), [axis], keep=False)
 
     def tap(number: int) -> Value:
@@ -216,13 +278,14 @@ def _interpolate(
     return sum(map(tap, range(1, 2 * reach)), tap(0))
 
 
-def filter_weights(distance: Value, sampling: Sampling) -> Value:
+def filter_weight(distance: Term, sampling: Sampling) -> Term:
+    """Return the weight of an element at this distance from a position."""
     if sampling.mode == "linear":
-        return clip(1 - distance, 0, None)
+        return call("max", 1 - distance, 0)
     a = sampling.cubic_coefficient
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return where(distance <= 1, near, where(distance < 2, far, 0))
+    return call("where", distance <= 1, near, call("where", distance < 2, far, 0))
 
 
 def _along(table: Value, axis: int, rank: int) -> Value:

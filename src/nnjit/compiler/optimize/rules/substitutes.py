@@ -6,18 +6,19 @@ import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, Op, is_float
 from nnjit.compiler.ops.elementwise import cast
+from nnjit.compiler.ops.fourier import Fourier
 from nnjit.compiler.ops.products import Attention, GatherMatMul, MatMul
 from nnjit.compiler.ops.regions import RoiAlign
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.optimize.driver import Outcome, rule
 
 
-@rule(RoiAlign)
+@rule(Fourier)
 def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:
     return op.decompose(*node.inputs)
 
 
-@rule(Conv, GatherMatMul, MatMul, Pool, Attention)
+@rule(Conv, GatherMatMul, MatMul, Pool, Attention, RoiAlign)
 def compute_in_float32(graph: Graph, node: Node, op: Op) -> Outcome:
     dtype = node.output.dtype
     if not is_float(dtype) or dtype.itemsize >= 4:

@@ -7,8 +7,8 @@ from typing import Any
 
 from nnjit import limits
 from nnjit.compiler.graph import Dim, Value, equal, is_float, normalize_axis, read_constant, read_sizes
-from nnjit.compiler.ops.elementwise import cast
-from nnjit.compiler.ops.movement import reshape
+from nnjit.compiler.ops.elementwise import Map, cast
+from nnjit.compiler.ops.movement import Concat, Reshape, reshape, select
 from nnjit.errors import require
 
 
@@ -43,6 +43,16 @@ def scalar(x: Value) -> Value:
     """Exporters write scalars with rank 1 too."""
     require(equal(x.size, 1), f"needs a scalar, got {x}")
     return reshape(x, ())
+
+
+def scalars(x: Value) -> list[Value]:
+    """The items of a short list. Those that the model joined in as constants are constants again."""
+    if x.producer and not x.is_constant:
+        if isinstance(x.op, Reshape) or x.op == Concat(0):
+            return [item for part in x.producer.inputs for item in scalars(part)]
+        if isinstance(x.op, Map) and x.op.function == "cast":
+            return [cast(item, x.dtype) for item in scalars(*x.producer.inputs)]
+    return [select(reshape(x, [x.size]), 0, index) for index in range(int(x.size))]
 
 
 def along(vector: Value, axis: int, rank: int) -> Value:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import Literal
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.operators.arguments import number, scalar, size, sizes
+from nnjit.compiler.formats.onnx.operators.arguments import number, scalar, sizes
 from nnjit.compiler.formats.onnx.operators.ratios import read_ratios
 from nnjit.compiler.formats.onnx.registry import Floats, Ints, onnx_op
 from nnjit.compiler.formats.onnx.tensors import element_type
 from nnjit.compiler.graph import Array, Dim, DType, Shape, Value, ceil_div, constant, dims, is_float, named
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where, widened
 from nnjit.compiler.ops.indexing import positions
+from nnjit.compiler.ops.lengths import range_length
 from nnjit.compiler.ops.movement import Iota, full, unsqueeze
 from nnjit.compiler.ops.random import Random
 from nnjit.compiler.ops.selection import arg_extreme
@@ -68,18 +68,12 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 
 def _range_length(start: Value, limit: Value, delta: Value) -> Dim:
-    step = number(delta)
-    require(step != 0, "a range's step cannot be 0")
-    if not is_float(start.dtype):
-        span = size(limit) - size(start)
-        return ceil_div(span if step > 0 else -span, abs(step))
-    if not (start.is_constant and limit.is_constant):
-        ratios = read_ratios((limit - start) / constant(step, start.dtype))
-        if ratios is not None:
+    """Floats that follow from sizes keep the length symbolic."""
+    if is_float(start.dtype) and delta.is_constant and delta.array != 0:
+        is_known = start.is_constant and limit.is_constant
+        if not is_known and (ratios := read_ratios((limit - start) / delta)) is not None:
             return ceil_div(ratios.item().numerator, ratios.item().denominator)
-        steps = cast(limit - start, np.float64) / step
-        return size(cast(apply("ceil", steps), np.int64))
-    return math.ceil(float((number(limit) - number(start)) / step))
+    return range_length(start, limit, delta, np.float64)
 
 
 @onnx_op("RandomUniform")

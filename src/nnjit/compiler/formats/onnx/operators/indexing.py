@@ -6,13 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.operators.arguments import along, number, scalar, size
+from nnjit.compiler.formats.onnx.operators.arguments import along, scalar, size
 from nnjit.compiler.formats.onnx.registry import onnx_op
-from nnjit.compiler.graph import Value, constant, dims, equal, is_float, normalize_axis, product
+from nnjit.compiler.graph import Value, constant, dims, equal, normalize_axis, product
 from nnjit.compiler.ops import indexing, scatter, selection
 from nnjit.compiler.ops.detection import list_boxes
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.indexing import positions
+from nnjit.compiler.ops.lengths import read_length
 from nnjit.compiler.ops.movement import broadcast, concat, full, move_axis, narrow, reshape, split, unsqueeze
 from nnjit.compiler.ops.scatter import Combination
 from nnjit.errors import require
@@ -76,7 +77,7 @@ def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
 
 @onnx_op("OneHot", typed_by=2)
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
-    count = int(number(depth)) if is_float(depth.dtype) else size(depth)
+    count = read_length(scalar(depth))
     axis, chosen = normalize_axis(axis, indices.rank + 1), unsqueeze(cast(indices, np.int64), axis)
     classes = positions((*indices.shape[:axis], count, *indices.shape[axis:]), axis)
     off, on = map(scalar, split(reshape(values, [2]), 0, [1, 1]))

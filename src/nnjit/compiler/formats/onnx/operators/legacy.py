@@ -8,11 +8,12 @@ import numpy as np
 
 from nnjit.compiler.formats.model import Item
 from nnjit.compiler.formats.onnx.operators import activations, elementwise, movement
-from nnjit.compiler.formats.onnx.operators.arguments import along, number
+from nnjit.compiler.formats.onnx.operators.arguments import along, number, scalar
 from nnjit.compiler.formats.onnx.registry import Floats, Ints, onnx_op
 from nnjit.compiler.formats.onnx.upgrades import FIRST_MODERN_OPSET
 from nnjit.compiler.graph import Value, constant, equal, normalize_axis
 from nnjit.compiler.ops.elementwise import apply
+from nnjit.compiler.ops.lengths import read_length
 from nnjit.compiler.ops.movement import full, narrow, reshape, tile
 from nnjit.errors import require
 
@@ -61,7 +62,7 @@ def parametric_relu_by_channel(x: Value, slope: Value) -> Value:
 def tile_one_axis(x: Value, count: Value, axis: Value) -> Value:
     """Both the count and the axis have the type of `x`."""
     chosen = normalize_axis(int(number(axis)), x.rank)
-    return tile(x, [int(number(count)) if i == chosen else 1 for i in range(x.rank)])
+    return tile(x, [read_length(scalar(count)) if i == chosen else 1 for i in range(x.rank)])
 
 
 @onnx_op("Dropout", before=10)

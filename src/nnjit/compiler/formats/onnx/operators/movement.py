@@ -22,7 +22,8 @@ from nnjit.compiler.graph import (
 )
 from nnjit.compiler.ops import movement
 from nnjit.compiler.ops.elementwise import cast
-from nnjit.compiler.ops.movement import broadcast, full, reshape, transpose
+from nnjit.compiler.ops.movement import broadcast, reshape, transpose
+from nnjit.compiler.ops.padding import pad_or_crop
 from nnjit.errors import require
 
 _ENDLESS = 2**40
@@ -131,7 +132,7 @@ def slice_axes(
 ) -> Value:
     firsts, lasts = sizes(given_starts, starts, saturate=True), sizes(given_ends, ends, saturate=True)
     chosen = integers(given_axes, axes) or range(len(firsts))
-    steps = integers(given_steps) or [1] * len(firsts)
+    steps = sizes(given_steps, saturate=True) or [1] * len(firsts)
     require(len(firsts) == len(lasts) == len(chosen) == len(steps), "its lists differ in length")
     for axis, start, stop, step in zip(chosen, firsts, lasts, steps, strict=True):
         # Going backwards, ONNX clamps a start before the axis to its first element; Python gives nothing.
@@ -159,9 +160,7 @@ def pad(
     }
     filling = scalar(fill) if fill and fill.size else value
     padding = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
-    if mode == "constant" and any(min(pair) < -size for pair, size in zip(padding, x.shape, strict=True)):
-        return full([size + sum(pair) for pair, size in zip(padding, x.shape, strict=True)], filling, x.dtype)
-    return movement.pad(x, padding, mode, filling)
+    return pad_or_crop(x, padding, mode, filling)
 
 
 @onnx_op("DepthToSpace")

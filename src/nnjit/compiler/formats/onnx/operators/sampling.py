@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -11,20 +12,30 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.operators.arguments import plus, scalar, sizes
+from nnjit.compiler.formats.onnx.operators.arguments import plus, scalars, sizes
 from nnjit.compiler.formats.onnx.operators.ratios import read_ratios
 from nnjit.compiler.formats.onnx.operators.windows import channels_first, channels_last, window_over
 from nnjit.compiler.formats.onnx.registry import Floats, Ints, onnx_op
-from nnjit.compiler.graph import Dim, Value, constant, equal, is_float, normalize_axis, product, read_constant
-from nnjit.compiler.ops.elementwise import apply, cast, clip, where
-from nnjit.compiler.ops.indexing import gather, positions
-from nnjit.compiler.ops.movement import reshape, select, split, unsqueeze
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.graph import (
+    Dim,
+    Value,
+    constant,
+    dims,
+    equal,
+    is_float,
+    normalize_axis,
+    product,
+    read_sizes,
+)
+from nnjit.compiler.ops.elementwise import apply, as_value, cast, where, widened
+from nnjit.compiler.ops.indexing import positions
+from nnjit.compiler.ops.lengths import read_length
+from nnjit.compiler.ops.movement import move_axis, reshape, select, split, transpose
 from nnjit.compiler.ops.regions import RoiAlign, RoiPool
-from nnjit.compiler.ops.resize import Coordinates, Extent, Mode, Rounding, Sampling, filter_weights, resize
+from nnjit.compiler.ops.resize import Coordinates, Extent, Mode, Rounding, Sampling, resize
+from nnjit.compiler.ops.sampling import Padding, Sample
+from nnjit.compiler.ops.windows import Conv, Window
 from nnjit.errors import require
-
-_Padding = Literal["zeros", "border", "reflection"]
 
 _FINEST_SCALE = 10_000
 _FLOAT_BITS = 24
@@ -83,7 +94,10 @@ def upsample(
     if mode != "nearest":
         return resize(x, extents, Sampling("linear", "asymmetric", truncates=True))
     for axis, extent in reversed(extents.items()):
-        shrinks = extent.scale < 1 if extent.scale else extent.size < x.shape[axis]
+        if isinstance(extent.scale, Value):
+            shrinks = equal(read_sizes(extent.scale < 1)[0], 1)
+        else:
+            shrinks = extent.scale < 1 if extent.scale else extent.size < x.shape[axis]
         x = resize(x, {axis: extent}, Sampling("nearest", "asymmetric", "ceil" if shrinks else "floor"))
     return x
 
@@ -91,22 +105,43 @@ def upsample(
 def _regions(roi: Value, count: int) -> list[tuple[Value, Value] | None]:
     """Return each axis's start and end, or `None` where it is known to be whole."""
     require(equal(roi.size, 2 * count), f"needs a region of {2 * count} numbers, got {roi}")
-    edges = reshape(roi, (2, count))
-    pairs = [tuple(scalar(edge) for edge in split(select(edges, 1, i), 0, [1, 1])) for i in range(count)]
-    return [None if roi.is_constant and a.array == 0 and b.array == 1 else (a, b) for a, b in pairs]
+    edges = scalars(roi)
+    pairs = zip(edges[:count], edges[count:], strict=True)
+    return [None if _equals(start, 0) and _equals(end, 1) else (start, end) for start, end in pairs]
+
+
+def _equals(x: Value, number: float) -> bool:
+    return x.is_constant and bool(x.array == number)
 
 
 def _scaled(old: Sequence[Dim], scales: Value) -> list[Extent]:
     require(equal(scales.size, len(old)), f"needs {len(old)} scales, got {scales}")
-    ratios = None if scales.is_constant else read_ratios(scales)
-    if ratios is not None and all(r.denominator in (1, n) for r, n in zip(ratios.flat, old, strict=True)):
-        return [Extent(n * r.numerator // r.denominator) for r, n in zip(ratios.flat, old, strict=True)]
-    factors = [float(scale) for scale in read_constant(scales).flat]
+    if not scales.is_constant:
+        return _scaled_at_run_time(old, scales)
+    factors = [float(scale) for scale in scales.array.flat]
     require(all(0 < factor < math.inf for factor in factors), f"scales must be positive, got {factors}")
     new = list(map(_scaled_size, old, factors))
     if all(1 <= factor < 2 for factor in factors) and all(a <= b for a, b in zip(new, old, strict=True)):
         return list(map(Extent, old))  # ONNX Runtime and PyTorch copy a tensor whose shape stays.
     return list(map(Extent, new, map(_fraction, factors)))
+
+
+def _scaled_at_run_time(old: Sequence[Dim], scales: Value) -> list[Extent]:
+    ratios = read_ratios(scales)
+    if ratios is not None and all(r.denominator in (1, n) for r, n in zip(ratios.flat, old, strict=True)):
+        return [Extent(n * r.numerator // r.denominator) for r, n in zip(ratios.flat, old, strict=True)]
+    factors = [cast(scale, np.float32) for scale in scalars(scales)]
+    new = [apply("floor", factor * size) for factor, size in zip(factors, old, strict=True)]
+    stays = functools.reduce(operator.and_, map(functools.partial(apply, "eq"), new, old))
+    extents = []
+    for size, factor, length in zip(old, factors, new, strict=True):
+        if _equals(factor, 1):
+            extents.append(Extent(size))
+            continue
+        found = read_length(where((factor > 0) & (factor < math.inf), length, -1))
+        require(found >= 0, "scales must be positive")
+        extents.append(Extent(found, where(stays, 1, factor)))
+    return extents
 
 
 def _scaled_size(size: Dim, scale: float) -> Dim:
@@ -135,6 +170,10 @@ def _fitted(old: Sequence[Dim], new: Sequence[Dim], policy: str) -> list[Extent]
     require(len(new) == len(old), f"needs {len(old)} sizes, got {list(new)}")
     if policy == "stretch":
         return [Extent(size) for size in new]
+    if dims.symbols_in([*old, *new]):
+        ratios = [as_value(a, np.float32) / b for a, b in zip(new, old, strict=True)]
+        scale = functools.reduce(functools.partial(apply, "min" if policy == "not_larger" else "max"), ratios)
+        return [Extent(read_length(scale * size + 0.5), scale) for size in old]
     factors = [Fraction(int(a), int(b)) for a, b in zip(new, old, strict=True)]
     factor = min(factors) if policy == "not_larger" else max(factors)
     return [Extent(math.floor(factor * int(size) + Fraction(1, 2)), factor) for size in old]
@@ -147,23 +186,19 @@ def grid_sample(
     *,
     align_corners: int = 0,
     mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
-    padding_mode: _Padding = "zeros",
+    padding_mode: Padding = "zeros",
 ) -> Value:
     fits = 2 < x.rank == grid.rank <= 5 and equal(grid.shape[-1], x.rank - 2)
     require(fits and equal(grid.shape[0], x.shape[0]), f"the grid {grid.type} does not fit {x.type}")
-    image = x if is_float(x.dtype) else cast(x, np.float32)
-    places = []
+    image = widened(x) if is_float(x.dtype) else cast(x, np.float32)
+    points, places = reshape(grid, (x.shape[0], product(grid.shape[1:-1]), x.rank - 2)), []
     for axis, size in enumerate(x.shape[2:]):
-        unit = cast(select(grid, -1, x.rank - 3 - axis), image.dtype) + 1
-        place = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        if mode.endswith("cubic") or padding_mode == "zeros":
-            places.append(place)
-        else:
-            places.append(_inside(place, size, padding_mode, align_corners))
+        unit = cast(select(points, -1, x.rank - 3 - axis), image.dtype) + 1
+        places.append(unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2)
     kind: Mode = "nearest" if mode == "nearest" else "linear" if mode.endswith("linear") else "cubic"
-    return cast(
-        channels_first(_sample(channels_last(image), places, kind, padding_mode, align_corners)), x.dtype
-    )
+    op = Sample(kind, padding_mode, bool(align_corners))
+    (y,) = op.apply(channels_last(image), constant(1, image.dtype), *places)
+    return cast(channels_first(reshape(y, (*grid.shape[:-1], x.shape[1]))), x.dtype)
 
 
 @onnx_op("DeformConv")
@@ -184,21 +219,33 @@ def deformable_conv(
     window = window_over(x.shape[2:], w.shape[2:], strides, dilations, pads)
     require(x.rank <= 5 and group > 0 and offset_group > 0, f"cannot convolve {x.type} in {group} groups")
     (batch, channels, *extent), space = x.shape, window.output_space(channels_last(x).type)
-    rank, taps, images = len(space), math.prod(window.kernel), batch * offset_group
-    shape = (images, *window.kernel, *space)
-    shifts = split(reshape(offsets, (images * taps, rank, *space)), 1, [1] * rank)
+    rank, taps, image = len(space), math.prod(window.kernel), widened(x)
+    shape = (batch * offset_group, *window.kernel, *space)
+
+    def by_pixel(values: Value) -> Value:
+        by_tap = reshape(cast(values, image.dtype), (batch, offset_group, taps, product(space)))
+        return reshape(transpose(by_tap, (0, 1, 3, 2)), (batch, offset_group, product(space) * taps))
+
+    shifts = split(reshape(cast(offsets, image.dtype), (shape[0] * taps, rank, *space)), 1, [1] * rank)
     places = []
     for axis, shift in enumerate(shifts):
         start = positions(shape, 1 + rank + axis) * window.strides[axis] - window.pads[axis][0]
-        places.append(
-            cast(start + positions(shape, 1 + axis) * window.dilations[axis], x.dtype) + reshape(shift, shape)
-        )
-    met = _sample(channels_last(reshape(x, (images, channels // offset_group, *extent))), places, "linear")
-    met = met * reshape(mask, (*shape, 1)) if mask else met
-    depth = channels // group * taps
-    columns = reshape(channels_first(met), (batch, group, depth, product(space)))
-    y = MatMul.of(reshape(w, (group, w.shape[0] // group, depth)), columns)
-    return channels_first(plus(channels_last(reshape(y, (batch, w.shape[0], *space))), bias))
+        regular = cast(start + positions(shape, 1 + axis) * window.dilations[axis], image.dtype)
+        places.append(by_pixel(regular + reshape(shift, shape)))
+    maps = reshape(channels_last(image), (batch, *extent, offset_group, channels // offset_group))
+    gains = by_pixel(mask) if mask else constant(1, image.dtype)
+    # Each pixel's taps side by side make it a pointwise convolution.
+    columns = move_axis(Sample.of(move_axis(maps, -2, 1), gains, *places), 1, 2)
+    if group > 1:
+        columns = move_axis(reshape(columns, (batch, *space, taps, group, channels // group)), -2, -3)
+    filters = reshape(move_axis(channels_last(w), 0, -1), (*[1] * rank, taps * w.shape[1], w.shape[0]))
+    y = Conv.of(
+        reshape(columns, (batch, *space, taps * channels)),
+        cast(filters, image.dtype),
+        window=Window.of([1] * rank),
+        groups=group,
+    )
+    return channels_first(cast(plus(y, bias), x.dtype))
 
 
 @onnx_op("RoiAlign", since=16)
@@ -240,43 +287,3 @@ def unaligned_roi_align(
 def max_roi_pool(x: Value, regions: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
     require(len(pooled_shape) == 2, f"pooled_shape must be a height and a width, got {list(pooled_shape)}")
     return channels_first(RoiPool.of(channels_last(x), regions, bins=pooled_shape, scale=spatial_scale))
-
-
-def _sample(
-    x: Value, places: Sequence[Value], mode: Mode, padding: _Padding = "zeros", align_corners: int = 0
-) -> Value:
-    """The channels-last images `x` at `places`, which hold one coordinate each: [batch, ..., channels]."""
-    rows, images = reshape(x, (product(x.shape[:-1]), x.shape[-1])), positions(places[0].shape, 0)
-    axes = [_taps(*pair, mode, padding, align_corners) for pair in zip(places, x.shape[1:-1], strict=True)]
-    terms = []
-    for corner in itertools.product(*axes):
-        flat, weight, is_inside = images, constant(1, x.dtype), constant(True)
-        for (index, share, is_met), size in zip(corner, x.shape[1:-1], strict=True):
-            flat, weight, is_inside = flat * size + index, weight * share, is_inside & is_met
-        term = gather(rows, flat, 0) * unsqueeze(weight, -1)
-        # A weight of 0 would not hide a NaN at the image's edge.
-        terms.append(where(unsqueeze(is_inside, -1), term, 0) if padding == "zeros" else term)
-    return sum(terms[1:], terms[0])
-
-
-def _taps(
-    place: Value, size: Dim, mode: Mode, padding: _Padding, align_corners: int
-) -> list[tuple[Value, Value, Value]]:
-    """The index and the weight of each pixel that a coordinate draws on, and whether it is in the image."""
-    base = apply("round" if mode == "nearest" else "floor", place)
-    taps = []
-    for offset in {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[mode]:
-        pixel, weight = base + offset, constant(1, place.dtype)
-        if mode != "nearest":
-            weight = filter_weights(apply("abs", place - pixel), Sampling(mode))
-        index = cast(_inside(pixel, size, padding, align_corners), np.int64)
-        taps.append((clip(index, 0, size - 1), weight, (pixel >= 0) & (pixel < size)))  # The clip is for NaN.
-    return taps
-
-
-def _inside(place: Value, size: Dim, padding: _Padding, align_corners: int) -> Value:
-    if padding == "reflection" and size > 1:
-        margin, period = (0, 2 * size - 2) if align_corners else (0.5, 2 * size)
-        phase = apply("mod", place + margin, period)
-        place = apply("min", phase, period - phase) - margin
-    return clip(place, 0, size - 1)

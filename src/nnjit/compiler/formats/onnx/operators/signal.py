@@ -10,8 +10,7 @@ from nnjit.compiler.formats.onnx.tensors import element_type
 from nnjit.compiler.graph import Value, normalize_axis
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.fourier import Fourier
-from nnjit.compiler.ops.indexing import gather, positions
-from nnjit.compiler.ops.movement import Iota, full, narrow, unsqueeze
+from nnjit.compiler.ops.movement import Iota, frames, full, narrow, unsqueeze
 from nnjit.errors import require
 
 
@@ -43,11 +42,9 @@ def stft(
     signal = unsqueeze(signal, 2) if signal.rank == 2 else signal
     require(signal.rank == 3, f"needs a signal of [batch, samples, 1 or 2], got {signal.type}")
     width, hop = size(length) if length else window.size if window else signal.shape[1], size(step)
-    require(hop > 0 and width > 0, f"cannot take frames of {width} that are {hop} apart")
-    shape = (max((signal.shape[1] - width) // hop + 1, 0), width)
-    frames = gather(signal, positions(shape, 0) * hop + positions(shape, 1), 1)
-    frames = frames * along(window, 2, 4) if window else frames
-    return Fourier.of(frames, axis=2, length=width, onesided=bool(onesided))
+    parts = frames(signal, 1, width, hop)
+    parts = parts * along(window, 2, 4) if window else parts
+    return Fourier.of(parts, axis=2, length=width, onesided=bool(onesided))
 
 
 @onnx_op("MelWeightMatrix", typed_by=None)

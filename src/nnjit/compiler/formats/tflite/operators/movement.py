@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from nnjit.compiler.formats.tflite.emitter import Call
@@ -13,17 +11,15 @@ from nnjit.compiler.graph import (
     Dim,
     Value,
     broadcast_shapes,
-    ceil_div,
     constant,
     equal,
-    is_float,
     normalize_axis,
     product,
-    read_constant,
     size_tensor,
 )
 from nnjit.compiler.ops import movement
 from nnjit.compiler.ops.elementwise import cast
+from nnjit.compiler.ops.lengths import range_length
 from nnjit.compiler.ops.movement import (
     Iota,
     PadMode,
@@ -34,6 +30,7 @@ from nnjit.compiler.ops.movement import (
     transpose,
     unsqueeze,
 )
+from nnjit.compiler.ops.padding import pad_or_crop
 from nnjit.errors import require
 
 
@@ -65,15 +62,7 @@ def zeros_like(x: Value) -> Value:
 @builtin("RANGE")
 def range_of(start: Value, limit: Value, delta: Value) -> Value:
     start, limit, delta = (reshape(x, ()) for x in (start, limit, delta))
-    step = read_constant(delta).item()
-    require(step != 0, "a range's step cannot be 0")
-    count: Dim
-    if is_float(start.dtype):
-        count = math.ceil((read_constant(limit) - read_constant(start)) / read_constant(delta))
-    else:
-        span = sizes(limit)[0] - sizes(start)[0]
-        count = ceil_div(span, step) if step > 0 else ceil_div(-span, -step)
-    return cast(Iota.of(length=count), start.dtype) * delta + start
+    return cast(Iota.of(length=range_length(start, limit, delta, start.dtype)), start.dtype) * delta + start
 
 
 @builtin("RESHAPE", Domain.STORED)
@@ -164,7 +153,7 @@ def strided_slice(
     offset: bool,
 ) -> Value:  # fmt: skip
     """Python's indexing: bit `i` of each mask speaks of item `i` of the index."""
-    steps = settings(strides)
+    steps = sizes(strides)
     starts, stops = sizes(begin, len(steps)), sizes(end, len(steps))
     consuming = sum(not (new_axis_mask | ellipsis_mask) >> i & 1 for i in range(len(steps)))
     require(consuming <= x.rank, f"cannot index {consuming} axes of {x}")
@@ -192,7 +181,7 @@ def strided_slice(
 @builtin("PAD", Domain.OUTPUT)
 @builtin("PADV2", Domain.OUTPUT)
 def pad(x: Value, amounts: Value, item: Value | None = None, *, node: Call) -> Value:
-    return movement.pad(x, pairs(amounts, x.rank), fill=node.output.zero.real if item is None else item)
+    return pad_or_crop(x, pairs(amounts, x.rank), fill=node.output.zero.real if item is None else item)
 
 
 @builtin("MIRROR_PAD", Domain.STORED)
@@ -200,7 +189,7 @@ def mirror_pad(x: Value, amounts: Value, *, mirror: PadMode) -> Value:
     added = pairs(amounts, x.rank)
     fits = all(amount <= size for pair, size in zip(added, x.shape, strict=True) for amount in pair)
     require(fits, f"cannot mirror {x} by {added}")
-    return movement.pad(x, added, mirror)
+    return pad_or_crop(x, added, mirror)
 
 
 @builtin("SPACE_TO_DEPTH", Domain.STORED)

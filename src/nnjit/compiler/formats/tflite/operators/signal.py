@@ -14,8 +14,7 @@ from nnjit.compiler.graph import Array, Value, constant, dims
 from nnjit.compiler.ops.complex import AsComplex
 from nnjit.compiler.ops.elementwise import apply, cast, clip
 from nnjit.compiler.ops.fourier import Fourier
-from nnjit.compiler.ops.indexing import gather, positions
-from nnjit.compiler.ops.movement import move_axis, narrow, reshape, select, transpose, unsqueeze
+from nnjit.compiler.ops.movement import Iota, frames, move_axis, narrow, reshape, select, transpose, unsqueeze
 from nnjit.compiler.ops.products import MatMul, matmul
 from nnjit.errors import require
 
@@ -39,11 +38,11 @@ def rfft_2d(x: Value, lengths: Value) -> Value:
 def audio_spectrogram(x: Value, *, window_size: int, stride: int, magnitude_squared: bool = False) -> Value:
     """[samples, channels] -> [channels, frames, bins], under a periodic Hann window."""
     require(x.rank == 2 and window_size > 1 and stride > 0, f"cannot cut {x} into frames of {window_size}")
-    shape = (dims.maximum((x.shape[0] - window_size) // stride + 1, 0), window_size)
-    frames = gather(transpose(x, (1, 0)), positions(shape, 0) * stride + positions(shape, 1), 1)
-    window = 0.5 - 0.5 * apply("cos", cast(positions(shape, 1), np.float64) * (2 * math.pi / window_size))
+    parts = frames(transpose(x, (1, 0)), 1, window_size, stride)
+    steps = cast(Iota.of(length=window_size), np.float64)
+    window = 0.5 - 0.5 * apply("cos", steps * (2 * math.pi / window_size))
     length = 1 << (window_size - 1).bit_length()
-    spectrum = Fourier.of(unsqueeze(frames * cast(window, x.dtype), -1), axis=2, length=length, onesided=True)
+    spectrum = Fourier.of(unsqueeze(parts * cast(window, x.dtype), -1), axis=2, length=length, onesided=True)
     real, imaginary = select(spectrum, -1, 0), select(spectrum, -1, 1)
     power = real * real + imaginary * imaginary
     return power if magnitude_squared else apply("sqrt", power)

@@ -6,14 +6,15 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate
 
 from nnjit.compiler import control
-from nnjit.compiler.graph import Dim, Graph, Node, Origin, Read, Sizes, Value
+from nnjit.compiler.graph import Dim, Graph, Node, Origin, Read, Sizes, Value, dims
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.movement import Broadcast, Concat, Frames, Iota, Pad, Reshape, Slice, Transpose
-from nnjit.compiler.ops.scatter import GatherElements
+from nnjit.compiler.ops.scatter import GatherElements, Scatter
 from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.program import Address, Program
 from nnjit.compiler.views import Storage, View
@@ -25,7 +26,7 @@ class Lowering(ABC):
     """Gives each value a view, and has a backend emit the steps that compute.
 
     Reshapes, transposes, slices, broadcasts and gathers only change views. A value that is headed for an
-    output, a concatenation or a pad gets its *home* there in advance, so that its producer writes in place.
+    output, a concatenation, a pad or a scatter gets its *home* there in advance, and is written in place.
     """
 
     def __init__(self, program: Program, backend: str, memory: str) -> None:
@@ -128,6 +129,10 @@ class Lowering(ABC):
             case Reshape() if _is_transposed_in_rows(node.inputs[0], graph):
                 home = self._homes[node.output] = self.temporary(node.output)
                 wanted = [home.reshape(node.inputs[0].shape)]
+            case Scatter() if _may_be_overwritten(node, graph):
+                if home is None or not home.has_dense_rows:
+                    home = self._homes[node.output] = self.temporary(node.output)
+                wanted = [home]
             case Transpose(order) if home:
                 wanted = [home.transpose([order.index(axis) for axis in range(len(order))])]
         for value, place in zip(node.inputs, wanted, strict=False):
@@ -152,9 +157,9 @@ class Lowering(ABC):
                 self._views[result] = self.view(node.inputs[0]).frames(axis, count, hop, width)
             case Gather(axis):
                 table, indices = map(self.view, node.inputs)
-                if table.storage is _COUNTING or any(x.indices.varies_along(axis) for x in table.lookups):
-                    table = self.dense_copy(table)
-                self._views[result] = table.gather(axis, self.in_memory(indices), indexing_origin(node))
+                self._views[result] = self._gather(
+                    table, axis, self.in_memory(indices), indexing_origin(node)
+                )
             case GatherElements(axes, shape):
                 table, *coordinates = (self.in_memory(self.view(x)) for x in node.inputs)
                 self._views[result] = table.elements_at(axes, coordinates, shape, indexing_origin(node))
@@ -179,6 +184,23 @@ class Lowering(ABC):
             case _:
                 self.emit_node(node, graph)
 
+    def _gather(self, table: View, axis: int, indices: View, origin: Origin) -> View:
+        """To take a few items of another gather, it gathers that one's indices, and not all its items."""
+        inner = [x for x in table.lookups if x.indices.varies_along(axis)]
+        is_few = dims.example(indices.type.size) <= dims.example(table.shape[axis])
+        if table.storage is _COUNTING or (inner and not is_few):
+            return self.dense_copy(table).gather(axis, indices, origin)
+        others = tuple(x for x in table.lookups if x not in inner)
+        result = replace(table, lookups=others).gather(axis, indices, origin)
+        for lookup in inner:
+            chosen = lookup.indices.gather(axis, indices, origin)
+            shape = tuple(n if chosen.varies_along(i) else 1 for i, n in enumerate(chosen.shape))
+            stored = self.dense_copy(chosen.slice([0] * chosen.rank, [1] * chosen.rank, shape))
+            result = replace(
+                result, lookups=(*result.lookups, replace(lookup, indices=stored.broadcast(result.shape)))
+            )
+        return result
+
     def _reshape(self, source: View, result: Value) -> View:
         if reshaped := source.reshape(result.shape):
             return reshaped
@@ -200,6 +222,13 @@ def indexing_origin(node: Node) -> Origin:
     """Return the model's node to name for a bad index. Rewrites may have added its neighbours' origins."""
     origins = [origin for origin in node.origins if re.search("gather|scatter", origin.op.lower())]
     return next(iter(origins or node.origins), Origin(node.name, node.op.name))
+
+
+def _may_be_overwritten(node: Node, graph: Graph) -> bool:
+    """Whether only `node` reads its first input. Data movement would share the memory with its own inputs."""
+    x = node.inputs[0]
+    is_computed = x.producer is not None and not isinstance(x.op, Concat | Pad | Reshape | Transpose)
+    return is_computed and graph.only_user(x) is node and x not in node.inputs[1:]
 
 
 def _is_transposed_in_rows(value: Value, graph: Graph) -> bool:

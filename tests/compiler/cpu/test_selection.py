@@ -9,8 +9,8 @@ from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.detection import NonMaxSuppression
 from nnjit.compiler.ops.indexing import gather
-from nnjit.compiler.ops.movement import broadcast, narrow, reshape, transpose
-from nnjit.compiler.ops.scatter import gather_elements, gather_nd, scatter_elements, scatter_nd
+from nnjit.compiler.ops.movement import broadcast, concat, narrow, reshape, transpose
+from nnjit.compiler.ops.scatter import gather_elements, gather_nd, scatter, scatter_elements, scatter_nd
 from nnjit.compiler.ops.selection import CountNonZero, NonZero, argsort, top_k
 from tests.compilers import CPU_TARGETS
 from tests.guarded import Guarded
@@ -167,6 +167,41 @@ def test_coordinates_through_views(compiler, rng):
 
     x, pairs = rng.standard_normal((19, 5, 6), "f4"), rng.integers(-5, 5, (7, 2))
     inputs = x, pairs, rng.permutation(7), rng.integers(-19, 19, (4, 5, 30))
+    Guarded(compiler, function, *inputs).check(*inputs, tolerance=0)
+
+
+@on_one_target
+def test_a_scatter_overwrites_only_what_nothing_else_reads(compiler, rng):
+    def function(x, rows):
+        def added(y, updates=x):
+            return scatter(y, rows, updates, "add")
+
+        private, shared, behind, own = (x * float(n) for n in range(2, 6))
+        joined = added(concat([behind, x], 0))
+        return [
+            added(added(private)),
+            added(shared) + shared,
+            narrow(joined, 0, 0, 7) - behind,
+            added(own, own),
+        ]
+
+    inputs = rng.standard_normal((7, 19), "f4"), rng.integers(0, 7, 7)
+    Guarded(compiler, function, *inputs).check(*inputs)
+
+
+@on_one_target
+def test_gathers_of_gathers(compiler, rng):
+    def function(x, first, second):
+        rows, both = gather(x, first, 0), gather(gather(x, first, 0), first, 1)
+        items = gather(reshape(x, [-1]), broadcast(first, (5, 9)) * 3, 0)
+        return [
+            gather(rows, second, 0),
+            gather(both, second, 1),
+            gather(items, second, 1),
+            gather(gather(x, second, 0), first * 0, 1),
+        ]
+
+    inputs = rng.standard_normal((13, 19), "f4"), rng.integers(-13, 13, 9), rng.integers(-9, 9, (2, 3))
     Guarded(compiler, function, *inputs).check(*inputs, tolerance=0)
 
 

@@ -5,8 +5,10 @@ import itertools
 import wave
 
 import numpy as np
+import onnx
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from onnx.numpy_helper import from_array, to_array
 from PIL import Image
 
 import nnjit
@@ -70,10 +72,18 @@ def answers(run, name, folder):
 
 
 @functools.cache
-def peer_answers(corpus, name):
-    """With and without ONNX Runtime's rewrites."""
+def peer_answers(corpus, name, rounds_otherwise):
+    """With and without ONNX Runtime's rewrites.
+
+    With VNNI both are exact in integers. A third, with its scales one bit off, shows what rounding does.
+    """
     path = corpus / "onnx" / f"{name}.onnx"
     sessions = [peer(path, optimized=optimized) for optimized in (False, True)]
+    if rounds_otherwise:
+        model = onnx.load(path)
+        for tensor in (x for x in model.graph.initializer if x.data_type == onnx.TensorProto.FLOAT):
+            tensor.CopyFrom(from_array(np.nextafter(to_array(tensor), np.float32(np.inf)), tensor.name))
+        sessions.append(peer(model.SerializeToString()))
     names = [info.name for info in sessions[0].get_inputs()]
     return [
         answers(
@@ -89,7 +99,8 @@ def test_model_agrees_with_onnx_runtime(corpus, name, backends):
     with nnjit.load(corpus / "onnx" / f"{name}.onnx", backends) as net:
         ours = answers(lambda inputs: list(net.run(inputs).values()), name, corpus / "inputs")
         assert backends or {entry.backend for entry in net.placement} == {"cpu"}
-    peers, classes = peer_answers(corpus, name), MODELS[name][1]
+    # The reference backend computes quantised layers in float.
+    peers, classes = peer_answers(corpus, name, bool(backends) and "int8" in name), MODELS[name][1]
     for actual, *expected in zip(ours, *peers, strict=True):
         spread = max(itertools.starmap(distance, itertools.combinations(expected, 2)))
         assert min(distance(actual, y) for y in expected) <= max(1e-4, spread * (2 if "int8" in name else 1))

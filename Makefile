@@ -6,10 +6,11 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
 ARM_FOLDER ?= $(CACHE)/nnjit-arm
 WINDOWS_FOLDER ?= $(CACHE)/nnjit-windows
 NEWEST_PYTHON ?= 3.15
+HAS_WINE := $(and $(shell command -v micromamba),$(filter amd64,$(shell dpkg --print-architecture 2>/dev/null)))
 BIN := $(VENV)/bin
 DEMO := run examples/digits/digits.onnx examples/digits/seven.png --labels examples/digits/labels.txt --top 3
 
-.PHONY: demo test test-tools test-random test-arm test-windows test-lowest test-newest lint format bench
+.PHONY: demo test test-tools test-random test-arm test-windows test-export test-lowest test-newest lint format bench
 
 demo: $(VENV)/.with-nnjit
 	$(BIN)/nnjit $(DEMO)
@@ -28,13 +29,21 @@ test-arm: $(VENV)/.with-test
 	NNJIT_ARM_FOLDER="$(ARM_FOLDER)" $(BIN)/python -m pytest -n $(WORKERS) tests/arm tests/compiler/cpu tests/compiler/kernels -k "neon and not test_assembly" $(ARGS)
 
 test-windows: $(BIN)/python
-ifeq ($(and $(shell command -v micromamba),$(filter amd64,$(shell dpkg --print-architecture 2>/dev/null))),)
+ifeq ($(HAS_WINE),)
 	@echo "test-windows is skipped: it needs Debian on x86-64, and micromamba."
 else
 	tests/windows/setup.sh "$(WINDOWS_FOLDER)" $(BIN)/python
 	NNJIT_WINDOWS_FOLDER="$(WINDOWS_FOLDER)" tests/windows/wine python -m pytest -n $(WORKERS) tests/windows tests/cases \
+		tests/runtime/test_saved.py::test_every_released_saved_model_runs \
 		-k "not (reference or cuda or opencl)" $(ARGS)
 endif
+
+# The other tests of exported libraries need only gcc, and are a part of `test`.
+test-export: $(VENV)/.with-test
+	tests/arm/setup.sh "$(ARM_FOLDER)" $(BIN)/python
+	$(if $(HAS_WINE),tests/windows/setup.sh "$(WINDOWS_FOLDER)" $(BIN)/python)
+	NNJIT_ARM_FOLDER="$(ARM_FOLDER)" $(if $(HAS_WINE),NNJIT_WINDOWS_FOLDER="$(WINDOWS_FOLDER)") \
+		$(BIN)/python -m pytest -n $(WORKERS) tests/compiler/export -k "qemu or wine" $(ARGS)
 
 # Between them, these tests use every dependency.
 test-lowest: $(VENV)/lowest/.installed

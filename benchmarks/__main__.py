@@ -15,7 +15,7 @@ from nnjit import Error
 
 MEASUREMENTS = {
     name: import_module(f"benchmarks.{name}")
-    for name in ("speed", "steps", "startup", "overhead", "callers", "generation", "sizes")
+    for name in ("speed", "steps", "startup", "overhead", "callers", "generation", "sizes", "embedded")
 }
 
 FORMAT_VERSION = 1

@@ -1,32 +1,60 @@
-"""The cost of one call, on a model of one small operator."""
+"""Tiny models beside the format's own runtime, through `run`, a bound execution and the drop-ins."""
 
-import tempfile
-from pathlib import Path
+import sys
+from functools import partial
+from unittest import mock
 
+import numpy as np
+
+import nnjit
 from benchmarks.job import Job
-from benchmarks.report import Table, times
-from nnjit.measure.contest import hold_contest
-from nnjit.measure.engines import Settings
-from nnjit.measure.samples import complete_inputs
+from benchmarks.report import Table, geometric_mean, times
+from benchmarks.store import Unavailable
+from nnjit.compat import litert, onnxruntime
+from nnjit.measure.contest import judge, take_turns
+from nnjit.measure.engines import ENGINES, Arrays, Call, Settings
+from nnjit.measure.timing import time_calls
 
-DEFAULT_MODELS = []
-_SHAPES = {"fixed shape": "1, 16", "open shape": "batch, 16"}
+DEFAULT_MODELS = ["tiny"]
+
+_WAYS = ("run", "execution", "drop-in")
+_DROP_INS = {"onnxruntime": onnxruntime, "ai_edge_litert.interpreter": litert}
+_TURN_SECONDS = 0.02
 
 
 def measure(job: Job) -> dict:
-    import onnx.parser
-
-    table = Table("Relu of 16 floats", "threads", "nnjit µs", "onnxruntime µs", "nnjit over peer")
+    """All run in this process, on one thread."""
+    table = Table("model", "peer µs", *(f"{way} µs" for way in _WAYS), *_WAYS)
     rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        path = str(Path(folder, "relu.onnx"))
-        for label, shape in _SHAPES.items():
-            graph = f"relu (float[{shape}] x) => (float[{shape}] y) {{ y = Relu(x) }}"
-            onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}'), path)
-            for threads in job.threads or [1, 2]:
-                settings, peer = Settings(threads, options=job.options), job.own_peer(path)
-                outcome = hold_contest(path, complete_inputs, [peer], settings, job.seconds / 2)
-                ours, theirs = (outcome.timings[name].median * 1e6 for name in ("nnjit", peer))
-                table.row(label, threads, ours, theirs, times(ours / theirs) if outcome.agrees else "WRONG")
-                rows.append({"model": label, "threads": threads, **outcome.summary()})
-    return {"rows": rows, "failed": not all(row["agrees"] for row in rows)}
+    for case in job.cases:
+        try:
+            path = str(case.find(job.store))
+        except Unavailable:
+            table.row(case.name, "skipped")
+            continue
+        peer = ENGINES[name := job.own_peer(path)]
+        with nnjit.load(path, threads=1, **job.options) as network, network.execution() as execution:
+            inputs, engine = case.inputs(network.inputs), peer(path, Settings())
+            answers = {"nnjit": network.run(inputs), name: engine.prepare(inputs)}
+            error, tolerance = judge(path, inputs, answers, Settings(options=job.options))
+            agrees = error <= tolerance
+            with mock.patch.dict(sys.modules, _DROP_INS):  # The very code that drives the peer.
+                drop_in = peer(path, Settings()).caller(inputs)
+            ways = network.run, _bound(execution, inputs), drop_in
+            calls = {"peer": engine.calls[0], **dict(zip(_WAYS, ways, strict=True))}
+            turns = {way: partial(time_calls, [call], inputs, _TURN_SECONDS) for way, call in calls.items()}
+            taken = {way: x.median * 1e6 for way, x in take_turns(turns, job.seconds / 2).items()}
+        ratios = {way: taken["peer"] / taken[way] if agrees else None for way in _WAYS}
+        rows.append({"model": case.name, "microseconds": taken, "ratios": ratios, "agrees": agrees})
+        table.row(case.name, *taken.values(), *(times(ratio) or "WRONG" for ratio in ratios.values()))
+    means = {way: geometric_mean(row["ratios"][way] for row in rows) for way in _WAYS}
+    table.row("geometric mean", *[""] * (1 + len(_WAYS)), *map(times, means.values()))
+    return {"rows": rows, "geometric_means": means, "failed": not all(row["agrees"] for row in rows)}
+
+
+def _bound(execution: nnjit.Execution, inputs: Arrays) -> Call:
+    for name, array in inputs.items():
+        execution.set_input(name, array)
+    for name, array in execution.run().items():
+        execution.set_output(name, np.empty_like(array))
+    return lambda inputs: execution.run()

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,6 +53,10 @@ class Store:
             return self._keep("minilm_q", True, lambda path: _quantize_dynamic(self.minilm(), path))
         return self._keep("minilm_q", False, lambda path: _download_minilm("model_quantized.onnx", path))
 
+    def written(self, name: str, graph: str, shapes: Mapping[str, tuple[int, ...]]) -> Path:
+        """A graph in ONNX's text syntax, with random weights of these shapes."""
+        return self._keep(name, False, lambda path: _write(graph, shapes, path))
+
     def timm_qdq(self, name: str) -> Path:
         source = self.timm(name)
         return self._keep(f"{source.stem}_qdq", False, lambda path: _quantize_static(source, path))
@@ -81,6 +85,17 @@ class Store:
         if result.returncode:
             cause = result.stderr.strip().rpartition("\n")[2]
             raise Unavailable(f"cannot export {name} (NNJIT_EXPORT_PYTHON picks the Python): {cause}")
+
+
+def _write(graph: str, shapes: Mapping[str, tuple[int, ...]], path: Path) -> None:
+    import onnx.parser
+
+    rng = np.random.default_rng(0)
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}')
+    for name, shape in shapes.items():
+        weights = rng.standard_normal(shape, np.float32) / np.float32(shape[0] ** 0.5)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    onnx.save(model, path)
 
 
 def _download_minilm(file: str, path: Path) -> None:

@@ -45,6 +45,10 @@ def _corpus(file: str, **more) -> Case:
     return Case(path.stem, lambda store: corpus_file(f"{path.suffix[1:]}/{file}"), **more)
 
 
+def _written(name: str, graph: str, **shapes: tuple[int, ...]) -> Case:
+    return Case(name, lambda store: store.written(name, graph, shapes))
+
+
 def _timm(name: str) -> Case:
     return Case(name.partition(".")[0], lambda store: store.timm(name))
 
@@ -60,6 +64,13 @@ def _sentences(name: str, find: Callable[[Store], Path], length: int) -> Case:
 def _voice_state(batch: int) -> Arrays:
     return {"state": np.zeros((2, batch, 128), np.float32), "sr": np.array(16000)}
 
+
+_PERCEPTRON = """g (float[n, 30] x) => (float[n, 3] y) {
+    a = Gemm(x, w, b)
+    h = Relu(a)
+    scores = MatMul(h, v)
+    y = Softmax(scores)
+}"""
 
 _FIRST = [
     _timm("resnet18.a1_in1k"),
@@ -88,6 +99,22 @@ SUITES = {
         _corpus("mlperf_vww_int8.tflite"),
         _corpus("mlperf_kws_int8.tflite"),
     ],
+    # The format's own runtime takes about 50 µs or less for each.
+    "tiny": [
+        _written("relu", "g (float[1, 16] x) => (float[1, 16] y) { y = Relu(x) }"),
+        _written("relu_dynamic", "g (float[n, 16] x) => (float[n, 16] y) { y = Relu(x) }"),
+        _written("perceptron", _PERCEPTRON, w=(30, 64), b=(64,), v=(64, 3)),
+        _corpus("mnist.onnx"),
+        _corpus("dtln_1.onnx"),
+        _corpus("movie_review_f32.tflite"),
+        _corpus("mlperf_ad01_f32.tflite"),
+        _corpus("mlperf_ad01_int8.tflite"),
+        _corpus("dtln_1_dynrange.tflite"),
+        _corpus("tflm_dtln_int8.tflite"),
+        _corpus("tflm_micro_speech_int8.tflite"),
+        _corpus("tflm_mnist_lstm_f32.tflite"),
+        _corpus("tflm_mnist_lstm_int8.tflite"),
+    ],
     # Other families, which show whether the rules carry over. Replace a model once it has guided tuning.
     "unseen": [
         _timm("efficientnet_b0"),
@@ -101,6 +128,7 @@ SUITES = {
         _corpus("dtln_1.onnx"),
         _corpus("mediapipe_selfie_segmentation_fp16.tflite"),
     ],
+    "mlperf-tiny": [_corpus(f"mlperf_{name}_int8.tflite") for name in ("kws", "vww", "resnet8", "ad01")],
     "unseen-int8": [
         _corpus("shufflenet_v2_int8.onnx"),
         _corpus("mobilenet_v1_025_128_uint8.tflite"),

@@ -1,6 +1,7 @@
 """The benchmark's commands work. No time is judged here."""
 
 import json
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -48,16 +49,24 @@ def test_a_model_that_fails_fails_the_run(tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("measurement", "figure"), [("startup", "ratios"), ("callers", "gain"), ("steps", "total_ms")]
+    ("measurement", "figure"),
+    [
+        ("startup", "ratios"),
+        ("callers", "gain"),
+        ("steps", "total_ms"),
+        ("overhead", "agrees"),
+        ("embedded", "agrees"),
+    ],
 )
 def test_other_measurements(measure, onnx_classifier, measurement, figure):
+    if measurement == "embedded" and not shutil.which("gcc"):
+        pytest.skip("needs gcc")
     assert measure(measurement, onnx_classifier)["rows"][0][figure]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("measurement", ["overhead", "generation"])
-def test_measurements_with_a_model_of_their_own(measure, measurement):
-    assert all(row["ratio"] for row in measure(measurement)["rows"])
+def test_generation(measure):
+    assert all(row["ratio"] for row in measure("generation")["rows"])
 
 
 def test_selecting_models():

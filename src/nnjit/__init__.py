@@ -19,11 +19,12 @@ from nnjit.runtime.backends import BACKEND_API, Backend
 from nnjit.runtime.inputs import Buffer
 from nnjit.runtime.memory import Memory, empty
 from nnjit.runtime.network import Network
-from nnjit.runtime.runtime import Runtime, compile, load
+from nnjit.runtime.runtime import Runtime, load
 from nnjit.types import VERSION as _VERSION
 from nnjit.types import Quantization, TensorInfo
 
 if typing.TYPE_CHECKING:
+    from nnjit.ahead import compile, export
     from nnjit.builder.graph import Graph
     from nnjit.runtime.execution import Execution
 
@@ -32,10 +33,15 @@ __version__ = _VERSION
 __all__ = [
     "BACKEND_API", "Backend", "BackendError", "Buffer", "Error", "Execution", "Graph", "InputError", "Memory",
     "ModelError", "Network", "OutputSizeError", "Quantization", "Runtime", "StateError", "TensorInfo",
-    "UnsupportedError", "Warning", "compile", "empty", "load",
+    "UnsupportedError", "Warning", "compile", "empty", "export", "load",
 ]  # fmt: skip
 
-_ON_DEMAND = {"Execution": "nnjit.runtime.execution", "Graph": "nnjit.builder.graph"}
+_ON_DEMAND = {
+    "Execution": "nnjit.runtime.execution",
+    "Graph": "nnjit.builder.graph",
+    "compile": "nnjit.ahead",
+    "export": "nnjit.ahead",
+}
 """Imported when they are first named, which keeps a plain start quick."""
 
 

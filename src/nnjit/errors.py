@@ -36,6 +36,10 @@ class OutputSizeError(InputError):
         return type(self), (str(self), self.key, self.shape, self.nbytes)
 
 
+class OversizeError(InputError, UnsupportedError):
+    """These inputs lead to a tensor beyond nnjit's limit. Callers catch it by either base."""
+
+
 class StateError(Error):
     """An object is closed, or a call came out of order."""
 

@@ -1,4 +1,4 @@
-"""Lazy work that is safe across `fork`: imports inside functions, and cached properties."""
+"""Lazy work that is safe across `fork`: imports inside functions, calls of LLVM, and cached properties."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ importing = threading.RLock()
 """Hold it around each import inside a function. A fork waits for it, since the child would inherit the module
 half made and locked by a thread that it lacks."""
 
+calling_llvm = threading.RLock()
+"""Hold it around each use of llvmlite, whose own lock a child must not inherit in another thread's hands."""
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=importing.acquire, after_in_parent=importing.release, after_in_child=importing.release
-    )
+    for _lock in (calling_llvm, importing):
+        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class cached_property(functools.cached_property[T]):

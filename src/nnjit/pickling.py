@@ -10,9 +10,13 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nnjit.runtime import source
+from nnjit.runtime.image import Image, aligned_copy
 from nnjit.runtime.network import Network
 from nnjit.runtime.runtime import load_with
+from nnjit.runtime.saved import SavedModel
 from nnjit.types import Quantization, TensorInfo
 
 
@@ -25,9 +29,17 @@ def restore_1(label: str, model: bytes, external: Mapping[str, bytes], options: 
     return load_with(files, source.LoadOptions(**{**options, "quantizations": quantizations}))
 
 
+def restore_saved_1(label: str, content: bytes, options: Mapping[str, Any]) -> Network:
+    """Load a pickled network that came from a saved model. Like any pickle, it is trusted."""
+    model = SavedModel(label, lambda: Image.of(aligned_copy(np.frombuffer(content, np.uint8))))
+    return load_with(model, source.LoadOptions(**options))
+
+
 def _reduce(network: Network) -> tuple[Any, ...]:
     network._gate.check()
     model, options = network._source, network._options._asdict()
+    if isinstance(model, SavedModel):
+        return restore_saved_1, (model.label, model.content(), options)
     options["quantizations"] = {name: [*vars(q).values()] for name, q in options["quantizations"].items()}
     external = {name: bytes(snapshot.read()) for name, snapshot in model.external.items()}
     return restore_1, (model.label, bytes(model.main.read()), external, options)

@@ -26,3 +26,14 @@ def run_model(cache, model, x, options, runs=1):
 
 def keeps_denormals():
     return bool(np.float32(1e-30) * np.float32(1e-10))
+
+
+def run_saved(path, requests):
+    """The outputs of one execution's runs."""
+    found = []
+    with nnjit.load(path, threads=2) as network, network.execution() as execution:
+        for request in requests:
+            for index, array in enumerate(request):
+                execution.set_input(index, array)
+            found.append([*map(np.array, execution.run().values())])
+    return found

@@ -10,6 +10,7 @@ from tests.arm import jobs
 from tests.arm.emulator import CORES, FOLDER, emulator_for
 from tests.compilers import open_compiler
 from tests.guarded import Guarded
+from tests.shipped_models import SHIPPED, STORED, answers, assert_same, stored_path
 
 pytestmark = [
     pytest.mark.skipif(not FOLDER, reason="needs QEMU: run `make test-arm`"),
@@ -66,3 +67,16 @@ def test_llvm_compiles_there_too(target, cache_dir, corpus, rng):
     model, x = corpus / "tflite/tflm_micro_speech_int8.tflite", rng.integers(-128, -90, (1, 1960), np.int8)
     (result,) = emulator_for(target).call(jobs.run_model, str(cache_dir), model, x, {})
     np.testing.assert_array_equal(result, run_here(model, x, "cpu"))
+
+
+@pytest.mark.parametrize("kind", STORED)
+def test_every_released_saved_model_runs(target, kind):
+    model, runs, is_exact = STORED[kind]()
+    found = emulator_for(target).call(jobs.run_saved, stored_path(kind, "aarch64"), runs)
+    assert_same(found, answers(model, runs), is_exact)
+
+
+def test_one_saved_model_serves_both_architectures(target, tmp_path):
+    model, runs, _ = SHIPPED["quantized"]()
+    path = nnjit.compile(model, tmp_path / "m.nnjit", targets=["baseline", *CORES]).path
+    assert_same(emulator_for(target).call(jobs.run_saved, path, runs), answers(path, runs))

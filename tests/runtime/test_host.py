@@ -101,5 +101,5 @@ def test_the_features_are_those_that_llvm_finds():
     from llvmlite import binding
 
     reported = {name for name, is_present in binding.get_host_cpu_features().items() if is_present}
-    usable = host._X86_FEATURES.keys() - (set() if host._may_use_tiles() else host._AMX)
+    usable = host.X86_FEATURES.keys() - (set() if host._may_use_tiles() else host._AMX)
     assert host._x86_features() == reported & usable

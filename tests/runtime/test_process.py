@@ -205,6 +205,8 @@ def test_fork_during_another_threads_first_imports(long_model):
     script = """
         import os, signal, threading, time, warnings
         warnings.simplefilter("ignore", DeprecationWarning)
+        # Python runs only the later fork hook of a module that is imported while the fork waits.
+        sys.unraisablehook = lambda ignored: None
         os.environ["NNJIT_CACHE_MB"] = "0"
         threading.Thread(target=nnjit.load, args=[sys.argv[1]]).start()
         while "nnjit.compiler" not in sys.modules:

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import nnjit
 from nnjit.runtime.cache import source_stamps
+from nnjit.runtime.host import ARCHITECTURE, SYSTEM
 from tests.runtime.support import (
     HELD,
     NONZERO,
@@ -90,9 +91,12 @@ def test_the_target_and_the_source_are_part_of_the_key(make_runtime, monkeypatch
 
 
 def test_systems_that_share_a_cache_keep_their_code_apart(rt, monkeypatch):
-    rt.load(affine())
-    monkeypatch.setattr("nnjit.runtime.variants.SYSTEM", "another calling convention")
-    assert [rt.load(affine()).cached for _ in range(2)] == [False, True]
+    if ARCHITECTURE != "x86_64":
+        pytest.skip("all systems share one convention here")
+    nnjit.compile(affine(), systems=["linux" if SYSTEM == "windows" else "windows"])
+    monkeypatch.delattr("nnjit.compiler.compile.compile_graph")
+    with pytest.raises(nnjit.BackendError, match="compile_graph"):
+        rt.load(affine())
 
 
 def test_a_package_without_source_files_uses_the_cache(rt, tmp_path, monkeypatch):

@@ -45,6 +45,10 @@ class Feeding:
     std: Annotated[str | None, _option("Then divides them.", metavar="X[,X,X]")] = None
     bgr: Annotated[bool, typer.Option("--bgr", help="Put blue first.", rich_help_panel="Inputs")] = False
 
+    @property
+    def is_given(self) -> bool:
+        return bool(self.inputs or self.shape)
+
     def shapes(self, infos: Sequence[TensorInfo]) -> dict[str, tuple[int, ...]]:
         """A shape with no name is for each input of its rank that has an open axis."""
         shapes: dict[str, tuple[int, ...]] = {}

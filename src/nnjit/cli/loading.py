@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -21,9 +21,20 @@ def _option(*names: str, help: str, **more: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Loading", **more)
 
 
+def names_in(option: str | None) -> list[str]:
+    return [name.strip() for name in option.split(",")] if option else []
+
+
+Original = Annotated[
+    str | None, typer.Option("--against", metavar="MODEL", help="The model that a saved model was made from.")
+]
+
+
 @dataclass(frozen=True)
 class Loading:
-    model: Annotated[str, typer.Argument(help="A model file, a package folder, or hf://owner/repo/path.")]
+    model: Annotated[
+        str, typer.Argument(help="A model file, a saved model, a package folder, or hf://owner/repo/path.")
+    ]
     backends: Annotated[
         str | None,
         _option(
@@ -40,7 +51,7 @@ class Loading:
     def options(self) -> dict[str, Any]:
         """The keywords for `nnjit.load` that were given, apart from `threads`."""
         given = {
-            "backends": self.backends and [name.strip() for name in self.backends.split(",")],
+            "backends": names_in(self.backends),
             "precision": self.precision and self.precision.value,
             "signature": self.signature,
         }
@@ -50,6 +61,14 @@ class Loading:
     def load(self, **overrides: Any) -> Iterator[nnjit.Network]:
         with nnjit.Runtime() as runtime:
             yield runtime.load(self.model, threads=self.threads, **self.options | overrides)
+
+    def original(self, against: str | None) -> "Loading":
+        """Return what loads the model itself, for other engines to run."""
+        if not against and self.model.endswith(".nnjit"):
+            raise nnjit.InputError(
+                f"to compare {self.model}, name the model that it was made from with --against"
+            )
+        return replace(self, model=against or self.model)
 
     def progress(self, doing: str) -> AbstractContextManager[None]:
         return progress.shown(self.model, doing)

@@ -1,5 +1,6 @@
 """What more than one drop-in needs."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -19,3 +20,7 @@ def as_runtime_error() -> Iterator[None]:
         yield
     except (nnjit.Error, OSError) as error:
         raise RuntimeError(str(error)) from error
+
+
+def is_saved_model(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).endswith(".nnjit")

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 import nnjit
-from nnjit.compat._shared import as_runtime_error
+from nnjit.compat._shared import as_runtime_error, is_saved_model
 from nnjit.lazy import cached_property
 from nnjit.types import Array, ModelTensor
 
@@ -56,7 +56,7 @@ class Interpreter:
             "threads": 1 if num_threads is None else num_threads,
         }
         try:
-            self._content = Path(model_path).read_bytes() if model_path else bytes(model_content or b"")
+            self._content = _read(Path(model_path)) if model_path else bytes(model_content or b"")
             self._main = _Subgraph(self._content, None, self._options)
         except (OSError, nnjit.ModelError) as error:
             raise ValueError(str(error)) from error
@@ -157,7 +157,7 @@ class SignatureRunner:
 class _Subgraph:
     """An execution, with an array of its own for each input and output."""
 
-    def __init__(self, content: bytes, signature: str | None, options: Mapping[str, Any]) -> None:
+    def __init__(self, content: bytes | Path, signature: str | None, options: Mapping[str, Any]) -> None:
         self.network = nnjit.load(content, signature=signature, **options)
         self.execution = self.network.execution()
         self._number = self.network.metadata["signatures"][signature]["subgraph"] if signature else 0
@@ -280,6 +280,11 @@ class _Subgraph:
     def _require_allocated(self, error: type[Exception]) -> None:
         if not self._is_allocated:
             raise error("call allocate_tensors() first")
+
+
+def _read(path: Path) -> bytes | Path:
+    """Return what each signature is loaded from. A saved model loads only by its path."""
+    return path.absolute() if is_saved_model(path) else path.read_bytes()
 
 
 def _require_main(subgraph_index: int) -> None:

@@ -125,6 +125,8 @@ class Assembler:
         table.initial[Private.PREPARE : Private.RUN + 1] = places
         return {
             "target": program.target.name,
+            "architecture": program.target.architecture,
+            "features": sorted(program.target.features),
             "code": writer.add(code),
             "worker": writer.add(code[: entries["prepare"]]),  # It outlives the image that starts a pool.
             "entries": entries,
@@ -132,6 +134,7 @@ class Assembler:
             "weights": [[base, blob, memory] for (blob, memory), base in table.weights.items()],
             "buffers": [*table.slots.items()],
             "arenas": [table.locate(Address(arena))[0] for arena in table.arenas],
+            "arena_bytes": table.fixed_arena_bytes(),
             "objects": np.fromiter(program.objects, object, len(program.objects)),
             "steps": len(rows),
             "host_steps": host_steps,

@@ -37,7 +37,7 @@ from nnjit.errors import Error, InputError, ModelError, UnsupportedError
 from nnjit.lazy import importing
 from nnjit.runtime.backends import Targets
 from nnjit.runtime.cache import Cache, key_of
-from nnjit.runtime.host import SYSTEM, TARGETS
+from nnjit.runtime.host import TARGETS, convention_of
 from nnjit.runtime.image import ImageWriter
 from nnjit.runtime.memory import HOST
 from nnjit.types import Description, Pattern, Request, Structure, TensorInfo, flat_names, nest
@@ -76,7 +76,7 @@ class Compilation:
         # Made-up contents lead to fewer special cases than real ones, and need no run in NumPy.
         attempts = [] if observed and arrays is not None else [[replace(x, content=None) for x in given]]
         with Library(cache) as library:
-            support = add_support(library, TARGETS[self._targets.target], SYSTEM)
+            support = add_support(library, TARGETS[self._targets.target], self._targets.system)
             for tried in attempts + [given] * (arrays is not None):
                 is_last = arrays is None or tried is given
                 try:
@@ -219,8 +219,14 @@ def compile_graph(
         "edges": planner.edges,
         "transfers": transfers,
         "checks": assembler.checks,
+        "example_shapes": [[*map(dims.example, shape)] for shape in shapes],
     }
+    used = {step.backend for step in assembler.steps}
+    needed = [x for x in targets.backends if x.name in used or x._kind == "gpu"] or targets.backends[:1]
     return manifest | {
+        "convention": convention_of(targets.system, program.target.architecture),
+        "backends": {backend.name: backend._hardware for backend in needed},
+        "precision": targets.precision,
         "request": request,
         "structure": traced.structure,
         "patterns": [*map(_pattern, shapes)],

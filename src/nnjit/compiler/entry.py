@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from nnjit.compiler import arena
 from nnjit.compiler.graph import Dim, Expr, Guard, dims
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.function import Register
@@ -27,7 +26,6 @@ from nnjit.compiler.llvm.memory import Pointer, Words
 from nnjit.compiler.program import (
     SCRATCH,
     SCRATCH_EACH,
-    SCRATCH_GAP,
     THREAD_COUNTS,
     Address,
     Assign,
@@ -101,7 +99,7 @@ def emit_prepare(table: WordTable, guards: Sequence[Guard]) -> IRBuilder:
     program = table.program
     k = IRBuilder(program.target, 1, is_hot=False)
     words, sizes = Words(k.parameter(0)), _Sizes(k, table)
-    scratch = arena.largest((table.define(dims.maximum(n, 0)) for n in program.early_scratch), table.define)
+    scratch = table.scratch_each()
     if program.tuned:
         column = sum(k.select(less(count, words[Word.THREADS]), 1, 0) for count in THREAD_COUNTS[:-1])
         for values, name in program.tuned.items():
@@ -109,7 +107,7 @@ def emit_prepare(table: WordTable, guards: Sequence[Guard]) -> IRBuilder:
     for size, symbol in table.definitions.items():
         sizes.set(symbol, sizes.of(size))
     sizes.set(SCRATCH, sizes.of(table.arenas[program.host_arena]))
-    words[table.number(SCRATCH_EACH)] = sizes.of(scratch + SCRATCH_GAP * (scratch != 0))
+    words[table.number(SCRATCH_EACH)] = sizes.of(scratch)
     for size, word in table.early.items():
         words[word] = sizes.of(size, is_checked=size in table.exact)
     sizes.check(guards, 0)

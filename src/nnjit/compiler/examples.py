@@ -12,7 +12,7 @@ from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, trace
 from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs
 from nnjit.compiler.graph.assumptions import GUESSED_SIZE
-from nnjit.errors import InputError, ModelError, UnsupportedError
+from nnjit.errors import InputError, ModelError, OversizeError, UnsupportedError
 from nnjit.types import Description, Pattern, Request, TensorInfo, fits, nest
 
 
@@ -90,7 +90,8 @@ def _refusal(examples: Sequence[Example], error: Exception) -> InputError:
     """Return the importer's complaint, with the inputs' sizes in place of their symbols."""
     given = ", ".join(f"{array.dtype.name}{list(array.shape)}" for array in examples)
     problem = INPUT_SYMBOL.sub(lambda match: str(examples[int(match[1])].shape[int(match[2])]), str(error))
-    return InputError(f"the model cannot take these inputs ({given}): {problem}")
+    kind = OversizeError if isinstance(error, UnsupportedError) else InputError
+    return kind(f"the model cannot take these inputs ({given}): {problem}")
 
 
 def _guess(info: TensorInfo, labelled: dict[str, int], blind: bool) -> Example:

@@ -149,6 +149,7 @@ class Program:
         self.memo: dict[Hashable, Any] = {}
         """What a backend has worked out for one layer, by all that it depends on."""
         self.early_scratch: dict[Dim, None] = {}
+        self.has_late_scratch = False
         self.objects: list[Any] = []
         self.functions: list[Any] = []
         """What an image cannot hold: plug-ins' kernels and custom operators."""
@@ -292,6 +293,7 @@ class Program:
         if dims.symbols_in([step.scratch]) <= self.early:
             self.early_scratch[step.scratch] = None
         else:
+            self.has_late_scratch = True
             self.instructions.append(
                 Assign({str(SCRATCH_EACH): dims.maximum(SCRATCH_EACH, step.scratch + SCRATCH_GAP)})
             )

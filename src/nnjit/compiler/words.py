@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from nnjit.compiler import arena
 from nnjit.compiler.graph import Dim, Expr, dims
-from nnjit.compiler.program import SCRATCH, SCRATCH_EACH, THREADS, Address, Program
+from nnjit.compiler.program import SCRATCH, SCRATCH_EACH, SCRATCH_GAP, THREADS, Address, Program
 from nnjit.compiler.scheduler import Private
 from nnjit.compiler.views import Storage
 from nnjit.runtime.abi import Slot, Word
@@ -70,6 +70,27 @@ class WordTable:
             self.definitions[size] = dims.symbol(self.program.fresh_name("bytes"))
             self.program.early |= self.definitions[size].symbols
         return self.definitions[size]
+
+    def scratch_each(self) -> Dim:
+        """Return the bytes of the arena that each thread needs for itself, unless data asks for more."""
+        most = arena.largest(
+            (self.define(dims.maximum(n, 0)) for n in self.program.early_scratch), self.define
+        )
+        return most + SCRATCH_GAP * (most != 0)
+
+    def fixed_arena_bytes(self) -> int | None:
+        """Return all the working memory of a run on one thread, if neither shapes nor data can change it."""
+        sizes = {name: values[0] for values, name in self.program.tuned.items()} | {str(THREADS): 1}
+        total = self.arenas[self.program.host_arena] + self.scratch_each()
+        for size, symbol in self.definitions.items():
+            if size.symbols <= sizes.keys():
+                sizes[str(symbol)] = int(dims.evaluate(size, sizes))
+        is_fixed = len(self.slots) == 1 and not self.program.has_late_scratch
+        return (
+            int(dims.evaluate(total, sizes))
+            if is_fixed and dims.symbols_in([total]) <= sizes.keys()
+            else None
+        )
 
     def _place_temporaries(self, memories: Mapping[str, Memory]) -> None:
         program = self.program

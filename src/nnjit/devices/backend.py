@@ -17,6 +17,9 @@ class GpuBackend(Backend):
     def __init__(self, name: str, limits: Device, toolchain: str) -> None:
         self.name, self.limits, self.device = name, limits, limits.name
         self._fingerprint = f"{limits} {toolchain}"
+        self._hardware = (
+            f"{limits.name} with {limits.threads} threads and {limits.shared_bytes} bytes a group"
+        )
 
     def module_count(self, kernels: int) -> int:
         """Return over how many modules so many kernels are spread, for those to compile at the same time."""

@@ -81,7 +81,7 @@ def hold_contest(
         runners = [process for process in processes if process.name in answers]
         versions = {process.name: process.call(_version) for process in runners}
         timings = take_turns({p.name: partial(p.call, _time_turn, inputs) for p in runners}, seconds)
-    return Outcome(timings, versions, failures, *_judge(path, inputs, answers, settings))
+    return Outcome(timings, versions, failures, *judge(path, inputs, answers, settings))
 
 
 def take_turns(turns: Mapping[Key, Callable[[], Timings]], seconds: float) -> dict[Key, Timings]:
@@ -95,10 +95,10 @@ def take_turns(turns: Mapping[Key, Callable[[], Timings]], seconds: float) -> di
     return timings
 
 
-def _judge(
+def judge(
     path: str, inputs: Arrays, answers: dict[str, Arrays], settings: Settings
 ) -> tuple[float | None, float]:
-    """The error and its tolerance, which is twice the spread between a peer's own kernels if that is more."""
+    """Return the error and its tolerance: twice the spread of a peer's own kernels if that is more."""
     ours, tolerance = answers["nnjit"], FLOAT_TOLERANCE
     if settings.options.get("precision"):
         tolerance = NARROW_TOLERANCE

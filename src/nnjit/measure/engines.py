@@ -35,6 +35,8 @@ class Settings(NamedTuple):
     """Use ONNX Runtime's slower 8-bit kernels, whose sums do not saturate on AVX2."""
     options: Mapping[str, Any] = {}
     """More keywords for `nnjit.load`."""
+    saved: str | None = None
+    """The saved model that nnjit loads in the place of the peers' file."""
 
 
 class Engine(ABC):
@@ -71,7 +73,7 @@ class Nnjit(Engine):
     def __init__(self, path: str, settings: Settings) -> None:
         import nnjit
 
-        self.network = nnjit.load(path, threads=settings.threads, **settings.options)
+        self.network = nnjit.load(settings.saved or path, threads=settings.threads, **settings.options)
 
     def inputs(self) -> list[TensorInfo]:
         return list(self.network.inputs)

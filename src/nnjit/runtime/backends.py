@@ -18,7 +18,7 @@ import numpy as np
 
 from nnjit.errors import BackendError, InputError, expect, warn
 from nnjit.lazy import importing
-from nnjit.runtime.host import choose_target
+from nnjit.runtime.host import SYSTEM, Caches, choose_target, typical_caches
 from nnjit.runtime.memory import HOST, Memory
 from nnjit.runtime.profiling import Counters
 from nnjit.runtime.threads import reset_after_fork
@@ -66,6 +66,8 @@ class Backend:
     """Tells the compiler how to compile for it."""
     _fingerprint: str | None = None
     """What its compiled code depends on. `None` forbids caching."""
+    _hardware = ""
+    """What a device must have in common with this one to run its saved code."""
 
     def _link(self, step: Mapping[str, Any], modules: Sequence[Array]) -> Any:
         """Load one partition's code onto a device, and return what has a `launcher` for it."""
@@ -82,9 +84,9 @@ class ReferenceBackend(Backend):
 class CpuBackend(Backend):
     name = _kind = "cpu"
 
-    def __init__(self, target: str | None = None) -> None:
+    def __init__(self, target: str | None = None, caches: Caches | None = None) -> None:
         # Cache sizes only tune a program, so machines that differ in them can share it.
-        self.target = choose_target(target)
+        self.target, self.caches = choose_target(target), caches
         self.device = self._fingerprint = f"{self.target.name} {self.target.architecture}"
 
 
@@ -98,6 +100,7 @@ class Targets(NamedTuple):
     """The instruction set of the code that runs on the host."""
     threads: int
     precision: Precision | None
+    system: str = SYSTEM
 
 
 def call_hook(backend: Backend, hook: str, network: int) -> None:
@@ -147,7 +150,7 @@ class Registry:
 
     def choose(self, names: Sequence[str], optional: Sequence[str] = ()) -> tuple[Backend, ...]:
         """Those of `optional` and then of `names` that work here. Only the latter are missed aloud."""
-        found = {name: self._get(name) for name in [*optional, *names]}
+        found = {name: self.get(name) for name in [*optional, *names]}
         chosen = tuple(dict.fromkeys(backend for backend in found.values() if backend))
         missing = [
             f"{name!r} is unavailable: {self.unavailable[canonical_name(name)]}"
@@ -180,7 +183,7 @@ class Registry:
     def start_all(self) -> None:
         if not self._is_closed:
             for name in _BUILT_IN:
-                self._get(name)
+                self.get(name)
             self.find_plugins()
 
     def close(self) -> None:
@@ -193,7 +196,8 @@ class Registry:
                 warn(f"closing backend {backend.name!r} failed: {error!r}")
             self.counters._add("backends_unregistered")
 
-    def _get(self, name: str) -> Backend | None:
+    def get(self, name: str) -> Backend | None:
+        """Return a backend, or `None` if it cannot work here."""
         name = canonical_name(name)
         with self._lock:
             if not _is_built_in(name):
@@ -212,7 +216,9 @@ class Registry:
         if name == "reference":
             return ReferenceBackend()
         if name == "cpu":
-            return CpuBackend(self._cpu_target)
+            return CpuBackend(
+                self._cpu_target, typical_caches(self._cpu_target) if self._cpu_target else None
+            )
         kind, _, device = name.partition(":")
         with importing:  # A driver that cannot work here raises as its backend is made.
             backend: Backend = importlib.import_module(f"nnjit.devices.{kind}.backend").make(

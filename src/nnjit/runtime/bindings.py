@@ -477,8 +477,7 @@ class Ports:
         if self._predicted.inputs != shapes:
             if (outputs := self._runner.variants.linked_shapes(shapes)) is None:
                 inputs = [replace(info, shape=shapes[info.name]) for info in self._description.inputs]
-                with self._runner.variants.compiling() as compilation:
-                    outputs = compilation.output_shapes(inputs)
+                outputs = self._runner.variants.inferred_shapes(inputs)
             self._predicted = _Prediction(dict(shapes), outputs)
         return self._predicted.outputs
 

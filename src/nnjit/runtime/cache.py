@@ -43,7 +43,8 @@ def status_of(file: BinaryIO) -> os.stat_result:
     """
     status = os.fstat(file.fileno())
     if sys.platform == "win32":
-        import msvcrt
+        with importing:
+            import msvcrt
 
         basic_info = (ctypes.c_int64 * 5)()  # The fourth is the time of change, in 100 ns since 1601.
         handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))

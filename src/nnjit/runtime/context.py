@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nnjit import deadline, limits
-from nnjit.errors import InputError
+from nnjit.errors import InputError, OversizeError
 from nnjit.runtime import abi
 from nnjit.runtime.abi import CallWord, PortWord, Status, Word
 from nnjit.runtime.inputs import Feed
@@ -235,7 +235,7 @@ class Context:
     def _bad_size(self, amount: str) -> InputError:
         nodes = self.variant.report["steps"][self._words[Word.STEP]]["nodes"]
         limit = f"nnjit's limit for one tensor is {limits.TENSOR_BYTES.most:,} bytes"
-        return InputError(f"with these inputs, {_named(nodes)} needs {amount} of memory; {limit}")
+        return OversizeError(f"with these inputs, {_named(nodes)} needs {amount} of memory; {limit}")
 
     def _suits_native_call(self) -> bool:
         ports = (*self.variant.inputs, *self.variant.outputs)

@@ -23,6 +23,13 @@ _PROCESS = Path("/proc/self")
 _QUOTA_FILES = {"cgroup2": ["cpu.max"], "cgroup": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
+class Caches(NamedTuple):
+    """The data cache sizes of one core, in bytes."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+
+
 class Target(NamedTuple):
     """An instruction set that code is generated for."""
 
@@ -57,18 +64,12 @@ class Target(NamedTuple):
         return self.is_arm or "fma" in self.features
 
 
-class Caches(NamedTuple):
-    """The data cache sizes of one core, in bytes."""
-
-    l1: int = 32 << 10
-    l2: int = 512 << 10
-
-
 _AVX2 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _AMX = frozenset({"amx-tile", "amx-int8", "amx-bf16"})
 _ARMV82 = frozenset({"neon", "lse", "dotprod", "fullfp16"})
-SYSTEM = "windows" if sys.platform == "win32" else "posix"
+SYSTEMS = ("linux", "windows", "macos")
+SYSTEM = {"win32": "windows", "darwin": "macos"}.get(sys.platform, "linux")
 _MACHINE = (platform.machine() if sys.platform == "win32" else os.uname().machine).lower()
 ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(_MACHINE, _MACHINE)
 
@@ -89,20 +90,35 @@ TARGETS = {
     ]
 }
 
-_YMM, _ZMM, _TILES = 0x6, 0xE6, 0x60000
-_X86_FEATURES = {  # the leaf of CPUID, its register from EAX to EDX, the bit, and the state in XCR0
-    "fma": ((1, 0), 2, 12, _YMM), "movbe": ((1, 0), 2, 22, 0), "f16c": ((1, 0), 2, 29, _YMM),
-    "bmi": ((7, 0), 1, 3, 0), "avx2": ((7, 0), 1, 5, _YMM), "bmi2": ((7, 0), 1, 8, 0),
-    "avx512f": ((7, 0), 1, 16, _ZMM), "avx512dq": ((7, 0), 1, 17, _ZMM), "avx512cd": ((7, 0), 1, 28, _ZMM),
-    "avx512bw": ((7, 0), 1, 30, _ZMM), "avx512vl": ((7, 0), 1, 31, _ZMM), "avx512vnni": ((7, 0), 2, 11, _ZMM),
-    "amx-bf16": ((7, 0), 3, 22, _TILES), "amx-tile": ((7, 0), 3, 24, _TILES),
-    "amx-int8": ((7, 0), 3, 25, _TILES), "avxvnni": ((7, 1), 0, 4, _YMM),
-    "avx512bf16": ((7, 1), 0, 5, _ZMM), "lzcnt": ((0x8000_0001, 0), 2, 5, 0),
+_TYPICAL_CACHES = {  # L1 and L2, in KiB
+    "amx": (48, 2048), "avx512-bf16": (32, 1024), "avx512-vnni": (32, 1024), "avx512": (32, 1024),
+    "avx2-vnni": (48, 1280), "neon-i8mm": (64, 512), "neon-dot": (32, 256), "neon": (32, 256),
 }  # fmt: skip
-_ENTER = {False: bytes.fromhex("4989f8"), True: bytes.fromhex("4989c8")}  # mov r8, the first argument
-_CPUID = bytes.fromhex("53 418b00 418b4808 0fa2 418900 41895804 41894808 4189500c 5b c3")
-"""Loads EAX and ECX from the four words at r8, runs CPUID, and stores EAX to EDX there."""
-_XGETBV = bytes.fromhex("31c9 0f01d0 c3")
+
+YMM, ZMM, TILES = 0x6, 0xE6, 0x60000
+X86_FEATURES = {  # the leaf of CPUID, its register from EAX to EDX, the bit, and the state in XCR0
+    "fma": ((1, 0), 2, 12, YMM), "movbe": ((1, 0), 2, 22, 0), "f16c": ((1, 0), 2, 29, YMM),
+    "bmi": ((7, 0), 1, 3, 0), "avx2": ((7, 0), 1, 5, YMM), "bmi2": ((7, 0), 1, 8, 0),
+    "avx512f": ((7, 0), 1, 16, ZMM), "avx512dq": ((7, 0), 1, 17, ZMM), "avx512cd": ((7, 0), 1, 28, ZMM),
+    "avx512bw": ((7, 0), 1, 30, ZMM), "avx512vl": ((7, 0), 1, 31, ZMM), "avx512vnni": ((7, 0), 2, 11, ZMM),
+    "amx-bf16": ((7, 0), 3, 22, TILES), "amx-tile": ((7, 0), 3, 24, TILES),
+    "amx-int8": ((7, 0), 3, 25, TILES), "avxvnni": ((7, 1), 0, 4, YMM),
+    "avx512bf16": ((7, 1), 0, 5, ZMM), "lzcnt": ((0x8000_0001, 0), 2, 5, 0),
+}  # fmt: skip
+CPUID = {
+    convention: bytes.fromhex(f"{enter} 53 418b00 418b4808 0fa2 418900 41895804 41894808 4189500c 5b c3")
+    for convention, enter in [("posix", "4989f8"), ("windows", "4989c8")]
+}
+"""Functions that load EAX and ECX from four 32-bit words, run CPUID, and store EAX to EDX there."""
+XGETBV = bytes.fromhex("31c9 0f01d0 c3")
+TILE_REQUEST = (158, 0x1023, 18)
+"""Linux saves the tile registers only for a process that asks: arch_prctl(ARCH_REQ_XCOMP_PERM, 18)."""
+ARM_FEATURES = {  # on Linux AT_HWCAP or AT_HWCAP2, and the bit; on macOS the name for sysctl
+    "lse": (16, 8, "hw.optional.arm.FEAT_LSE"),
+    "fullfp16": (16, 10, "hw.optional.arm.FEAT_FP16"),
+    "dotprod": (16, 20, "hw.optional.arm.FEAT_DotProd"),
+    "i8mm": (26, 13, "hw.optional.arm.FEAT_I8MM"),
+}
 
 
 def choose_target(name: str | None = None) -> Target:
@@ -121,10 +137,20 @@ def runnable_targets() -> tuple[Target, ...]:
     return tuple(t for t in TARGETS.values() if t.architecture == ARCHITECTURE and t.features <= features)
 
 
+def convention_of(system: str, architecture: str) -> str:
+    """Return the calling convention of a system. Code for Arm follows rules that suit them all."""
+    return "windows" if system == "windows" and architecture == "x86_64" else "posix"
+
+
 @functools.cache
 def host_caches() -> Caches:
     sizes = _macos_cache_sizes() if sys.platform == "darwin" else _linux_cache_sizes()
     return Caches(sizes.get(1) or Caches().l1, sizes.get(2) or Caches().l2)
+
+
+def typical_caches(target: str) -> Caches:
+    """Return the sizes to tune for when the processor is not this one."""
+    return Caches(*(kibibytes << 10 for kibibytes in _TYPICAL_CACHES.get(target, ())))
 
 
 def _linux_cache_sizes() -> dict[int, int]:
@@ -150,7 +176,7 @@ def _macos_cache_sizes() -> dict[int, int]:
 
 def _x86_features() -> set[str]:
     """Return the features that the processor has, and whose registers the system saves."""
-    code, registers = Code(_ENTER[sys.platform == "win32"] + _CPUID), (ctypes.c_uint32 * 4)()
+    code, registers = Code(CPUID[convention_of(SYSTEM, "x86_64")]), (ctypes.c_uint32 * 4)()
 
     def cpuid(leaf: int, subleaf: int = 0) -> list[int]:
         registers[:] = [leaf, 0, subleaf, 0]
@@ -160,32 +186,29 @@ def _x86_features() -> set[str]:
     last = cpuid(0)[0]
     leaves = {at: cpuid(*at) for at in [(1, 0), (7, 0), (7, 1), (0x8000_0001, 0)] if at[0] != 7 or last >= 7}
     has_xgetbv = leaves[1, 0][2] >> 27 & 1
-    saved = Code(_XGETBV).function(0)(0, 0) if has_xgetbv else 0
-    saved |= _ZMM * (sys.platform == "darwin")  # macOS turns them on when they are first used.
+    saved = Code(XGETBV).function(0)(0, 0) if has_xgetbv else 0
+    saved |= ZMM * (sys.platform == "darwin")  # macOS turns them on when they are first used.
     features = {
         name
-        for name, (leaf, register, bit, state) in _X86_FEATURES.items()
+        for name, (leaf, register, bit, state) in X86_FEATURES.items()
         if leaf in leaves and leaves[leaf][register] >> bit & 1 and saved & state == state
     }
     return features if not features & _AMX or _may_use_tiles() else features - _AMX
 
 
 def _may_use_tiles() -> bool:
-    """Linux saves the tile registers only for a process that asks: arch_prctl(ARCH_REQ_XCOMP_PERM, 18)."""
-    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18)))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_REQUEST))
 
 
 def _arm_features() -> set[str]:
     """Asked of the system, because LLVM reads /proc/cpuinfo, which is the host's under emulation."""
     present: dict[str, int] = {}
     if sys.platform == "darwin":
-        names = {"lse": "LSE", "dotprod": "DotProd", "fullfp16": "FP16", "i8mm": "I8MM"}
-        present = {feature: _sysctl(f"hw.optional.arm.FEAT_{name}") for feature, name in names.items()}
+        present = {feature: _sysctl(name) for feature, (_, _, name) in ARM_FEATURES.items()}
     elif sys.platform in ("linux", "android"):
         getauxval = ctypes.CDLL(None).getauxval
         getauxval.restype, getauxval.argtypes = ctypes.c_ulong, [ctypes.c_ulong]
-        bits = {"lse": (16, 8), "fullfp16": (16, 10), "dotprod": (16, 20), "i8mm": (26, 13)}  # AT_HWCAP and 2
-        present = {feature: getauxval(word) >> bit & 1 for feature, (word, bit) in bits.items()}
+        present = {feature: getauxval(word) >> bit & 1 for feature, (word, bit, _) in ARM_FEATURES.items()}
     return {"neon", *(feature for feature, bit in present.items() if bit)}
 
 

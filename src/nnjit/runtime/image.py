@@ -25,7 +25,7 @@ from nnjit.types import Array, dtype_named, name_of
 
 VERSION = 1
 
-_MAGIC = b"nnjit\r\n\x1a"
+MAGIC = b"nnjit\r\n\x1a"
 _HEADER = struct.Struct("<8sIIQQ")
 """The magic, the version, and the manifest's checksum, offset and length."""
 _PAGE = 4096
@@ -42,6 +42,8 @@ class Image:
         self._table: list[list[int]]
         self.key, self._table = json.loads(table)
         self.is_stored = False
+        self.content: Array | None = None
+        """The whole file, if there is one."""
         self.blobs = [blobs(offset, nbytes) for offset, nbytes, _ in self._table]
         self.identity = zlib.crc32(text)
         self._manifest = manifest
@@ -50,16 +52,22 @@ class Image:
     def read(file: BinaryIO) -> Image:
         """Open an image, and check all but its blobs. Raises `ValueError` if it is damaged."""
         size = os.fstat(file.fileno()).st_size
-        content = map_file(file, size) if size >= _SMALLEST_MAPPED else _read_aligned(file, size)
+        return Image.of(map_file(file, size) if size >= _SMALLEST_MAPPED else _read_aligned(file, size))
+
+    @staticmethod
+    def of(content: Array) -> Image:
+        """As `read`, for aligned bytes."""
         magic, version, checksum, start, length = _HEADER.unpack(content[: _HEADER.size].tobytes().ljust(32))
-        if magic != _MAGIC:
+        if magic != MAGIC:
             raise ValueError("it does not begin as a compiled model does")
         if version != VERSION:
             raise ValueError(f"it has format version {version}, and this nnjit reads version {VERSION}")
         text = content[start : start + length].tobytes()
-        if start + length != size or zlib.crc32(text) != checksum:
+        if start + length != content.nbytes or zlib.crc32(text) != checksum:
             raise ValueError("it is damaged or cut short")
-        return Image(text, lambda offset, nbytes: content[offset : offset + nbytes])
+        image = Image(text, lambda offset, nbytes: content[offset : offset + nbytes])
+        image.content = content
+        return image
 
     @property
     def manifest(self) -> Any:
@@ -102,12 +110,14 @@ class Image:
 class ImageWriter:
     """Builds an image blob by blob, in a file if it has one, so that weights need not stay in memory.
 
-    Equal blobs are stored once. If the file cannot be written, the image moves to memory.
+    Equal blobs are stored once. If the file cannot be written, the image moves to memory and notes the
+    `failure`.
     """
 
     def __init__(self, file: BinaryIO | None = None) -> None:
         self.file = file
         self.is_worth_keeping = True
+        self.failure: OSError | None = None
         self.after_blob: Callable[[], None] = lambda: None
         """Called after each large blob, whose sources may then be paged out."""
         self._table: list[tuple[int, int, int]] = []
@@ -128,7 +138,7 @@ class ImageWriter:
         offset = self._end + -self._end % alignment
         self._attempt(lambda: self._append(offset, blob))
         if not self.file:
-            self._in_memory[offset] = _aligned_copy(blob)
+            self._in_memory[offset] = aligned_copy(blob)
         if blob.nbytes >= _SMALLEST_MAPPED:
             self.after_blob()
         self._end = offset + max(blob.nbytes, 1)
@@ -174,8 +184,9 @@ class ImageWriter:
         try:
             if self.file:
                 write()
-        except OSError:
-            self._in_memory = {at: _aligned_copy(self._read_back(at, n)) for at, n, _ in self._table}
+        except OSError as error:
+            self.failure = error
+            self._in_memory = {at: aligned_copy(self._read_back(at, n)) for at, n, _ in self._table}
             self.file = None
 
     def _append(self, offset: int, blob: Array) -> None:
@@ -196,7 +207,7 @@ class ImageWriter:
         self._write(self._pending)
         self._pending = bytearray()
         self.file.seek(0)
-        self.file.write(_HEADER.pack(_MAGIC, VERSION, zlib.crc32(text), self._end, len(text)))
+        self.file.write(_HEADER.pack(MAGIC, VERSION, zlib.crc32(text), self._end, len(text)))
 
     def _write(self, content: Any) -> None:
         assert self.file
@@ -327,7 +338,7 @@ def _read_into(file: Any, offset: int, rest: Array) -> None:
         rest = rest[count:]
 
 
-def _aligned_copy(blob: Array) -> Array:
+def aligned_copy(blob: Array) -> Array:
     copy = aligned_bytes(blob.nbytes)
     copy[:] = blob
     copy.flags.writeable = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
@@ -10,8 +11,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from nnjit import deadline
-from nnjit.errors import expect
+from nnjit.errors import StateError, expect
 from nnjit.lazy import cached_property, importing
+from nnjit.runtime import saved
 from nnjit.runtime.inputs import Buffer
 from nnjit.runtime.runner import DebugCallback, Outputs, Runner
 from nnjit.runtime.source import LoadOptions
@@ -133,6 +135,10 @@ class Network:
         """The bytes of weights and of arenas, by the name of each memory."""
         return self._gate.call(self._reports.memory_use, self._runner.workspaces())
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the variants that are loaded now to a `.nnjit` file, which loads without the compiler."""
+        self._gate.call(self._save, path)
+
     def release_memory(self) -> None:
         """Free the arenas that no run is using. The next run allocates them again."""
         self._gate.call(self._runner.release_memory)
@@ -157,6 +163,13 @@ class Network:
             from nnjit.runtime.reports import Reports
 
         return Reports(self._runner.variants)
+
+    def _save(self, path: str | os.PathLike[str]) -> None:
+        variants = self._runner.variants
+        saved.check_savable(variants)
+        if not (programs := [(x.image, x.program) for x in variants.linked if x.request.debugged is None]):
+            raise StateError("this model is compiled in its first run: run it once, and then save it")
+        saved.save(path, variants.description, self._source.signature, programs)
 
     def _run_in_python(self, inputs: Any, names: Sequence[str] | None, timeout: float | None) -> Outputs:
         """Run what the native call declines: a first run, inputs to convert, options and watched runs."""

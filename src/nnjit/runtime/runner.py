@@ -179,9 +179,7 @@ class Runner:
                     self.feeder.initial_state, self._services.counters._native_inferences
                 )
         else:
-            with self.variants.compiling() as compilation:
-                flat, structure = compilation.evaluate(feed.request, feed.arrays)
-            self.variants.warn_once("a run was evaluated in NumPy, slowly: its path fits no compiled variant")
+            flat, structure = self.variants.evaluate(feed)
             variant, items = None, nest(structure, flat)
         outputs: Outputs = dict(zip(feed.request.outputs, items))  # noqa: B905 - variables may follow
         for name in (*self._map_outputs, *(variant.program["lists"] if variant else ())):

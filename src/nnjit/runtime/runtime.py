@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import itertools
 import os
-import time
 import weakref
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from types import MappingProxyType
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
 
 from nnjit import progress
 from nnjit.errors import (
-    BackendError,
     InputError,
     ModelError,
     StateError,
@@ -36,12 +32,13 @@ from nnjit.runtime.backends import (
     canonical_name,
     search_path,
 )
-from nnjit.runtime.cache import Cache, key_of
-from nnjit.runtime.host import TARGETS, choose_target, usable_cores
+from nnjit.runtime.cache import Cache
+from nnjit.runtime.host import SYSTEM, TARGETS, usable_cores
 from nnjit.runtime.memory import HOST, Allocator, Memory
 from nnjit.runtime.network import Network
 from nnjit.runtime.profiling import Message, Timeline, message
 from nnjit.runtime.runner import Runner, Services
+from nnjit.runtime.saved import SavedModel, SavedVariants
 from nnjit.runtime.source import Files, LoadOptions, Source, is_count
 from nnjit.runtime.threads import Gate, Pools, Workers, is_worker
 from nnjit.runtime.variants import Variants
@@ -118,7 +115,10 @@ class Runtime:
         signature: str | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> Network:
-        """Load a model from a path, bytes, a `ModelProto` or a `Graph`. The content decides the format."""
+        """Load a model from a path, bytes, a `ModelProto` or a `Graph`. The content decides the format.
+
+        Only a path that ends in `.nnjit` can be a saved model.
+        """
         options = LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes)
         return self._load(model, options)
 
@@ -161,13 +161,13 @@ class Runtime:
             raise
 
     def _load(self, model: object, options: LoadOptions) -> Network:
-        model, options = _as_file(model, options)
-        with progress.shown(_label(model)):
+        model, options = as_file(model, options)
+        with progress.shown(label_of(model)):
             return self._gate.call(self._open, model, options)
 
     def _open(self, model: object, options: LoadOptions) -> Network:
         try:
-            variants = _open_variants(model, options, self._registry, self._pools)
+            variants = open_variants(model, options, self._registry, self._pools)
             network = self._prepare(Runner(next(self._ids), variants, self._services), options)
         except MemoryError as error:
             raise failure("the load", error) from error
@@ -209,8 +209,12 @@ def _structure(network: Network) -> Message:
     return message("structure", network.guid, id=network.id, **network._reports.structure())
 
 
-def _open_variants(model: object, options: LoadOptions, registry: Registry, pools: Pools) -> Variants:
+def open_variants(
+    model: object, options: LoadOptions, registry: Registry, pools: Pools, system: str = SYSTEM
+) -> Variants:
     """Read and describe the model, and choose its backends. Compile nothing yet."""
+    if saved := SavedModel.at(model):
+        return SavedVariants(saved, _adjusted(saved.description, options), options, registry, pools)
     chosen = registry.choose(options.backends) if options.backends else None
     compiles = chosen is None or any(backend._kind not in ("reference", "plugin") for backend in chosen)
     cache = Cache.from_environment() if compiles else Cache()
@@ -218,14 +222,16 @@ def _open_variants(model: object, options: LoadOptions, registry: Registry, pool
     description = _adjusted(source.description, options)
     settings = description.settings
     backends = chosen or registry.choose(DEFAULT_BACKENDS, settings.backends)
-    _check_custom_ops(description, options, backends)
+    # The build may wait for the first run, but this must be reported at load.
+    if (custom := source.custom_nodes()) and not any(backend.name == "reference" for backend in backends):
+        raise UnsupportedError(f"the custom nodes {custom} run only on 'reference', which is not listed")
     memories: dict[str, Memory] = {HOST: Memory()}
     for backend in backends:
         memories = {memory.name: memory for memory in backend.memories} | memories
     target = next((b.target for b in backends if isinstance(b, CpuBackend)), TARGETS["baseline"])
     threads = options.threads or settings.threads or usable_cores()
     hints, precision = _usable_hints(description, options, backends), options.precision or settings.precision
-    targets = Targets(backends, memories, hints, target.name, threads, precision)
+    targets = Targets(backends, memories, hints, target.name, threads, precision, system)
     return Variants(source, description, targets, cache, pools)
 
 
@@ -260,14 +266,6 @@ def _usable_hints(
     return {key: name for key, name in hints.items() if name in usable}
 
 
-def _check_custom_ops(description: Description, options: LoadOptions, backends: Sequence[Backend]) -> None:
-    """The build may wait for the first run, but this must be reported at load."""
-    supplied = {*options.custom_ops, *(name.rpartition(".")[2] for name in options.custom_ops)}
-    custom = [node.name for node in description.nodes if node.op in supplied] if supplied else []
-    if custom and not any(backend.name == "reference" for backend in backends):
-        raise UnsupportedError(f"the custom nodes {custom} run only on 'reference', which is not listed")
-
-
 def _link_first_variant(variants: Variants, options: LoadOptions) -> None:
     try:
         variants.link_first()
@@ -285,42 +283,13 @@ def _free(runner: Runner, backends: Sequence[Backend]) -> None:
         call_hook(backend, "after_unload", runner.number)
 
 
-class Compiled(NamedTuple):
-    path: Path
-    seconds: Mapping[str, float]
-    """By the name of each target."""
-    has_code: bool
-    """False if the model can be compiled only for real inputs, or if its backends keep no code."""
-
-
-def compile(model: ModelLike, *, targets: Sequence[str] = (), **options: Any) -> Compiled:
-    """Fill the cache. Takes `load`'s options.
-
-    `targets` name the processors to compile for, which need not be this one.
-    """
-    cache, given = Cache.from_environment(), LoadOptions.of(**options)
-    if not cache.write(key := key_of("probe"), lambda _: None).is_stored:
-        raise BackendError(f"the cache {cache.folder} is turned off, read-only, full, or open to other users")
-    cache.discard(key)
-    model, given = _as_file(model, given)
-    seconds, has_code = {}, True
-    targets = [targets] if isinstance(targets, str) else targets
-    for target in [choose_target(name).name for name in targets or [""]]:
-        start = time.perf_counter()
-        with closing(Registry(search_path(None), target)) as registry, progress.shown(_label(model)):
-            image, _ = _open_variants(model, given, registry, Pools()).first_image()
-        seconds[target] = time.perf_counter() - start
-        has_code &= image.is_stored and bool(image.manifest["programs"])
-    return Compiled(cache.folder, seconds, has_code)
-
-
-def _as_file(model: object, options: LoadOptions) -> tuple[Any, LoadOptions]:
+def as_file(model: object, options: LoadOptions) -> tuple[Any, LoadOptions]:
     """Turn a `Graph`, whose module most loads never need, into ONNX."""
     snapshot = getattr(model, "_snapshot", None)
     return snapshot(options) if snapshot else (model, options)
 
 
-def _label(model: object) -> str:
+def label_of(model: object) -> str:
     return str(model) if isinstance(model, str | os.PathLike) else "the model"
 
 

@@ -251,6 +251,11 @@ class Source:
             x if x.content is None else x._replace(content=read_only(detach(x.content))) for x in found
         )
 
+    def custom_nodes(self) -> list[str]:
+        """Return the names of the nodes that the caller's functions run."""
+        supplied = {*self.custom_ops, *(name.rpartition(".")[2] for name in self.custom_ops)}
+        return [node.name for node in self.description.nodes if node.op in supplied] if supplied else []
+
     def check_unchanged(self) -> None:
         for snapshot in self._snapshots:
             snapshot.read()

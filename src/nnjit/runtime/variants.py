@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ from nnjit.runtime import threads
 from nnjit.runtime.abi import MOST_THREADS, Word
 from nnjit.runtime.backends import Targets
 from nnjit.runtime.cache import Cache, key_of
-from nnjit.runtime.host import SYSTEM, TARGETS, runnable_targets
+from nnjit.runtime.host import SYSTEM, TARGETS, Target, convention_of, runnable_targets
 from nnjit.runtime.image import Code, Image, ImageWriter, page_out
 from nnjit.runtime.inputs import Feed
 from nnjit.runtime.memory import HOST, Allocation, Memory, address_of, give_back_memory
@@ -69,6 +69,14 @@ class _Upload(Allocation):
         page_out(blob)
 
 
+def can_run(program: Mapping[str, Any], processor: Target) -> bool:
+    """Whether a processor of this target can run a program's code, under this machine's system."""
+    platform = processor.architecture, convention_of(SYSTEM, processor.architecture)
+    return (program["architecture"], program["convention"]) == platform and processor.features.issuperset(
+        program["features"]
+    )
+
+
 class Variant:
     """One program of an image. It serves every input for which its guards hold, once it is linked."""
 
@@ -81,7 +89,7 @@ class Variant:
         self.inputs, self.outputs = ([*map(Port.of, program[side])] for side in ("inputs", "outputs"))
         self.slots: dict[int, str] = dict(program["buffers"])
         self.objects: Array = program["objects"]
-        if TARGETS[program["target"]] not in runnable_targets():
+        if not can_run(program, runnable_targets()[0]):
             names = ", ".join(target.name for target in runnable_targets())
             raise BackendError(f"this processor cannot run the target {program['target']!r}; it runs {names}")
         self.code = Code(image.blobs[program["code"]])
@@ -141,6 +149,8 @@ class Variant:
 class Variants:
     """A bounded set of variants. Runs that find theirs take no lock, and the first is never dropped."""
 
+    _most_linked = MOST_VARIANTS
+
     def __init__(
         self, source: Source, description: Description, targets: Targets, cache: Cache, pools: threads.Pools
     ) -> None:
@@ -149,7 +159,8 @@ class Variants:
         backends = [(backend.name, backend._fingerprint) for backend in targets.backends]
         is_repeatable = all(fingerprint for _, fingerprint in backends) and not source.custom_ops
         self._cache, self._kernel_cache = cache if is_repeatable else Cache(), cache
-        platform = targets.target, TARGETS[targets.target].architecture, SYSTEM
+        architecture = TARGETS[targets.target].architecture
+        platform = targets.target, architecture, convention_of(targets.system, architecture)
         shapes = [info.shape for info in description.inputs]
         self._key = key_of(
             source.key, backends, platform, targets.precision, sorted(targets.hints.items()), shapes
@@ -166,7 +177,7 @@ class Variants:
         if image := self._cache.read(self._key):
             return image, []
         try:
-            return self._build(self._key, Request.default(self.description), None)
+            return self._build(self._cache, self._key, Request.default(self.description), None)
         except InputError as error:  # No caller has given an input yet, so a constant is at fault.
             raise ModelError(str(error)) from error
 
@@ -183,6 +194,13 @@ class Variants:
         """Return a variant that is linked, else one from the cache, else a new one, and whether it is new."""
         variant = self._untried(feed, tried, latest)
         return (variant, False) if variant else self._obtain(feed, tried, observed)
+
+    def evaluate(self, feed: Feed) -> tuple[list[Array], Structure]:
+        """Return the results of a run that no variant can serve."""
+        with self.compiling() as compilation:
+            results = compilation.evaluate(feed.request, feed.arrays)
+        self.warn_once("a run was evaluated in NumPy, slowly: its path fits no compiled variant")
+        return results
 
     def main(self) -> Variant | None:
         """Return the first variant for the model's own outputs."""
@@ -215,6 +233,26 @@ class Variants:
                     n: port.shape_in(words) for n, port in zip(request.outputs, variant.outputs, strict=False)
                 }
         return None
+
+    def inferred_shapes(self, inputs: Sequence[TensorInfo]) -> dict[str, Pattern | None]:
+        """Return what follows for the outputs from the shapes of inputs that no linked variant serves."""
+        with self.compiling() as compilation:
+            return compilation.output_shapes(inputs)
+
+    def standalone_programs(self, feeds: Iterable[Feed]) -> Iterator[tuple[Image, Any]]:
+        """Yield the program for likely inputs, and then those that each feed needs, without linking them.
+
+        They bypass the cache, whose images may be tuned for other cache sizes.
+        """
+        known: set[str] = set()
+        for feed in [None, *feeds]:
+            request = feed.request if feed else Request.default(self.description)
+            # For a feed, the second build rests on its contents, if that differs from resting on its shapes.
+            for _ in range(2 if feed else 1):
+                image, _ = self._build(Cache(), "", request, feed.arrays if feed else None, known)
+                for program in image.manifest["programs"]:
+                    known.add(program["signature"])
+                    yield image, program
 
     def foresee_placement(self) -> Sequence[tuple[str, str, str]] | None:
         """Guess the placement while the build waits for real inputs.
@@ -275,13 +313,14 @@ class Variants:
                     "new values of the inputs keep causing compiles: see the guards in Network.variants"
                 )
             key = next((key for key in keys if not self._cache.has(key)), keys[hash(feed.shapes) % _SLOTS])
-            image, functions = self._build(key, feed.request, feed.arrays, signatures, observed)
+            image, functions = self._build(self._cache, key, feed.request, feed.arrays, signatures, observed)
             if not (programs := image.manifest["programs"]):
                 return None, True
             return self._link(Variant(image, programs[0], self.targets), functions), True
 
     def _build(
         self,
+        cache: Cache,
         key: str,
         request: Request,
         arrays: Sequence[Any] | None,
@@ -299,11 +338,11 @@ class Variants:
             writer.is_worth_keeping = not functions and (arrays is None or program is not None)
             return {"model": self.description.store(writer), "programs": [program] if program else []}
 
-        return self._cache.write(key, build), functions
+        return cache.write(key, build), functions
 
     def _link(self, variant: Variant, functions: Sequence[Any]) -> Variant:
         variant.link(self._weights, self._pools, functions, self.warn_once)
-        if len(self.linked) >= MOST_VARIANTS:
+        if len(self.linked) >= self._most_linked:
             self.linked = (self.linked[0], *self.linked[2:])
         self.linked += (variant,)
         return variant

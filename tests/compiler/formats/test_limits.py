@@ -107,8 +107,10 @@ def test_a_size_that_comes_from_data_meets_the_limit_too(backends, runs_before):
     net = nnjit.load(parse("g (float[n] x, int64[2] p) => (float[] y) { y = Pad(x, p) }"), backends)
     for _ in range(runs_before):
         assert net.run([np.float32([7]), np.int64([1, 1])])["y"].tolist() == [0, 7, 0]
-    with pytest.raises(nnjit.InputError, match=r"'Pad_0' needs .* bytes in one tensor"):
+    with pytest.raises(nnjit.UnsupportedError, match=r"'Pad_0'.* one tensor") as caught:
         net.run([np.float32([7]), np.int64([2**63 - 1, 2**62])])
+    assert isinstance(caught.value, nnjit.InputError)
+    assert net.run([np.float32([7]), np.int64([0, 1])])["y"].tolist() == [7, 0]
 
 
 def test_an_inner_tensor_with_an_open_size_meets_the_limit_too():

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from nnjit.compiler.graph import Graph, Origin, TensorType, Value, originating_from
+from nnjit.compiler.ops.control import Loop
 from nnjit.compiler.ops.elementwise import Map, apply, relu
 from nnjit.compiler.ops.fused import Fused
-from nnjit.compiler.ops.looping import Scan, scan
+from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import concat, reshape, transpose
 from nnjit.compiler.optimize import fuse, optimize
 from nnjit.compiler.optimize.driver import UNSETTLED, Declined, Refusal, rewrite, rule
@@ -73,7 +74,7 @@ def test_the_body_of_a_scan_is_rewritten():
         return [state], [state]
 
     result = fused(lambda state, xs: scan(step, [state], [xs])[1], (3,), ("t", 3))
-    assert [node.op.name for node in result.only(Scan).op.body.nodes] == ["add+tanh"]
+    assert "add+tanh" in [node.op.name for node in result.only(Loop).op.bodies[0].nodes]
 
 
 CHAINS = {

@@ -9,5 +9,6 @@ COMMANDS = (
     profile.profile,
     verify.verify,
     compile.compile,
+    compile.export,
     backends.backends,
 )

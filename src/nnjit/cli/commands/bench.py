@@ -7,7 +7,7 @@ import typer
 
 from nnjit import InputError
 from nnjit.cli.feeding import Feeding
-from nnjit.cli.loading import Loading
+from nnjit.cli.loading import Loading, Original
 from nnjit.cli.output import AsJson, complain, figure, print_json, print_table, say
 from nnjit.measure.contest import hold_contest, local_path
 from nnjit.measure.engines import Settings, installed_peers
@@ -32,6 +32,7 @@ def bench(
         bool,
         typer.Option("--compare", help="Time ONNX Runtime, LiteRT and OpenVINO too, and check the answers."),
     ] = False,
+    against: Original = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's latency and throughput."""
@@ -45,12 +46,12 @@ def bench(
             result["engines"] = {"nnjit": time_calls([network.run] * callers, inputs, seconds).summary()}
     threads = network.threads
     if compare:
-        path = local_path(loading.model)
+        path = local_path(loading.original(against).model)
         if loading.signature or path.is_dir():
             raise InputError("--compare works on the main graph of an ONNX or TFLite file")
         if not (peers := installed_peers(str(path))):
             raise InputError("--compare needs a peer: pip install onnxruntime, ai-edge-litert or openvino")
-        settings = Settings(threads, callers, options=loading.options)
+        settings = Settings(threads, callers, options=loading.options, saved=against and loading.model)
         with loading.progress(f"timing nnjit, {', '.join(peers)}"):
             result |= hold_contest(str(path), lambda infos: inputs, peers, settings, seconds).summary()
     result |= {"threads": threads, "callers": callers}

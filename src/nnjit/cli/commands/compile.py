@@ -1,53 +1,108 @@
-"""`nnjit compile`"""
+"""`nnjit compile` and `nnjit export`"""
 
 import os
 import time
-from typing import Annotated
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import nnjit
 from nnjit import InputError
 from nnjit.cli.feeding import Feeding
-from nnjit.cli.loading import Loading
+from nnjit.cli.loading import Loading, names_in
 from nnjit.cli.output import AsJson, print_json, say
+
+_Targets = Annotated[
+    str | None,
+    typer.Option(metavar="NAME,...", help="The processors to compile for, such as avx2. Default: this one."),
+]
+
+
+class System(StrEnum):
+    linux = "linux"
+    windows = "windows"
+    macos = "macos"
 
 
 def compile(
     loading: Loading,
     feeding: Feeding,
-    target: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME,...", help="The processors to compile for, such as avx2. Default: this one."
-        ),
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.nnjit", help="Write a saved model.")
+    ] = None,
+    target: _Targets = None,
+    system: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="Of linux, windows and macos. Default: this one.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Fill the cache ahead of time, as for a container image. Later loads need the same options.
+    """Write a saved model, which loads without the compiler, or else fill the cache.
 
-    With inputs or --shape it runs the model too, and so compiles what only real inputs call for.
+    With inputs or --shape it also compiles what only such inputs call for.
     """
-    targets = [name.strip() for name in target.split(",")] if target else []
-    must_run, start = bool(feeding.inputs or feeding.shape), time.perf_counter()
-    if must_run:
-        with nnjit.Runtime() as runtime:
-            if {*targets} - {runtime.backends["cpu"].device.split()[0]}:
-                raise InputError(
-                    "inputs and --shape make the model run, so they cannot go with another --target"
-                )
-        with loading.load() as network, loading.progress("running"):
-            network.run(feeding.arrays(network.inputs))
-    running = time.perf_counter() - start
-    compiled = nnjit.compile(loading.model, targets=targets, **loading.options)
-    if not (compiled.has_code or must_run):
-        raise InputError(
-            "nothing was cached: the model needs inputs or --shape, or its backends keep no code"
-        )
-    seconds = {name: taken + running for name, taken in compiled.seconds.items()}
+    machines: dict[str, Any] = {"targets": names_in(target), "systems": names_in(system)}
+    if output:
+        inputs = _examples(loading, feeding)
+        compiled = nnjit.compile(loading.model, output, inputs=inputs, **machines, **loading.options)
+        seconds, place = compiled.seconds, {"path": output, "bytes": output.stat().st_size}
+    else:
+        running = _run_once(loading, feeding, machines["targets"]) if feeding.is_given else 0
+        compiled = nnjit.compile(loading.model, **machines, **loading.options)
+        if not (compiled.has_code or feeding.is_given):
+            raise InputError(
+                "nothing was cached: the model needs inputs or --shape, or its backends keep no code"
+            )
+        seconds = {name: taken + running for name, taken in compiled.seconds.items()}
+        place = {"cache": compiled.path, "threads": loading.threads or os.cpu_count()}
     if as_json:
-        print_json({"cache": compiled.path, "threads": loading.threads or os.cpu_count(), "seconds": seconds})
+        print_json(place | {"seconds": seconds})
         return
     for name, taken in seconds.items():
         say(f"Compiled for {name} in {taken:.1f} s.")
-    say(f"Loads find it in {compiled.path}")
+    say(f"Saved {output}, {place['bytes']:,} bytes." if output else f"Loads find it in {compiled.path}")
+
+
+def export(
+    loading: Loading,
+    feeding: Feeding,
+    name: Annotated[str, typer.Option(help="A C identifier, with which the files and functions begin.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the files.")],
+    target: _Targets = None,
+    system: Annotated[System | None, typer.Option(help="Default: this one.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the model as a C library, for programs and devices without Python.
+
+    With inputs or --shape it also compiles what only such inputs call for.
+    """
+    options = loading.options | ({"system": system.value} if system else {})
+    inputs = _examples(loading, feeding)
+    paths = nnjit.export(loading.model, output, name=name, targets=names_in(target), inputs=inputs, **options)
+    sizes = {str(path): path.stat().st_size for path in paths}
+    if as_json:
+        print_json({"files": sizes})
+        return
+    for path, size in sizes.items():
+        say(f"Wrote {path}, {size:,} bytes.")
+
+
+def _examples(loading: Loading, feeding: Feeding) -> list[Any]:
+    if not feeding.is_given:
+        return []
+    with loading.load() as network:
+        return [feeding.arrays(network.inputs)]
+
+
+def _run_once(loading: Loading, feeding: Feeding, targets: list[str]) -> float:
+    """Run the model so that the cache gets what these inputs need, and return the seconds that it took."""
+    start = time.perf_counter()
+    with nnjit.Runtime() as runtime:
+        if {*targets} - {runtime.backends["cpu"].device.split()[0]}:
+            raise InputError(
+                "inputs and --shape make the model run, so they go with another --target only with -o"
+            )
+    with loading.load() as network, loading.progress("running"):
+        network.run(feeding.arrays(network.inputs))
+    return time.perf_counter() - start

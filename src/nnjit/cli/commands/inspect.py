@@ -31,7 +31,7 @@ def inspect(
             "outputs": list(map(_describe, network.outputs)),
             "metadata": dict(network.metadata),
         }
-        inputs = feeding.arrays(network.inputs) if steps or dot or feeding.inputs or feeding.shape else None
+        inputs = feeding.arrays(network.inputs) if steps or dot or feeding.is_given else None
         if inputs is not None:
             with loading.progress("running"):
                 found = time_steps(network, inputs, seconds=0)

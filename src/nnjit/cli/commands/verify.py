@@ -7,7 +7,7 @@ import typer
 
 from nnjit import Network
 from nnjit.cli.feeding import Feeding
-from nnjit.cli.loading import Loading
+from nnjit.cli.loading import Loading, Original
 from nnjit.cli.output import AsJson, complain, print_json, print_table, say
 from nnjit.measure.agreement import FLOAT_TOLERANCE, NARROW_TOLERANCE, is_quantized, relative_error
 from nnjit.types import ModelNode, in_dependency_order
@@ -25,10 +25,12 @@ def verify(
             min=0, help="Relative L2 error. Default: 1e-4, 0.03 with --precision, 0.1 if quantised."
         ),
     ] = None,
+    against: Original = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare the backends with the reference backend, and name the first node that departs."""
-    with loading.load() as network, loading.load(backends=["reference"], precision=None) as reference:
+    original = loading.original(against)
+    with loading.load() as network, original.load(backends=["reference"], precision=None) as reference:
         inputs = feeding.arrays(network.inputs)
         limit = _default_tolerance(network, loading) if tolerance is None else tolerance
 
@@ -39,7 +41,8 @@ def verify(
         with loading.progress("comparing"):
             errors = errors_of(None)
             wrong = {name: error for name, error in errors.items() if error > limit}
-            departure = _find_departure(in_dependency_order(network.graph.nodes), wrong, errors_of, limit)
+            nodes = [] if against else in_dependency_order(network.graph.nodes)  # Bisecting compiles.
+            departure = _find_departure(nodes, wrong, errors_of, limit)
         if departure:
             backends = {entry.node: entry.backend for entry in network.placement}
             departure["backend"] = backends.get(departure["node"])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import nnjit
-from nnjit.compat._shared import as_runtime_error
+from nnjit.compat._shared import as_runtime_error, is_saved_model
 from nnjit.compat.pyarmnn.tensors import Binding, TensorInfo
 
 
@@ -35,7 +35,7 @@ class _Parser:
         """An open axis takes the size that the file stores for it, or else 1."""
         with (
             as_runtime_error(),
-            nnjit.load(graphFile, ["reference"]) as network,
+            nnjit.load(graphFile, None if is_saved_model(graphFile) else ["reference"]) as network,
             network.execution() as execution,
         ):
             inputs, outputs = {}, {}

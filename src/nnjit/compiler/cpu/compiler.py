@@ -21,6 +21,7 @@ class CpuCompiler(Compiler):
     def __init__(self, backend: CpuBackend) -> None:
         super().__init__(backend)
         self._target, self._support = backend.target, CpuSupport(backend.target)
+        self._caches = backend.caches or host_caches()
 
     def unsupported_reason(self, node: Node) -> str | None:
         return self._support.unsupported_reason(node)
@@ -29,7 +30,7 @@ class CpuCompiler(Compiler):
         self, program: Program, partition: Partition, inputs: Sequence[View], outputs: Sequence[View]
     ) -> None:
         fuse(graph := partition._as_graph())
-        machine = Machine(self._target, host_caches(), partition.precision)
+        machine = Machine(self._target, self._caches, partition.precision)
         CpuLowering(program, machine, KERNELS).lower_graph(graph, inputs, outputs)
 
 

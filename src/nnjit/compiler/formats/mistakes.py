@@ -22,6 +22,10 @@ _NOT_MODELS = (
         rb'.{4}\0{4}\{\s*"',
         "is a safetensors file, which holds weights but no graph. Export the model to ONNX",
     ),
+    (
+        rb"nnjit\r\n\x1a",
+        "is a saved model, which holds machine code. If you trust it, load it by a path that ends in .nnjit",
+    ),
     (rb"GGUF", "is a GGUF file, which nnjit does not read. Export the model to ONNX"),
     (rb"\x89HDF", "is an HDF5 file, such as a Keras model. Convert it to TFLite"),
     (rb".{4}ORTM", "is in ONNX Runtime's own .ort format. Load the .onnx file that it was made from"),

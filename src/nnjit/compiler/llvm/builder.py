@@ -32,6 +32,19 @@ class IRBuilder(Function):
     def parameter(self, index: int) -> Index:
         return Index.of(self, self.parameters[index])
 
+    def int_parameter(self, index: int) -> Index:
+        """Return a parameter that C declares as `int`, whose upper bits are arbitrary."""
+        return self.from_int(self.parameter(index))
+
+    def from_int(self, value: Index) -> Index:
+        """Return the C `int` in the low half of `value`."""
+        narrow = self.emit(f"trunc i64 {value.register.text} to i32")
+        return Index.of(self, self.emit(f"sext i32 {narrow.text} to i64"))
+
+    def symbol(self, name: str) -> Index:
+        """Return the address of a global of the same module. An image's functions have none."""
+        return Index.of(self, Register(f"ptrtoint (ptr @{name} to i64)"))
+
     def variable(self, initial: Size) -> Index:
         """An integer in the form that `carried` takes."""
         return initial if isinstance(initial, Index) else Index(self, {}, initial)

@@ -155,22 +155,26 @@ class Function:
         scope.lines += [terminator.replace("%next", f"%{stay}"), f"{stay}:"]
         scope.block = stay
 
-    def module(self) -> str:
-        """Return the IR of a module with only this function, which returns 0 at its end.
-
-        The code needs nothing of a system: it has no red zone, and probes its stack itself.
-        """
+    def definition(self, name: str, linkage: str = "") -> str:
+        """Return the IR of this function, which returns 0 at its end. It has the attributes `#0`."""
         (scope,) = self._scopes
         parameters = ", ".join(f"i64 {parameter.text}" for parameter in self.parameters)
-        bits = self.target.vector_bytes * 8
-        attributes = (
-            f'nounwind noredzone "no-jump-tables"="true" "probe-stack"="inline-asm" '
-            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-        )
-        head = f"define {self.system_convention * self.is_exported}i64 @f({parameters}) #0 {{"
-        body = [head, "entry:", *scope.lines, "ret i64 0", "}", f"attributes #0 = {{ {attributes} }}"]
-        return "\n".join([*sorted(self.declarations), *body])
+        head = f"define {linkage}{self.system_convention * self.is_exported}i64 @{name}({parameters}) #0 {{"
+        return "\n".join([head, "entry:", *scope.lines, "ret i64 0", "}"])
+
+    def module(self) -> str:
+        """Return the IR of a module with only this function."""
+        return "\n".join([*sorted(self.declarations), self.definition("f"), attributes_for(self.target)])
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
         return f"{prefix}{self._count}"
+
+
+def attributes_for(target: Target) -> str:
+    """Return `#0`. Such code needs nothing of a system: it has no red zone, and probes its own stack."""
+    bits = target.vector_bytes * 8
+    return (
+        'attributes #0 = { nounwind noredzone "no-jump-tables"="true" "probe-stack"="inline-asm" '
+        f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
+    )

@@ -18,6 +18,7 @@ from nnjit.compiler.llvm import link, worker
 from nnjit.compiler.llvm.function import Function
 from nnjit.compiler.llvm.worker import Job
 from nnjit.errors import BackendError, InputError
+from nnjit.lazy import calling_llvm
 from nnjit.runtime.cache import Cache, digest_of
 from nnjit.runtime.host import usable_cores
 
@@ -41,7 +42,7 @@ def job_for(function: Function) -> Job:
 
 def machine_code(function: Function) -> bytes:
     """Return the code of one function, compiled here and now."""
-    return _compile(job_for(function))
+    return link.relocate(object_for(job_for(function)))
 
 
 class Library:
@@ -88,7 +89,7 @@ class Library:
             progress.report(f"generating machine code, {len(self._jobs)} kernels to go")
             key, job = self._jobs.popitem()  # The workers come from the other end.
             elf = self._objects.pop(key, None)
-            code = self._code[key] = link.relocate(elf) if elf else _compile(job)
+            code = self._code[key] = link.relocate(elf or object_for(job))
             self._store(key, code)
         if len(_recent) > _MOST_RECENT:
             _recent.clear()
@@ -182,8 +183,10 @@ def _allowed_processes() -> int:
     return int(setting) if is_python and not hasattr(sys, "frozen") else 0
 
 
-def _compile(job: Job) -> bytes:
+def object_for(job: Job) -> bytes:
+    """Return a job's object file, compiled in this process."""
     try:
-        return link.relocate(worker.compile_object(job))
+        with calling_llvm:
+            return worker.compile_object(job)
     except RuntimeError as error:
         raise BackendError(f"LLVM refused generated code: {error}") from error

@@ -11,17 +11,18 @@ from nnjit.errors import BackendError
 ALIGNMENT = 64
 
 _HEADER = struct.Struct("<40xQ12xH")
-_SECTION = struct.Struct("<IIQQQQIIQQ")
-_SYMBOL = struct.Struct("<IBBHQQ")
-_RELOCATION = struct.Struct("<QIIq")
-_PROGRAM_BITS, _RELOCATIONS, _ALLOCATED, _EXECUTABLE = 1, 4, 2, 4
+SECTION = struct.Struct("<IIQQQQIIQQ")
+SYMBOL = struct.Struct("<IBBHQQ")
+RELOCATION = struct.Struct("<QIIq")
+PROGRAM_BITS, _SYMBOLS, RELOCATIONS = 1, 2, 4
+WRITABLE, ALLOCATED, EXECUTABLE = 1, 2, 4
 
 _RELATIVE_32 = {2, 4, 261}  # R_X86_64_PC32, R_X86_64_PLT32 and R_AARCH64_PREL32
 _PAGE_21 = 275
 _LOW_12 = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}  # with the bits by which each is scaled
 
 
-class _Section(NamedTuple):
+class Section(NamedTuple):
     name: int
     type: int
     flags: int
@@ -33,29 +34,62 @@ class _Section(NamedTuple):
     alignment: int
     item_size: int
 
-    def content(self, elf: bytes) -> bytes:
-        return elf[self.offset : self.offset + self.size]
+
+class Symbol(NamedTuple):
+    name: str
+    info: int
+    section: int
+    """0 if the object leaves it undefined."""
+    value: int
+    size: int
+
+
+class Relocation(NamedTuple):
+    section: int
+    offset: int
+    kind: int
+    symbol: Symbol
+    addend: int
+
+
+class ElfObject:
+    """The parts of a relocatable object that a program needs in memory."""
+
+    def __init__(self, elf: bytes | bytearray) -> None:
+        start, count = _HEADER.unpack_from(elf)
+        sections = [Section(*SECTION.unpack_from(elf, start + i * SECTION.size)) for i in range(count)]
+        self._elf = elf
+        self.sections = {
+            i: x for i, x in enumerate(sections) if x.type == PROGRAM_BITS and x.flags & ALLOCATED
+        }
+        table = next(section for section in sections if section.type == _SYMBOLS)
+        names = bytes(self.content(sections[table.link]))
+        self.symbols = [
+            Symbol(names[name : names.index(0, name)].decode(), info, home, value, size)
+            for name, info, _, home, value, size in SYMBOL.iter_unpack(self.content(table))
+        ]
+        self.relocations = [
+            Relocation(section.info, offset, kind, self.symbols[symbol], addend)
+            for section in sections
+            if section.type == RELOCATIONS and section.info in self.sections
+            for offset, kind, symbol, addend in RELOCATION.iter_unpack(self.content(section))
+        ]
+
+    def content(self, section: Section) -> memoryview:
+        return memoryview(self._elf)[section.offset : section.offset + section.size]
 
 
 def relocate(elf: bytes) -> bytes:
     """Return the function, followed by its constants."""
-    start, count = _HEADER.unpack_from(elf)
-    sections = [_Section(*_SECTION.unpack_from(elf, start + i * _SECTION.size)) for i in range(count)]
-    loaded = [i for i, x in enumerate(sections) if x.type == _PROGRAM_BITS and x.flags & _ALLOCATED]
-    code, starts = bytearray(), {}
-    for index in sorted(loaded, key=lambda index: not sections[index].flags & _EXECUTABLE):
-        code += bytes(-len(code) % min(max(sections[index].alignment, 1), ALIGNMENT))
+    parts, code, starts = ElfObject(elf), bytearray(), {}
+    for index, section in sorted(parts.sections.items(), key=lambda item: not item[1].flags & EXECUTABLE):
+        code += bytes(-len(code) % min(max(section.alignment, 1), ALIGNMENT))
         starts[index] = len(code)
-        code += sections[index].content(elf)
-    for section in sections:
-        if section.type == _RELOCATIONS and section.info in starts:
-            symbols = sections[section.link]
-            for offset, kind, symbol, addend in _RELOCATION.iter_unpack(section.content(elf)):
-                name, _, _, home, value, _ = _SYMBOL.unpack_from(elf, symbols.offset + symbol * _SYMBOL.size)
-                if home not in starts:
-                    text = sections[symbols.link].content(elf)[name:].partition(b"\0")[0].decode()
-                    raise BackendError(f"generated code calls {text}, which an image cannot hold")
-                _patch(code, kind, starts[section.info] + offset, starts[home] + value + addend)
+        code += parts.content(section)
+    for home, offset, kind, symbol, addend in parts.relocations:
+        if symbol.section not in starts:
+            raise BackendError(f"generated code calls {symbol.name}, which an image cannot hold")
+        patch(code, kind, starts[home] + offset, starts[symbol.section] + symbol.value + addend)
     return bytes(code)
 
 
@@ -69,10 +103,14 @@ def join(parts: Iterable[bytes]) -> tuple[bytes, list[int]]:
     return bytes(code), starts
 
 
-def _patch(code: bytearray, kind: int, place: int, target: int) -> None:
+def patch(code: bytearray, kind: int, place: int, target: int, *, keeps_pages: bool = False) -> None:
+    """Make the instruction at `place` refer to `target`. Code that `keeps_pages` is mapped as it lies."""
     (word,) = struct.unpack_from("<I", code, place)
     if kind in _RELATIVE_32:
         word = (target - place) & 0xFFFF_FFFF
+    elif kind == _PAGE_21 and keeps_pages:
+        pages = (target >> 12) - (place >> 12)
+        word |= (pages & 3) << 29 | (pages >> 2 & 0x7_FFFF) << 5
     elif kind == _PAGE_21 and abs(distance := (target & ~0xFFF) - place) < 1 << 20:
         # ADRP would tie the code to a page boundary. ADR reaches the same place from anywhere.
         word = 0x1000_0000 | (distance & 3) << 29 | (distance >> 2 & 0x7_FFFF) << 5 | word & 31

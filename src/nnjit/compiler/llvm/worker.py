@@ -1,4 +1,4 @@
-"""From IR text to an ELF object. Run as a script it does that for another process, so it imports no nnjit."""
+"""From IR text to an object. Run as a script it does that for another process, so it imports no nnjit."""
 
 from __future__ import annotations
 
@@ -31,15 +31,6 @@ from llvmlite import binding  # noqa: E402
 
 VERSION = ".".join(map(str, binding.llvm_version_info))
 
-if hasattr(os, "register_at_fork"):
-    # llvmlite has one lock, which a child must not inherit in the hands of a thread that it lacks.
-    _lock = binding.ffi.lib._lock
-    os.register_at_fork(
-        before=_lock.__enter__,
-        after_in_parent=lambda: _lock.__exit__(None, None, None),
-        after_in_child=lambda: _lock.__exit__(None, None, None),
-    )
-
 
 class Job(NamedTuple):
     """A module, and how LLVM compiles it."""
@@ -49,6 +40,8 @@ class Job(NamedTuple):
     cpu: str
     features: str
     optimization: int
+    system: str = "unknown-linux-gnu"
+    """The rest of the triple, which decides the object's format."""
 
 
 def compile_object(job: Job) -> bytes:
@@ -68,11 +61,11 @@ def _parse(text: str) -> Any:
 
 
 @functools.cache
-def _machine(architecture: str, cpu: str, features: str, optimization: int) -> Any:
+def _machine(architecture: str, cpu: str, features: str, optimization: int, system: str) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     binding.initialize_native_asmparser()
-    target = binding.Target.from_triple(f"{architecture}-unknown-linux-gnu")
+    target = binding.Target.from_triple(f"{architecture}-{system}")
     return target.create_target_machine(cpu, features, opt=optimization, reloc="pic", codemodel="small")
 
 

@@ -24,6 +24,7 @@ class CudaBackend(GpuBackend):
         self._context = Context(number)
         self._nvrtc = Nvrtc(self._context.capability)
         super().__init__(name, self._context.limits, self._nvrtc.description)
+        self._hardware = f"compute capability {self._context.capability / 10}"
         self._memory = CudaMemory(self._context)
         self.memories = (self._memory,)
 

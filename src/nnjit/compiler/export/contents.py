@@ -1,0 +1,139 @@
+"""A library's constants: the programs' code end to end, and their weights and tables as read-only data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnjit.runtime.abi import Word
+from nnjit.runtime.host import TARGETS
+from nnjit.runtime.image import Image
+from nnjit.runtime.memory import ALIGNMENT
+from nnjit.runtime.saved import Stored
+from nnjit.runtime.steps import Port
+from nnjit.types import Array, Description
+
+_NEVER_NS = 1 << 62
+
+
+class ProgramWord:
+    """A row of the table of programs. All but the counts are offsets into the code or the data."""
+
+    CODE, PREPARE, RUN, WORK, STOP = range(5)
+    WORDS, WORD_COUNT = 5, 6
+    WEIGHTS, WEIGHT_COUNT = 7, 8
+    """The numbers of the words that hold an offset into the data, and must become an address."""
+    SLOTS, SLOT_COUNT = 9, 10
+    PORTS = 11
+    SIZE = 12
+
+
+class PortWord:
+    """A row of a program's table of ports: inputs, variables, outputs, and the variables again."""
+
+    BASE, OFFSET, NBYTES, IS_LATE, RANK, AXES = range(6)
+
+
+class Section:
+    """Aligned blobs, each stored once."""
+
+    def __init__(self) -> None:
+        self.parts: dict[int, Array] = {}
+        """By offset."""
+        self.nbytes = 0
+        self._offsets: dict[tuple[int, bytes], list[int]] = {}
+
+    def add(self, content: Array | bytes) -> int:
+        """Return the offset of `content`."""
+        dense = (
+            np.frombuffer(content, np.uint8) if isinstance(content, bytes) else np.ascontiguousarray(content)
+        )
+        blob = dense.reshape(-1).view(np.uint8)
+        similar = self._offsets.setdefault((blob.nbytes, blob[:: blob.nbytes // 64 + 1].tobytes()), [])
+        for offset in similar:
+            if np.array_equal(self.parts[offset], blob):
+                return offset
+        similar.append(offset := self.nbytes)
+        self.parts[offset] = blob
+        self.nbytes += -(-max(blob.nbytes, 1) // ALIGNMENT) * ALIGNMENT
+        return offset
+
+    def add_words(self, words: Any) -> int:
+        return self.add(np.array(words, "<i8"))
+
+
+class Choice(NamedTuple):
+    """The programs of one target."""
+
+    features: frozenset[str]
+    rows: int
+    """The offset of their table."""
+    programs: int
+
+
+class Contents:
+    """What the library's functions know of the model. Its programs agree on the ports' types and ranks."""
+
+    def __init__(self, description: Description, programs: Sequence[Stored]) -> None:
+        self.description, self.code, self.data = description, Section(), Section()
+        manifests = [program for _, program in programs]
+        image, first = programs[0]
+        self.architecture: str = first["architecture"]
+        self.ports = [*map(Port.of, [*first["inputs"], *first["outputs"]])]
+        self.input_count, self.output_count = len(description.inputs), len(description.outputs)
+        self.first_output = len(first["inputs"])
+        self.input_patterns = first["patterns"][: self.input_count]
+        self.output_patterns = [
+            [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*patterns, strict=True)]
+            for patterns in zip(*(x["output_patterns"][: self.output_count] for x in manifests), strict=True)
+        ]
+        self.example_shapes = image.document(first["report"])["example_shapes"][: self.input_count]
+        self.most_axes = max([1, *(len(port.shape) for port in self.ports)])
+        self.most_words = max(image.blobs[x["words"]].nbytes // 8 for image, x in programs)
+        self.most_slots = max(len(x["buffers"]) for x in manifests)
+        self.target_names = [name for name in TARGETS if any(x["target"] == name for x in manifests)]
+        self.choices = [
+            self._add_target([x for x in programs if x[1]["target"] == name]) for name in self.target_names
+        ]
+        """Best first."""
+        arenas = [x["arena_bytes"] for x in manifests]
+        self.arena_bytes: int | None = None if None in arenas else max(arenas)
+
+    def default_shapes(self) -> list[list[int]]:
+        """Return the shapes that a context starts with. -1 is a size that the caller must set."""
+        shapes = []
+        for info, pattern in zip(self.description.inputs, self.input_patterns, strict=True):
+            stored = info.default_shape or [1, *[-1] * len(pattern)]
+            shapes.append([stored[axis] if size is None else size for axis, size in enumerate(pattern)])
+        return shapes
+
+    def padded(self, sizes: Sequence[int | None]) -> list[int]:
+        """Return a row of `most_axes` words, with -1 for `None`."""
+        return [-1 if size is None else size for size in sizes] + [0] * (self.most_axes - len(sizes))
+
+    def _add_target(self, programs: Sequence[Stored]) -> Choice:
+        rows = [self._add_program(*stored) for stored in programs]
+        return Choice(frozenset(programs[0][1]["features"]), self.data.add_words(rows), len(rows))
+
+    def _add_program(self, image: Image, program: Mapping[str, Any]) -> list[int]:
+        code, words = (
+            self.code.add(image.blobs[program["code"]]),
+            image.blobs[program["words"]].view("<i8").copy(),
+        )
+        words[Word.PAUSE] = _NEVER_NS
+        for base, blob, _ in program["weights"]:
+            words[base] = self.data.add(image.blobs[blob])
+        ports = [
+            [port.base, port.offset, port.nbytes, port.is_late, len(port.shape), *self.padded(port.shape)]
+            for port in map(Port.of, [*program["inputs"], *program["outputs"]])
+        ]
+        row = [code, *(code + program["entries"][name] for name in ("prepare", "run", "work", "stop"))]
+        for table in (
+            words,
+            [base for base, *_ in program["weights"]],
+            [slot for slot, _ in program["buffers"]],
+        ):
+            row += self.data.add_words(table), len(table)
+        return [*row, self.data.add_words(ports)]

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nnjit
+from tests.ml_writer import node, side_by_side
 from tests.runtime.support import layers, layers_of, model
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -82,3 +83,33 @@ def test_it_leaks_no_reference_even_when_a_run_fails():
             net.run([x, bad])
     gc.collect()
     assert [*map(sys.getrefcount, (x, good, bad, x.dtype))] == before
+
+
+def test_strings_labels_and_maps_need_no_step_in_python():
+    words = np.array([["b"], ["new"], [b"a"]], object)
+    nodes = [
+        node("OneHotEncoder", "words", cats_strings=["b", "a"]),
+        node("LabelEncoder", "words", keys_strings=["a", "b"], values_strings=["b", "c"], default_string="?"),
+        node("LabelEncoder", "LabelEncoder1", keys_strings=["b", "?"], values_int64s=[7, 8]),
+        node("ZipMap", "x", classlabels_strings=[*"dcba"]),
+    ]
+    with nnjit.load(side_by_side(nodes, words=words, x=X), ["cpu"]) as net:
+        feed = {"words": words, "x": X}
+        for results in (net.run(feed), net.run(feed)):
+            hot, labels, numbers, maps = results.values()
+            assert hot.tolist() == [[[1, 0]], [[0, 0]], [[0, 1]]]
+            assert (labels.tolist(), numbers.tolist()) == ([["c"], ["?"], ["b"]], [[-1], [8], [7]])
+            assert maps == [dict(zip("dcba", row, strict=True)) for row in X.tolist()]
+        assert "_run_in_python" not in python_calls(lambda: net.run(feed))
+        with pytest.raises(nnjit.InputError, match="must hold strings"):
+            net.run(feed | {"words": np.full((3, 1), 1, object)})
+
+
+def test_an_unknown_category_is_named():
+    words = np.array(["a", "b"], object)
+    data = side_by_side([node("OneHotEncoder", cats_strings=["b", "a"], zeros=0)], x=words)
+    with nnjit.load(data, ["cpu"]) as net:
+        net.run({"x": words})
+        with pytest.raises(nnjit.InputError, match="'c' is none of the model's categories"):
+            net.run({"x": np.array(["a", "c"], object)})
+        assert net.run({"x": words})["OneHotEncoder0"].tolist() == [[0, 1], [1, 0]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -29,6 +29,7 @@ from nnjit.compiler.graph import (
 )
 from nnjit.compiler.llvm.library import Library
 from nnjit.compiler.ops.custom import Custom
+from nnjit.compiler.ops.maps import MakeMaps
 from nnjit.compiler.ops.sequences import Unpack
 from nnjit.compiler.planner import COPIED, Planner
 from nnjit.compiler.program import Program, Step
@@ -182,6 +183,7 @@ def compile_graph(
 ) -> dict[str, Any]:
     """Return the manifest of a graph's program. Call it under the graph's assumptions."""
     graph, compilers = traced.graph, [*map(compiler_for, targets.backends)]
+    lists = _take_lists(graph, flat_names(request.outputs, traced.structure))
     shapes = [
         tuple(
             dims.symbol(input_symbol(i, axis)) if axis in e.open_axes else n for axis, n in enumerate(e.shape)
@@ -208,7 +210,6 @@ def compile_graph(
     ]
     assembler = Assembler(program, targets.memories)
     manifest: dict[str, Any] = assembler.encode(ends) | assembler.finish(traced.assumptions.guards, support)
-    names = flat_names(request.outputs, traced.structure)
     steps = [
         {"label": x.label, "backend": x.backend, "nodes": x.origins, "gathers": x.gathers}
         for x in assembler.steps
@@ -231,11 +232,27 @@ def compile_graph(
         "structure": traced.structure,
         "patterns": [*map(_pattern, shapes)],
         "output_patterns": [_pattern(value.shape) for value in graph.outputs],
-        "lists": [name for name, x in zip(names, graph.outputs, strict=False) if isinstance(x.op, Unpack)],
+        "lists": lists,
         "reads_data": bool(graph.checks),
         **_describe_fallbacks(choices, assembler.steps),
         "report": report,
     }
+
+
+def _take_lists(graph: Graph, names: Iterable[str]) -> dict[str, list[Any] | None]:
+    """Return the outputs that the caller gets as lists, with the keys of those that are lists of maps.
+
+    The graph then gives only those maps' values. No run has to stop for a step in Python to make them.
+    """
+    lists: dict[str, list[Any] | None] = {}
+    for index, (name, value) in enumerate(zip(names, graph.outputs, strict=False)):
+        if isinstance(value.op, Unpack):
+            lists[name] = None
+        elif value.producer and isinstance(value.op, MakeMaps):
+            keys, values = value.producer.inputs
+            lists[name] = keys.array.tolist()
+            graph.set_output(index, values)
+    return lists
 
 
 def _ports(traced: Trace, request: Request, program: Program) -> tuple[list[View], list[View]]:

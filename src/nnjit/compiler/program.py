@@ -151,6 +151,7 @@ class Program:
         self.early_scratch: dict[Dim, None] = {}
         self.has_late_scratch = False
         self.objects: list[Any] = []
+        self._handles: dict[str | bytes, int] = {}
         self.functions: list[Any] = []
         """What an image cannot hold: plug-ins' kernels and custom operators."""
         self.arenas = {name: Storage("arena", memory=name) for name in memories}
@@ -190,14 +191,22 @@ class Program:
     def constant(self, array: Array, *, is_dense: bool = False) -> View:
         """Return the view of a constant. Strings and maps become handles."""
         if array.dtype.hasobject:
-            handles = np.arange(array.size, dtype=np.int64).reshape(array.shape) + len(self.objects)
-            self.objects += array.reshape(-1).tolist()
+            handles = np.array(self.intern(array.reshape(-1).tolist()), np.int64).reshape(array.shape)
             return View.dense(View.of_array(handles).storage, TensorType(array.dtype, array.shape))
         if is_dense:
             return View.dense(
                 Storage("blob", array.nbytes, content=array), TensorType(array.dtype, array.shape)
             )
         return View.of_array(array)
+
+    def intern(self, objects: Iterable[Any]) -> list[int]:
+        """Return the handles of constant objects. Equal strings have one handle, in the runs too."""
+        handles = []
+        for item in objects:
+            fresh = len(self.objects)
+            handles.append(self._handles.setdefault(item, fresh) if isinstance(item, str | bytes) else fresh)
+            self.objects += [item] * (handles[-1] == fresh)
+        return handles
 
     def knows(self, view: View) -> bool:
         """Whether all sizes of `view` have their values at this point."""

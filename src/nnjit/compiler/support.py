@@ -15,7 +15,7 @@ from nnjit.compiler.ops.reduction import AlongAxes
 from nnjit.compiler.ops.scatter import GatherElements
 from nnjit.compiler.ops.terms import Term, input_term
 
-_VIEWS_AND_COPIES = (
+VIEWS_AND_COPIES = (
     Reshape,
     Transpose,
     Slice,
@@ -54,7 +54,7 @@ class Support(ABC):
         if isinstance(node.op, Fused) and (reason := self.term_reason(node.op.epilogue)):
             return reason
         match core := core_of(node):
-            case _ if isinstance(core, _VIEWS_AND_COPIES):
+            case _ if isinstance(core, VIEWS_AND_COPIES):
                 return None
             case Map(term):
                 return self.term_reason(term)

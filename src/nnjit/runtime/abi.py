@@ -49,6 +49,10 @@ class Slot:
     SIZE = 3
 
 
+NO_CATEGORY = -1
+"""In place of an axis's size: the bad index is the handle of a string that the model does not know."""
+
+
 class Status:
     """What `prepare` and `run` return. A run can be resumed after those up to `THREADS`."""
 

@@ -8,7 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import repeat
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from nnjit import deadline, limits
 from nnjit.errors import InputError, OversizeError
 from nnjit.runtime import abi
 from nnjit.runtime.abi import CallWord, PortWord, Status, Word
-from nnjit.runtime.inputs import Feed
+from nnjit.runtime.inputs import Feed, holds_strings
 from nnjit.runtime.memory import (
     HOST,
     Allocator,
@@ -33,6 +34,14 @@ from nnjit.types import Array, flat_names
 
 PAUSE_NS = 50_000_000
 """How often a long run returns to Python, so that Ctrl-C works."""
+
+Lists: TypeAlias = Mapping[str, Sequence[Any] | None]
+"""The outputs that a caller gets as lists, each with its keys for `as_list`."""
+
+
+def as_list(array: Array, keys: Sequence[Any] | None) -> Any:
+    """Return an array's items. With `keys`, each row becomes a dict."""
+    return array.tolist() if keys is None else [*map(dict, map(zip, repeat(keys), array.tolist()))]
 
 
 class Workspace:
@@ -81,6 +90,7 @@ class Context:
         self._recyclers = [Recycler() for _ in variant.outputs]
         self._names = [*flat_names(variant.request.outputs, variant.structure)]
         self._call: Any = None
+        self._has_objects = any(port.dtype.hasobject for port in (*variant.inputs, *variant.outputs))
 
     def run(self, feed: Feed, control: Control | None) -> list[Any] | None:
         """Return the flat outputs, or `None` if a guard does not hold."""
@@ -108,13 +118,15 @@ class Context:
         )
         return {name: self._words[word] for name, word in symbols}
 
-    def native_call(self, state: Sequence[Array], counter: Array) -> Callable[..., Any]:
+    def native_call(self, state: Sequence[Array], counter: Array, lists: Lists) -> Callable[..., Any]:
         """Return a builtin `call(inputs[, bound])` that checks arrays, makes outputs and runs, all natively.
 
         `bound` has an array or `None` for each port. The function lives as long as this context.
         """
         if self._call is None:
-            self._call = self._make_call(state, counter) if self._suits_native_call() else _decline
+            self._call = self._make_call(state, counter) if self._suits_native_call(state) else _decline
+            if (self._has_objects or lists) and self._call is not _decline:
+                self._call = _with_handles(self._call, self.variant, self.tensors, lists)
         return self._call  # type: ignore[no-any-return]
 
     def _bind(self, port: Port, tensor: Array | Resident) -> None:
@@ -196,7 +208,8 @@ class Context:
                 self.tensors.owners[port.base] = array
             return self._finish(status, None) or None
         finally:
-            self.tensors.clear()
+            if not self._has_objects:  # Otherwise the results' handles have yet to be read.
+                self.tensors.clear()
 
     def _perform(self, step: int, control: Control | None) -> int | None:
         action = self._actions.get(step) or self._actions.setdefault(step, self.variant.steps[step]())
@@ -230,6 +243,9 @@ class Context:
         if gather < 0:  # A GPU tells only the step.
             return InputError(f"an index is out of range in {_named(step['gathers'] or step['nodes'])}")
         node = _named(step["gathers"][gather : gather + 1] or step["nodes"])
+        if size == abi.NO_CATEGORY:
+            string = self.tensors.decode(np.array(index)).item()
+            return InputError(f"{node}: {string!r} is none of the model's categories")
         return InputError(f"index {index} is out of range for an axis of size {size} in {node}")
 
     def _bad_size(self, amount: str) -> InputError:
@@ -237,9 +253,9 @@ class Context:
         limit = f"nnjit's limit for one tensor is {limits.TENSOR_BYTES.most:,} bytes"
         return OversizeError(f"with these inputs, {_named(nodes)} needs {amount} of memory; {limit}")
 
-    def _suits_native_call(self) -> bool:
+    def _suits_native_call(self, state: Sequence[Array]) -> bool:
         ports = (*self.variant.inputs, *self.variant.outputs)
-        is_plain = all(port.memory == HOST and not port.dtype.hasobject for port in ports)
+        is_plain = all(port.memory == HOST for port in ports) and not (state and self._has_objects)
         return is_plain and self.variant.is_flat and not self.variant.calls_user_code and bool(_c_api())
 
     def _make_call(self, state: Sequence[Array], counter: Array) -> Any:
@@ -264,9 +280,42 @@ class Context:
         patterns = [*variant.patterns, *(port.shape for port in variant.outputs)]
         for row, name, port, pattern in zip(rows, names, ports, patterns, strict=True):
             axes = [-word if size is None else word for word, size in zip(port.shape, pattern, strict=True)]
-            fields = [id(name), id(port.dtype), port.base, port.offset, port.nbytes, port.is_late, len(axes)]
+            dtype = stored_type(port.dtype)
+            fields = [id(name), id(dtype), port.base, port.offset, port.nbytes, port.is_late, len(axes)]
             row[:] = _padded(PortWord.SIZE, fields, axes)
         return _new_builtin()(address_of(table), table, None)
+
+
+def _with_handles(
+    call: Callable[..., Any], variant: Variant, tensors: Tensors, lists: Lists
+) -> Callable[..., Any]:
+    """Wrap the native call of a variant with strings, maps or lists. Its code knows objects as handles."""
+    request = variant.request
+    taken, given = (
+        [name for name, port in zip(names, ports, strict=False) if port.dtype.hasobject]
+        for names, ports in [(request.inputs, variant.inputs), (request.outputs, variant.outputs)]
+    )
+
+    def call_with_handles(inputs: Any, bound: object = None) -> Any:
+        if bound is not None or (taken and type(inputs) is not dict):
+            return None
+        try:
+            inputs = inputs.copy() if taken else inputs
+            for name in taken:
+                array = inputs.get(name)
+                if type(array) is not np.ndarray or array.dtype != object or not holds_strings(array):
+                    return None
+                inputs[name] = tensors.encode(array)
+            results = call(inputs)
+            for name in given if results else ():
+                results[name] = tensors.decode(results[name])
+            for name in lists if results else ():
+                results[name] = as_list(results[name], lists[name])
+            return results
+        finally:
+            tensors.clear()
+
+    return call_with_handles
 
 
 def _padded(length: int, *parts: Sequence[int]) -> list[int]:

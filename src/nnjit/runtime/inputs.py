@@ -217,6 +217,7 @@ def _wrap(source: Any, memories: Iterable[Memory]) -> Array | Resident:
     raise InputError(f"no backend of this network can reach the DLPack device {tuple(map(int, device))}")
 
 
+_ONLY_STR = {str}
 DENSE = 0x101
 """NumPy's flags for C order and element alignment."""
 
@@ -252,7 +253,7 @@ def convert(array: Array, dtype: DType, what: str) -> Array:
         raise InputError(f"{what} must be {dtype.name}, got {array.dtype.name}. Convert it with astype.")
     if dtype.hasobject:
         array = array.astype(object, copy=False)
-        if not all(isinstance(item, str | bytes) for item in array.flat):
+        if not holds_strings(array):
             raise InputError(f"{what} must hold strings")
     if array.dtype == dtype:
         return array if array.flags.num & DENSE == DENSE else array.copy()
@@ -265,6 +266,11 @@ def convert(array: Array, dtype: DType, what: str) -> Array:
         array = array.astype(np.float32)  # The narrow types do not all convert to each other.
     with np.errstate(over="ignore"):
         return array.astype(dtype, order="C")
+
+
+def holds_strings(objects: Array) -> bool:
+    kinds = {*map(type, objects.ravel().tolist())}
+    return kinds == _ONLY_STR or all(issubclass(kind, str | bytes) for kind in kinds)
 
 
 def _family(dtype: DType) -> str:

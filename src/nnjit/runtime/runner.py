@@ -16,7 +16,7 @@ from nnjit.errors import failure, wrap_errors
 from nnjit.lazy import importing
 from nnjit.runtime import threads
 from nnjit.runtime.backends import Backend, call_hook
-from nnjit.runtime.context import Workspace
+from nnjit.runtime.context import Workspace, as_list
 from nnjit.runtime.inputs import Buffer, Feed, Feeder
 from nnjit.runtime.memory import Allocator
 from nnjit.runtime.profiling import Counters, Event, Profiler, Timeline, message, span_messages
@@ -172,19 +172,21 @@ class Runner:
             builds += is_new
             if (flat := (context := workspace.context_for(variant)).run(feed, control)) is None:
                 observed |= context.observed()
+        lists = dict.fromkeys(self._map_outputs)
         if variant and flat is not None:
+            lists |= variant.program["lists"]
             items = flat if variant.is_flat else nest(variant.structure, flat)
             if feed.request == self.feeder.plain_request and not self._hooked:
                 workspace.call = context.native_call(
-                    self.feeder.initial_state, self._services.counters._native_inferences
+                    self.feeder.initial_state, self._services.counters._native_inferences, lists
                 )
         else:
             flat, structure = self.variants.evaluate(feed)
             variant, items = None, nest(structure, flat)
         outputs: Outputs = dict(zip(feed.request.outputs, items))  # noqa: B905 - variables may follow
-        for name in (*self._map_outputs, *(variant.program["lists"] if variant else ())):
+        for name, keys in lists.items():
             if isinstance(outputs.get(name), np.ndarray):
-                outputs[name] = outputs[name].tolist()
+                outputs[name] = as_list(outputs[name], keys)
         return outputs, flat, variant
 
     def _run_watched(self, feed: Feed, workspace: Workspace, control: Control) -> Outcome:

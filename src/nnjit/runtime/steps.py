@@ -86,7 +86,8 @@ class FallbackWatch:
 class Tensors:
     """Turns ports into the tensors of their memories, for one context.
 
-    In memory, a string or a map is a handle: its position in a table that lasts for one run.
+    In memory, a string or a map is a handle: its position in a table that lasts for one run. A string
+    that equals one of the constants always has that one's handle.
     """
 
     def __init__(self, words: Array, variant: Any, buffers: Buffers) -> None:
@@ -96,14 +97,16 @@ class Tensors:
         """By base word, the buffer behind each input, output and imported tensor of the current run."""
         self._constants: Mapping[int, Any] = variant.constants
         self._slots: Mapping[int, str] = variant.slots
-        self._buffers, self._constant_objects = buffers, variant.objects
-        self.clear()
+        self._buffers, self._handles = buffers, variant.handles
+        self._objects: Array = variant.objects
+        self._object_count = self._constant_count = len(self._objects)
 
     def clear(self) -> None:
         """Let go of all that the last run used."""
         self.owners.clear()
-        self._objects: Array = self._constant_objects
-        self._object_count = len(self._objects)
+        if self._object_count > self._constant_count:
+            self._objects[self._constant_count : self._object_count] = None
+            self._object_count = self._constant_count
 
     def bind_buffers(self) -> None:
         numbers = dict.fromkeys(self.memories, 0)
@@ -138,7 +141,10 @@ class Tensors:
         start, end = self._object_count, self._object_count + objects.size
         if end > len(self._objects):
             self._objects = np.concatenate([self._objects[:start], np.empty(end, object)])
-        self._objects[start:end], self._object_count = objects.reshape(-1), end
+        self._objects[start:end], self._object_count = (flat := objects.reshape(-1)), end
+        if self._handles and objects.size and isinstance(flat[0], str | bytes):
+            handles = map(self._handles.get, flat.tolist(), range(start, end))
+            return np.fromiter(handles, _HANDLE, end - start).reshape(objects.shape)
         return np.arange(start, end, dtype=_HANDLE).reshape(objects.shape)
 
     def decode(self, handles: Array) -> Array:

@@ -102,6 +102,11 @@ class Variant:
         )
 
     @cached_property
+    def handles(self) -> dict[str | bytes, int]:
+        """The handle of each constant string."""
+        return {item: n for n, item in enumerate(self.objects.tolist()) if isinstance(item, str | bytes)}
+
+    @cached_property
     def report(self) -> Any:
         """The steps' descriptions, the placement, the edges and the transfers, which no plain run needs."""
         return self.image.document(self.program["report"])
@@ -216,7 +221,9 @@ class Variants:
             return outputs
         ports = nest(first.structure, zip(first.outputs, first.program["output_patterns"], strict=True))
         return tuple(
-            replace(info, shape=tuple(port[1]), dtype=port[0].dtype) if isinstance(port, tuple) else info
+            replace(info, shape=tuple(port[1]), dtype=port[0].dtype)
+            if isinstance(port, tuple) and not info.map_types
+            else info
             for info, port in zip(outputs, ports, strict=True)
         )
 
@@ -230,7 +237,8 @@ class Variants:
             is_plain = variant.request == request and variant.is_flat and not variant.program["reads_data"]
             if is_plain and (words := variant.sizes_for(shapes)):
                 return {
-                    n: port.shape_in(words) for n, port in zip(request.outputs, variant.outputs, strict=False)
+                    n: port.shape_in(words)[: 1 if n in variant.program["lists"] else None]
+                    for n, port in zip(request.outputs, variant.outputs, strict=False)
                 }
         return None
 

@@ -17,6 +17,7 @@ from nnjit.compiler.cpu import (
     sampling,
     scatter,
     sort,
+    strings,
     suppression,
     trees,
 )
@@ -28,6 +29,7 @@ from nnjit.compiler.ops.detection import NonMaxSuppression
 from nnjit.compiler.ops.fourier import FastFourier
 from nnjit.compiler.ops.linalg import Determinant, Inverse
 from nnjit.compiler.ops.linear_attention import LinearAttention
+from nnjit.compiler.ops.lookup import FindStrings
 from nnjit.compiler.ops.products import Attention, GatherMatMul, MatMul
 from nnjit.compiler.ops.regions import RoiAlign, RoiPool
 from nnjit.compiler.ops.sampling import Sample
@@ -36,7 +38,7 @@ from nnjit.compiler.ops.selection import CountNonZero, NonZero, TopK
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.ops.trees import TreeEnsemble
 from nnjit.compiler.ops.windows import Conv, Pool
-from nnjit.compiler.support import Support
+from nnjit.compiler.support import VIEWS_AND_COPIES, Support
 from nnjit.runtime.host import Target
 
 KERNELS: dict[type[Op], Kernel] = {
@@ -46,6 +48,7 @@ KERNELS: dict[type[Op], Kernel] = {
     CountNonZero: Kernel(nonzero.lower_count),
     Determinant: Kernel(linalg.lower_linalg, linalg.linalg_reason),
     FastFourier: Kernel(fourier.lower_fourier),
+    FindStrings: Kernel(strings.lower_find_strings),
     GatherMatMul: Kernel(experts.lower_experts, experts.experts_reason),
     Inverse: Kernel(linalg.lower_linalg, linalg.linalg_reason),
     LinearAttention: Kernel(
@@ -70,6 +73,11 @@ class CpuSupport(Support):
 
     def term_reason(self, term: Term) -> str | None:
         return term_reason(term, self.target)
+
+    def unsupported_reason(self, node: Node) -> str | None:
+        moves_handles = isinstance(node.op, VIEWS_AND_COPIES) and node.output.dtype.hasobject
+        needs_only_handles = (moves_handles and not node.learns) or isinstance(node.op, FindStrings)
+        return None if needs_only_handles else super().unsupported_reason(node)
 
     def core_reason(self, core: Op, node: Node) -> str | None:
         if kernel := KERNELS.get(type(core)):

@@ -71,6 +71,12 @@ class Graph:
         new.name = new.name or old.name
         return added, self._release(old)
 
+    def set_output(self, index: int, new: Value) -> None:
+        """Give another value of the graph in place of an output."""
+        old, self.outputs[index] = self.outputs[index], new
+        self._output_set = set(self.outputs)
+        self._release(old)
+
     def evaluate(self, inputs: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
         """Return the outputs by the operators' references. It adds to `sizes`, and checks no guard."""
         return compute(self.outputs, dict(zip(self.inputs, inputs, strict=True)), sizes, self.checks)

@@ -101,7 +101,7 @@ class Op:
 
     def run(self, inputs: Sequence[Array], dtypes: Sequence[DType], sizes: dict[str, int]) -> list[Array]:
         """The reference's results, rounded to `dtypes`; with no `dtypes`, as they come."""
-        op = _map_dims(self, lambda dim: dims.evaluate(dim, sizes))
+        op = _map_dims(self, lambda dim: dims.evaluate(dim, sizes)) if sizes else self
         with np.errstate(all="ignore"):
             results = op.reference(*inputs)
             arrays = [np.asarray(r) for r in (results if isinstance(results, tuple | list) else [results])]

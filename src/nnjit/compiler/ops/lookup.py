@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 
@@ -19,25 +22,30 @@ _FAN_OUT = 32
 
 @dataclass(frozen=True)
 class FindStrings(Op):
-    """The index of each string among sorted `keys`. One that is absent gives their number, or an error."""
+    """The index of each string among `keys`. One that is absent gives their number, or an error."""
 
+    keys: str
+    """A list in JSON, which is quick to store, compare and hash however long a vocabulary is."""
     must_exist: bool
 
-    def infer(self, x: TensorType, keys: TensorType) -> TensorType:
-        require_strings(x, keys)
+    def infer(self, x: TensorType) -> TensorType:
+        require_strings(x)
         return TensorType(np.dtype(np.int64), x.shape)
 
-    def reference(self, x: Array, keys: Array) -> Array:
-        strings = decoded(x)
-        # A comparison of objects is slow, so each distinct string is searched for once.
-        distinct = np.array(list(dict.fromkeys(strings)), object)
-        places = keys.searchsorted(distinct)
-        is_absent = keys.take(places, mode="clip") != distinct
-        if self.must_exist and is_absent.any():
-            raise InputError(f"{distinct[is_absent][0]!r} is none of the model's categories")
-        places[is_absent] = len(keys)
-        place_of = dict(zip(distinct.tolist(), places.tolist(), strict=True))
-        return np.fromiter(map(place_of.get, strings), np.int64, x.size).reshape(x.shape)
+    def reference(self, x: Array) -> Array:
+        count, indices = self.table
+        places = [*map(indices.get, x.ravel().tolist(), repeat(count))]
+        if count in places:  # Only now is it worth looking for bytes.
+            places = [*map(indices.get, strings := decoded(x), repeat(count))]
+            if self.must_exist and count in places:
+                raise InputError(f"{strings[places.index(count)]!r} is none of the model's categories")
+        return np.fromiter(places, np.int64, x.size).reshape(x.shape)
+
+    @cached_property
+    def table(self) -> tuple[int, dict[str, int]]:
+        """The number of keys, and the index of each."""
+        keys = json.loads(self.keys)
+        return len(keys), {key: index for index, key in enumerate(keys)}
 
 
 def look_up(x: Value, keys: Array, values: Array, default: object = None) -> Value:
@@ -50,7 +58,7 @@ def look_up(x: Value, keys: Array, values: Array, default: object = None) -> Val
     keys, last = np.unique(keys[::-1], return_index=True)
     values = values[::-1][last]
     if x.dtype.hasobject:
-        places = FindStrings.of(x, constant(keys), must_exist=default is None)
+        places = FindStrings.of(x, keys=json.dumps(decoded(keys)), must_exist=default is None)
     else:
         places = _find_numbers(x, keys)
     table = values if default is None else np.append(values, np.array(default, values.dtype))

@@ -11,7 +11,7 @@ import numpy as np
 from nnjit.compiler.formats.onnx.operators.arguments import integers, number
 from nnjit.compiler.formats.onnx.operators.movement import flatten
 from nnjit.compiler.formats.onnx.registry import Ints, onnx_op
-from nnjit.compiler.graph import Value, is_float, normalize_axis
+from nnjit.compiler.graph import Value, dims, is_float, normalize_axis, product, size_tensor
 from nnjit.compiler.ops import reduction
 from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.elementwise import apply, cast, where
@@ -34,8 +34,10 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 
 def _mean(x: Value, axes: Sequence[int]) -> Value:
     """ONNX leaves the mean of nothing undefined. It is 0 in ONNX Runtime, and exporters rely on that."""
-    is_empty = any(x.shape[normalize_axis(axis, x.rank)] < 1 for axis in axes)
-    return reduce("sum" if is_empty else "mean", x, axes)
+    is_filled = product(dims.at_least(x.shape[normalize_axis(axis, x.rank)], 1) for axis in axes)
+    if isinstance(is_filled, int):
+        return reduce("mean" if is_filled else "sum", x, axes)
+    return where(size_tensor(is_filled) > 0, reduce("mean", x, axes), 0)
 
 
 _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {

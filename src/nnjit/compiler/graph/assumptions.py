@@ -268,7 +268,7 @@ class Assumptions:
         return holds
 
     def pin(self, dim: Expr) -> int:
-        if self.rests_on_guess([dim]):
+        if self.rests_on_guess([self._resolved(dim)]):
             raise NeedsInputs
         value = self.example(dim)
         dims.equal(dim, value)
@@ -306,6 +306,13 @@ class Assumptions:
                 result = alias
         self._symbols[name] = result
         return result
+
+    def _resolved(self, dim: Dim) -> Dim:
+        """Return `dim` as the next import will see it, with the aliases so far."""
+        for name in reversed(self.examples):
+            if name in self._aliases and name in (names := dims.symbols_in([dim])):
+                dim = dims.evaluate(dim, {x: dims.symbol(x) for x in names} | {name: self._aliases[name]})
+        return dim
 
     def _known_bounds(self, name: str, is_high: bool) -> list[Dim]:
         if not (found := self._bounds.get((name, is_high))):

@@ -283,17 +283,18 @@ def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: D
         return named(dims.lesser_of(dims.greater_of(inside, low), high), [low], [high], guess)
 
     near, far = (low, high) if step > 0 else (high, low)
-    first, end = clamp(start, near, dims.example(near)), clamp(stop, far, dims.example(far))
-    span, stride = (end - first) * (1 if step > 0 else -1), abs(step)
+    sign, stride, width = (
+        1 if step > 0 else -1,
+        abs(step),
+        None if start is None or stop is None else stop - start,
+    )
+    asked = abs(width) if isinstance(width, int) else None
+    first = clamp(start, near, dims.example(near))
+    # The next slice may start at this one's end, so the guess leaves room for it.
+    end = clamp(stop, far, dims.example(near + sign * asked if asked else far))
+    span = (end - first) * sign
     if dims.is_data(span):
-        asked = (
-            None
-            if start is None or stop is None
-            else abs(stop - start)
-            if isinstance(stop - start, int)
-            else None
-        )
-        room = (far - first) * (1 if step > 0 else -1)
+        room = (far - first) * sign
         span = named(dims.greater_of(span, 0), [0], [room], dims.example(asked or room))
         return narrow(x, axis, first, ceil_div(span, stride), step)
     if span <= 0:

@@ -356,3 +356,41 @@ def test_suppression_compiles_once_for_any_limit(most):
         {"boxes": f(b, n, 4), "scores": f(b, 80, n) * scale, "given": np.array(k)} for b, n, k, scale in runs
     ]
     assert_like_peer(model, *feeds, compiles_once=True)
+
+
+@BACKENDS
+@pytest.mark.parametrize("dtype", ["float", "int32"])
+def test_the_mean_of_a_slice_that_may_be_empty(dtype, backends):
+    model = parse(
+        f"""g ({dtype}[6, 3] x, int64[1] end) => (y) {{
+            rows = Slice(x, first, end) y = ReduceMean(rows, first)
+        }}""",
+        first=[0],
+    )
+    x = (f(6, 3) * 9).astype("f4" if dtype == "float" else dtype)
+    assert_like_peer(
+        model, *({"x": x, "end": np.array([n])} for n in (4, 0, 1)), backends=backends, compiles_once=True
+    )
+
+
+def test_a_loop_that_slices_neighbouring_offsets_stays_a_loop():
+    model = parse(
+        """g (float[n, 3] x, int64[10] offsets) => (y) {
+            last, y = Loop("", yes, first) <body = b (int64 i, bool go, int64[1] at) => (bool[1] more, int64[1] next, float[1, 3] sum) {
+                next = Add(at, one) after = Add(next, one) more = Less(next, nine)
+                start = Slice(offsets, at, next) end = Slice(offsets, next, after) is_empty = Equal(start, end)
+                sum = If(is_empty) <
+                    then_branch = a () => (float[1, 3] t) { t = Identity(zeros) },
+                    else_branch = b () => (float[1, 3] e) { rows = Slice(x, start, end) e = ReduceSum(rows, first) }
+                >
+            }>
+        }""",
+        first=[0],
+        one=[1],
+        nine=[9],
+        yes=True,
+        zeros=np.zeros((1, 3), "f4"),
+    )
+    feeds = [{"x": f(n, 3), "offsets": np.sort(rng.integers(0, n, 10))} for n in (20, 5)]
+    assert_like_peer(model, *feeds, compiles_once=True)
+    assert "Loop" in operators(model, **feeds[0])

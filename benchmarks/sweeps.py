@@ -104,6 +104,13 @@ SWEEPS = [
         "bmkn",
         "20000x3x3x3 2000x16x16x16 12x128x64x128 12x1x64x2000 12x1x2000x64 2x500x500x500",
     ),
+    Sweep(
+        "attention",
+        "float[b,8,m,64] q, float[b,8,n,64] k, float[b,8,n,64] v",
+        "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, v)",
+        "bmn",
+        "1x1x1 1x1x100 1x1x4000 1x4x1000 1x17x17 64x8x8 1x128x128 1x1000x7 1x1024x1024 1x64x20000",
+    ),
     _window("conv_first", 3, f"y = Conv<{_SAME}, strides=[2,2]>(x, f)", _MAPS, 32, 3, 3, 3),
     _window("conv_pointwise", 128, "y = Conv(x, f)", _MAPS, 128, 128, 1, 1),
     _window("conv_strided", 64, f"y = Conv<{_SAME}, strides=[2,2]>(x, f)", _MAPS, 128, 64, 3, 3),

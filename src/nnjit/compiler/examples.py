@@ -15,6 +15,9 @@ from nnjit.compiler.graph.assumptions import GUESSED_SIZE
 from nnjit.errors import InputError, ModelError, OversizeError, UnsupportedError
 from nnjit.types import Description, Pattern, Request, TensorInfo, fits, nest
 
+_GUESSED_SIDE = 3 * GUESSED_SIZE
+"""Kernels are tuned for the examples, and a network halves an image five times."""
+
 
 def real(description: Description, request: Request, arrays: Sequence[Any]) -> list[Example]:
     """Return a run's inputs.
@@ -94,6 +97,14 @@ def _refusal(examples: Sequence[Example], error: Exception) -> InputError:
     return kind(f"the model cannot take these inputs ({given}): {problem}")
 
 
+def _is_image(pattern: Pattern) -> bool:
+    """Return whether the shape has a few channels, first or last, and a dynamic height and width."""
+    match pattern:
+        case (_, 1 | 3 | 4, None, None) | (_, None, None, 1 | 3 | 4):
+            return True
+    return False
+
+
 def _guess(info: TensorInfo, labelled: dict[str, int], blind: bool) -> Example:
     pattern: Pattern = info.shape or ()
     stored = info.default_shape if info.default_shape and fits(info.default_shape, pattern) else None
@@ -102,7 +113,7 @@ def _guess(info: TensorInfo, labelled: dict[str, int], blind: bool) -> Example:
     for axis, size in enumerate(pattern):
         if size is None:
             likely = None if blind else stored[axis] if stored else 1 if axis == 0 else None
-            size = likely or GUESSED_SIZE
+            size = likely or (_GUESSED_SIDE if axis and _is_image(pattern) else GUESSED_SIZE)
             if (label := labels.get(axis)) and label.isidentifier():
                 size = labelled.setdefault(label, size)
             if size != likely:

@@ -75,5 +75,14 @@ def test_attention_with_open_lengths_and_masked_rows(check, normal, zero_nan):
         return Attention.of(*values, scale=1.0, zero_nan=zero_nan)
 
     guarded = check(attend, *inputs(5, 7), open_axes=[(1,), (1,), (1,), (0, 1)])
-    for lengths in [(1, 1), (1, 40), (70, 33)]:
+    for lengths in [(1, 1), (1, 40), (3, 531), (70, 33), (9, 1100)]:
         guarded.check(*inputs(*lengths))
+
+
+def test_few_queries_do_not_see_hidden_keys(check, normal, rng):
+    keys, visible = normal(2, 37, 10), rng.random((2, 37)) > 0.5
+    keys[:, 5], visible[:, 5] = np.nan, False
+    mask = np.where(visible, normal(2, 37), np.float32(-np.inf))
+    given = normal(2, 2, 10), keys, normal(2, 37, 13), mask, visible
+    (result,) = check(lambda *values: Attention.of(*values, scale=0.3), *given).run(*given)
+    assert np.isfinite(result).all()

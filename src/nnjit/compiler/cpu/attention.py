@@ -1,30 +1,34 @@
 """Attention as one kernel. A task takes a few queries of one head, and its scores never leave the cache.
 
 The scores lie transposed, with the queries along the lanes. So keys and values are read in place however
-long the sequence is, and the softmax needs no sum across lanes.
+long the sequence is, and the softmax needs no sum across lanes. Only the very few queries of a decoder's
+step would leave the lanes empty, so there the keys lie along them.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nnjit.compiler.cpu import scalars
 from nnjit.compiler.cpu.arithmetic import Arithmetic
+from nnjit.compiler.cpu.dot_products import emit_dot_products
 from nnjit.compiler.cpu.elementwise import LoopNest
 from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows, Tile
 from nnjit.compiler.graph import Dim, Graph, Node, TensorType, dims, product
-from nnjit.compiler.llvm.index import Size, less
-from nnjit.compiler.llvm.shuffles import join
+from nnjit.compiler.llvm.index import Condition, Size, equals, larger, less, smaller
+from nnjit.compiler.llvm.shuffles import fold, join
 from nnjit.compiler.llvm.vector import BOOL, F32, Vector
 from nnjit.compiler.ops.maths import exp_of_nonpositive, expand
 from nnjit.compiler.ops.products import Attention
-from nnjit.compiler.ops.terms import input_term, literal
+from nnjit.compiler.ops.terms import call, input_term, literal
 from nnjit.compiler.views import View
 
 _X = input_term(0, F32)
+_KEYS_AT_ONCE = 512
 
 
 def lower_attention(lowering: CpuLowering, op: Attention, node: Node, graph: Graph) -> None:
@@ -60,10 +64,41 @@ def emit_attention(
         masks = [mask.item(index) for mask in masks]
     q, target, *masks = (view.narrow(0, part * block, count) for view in (q, target, *masks))
 
-    scores = _scores(k, op, q, keys, masks, block)
-    factors = _softmax(k, scores, k.size(keys.shape[0]), block, op.zero_nan)
-    _weigh(k, scores, factors, values, target)
+    is_few: Condition = False
+    if keys.has_dense_rows and q.has_dense_rows:
+        is_few = less(k.size(length), lanes // 4 + 1)
+    if is_few is not False:
+        with k.when(is_few):
+            _weigh(k, *_few_weights(k, op, q, keys, masks), values, target)
+    if is_few is not True:
+        with k.when(equals(k.select(is_few, 1, 0), 0)):
+            scores = _scores(k, op, q, keys, masks, block)
+            factors = Tensor(k, _scratch(k, 1, block))
+            factors.store([0, 0], _softmax(k, scores, k.size(keys.shape[0]), block, op.zero_nan))
+            _weigh(k, scores.view, factors, values, target)
     return product([*batch, blocks])
+
+
+def _few_weights(
+    k: KernelBuilder, op: Attention, q: View, keys: View, masks: Sequence[View]
+) -> tuple[View, Tensor]:
+    """Return the weights [keys, queries] and their factors, by way of vectors that run along the keys."""
+    lanes, count, length = k.target.lanes, q.shape[0], keys.shape[0]
+    vectors = dims.ceil_div(length, lanes)
+    rows, factors = _scratch(k, lanes // 4, (vectors + 1) * lanes), Tensor(k, _scratch(k, 1, lanes))
+    scores = rows.slice((0, 0), (1, 1), (count, length))
+    emit_dot_products(k, keys, q, scores.transpose((1, 0)))
+    term = _X * op.scale
+    if masks[1:]:
+        term = call("where", input_term(2, BOOL), term, literal(0, F32))
+    LoopNest(term + input_term(1, F32) if masks else term, (scores, *masks), scores, (), 1).emit(k)
+    with k.loop(0, k.size(count)) as query:
+        row = rows.item(k.dim(query))
+        Tensor(k, row).store([k.size(length)], k.full(-math.inf, F32, lanes))
+        folded = Tensor(k, replace(row, shape=(vectors, lanes), strides=(lanes, 1)))
+        factor = _softmax(k, folded, k.size(vectors), lanes, op.zero_nan, is_one_query=True)
+        factors.store([0, query], factor.first(1))
+    return scores.transpose((1, 0)), factors
 
 
 def _scores(
@@ -91,22 +126,29 @@ def _scores(
     return scores
 
 
-def _weigh(k: KernelBuilder, weights: Tensor, factors: Tensor, values: View, target: View) -> None:
-    arithmetic, value, result = Arithmetic.plain(k.target, F32), Tensor(k, values), Tensor(k, target)
-    (length, width), block = values.shape, int(weights.view.shape[1])
+def _weigh(k: KernelBuilder, weights: View, factors: Tensor, values: View, target: View) -> None:
+    """Sum the values by `weights` [keys, queries], in blocks that stay in cache for all the queries."""
+    arithmetic, (length, width) = Arithmetic.plain(k.target, F32), map(k.size, values.shape)
+    weight, value, result = (Tensor(k, view) for view in (weights, values, target))
+    panel = arithmetic.panel(dims.example(values.shape[1]), 2 * k.target.lanes)
+    with k.loop(0, larger(length, 1), _KEYS_AT_ONCE) as start:
 
-    def keep(tile: Tile, sums: list[Vector]) -> None:
-        for query, row in ((tile.row + i, row) for i, row in enumerate(sums)):
-            result.store([query, tile.column], row * factors.load([0, query], 1).splat(row.lanes))
+        def keep(tile: Tile, sums: list[Vector]) -> None:
+            places = [[tile.row + i, tile.column] for i in range(tile.height)]
+            sums = [
+                x * factors.load([0, at[0]], 1).splat(x.lanes) for x, at in zip(sums, places, strict=True)
+            ]
+            with k.when(less(0, start), sums):
+                sums[:] = [x + result.load(at, x.lanes) for x, at in zip(sums, places, strict=True)]
+            for row, place in zip(sums, places, strict=True):
+                result.store(place, row)
 
-    rows = Rows(k.size(target.shape[0]), lambda _, row: weights.at(0, row), [(k.size(length), block * 4)])
-    columns = Columns(
-        k.size(width), value.at(), arithmetic.panel(dims.example(width), block), value.strides[0]
-    )
-    MatMulKernel(arithmetic, rows, columns, keep).emit(k)
+        walk = [(smaller(length - start, _KEYS_AT_ONCE), weight.strides[0])]
+        rows = Rows(k.size(target.shape[0]), lambda _, row: weight.at(start, row), walk)
+        MatMulKernel(arithmetic, rows, Columns(width, value.at(start), panel, value.strides[0]), keep).emit(k)
 
 
-def _scratch(k: KernelBuilder, rows: Dim, block: int) -> View:
+def _scratch(k: KernelBuilder, rows: Dim, block: Dim) -> View:
     type = TensorType(F32, (rows, block))
     return View.dense(k.scratch(type.nbytes), type)
 
@@ -121,13 +163,20 @@ def _transposed(k: KernelBuilder, rows: View, block: int, scale: float) -> Tenso
     return Tensor(k, columns)
 
 
-def _softmax(k: KernelBuilder, scores: Tensor, count: Size, block: int, zero_nan: bool) -> Tensor:
-    """Turn the scores into weights, and return the factors that would make each query's sum to 1."""
+def _softmax(
+    k: KernelBuilder, scores: Tensor, count: Size, block: int, zero_nan: bool, *, is_one_query: bool = False
+) -> Vector:
+    """Turn the scores into weights, and return the factors that would make each query's sum to 1.
+
+    Each lane is a query, unless all are one.
+    """
     peaks = [k.full(-math.inf, F32, block)] * 4  # several, to hide the latency
     for row, unrolled in k.pieces(count, [4, 1], carried=peaks):
         for i in range(unrolled):
             peaks[i] = peaks[i].extreme("max", scores.load([row + i, 0], block), both_nan=False)
     peak = peaks[0].extreme("max", peaks[1]).extreme("max", peaks[2].extreme("max", peaks[3]))
+    if is_one_query:
+        peak = fold(peak, lambda a, b: a.extreme("max", b)).splat(block)
     term, total = expand(exp_of_nonpositive(_X), k.target.has_fma), [k.full(0, F32, block)]
     for row, unrolled in k.pieces(count, [max(1, 6 * k.target.lanes // block), 1], carried=total):
         shifted = join([scores.load([row + i, 0], block) - peak for i in range(unrolled)])
@@ -135,12 +184,12 @@ def _softmax(k: KernelBuilder, scores: Tensor, count: Size, block: int, zero_nan
         scores.store([row, 0], weights)
         for i in range(unrolled):
             total[0] += weights.shuffle(range(i * block, (i + 1) * block))
+    if is_one_query:
+        total[0] = fold(total[0], Vector.__add__).splat(block)
     factor = total[0].like(1) / total[0].extreme("max", 1)  # Only a sum over no keys is below 1.
     if zero_nan:
         is_number = total[0].binary("eq", total[0])
         factor = is_number.where(factor, 0)
         with k.when(is_number.binary("xor", 1).any()), k.loop(0, count) as row:
             scores.store([row, 0], is_number.where(scores.load([row, 0], block), 0))
-    factors = Tensor(k, _scratch(k, 1, block))
-    factors.store([0, 0], factor)
-    return factors
+    return factor

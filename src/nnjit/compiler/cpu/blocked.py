@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from nnjit.compiler.cpu import subnormals
 from nnjit.compiler.cpu.arithmetic import Arithmetic
+from nnjit.compiler.cpu.dot_products import emit_dot_products
 from nnjit.compiler.cpu.elementwise import LoopNest
 from nnjit.compiler.cpu.kernel import LINE, LONGEST_TASK, KernelBuilder, Tensor
 from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows, Tile
@@ -20,7 +21,6 @@ from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.graph import Dim, DType, TensorType, dims, product
 from nnjit.compiler.llvm.index import Condition, Size, divide, equals, larger, less, smaller
 from nnjit.compiler.llvm.memory import Pointer
-from nnjit.compiler.llvm.shuffles import padded, sum_each
 from nnjit.compiler.llvm.vector import Vector
 from nnjit.compiler.ops.terms import input_term, literal
 from nnjit.compiler.views import View
@@ -30,7 +30,6 @@ _USUAL_DEPTH, _WIDEST_BLOCK, _TALLEST_BLOCK = 512, 1024, 768
 _STREAMS = 16  # rows of a wide operand that the processor prefetches at once
 _SHORTEST_TASK = 20_000  # cycles
 _TALLEST_TILE = 8  # Each row's address takes a register.
-_DOT_TILE = 4
 _ROWS, _COLUMNS, _NEITHER = range(3)
 
 _Panels = Callable[[Size], tuple[Pointer, Size]]
@@ -302,21 +301,7 @@ def _emit_dots(
         copy = _scratch(k, few.dtype, most, depth).narrow(0, 0, few.shape[0])
         LoopNest(input_term(0, few.dtype), (few,), copy, (), 1).emit(k)
         few = copy
-    a, b, result = (Tensor(k, view) for view in (many, few, sums))
-    side = _DOT_TILE if k.target.registers > 16 else _DOT_TILE // 2
-    for i, height in k.pieces(k.size(many.shape[0]), [_DOT_TILE, 1]):
-        for j, width in k.pieces(k.size(few.shape[0]), [side, 1]):
-            totals = [k.full(0, sums.dtype, lanes)] * (height * width)
-            for at, count, used in k.vectors(
-                k.size(depth), [lanes], None if depth % lanes != 0 else 0, totals
-            ):
-                xs = [a.load([i + n, at], count, used=used) for n in range(height)]
-                ys = [b.load([j + n, at], count, used=used) for n in range(width)]
-                pairs = itertools.product(*([padded(x, lanes) for x in part] for part in (xs, ys)))
-                totals[:] = [x.fma(y, total) for (x, y), total in zip(pairs, totals, strict=True)]
-            summed = sum_each(totals)
-            for n in range(height):
-                result.store([i + n, j], summed.shuffle(range(n * width, (n + 1) * width)))
+    emit_dot_products(k, many, few, sums)
 
 
 def _finish(k: KernelBuilder, epilogue: Epilogue, sums: View) -> None:

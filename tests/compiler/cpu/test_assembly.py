@@ -183,7 +183,7 @@ def every_kernel(target):
             apply("pow", rows, small),
             *(
                 apply(name, rows)
-                for name in sorted({*EXPANSIONS, "floor", "ceil", "round", "sqrt"} - {"pow"})
+                for name in sorted({*EXPANSIONS, "floor", "ceil", "round", "sqrt"} - {"pow", "atan2"})
             ),
             *(apply(name, cast(rows, "d")) for name in ("floor", "round")),
             *(cast(rows, dtype) for dtype in (*halves, np.uint64)),

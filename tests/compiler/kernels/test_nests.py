@@ -15,7 +15,7 @@ from nnjit.errors import InputError
 SPECIAL = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 88.5, -88.5, 100, -120, 1e-30, 3e7], "f")
 
 
-@pytest.mark.parametrize("function", sorted(set(EXPANSIONS) - {"pow"}))
+@pytest.mark.parametrize("function", sorted(set(EXPANSIONS) - {"pow", "atan2"}))
 def test_functions_are_accurate(check, function):
     x = np.concatenate(
         [np.linspace(-20, 20, 4001, dtype="f"), np.geomspace(1e-6, 80, 1000, dtype="f"), SPECIAL]
@@ -26,6 +26,12 @@ def test_functions_are_accurate(check, function):
     np.testing.assert_allclose(
         result, wanted, rtol=1e-6, atol=4e-7 if function in ("gelu", "sin", "cos") else 1e-37
     )
+
+
+def test_atan2(check):
+    x = np.concatenate([np.linspace(-3, 3, 41, dtype="f"), SPECIAL])
+    (result,) = check(lambda y, x: apply("atan2", y, x), x[:, None], x).run(x[:, None], x)
+    np.testing.assert_allclose(result, np.arctan2(x[:, None], x), rtol=1e-6, atol=1e-37)
 
 
 def test_power(check):

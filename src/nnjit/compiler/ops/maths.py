@@ -23,6 +23,9 @@ _ATANH = (2.0, 0.666667759, 0.399775386, 0.298718542)  # 2 atanh(s) / s in s^2, 
 _TANH = (1.0, -0.333329588, 0.133209422, -0.0526841432, 0.0164587591)  # tanh(x) / x in x^2, |x| <= 0.55
 _ERF = (1.12837899, -0.376107752, 0.112460762, -0.0244011972)  # erf(x) / x in x^2, |x| <= 0.5
 _SIN = (1.0, -0.166666612, 0.0083330879, -0.000198111098, 2.60892693e-06)  # sin(x) / x in x^2, |x| <= pi / 2
+_ATAN = (  # atan(x) / x in x^2, |x| <= 1
+    1.0, -0.333323916, 0.19974214, -0.140413269, 0.0996847035, -0.0602030855, 0.0247340278, -0.00482252327,
+)  # fmt: skip
 _LOG2_TAIL = (  # log2 of the normal distribution's tail beyond a, 0 <= a <= 6
     -0.999999523, -1.15112889, -0.459013999, -0.0530703887, 0.00785384979, -0.000699178956, 2.50358535e-05,
 )  # fmt: skip
@@ -135,6 +138,17 @@ def sin(x: Term, quarter_turns: int = 0) -> Term:
     return r * _polynomial(r * r, _SIN)
 
 
+def atan2(y: Term, x: Term) -> Term:
+    height, width = call("abs", y), call("abs", x)
+    is_steep = height > width
+    r = _where(is_steep, width, height) / _where(is_steep, height, width)
+    r = _where(call("eq", height, width), call("sign", height), r)  # Two zeros, or two infinities.
+    angle = r * _polynomial(r * r, _ATAN)
+    angle = _where(is_steep, math.pi / 2 - angle, angle)
+    angle = _where(x.bitcast(np.int32) < 0, math.pi - angle, angle)
+    return _where(y.bitcast(np.int32) < 0, -angle, angle)
+
+
 EXPANSIONS: dict[str, Callable[..., Term]] = {
     "exp": exp,
     "log": log,
@@ -144,6 +158,10 @@ EXPANSIONS: dict[str, Callable[..., Term]] = {
     "gelu": gelu,
     "softplus": softplus,
     "pow": power,
+    "atan": lambda x: atan2(x, literal(1, x.dtype)),
+    "atan2": atan2,
+    "asin": lambda x: atan2(x, call("sqrt", (1 - x) * (1 + x))),
+    "acos": lambda x: atan2(call("sqrt", (1 - x) * (1 + x)), x),
     "sin": sin,
     "cos": lambda x: sin(x, 1),
 }

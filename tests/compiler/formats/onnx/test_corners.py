@@ -138,6 +138,18 @@ def test_a_region_that_is_data_needs_no_build_of_its_own():
     assert not result.graph.checks
 
 
+def test_an_empty_frequency_bin_has_the_phase_zero():
+    text = """g (float[1, 4, 1] x) => (float[1, 4] phase) {
+        spectrum = DFT(x)
+        real = Gather<axis = 2>(spectrum, zero)
+        imaginary = Gather<axis = 2>(spectrum, one)
+        slope = Div(imaginary, real)
+        phase = Atan(slope)
+    }"""
+    (phase,) = run(parse(text, zero=0, one=1), np.float32([1, 1, 0, 0]).reshape(1, 4, 1))
+    np.testing.assert_allclose(phase, [[0, -np.pi / 4, 0, np.pi / 4]], 1e-6)
+
+
 def test_attention_takes_a_fixed_mask_for_open_sizes():
     model = parse(
         "g (float[b, h, n, 4] x) => (float[b, h, n, 4] y) { y = Attention(x, x, x, mask) }",

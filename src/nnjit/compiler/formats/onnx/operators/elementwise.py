@@ -12,6 +12,8 @@ from nnjit.compiler.formats.onnx.operators.arguments import scalar
 from nnjit.compiler.formats.onnx.registry import onnx_op
 from nnjit.compiler.graph import Value, is_float
 from nnjit.compiler.ops.elementwise import Map, apply, cast, clip, where, widened
+from nnjit.compiler.ops.fourier import Fourier
+from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.reduction import Reduce, Softmax
 from nnjit.errors import require
 
@@ -19,7 +21,7 @@ _UNARY = {
     **{name: name.lower() for name in ("Abs", "Neg", "Sign", "Floor", "Ceil", "Round", "Not")},
     **{name: name.lower() for name in ("Sqrt", "Exp", "Log", "Erf", "Sigmoid", "Softplus")},
     **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")},
-    **{name: name.lower() for name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
+    **{name: name.lower() for name in ("Asin", "Acos", "Asinh", "Acosh", "Atanh")},
     "BitwiseNot": "not",
 }
 _BINARY = {
@@ -57,6 +59,24 @@ def subtract(a: Value, b: Value) -> Value:
         is_softmax = _operand_of("exp", total.producer.inputs[0]) is a
         return Softmax.of(a, axes=total.op.axes, log=True) if is_softmax else a - b
     return a - b
+
+
+@onnx_op("Atan")
+def arctangent(x: Value) -> Value:
+    """The phase of an empty frequency bin is 0, as in the `atan2` that exporters spell `Atan(y / x)`.
+
+    Whether a bin is exactly 0 / 0 or holds noise depends on the FFT's rounding, and one NaN spoils a result.
+    """
+    if x.producer and _operand_of("div", x) and all(map(_is_spectrum, x.producer.inputs)):
+        imaginary, real = x.producer.inputs
+        x = where(apply("eq", imaginary, 0) & apply("eq", real, 0), 0, x)
+    return apply("atan", x)
+
+
+def _is_spectrum(x: Value) -> bool:
+    while x.producer and x.producer.inputs and (x.producer.op.moves_data or isinstance(x.op, Gather)):
+        x = x.producer.inputs[0]
+    return isinstance(x.op, Fourier)
 
 
 def _operand_of(function: str, x: Value) -> Value | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from nnjit import progress
 from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, trace
 from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs
-from nnjit.compiler.graph.assumptions import GUESSED_SIZE
+from nnjit.compiler.graph.assumptions import GUESSED_SIZE, GuessTooSmall
 from nnjit.errors import InputError, ModelError, OversizeError, UnsupportedError
 from nnjit.types import Description, Pattern, Request, TensorInfo, fits, nest
 
 _GUESSED_SIDE = 3 * GUESSED_SIZE
 """Kernels are tuned for the examples, and a network halves an image five times."""
+_SIGNAL_LENGTH = 48_000
 
 
 def real(description: Description, request: Request, arrays: Sequence[Any]) -> list[Example]:
@@ -71,6 +73,10 @@ def import_graph(
             request.outputs,
             assumptions,
         )
+    except GuessTooSmall:
+        if (longer := [*map(_lengthened, examples)]) == [*examples]:
+            raise
+        return import_graph(model, request, longer)
     except (ModelError, UnsupportedError) as error:
         is_from_data = assumptions and assumptions.observed
         if all(example.content is None for example in examples) or not (
@@ -78,6 +84,14 @@ def import_graph(
         ):
             raise
         raise _refusal(examples, error) from error
+
+
+def _lengthened(example: Example) -> Example:
+    """Return the example as a signal, if it has just one made-up size."""
+    if len(example.guessed_axes) != 1:
+        return example
+    shape = (_SIGNAL_LENGTH if axis in example.guessed_axes else n for axis, n in enumerate(example.shape))
+    return replace(example, shape=tuple(shape))
 
 
 def _is_certain(guard: Guard) -> bool:

@@ -25,6 +25,7 @@ from nnjit.compiler.llvm.vector import F32, I32, Vector
 from nnjit.compiler.ops.windows import Window
 from nnjit.compiler.views import View
 
+_LEAST_DEPTH = 5  # With fewer channels, the transforms cost more than they save.
 _BYTES_PER_CYCLE = 6  # at which weights arrive from memory
 
 _Store = Callable[[Size, Size, Vector], None]
@@ -40,7 +41,7 @@ def choose_tile(
 ) -> int | None:
     """That of `tiles` with the fewest estimated cycles, if it beats a direct convolution in `direct`."""
     splits_a_vector = groups > 1 and shape[-1] // groups % arithmetic.lanes != 0
-    if not tiles or depth % arithmetic.group or splits_a_vector:
+    if not tiles or depth < _LEAST_DEPTH or depth % arithmetic.group or splits_a_vector:
         return None
     height, width, columns = map(dims.example, shape[-3:])
     vectors = -(-columns // arithmetic.lanes)

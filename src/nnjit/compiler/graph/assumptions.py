@@ -26,6 +26,10 @@ class NeedsInputs(Exception):
     """The build cannot go on without real inputs, so it waits for the first run."""
 
 
+class GuessTooSmall(NeedsInputs):
+    """A made-up size of an input is less than real inputs are likely to have."""
+
+
 @dataclass(eq=False)
 class Scope:
     """The model's graph, or the body of a branch or a loop. What is assumed in it holds only there."""
@@ -407,6 +411,14 @@ def example_contents(values: Sequence[Value]) -> list[Array]:
     ):
         raise NeedsInputs
     return compute(values, known, dict(assumptions.examples))
+
+
+def expect_at_least(size: Dim, least: Dim) -> None:
+    """Ask for a larger guess if `size` rests on one, and is less than it will be in any ordinary run."""
+    if isinstance(size, Expr) and not dims.is_data(size):
+        assumptions = Assumptions.current()
+        if assumptions.rests_on_guess([size]) and assumptions.example(size - least) < 0:
+            raise GuessTooSmall
 
 
 def depends_on_data(values: Sequence[Value]) -> bool:

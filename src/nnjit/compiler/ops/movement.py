@@ -26,6 +26,7 @@ from nnjit.compiler.graph import (
     product,
     same_shape,
 )
+from nnjit.compiler.graph.assumptions import expect_at_least
 from nnjit.compiler.ops.elementwise import as_value
 from nnjit.errors import require
 
@@ -306,6 +307,7 @@ def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: D
 def frames(x: Value, axis: int, width: Dim, hop: Dim) -> Value:
     """Return all the frames that lie wholly within `axis`."""
     require(hop > 0 and width > 0, f"cannot take frames of {width} that are {hop} apart")
+    expect_at_least(x.shape[axis], width)
     count = dims.greater_of((x.shape[axis] - width) // hop + 1, 0)
     return Frames.of(x, axis=axis, count=count, hop=hop, width=width)
 
@@ -356,6 +358,7 @@ def _extend(x: Value, axis: int, before: Dim, after: Dim, mode: PadMode) -> Valu
         )
         return concat([first, x, last], axis)
     skip = int(mode == "reflect")
+    expect_at_least(size, dims.maximum(before, after) + skip)
     if before > size - skip or after > size - skip:  # A pad longer than the axis repeats the pattern.
         period = (
             x if mode == "wrap" else concat([x, narrow(x, axis, size - 1 - skip, size - 2 * skip, -1)], axis)

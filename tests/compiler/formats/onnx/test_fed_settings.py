@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnjit
-from tests.onnx_writer import peer, single
+from tests.onnx_writer import parse, peer, single
 
 _RNG = np.random.default_rng(0)
 IMAGE, SIGNAL = _RNG.standard_normal((2, 3, 7, 9), "f"), _RNG.standard_normal((2, 40, 1), "f")
@@ -69,6 +69,19 @@ def test_new_values_need_no_build(op, inputs, attributes):
             if not number:
                 builds = net.variants
         assert net.variants == builds
+
+
+@pytest.mark.parametrize("margin", [0, 128])
+def test_a_spectrogram_compiles_at_load_for_signals_of_real_lengths(margin):
+    text = """g (float[1, n] x) => (float[] y) {
+        padded = Pad<mode = "reflect">(x, pads)
+        y = STFT(padded, hop, , width)
+    }"""
+    with nnjit.load(parse(text, pads=[0, margin] * 2, hop=100, width=256)) as net:
+        (variant,) = net.variants
+        (spectra,) = net.run(np.ones((1, 1000), "f")).values()
+        assert net.variants == (variant,)
+    assert spectra[0, :, 0, 0].tolist() == [256] * (11 if margin else 8)
 
 
 @pytest.mark.parametrize("scale", [0, -1, np.nan, np.inf, 1e30])

@@ -17,12 +17,15 @@ from nnjit.compiler.llvm.library import job_for
 from nnjit.compiler.llvm.link import relocate
 from nnjit.compiler.llvm.worker import Job, compile_assembly, compile_object
 from nnjit.compiler.ops.elementwise import apply, cast, relu
+from nnjit.compiler.ops.fourier import Fourier
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.maths import EXPANSIONS
-from nnjit.compiler.ops.movement import pad, transpose
+from nnjit.compiler.ops.movement import narrow, pad, select, transpose
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.quantization import Quantize
 from nnjit.compiler.ops.reduction import softmax
+from nnjit.compiler.ops.regions import RoiAlign
+from nnjit.compiler.ops.sampling import Sample
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.optimize import fuse
 from nnjit.compiler.program import Program
@@ -180,6 +183,10 @@ def every_kernel(target):
             softmax(rows, 1),
             pad(transpose(picture, (0, 3, 1, 2)), [(0, 0), (9, 9), (0, 0), (0, 0)], "constant", 0),
             gather(rows, indices, 0),
+            Fourier(0, 12, onesided=True).decompose(narrow(rows, 1, 0, 1)),
+            Sample.of(rows, constant(np.float32(1)), select(small, 0, 0), mode="nearest"),
+            Sample.of(narrow(rows, 1, 0, 1), constant(np.float32(1)), select(small, 0, 0)),
+            *RoiAlign((2, 2), 1.0, 0, True, False).apply(picture, weights(3, 4), indices),
             apply("pow", rows, small),
             *(
                 apply(name, rows)

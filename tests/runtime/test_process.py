@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import pickle
@@ -265,3 +266,9 @@ def test_a_timeout_ends_one_long_matmul(rt, size, threads):
     x = np.ones((4096, 4096), np.float32)
     with pytest.raises(TimeoutError):
         net.run([x, x], timeout=0.02)
+
+
+def test_a_load_leaves_the_collector_as_it_was(cache_dir, long_model):
+    before = gc.get_threshold()
+    assert not nnjit.load(long_model).cached
+    assert gc.get_threshold() == before

@@ -7,13 +7,16 @@ import gc
 import math
 import sys
 import weakref
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
 
 from nnjit.errors import BackendError, InputError, warn, wrap_errors
 from nnjit.types import Array, DType
+
+_ALLOCATIONS_PER_COLLECTION = 50_021
 
 HOST = "host"
 ALIGNMENT = 64
@@ -223,6 +226,22 @@ def _references(items: list[Array], index: int) -> int:
 
 
 _UNSHARED = _references([np.empty(0)], 0)
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Make Python's cycle collector wait longer. It would take up to half of a compile, and free little."""
+    usual = gc.get_threshold()
+    is_raised = (
+        0 < usual[0] < _ALLOCATIONS_PER_COLLECTION
+    )  # Else the program, or another compile, has done so.
+    if is_raised:
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, *usual[1:])
+    try:
+        yield
+    finally:
+        if is_raised and gc.get_threshold()[0] == _ALLOCATIONS_PER_COLLECTION:
+            gc.set_threshold(*usual)
 
 
 def give_back_memory() -> None:

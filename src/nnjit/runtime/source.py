@@ -19,6 +19,7 @@ from nnjit.lazy import importing
 from nnjit.runtime.cache import Cache, digest_of, key_of, source_stamps, stamp_of, status_of, unsettled_ns
 from nnjit.runtime.image import ImageWriter, map_file, page_out
 from nnjit.runtime.inputs import checked_shape
+from nnjit.runtime.memory import rare_collections
 from nnjit.runtime.threads import map_on_threads
 from nnjit.sources.external import external_file
 from nnjit.types import VERSION, Array, CustomOp, Description, ModelTensor, Precision, Quantization, read_only
@@ -282,7 +283,8 @@ class Source:
         return [self.main, *self.external.values()]
 
     def _describe(self, writer: ImageWriter) -> Any:
-        return {"model": self.model().describe().store(writer), "programs": []}
+        with rare_collections():
+            return {"model": self.model().describe().store(writer), "programs": []}
 
     def _external_data(self, location: str) -> memoryview:
         name = Path(location).as_posix()

@@ -21,7 +21,7 @@ from nnjit.runtime.cache import Cache, key_of
 from nnjit.runtime.host import SYSTEM, TARGETS, Target, convention_of, runnable_targets
 from nnjit.runtime.image import Code, Image, ImageWriter, page_out
 from nnjit.runtime.inputs import Feed
-from nnjit.runtime.memory import HOST, Allocation, Memory, address_of, give_back_memory
+from nnjit.runtime.memory import HOST, Allocation, Memory, address_of, give_back_memory, rare_collections
 from nnjit.runtime.source import Source
 from nnjit.runtime.steps import FallbackWatch, Port, link_step
 from nnjit.types import Array, Description, Pattern, Request, Structure, TensorInfo, fits, nest
@@ -279,7 +279,7 @@ class Variants:
             from nnjit.compiler.compile import Compilation
 
         try:
-            with progress.shown(self.source.label):
+            with progress.shown(self.source.label), rare_collections():
                 model = self.source.model()
                 with wrap_errors(f"compiling {self.source.label}"):
                     yield Compilation(model, self.description, self.targets, self.source.page_out)

@@ -1,10 +1,14 @@
 """One build serves every size, with tasks for many threads, whatever its example was."""
 
+import itertools
+
 import numpy as np
 
+from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, cast
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import flip, narrow, transpose
+from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.reduction import normalize, reduce, softmax
 
 
@@ -42,3 +46,19 @@ def test_few_long_reductions_are_shared_out(check, normal):
     guarded = check(reductions, normal(2, 2, 5), open_axes=(0, 1), threads=3)
     for shape in [(1, 1), (7, 9), (300, 211)]:
         guarded.check(normal(*shape, 5) + 1)
+
+
+def test_small_layers_of_many_sizes_share_a_kernel(check, normal, monkeypatch):
+    monkeypatch.setattr("nnjit.compiler.cpu.matmuls._MOST_SPECIALISED", 0)
+    widths = [1, 17, 64, 9, 131, 48, 70]
+    layers = [(constant(normal(a, b) / a**0.5), constant(normal(b))) for a, b in itertools.pairwise(widths)]
+
+    def perceptron(x):
+        for w, bias in layers:
+            x = apply("tanh", MatMul.of(x, w) + bias)
+        return x
+
+    guarded = check(perceptron, normal(3, 1), open_axes=(0,), threads=2)
+    assert len({step.kernel for step in guarded.program.steps[1:]}) == 1
+    for rows in (1, 13, 150):
+        guarded.check(normal(rows, 1))

@@ -48,6 +48,8 @@ class BlockedMatMul:
     epilogue: Epilogue
     parts: Dim
     """The number of tasks that the threads would like."""
+    is_small: bool = False
+    """Whether the whole right operand stays in the cache, so that only rows need cutting."""
 
     @property
     def is_packed(self) -> bool:
@@ -119,6 +121,8 @@ class _Blocks:
         arithmetic, panel, batch = matmul.arithmetic, matmul.panel, product(matmul.left.shape[:-2])
         sizes = *matmul.left.shape[-2:], matmul.epilogue.target.shape[-1]
         rows, depth, columns = (dims.maximum(size, 1) for size in sizes)
+        if matmul.is_small:
+            return _Blocks(4 * arithmetic.tile_rows(panel), dims.round_up(columns, panel), depth)
         room = int(_CACHE_SHARE * k.machine.caches.l2) // arithmetic.right.itemsize // panel
         # Few rows wait for the right operand, so its blocks are then long in the way that it is contiguous.
         usual = _USUAL_DEPTH * arithmetic.group

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from nnjit.compiler.cpu.fusion import FusedLayer, FusionGroup, Tiling, emit_group
 from nnjit.compiler.cpu.grouping import cut
-from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.cpu.matmuls import lower_blocked, needs_blocks
@@ -34,7 +33,7 @@ def layer_reason(op: Op, node: Node) -> str | None:
 
 def lower_layer(lowering: CpuLowering, op: Op, node: Node, graph: Graph) -> None:
     layer, machine, result = Layer.of(node), lowering.machine, node.output
-    if needs_blocks(machine, layer):
+    if needs_blocks(lowering, layer):
         lower_blocked(lowering, layer)
         return
     if layer.x in lowering.waiting:
@@ -47,7 +46,7 @@ def lower_layer(lowering: CpuLowering, op: Op, node: Node, graph: Graph) -> None
     sequence += selected
     stored = stored_type(machine, graph, result)
     sequence[-1] = replace(sequence[-1], term=sequence[-1].term.cast(stored))
-    if _is_continued(machine, result, layer, graph):
+    if _is_continued(lowering, result, layer, graph):
         lowering.waiting[result] = source, sequence
         return
     if stored == result.dtype:
@@ -79,14 +78,14 @@ def _add_group(lowering: CpuLowering, group: FusionGroup, tiling: Tiling) -> Non
     lowering.add_kernel(label, flops, views, emit_group, group, tiling, other_bytes=weight_bytes)
 
 
-def _is_continued(machine: Machine, value: Value, layer: Layer, graph: Graph) -> bool:
+def _is_continued(lowering: CpuLowering, value: Value, layer: Layer, graph: Graph) -> bool:
     reader = graph.only_user(value)
     if reader is None or len(value.uses) > 1 or not isinstance(core_of(reader), Conv | MatMul | Pool):
         return False
     if reader.inputs[0] is not value or 0 in reader.output.shape:
         return False
     after = Layer.of(reader)
-    return not after.outer and after.source_shape == layer.shape and not needs_blocks(machine, after)
+    return not after.outer and after.source_shape == layer.shape and not needs_blocks(lowering, after)
 
 
 def _store_weights(lowering: CpuLowering, layers: Sequence[FusedLayer], node: Node) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from nnjit.compiler.cpu.kernel import KernelBuilder, Machine
 from nnjit.compiler.cpu.nest_tasks import Work, emit_loop_nest, with_parallel_reductions
 from nnjit.compiler.cpu.specification import Specification
-from nnjit.compiler.graph import Dim, Graph, Node, Op, Value, dims, product
+from nnjit.compiler.graph import Assumptions, Dim, Graph, Node, Op, Value, dims, product
 from nnjit.compiler.lowering import Lowering
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import core_of
@@ -41,6 +41,15 @@ class _Generated(NamedTuple):
     gathers: Sequence[int]
 
 
+def placeholder(name: str) -> Dim:
+    """Return a size that each step gives its kernel, so that layers of different sizes can share the code.
+
+    A generator must ask nothing about it that would need a guard.
+    """
+    Assumptions.current().examples[f"?{name}"] = 128
+    return dims.symbol(f"?{name}")
+
+
 class CpuLowering(Lowering):
     def __init__(self, program: Program, machine: Machine, kernels: Mapping[type[Op], Kernel]) -> None:
         super().__init__(program, "cpu", HOST)
@@ -56,11 +65,13 @@ class CpuLowering(Lowering):
         generate: Callable[..., Dim],
         *arguments: Any,
         other_bytes: Dim = 0,
+        sizes: Mapping[str, Dim] | None = None,
     ) -> None:
         """Add the step of `generate(k, *arguments)`, which emits one task and returns the number of tasks.
 
         `views` are what it reads and writes. The first is a result, and the step is skipped if that is empty.
-        Steps with equal arguments share one function, which is generated once.
+        Steps with equal arguments share one function, which is generated once. `sizes` are this step's values
+        for the `placeholder`s in the arguments.
         """
         given = Specification(generate, self.machine, arguments, near_bytes=self.machine.near_bytes)
         if (kernel := self.program.memo.get(given.key)) is None:
@@ -69,18 +80,22 @@ class CpuLowering(Lowering):
             [(storage, start) for storage, (_, start) in given.storages.items()],
             [*given.origins],
         )
+
+        def bound(size: Dim) -> Dim:
+            if not sizes:
+                return size
+            own = {name: dims.symbol(name) for name in dims.symbols_in([size])}
+            return dims.evaluate(size, own | dict(sizes))  # type: ignore[no-any-return]
+
         addresses = []
         for place, offset in kernel.addresses:
             storage, start = starts[place] if isinstance(place, int) else (place, 0)
-            addresses.append(self.address(storage, start + offset))
-        tasks = kernel.tasks * dims.minimum(views[0].type.size, 1)
-        work = flops, sum(view.nbytes for view in views) + other_bytes, kernel.scratch
+            addresses.append(self.address(storage, bound(start + offset)))
+        tasks = bound(kernel.tasks) * dims.minimum(views[0].type.size, 1)
+        work = flops, sum(view.nbytes for view in views) + other_bytes, bound(kernel.scratch)
         gathers = [origins[number] for number in kernel.gathers]
-        self.program.add(
-            Step(
-                kernel.key, addresses, kernel.sizes, tasks, label, self.origins, self.backend, *work, gathers
-            )
-        )
+        call = kernel.key, addresses, [*map(bound, kernel.sizes)], tasks
+        self.program.add(Step(*call, label, self.origins, self.backend, *work, gathers))
 
     def emit_map(self, term: Term, axes: tuple[int, ...], sources: Sequence[View], target: View) -> None:
         label = Map(term).name
@@ -99,10 +114,11 @@ class CpuLowering(Lowering):
     def _generate(
         self, generate: Callable[..., Dim], arguments: Sequence[Any], given: Specification
     ) -> _Generated:
-        k = KernelBuilder(self.machine)
+        k, guards = KernelBuilder(self.machine), len(Assumptions.current().guards)
         tasks, addresses = generate(k, *arguments), []
         for storage, offset in k.addresses:
             number, start = given.storages.get(storage, (storage, 0))
             addresses.append((number, offset - start))
+        assert not any("?" in str(guard) for guard in [*Assumptions.current().guards][guards:])
         sizes, gathers = [*k.sizes], [given.origins[origin] for origin in k.gathers]
         return _Generated(self.program.library.add(k), addresses, sizes, tasks, k.scratch_bytes, gathers)

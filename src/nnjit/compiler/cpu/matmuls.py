@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from nnjit.compiler.cpu import integers
@@ -10,9 +12,9 @@ from nnjit.compiler.cpu.blocked import BlockedMatMul, emit_blocked
 from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.layer_epilogue import LayerEpilogue
-from nnjit.compiler.cpu.lowering import CpuLowering
+from nnjit.compiler.cpu.lowering import CpuLowering, placeholder
 from nnjit.compiler.epilogue import Epilogue
-from nnjit.compiler.graph import Array, product
+from nnjit.compiler.graph import Array, Dim, TensorType, dims, product
 from nnjit.compiler.llvm import dots
 from nnjit.compiler.llvm.vector import F32, I32
 from nnjit.compiler.ops.products import MatMul
@@ -23,10 +25,15 @@ from nnjit.compiler.views import View, reshape_all
 _MANY = 1 << 10
 _FEW_ROWS = 4
 _TASKS_PER_THREAD = 3
+_MOST_SPECIALISED = 24
 
 
-def needs_blocks(machine: Machine, layer: Layer) -> bool:
-    """Return whether the right operand may be too large for the cache, or must be packed at run time."""
+def needs_blocks(lowering: CpuLowering, layer: Layer) -> bool:
+    """Return whether the right operand may be too large for the cache, or must be packed at run time.
+
+    A layer that shares its kernel with those of other sizes runs in blocks too.
+    """
+    machine = lowering.machine
     if not isinstance(layer.core, MatMul) or 0 in layer.w.shape:
         return False
     w, (depth, columns) = layer.w, layer.w.shape[-2:]
@@ -35,16 +42,30 @@ def needs_blocks(machine: Machine, layer: Layer) -> bool:
         has_few_rows = isinstance(layer.rows, int) and layer.rows <= _FEW_ROWS
         panel = Arithmetic.plain(machine.target, F32).panel(int(columns), _MANY)
         is_deep = columns >= machine.target.lanes and depth * panel * F32.itemsize > machine.caches.l2
-        return is_plain and is_deep and not has_few_rows
+        return is_plain and ((is_deep and not has_few_rows) or _shares_kernel(lowering, layer))
     nbytes = depth * columns * w.dtype.itemsize
     return layer.has_bytes or not isinstance(nbytes, int) or nbytes > machine.caches.l1
+
+
+def _shares_kernel(lowering: CpuLowering, layer: Layer) -> bool:
+    """Return whether the layer is small, and the program has so many of those that one more would not pay."""
+    machine, w = lowering.machine, layer.w
+    if w.type.nbytes > machine.near_bytes or w.shape[-1] < machine.target.lanes // 2:
+        return False
+    shapes = lowering.program.memo.setdefault(_shares_kernel, set())
+    if len(shapes) < _MOST_SPECIALISED:
+        shapes.add(w.shape)
+    return w.shape not in shapes
 
 
 def lower_blocked(lowering: CpuLowering, layer: Layer) -> None:
     node, w, (*batch, rows, columns) = layer.node, layer.w, layer.node.output.shape
     arithmetic, ending = _arithmetic(lowering.machine, layer), LayerEpilogue(lowering, layer)
     panel = arithmetic.panel(*(n if isinstance(n, int) else _MANY for n in (columns, layer.rows)))
-    if w.is_constant and not layer.is_batched:
+    is_packed = w.is_constant and not layer.is_batched
+    if is_shared := is_packed and _shares_kernel(lowering, layer):
+        panel = arithmetic.panel(_MANY, _MANY)
+    if is_packed:
         right, own = View.of_array(_panels(w.array.reshape(w.array.shape[-2:]), panel)), 3
         w.forget_content()
     else:
@@ -67,7 +88,25 @@ def lower_blocked(lowering: CpuLowering, layer: Layer) -> None:
         f"int8 {node.op.name}" if layer.has_bytes else node.op.name,
         2 * node.output.size * w.shape[-2],
     )
-    lowering.add_kernel(label, flops, [target, left, right, *operands], emit_blocked, matmul)
+    matmul, sizes = _for_any_sizes(matmul) if is_shared and not batch else (matmul, {})
+    lowering.add_kernel(label, flops, [target, left, right, *operands], emit_blocked, matmul, sizes=sizes)
+
+
+def _for_any_sizes(matmul: BlockedMatMul) -> tuple[BlockedMatMul, dict[str, Dim]]:
+    """Return a 2-D matmul with placeholders for its depth, columns and row strides, and their values."""
+    views, panel = [matmul.left, *matmul.epilogue.views], matmul.panel
+    if any(view.lookups for view in views):
+        return matmul, {}
+    depth, columns = placeholder("depth"), placeholder("columns")
+    sizes = {str(depth): matmul.left.shape[1], str(columns): matmul.epilogue.target.shape[1]}
+    for number, view in enumerate(views):
+        pitch = view.strides[0] if view.strides[0] in (0, 1) else placeholder(f"pitch{number}")
+        sizes[str(pitch)] = view.strides[0]
+        shape = view.shape[0], columns if number else depth
+        views[number] = replace(view, shape=shape, strides=(pitch, view.strides[1]))
+    right = View.dense(matmul.right.storage, TensorType(F32, (dims.ceil_div(columns, panel), depth, panel)))
+    epilogue = matmul.epilogue.with_views(views[1:])
+    return replace(matmul, left=views[0], right=right, epilogue=epilogue, parts=1, is_small=True), sizes
 
 
 def _arithmetic(machine: Machine, layer: Layer) -> Arithmetic:

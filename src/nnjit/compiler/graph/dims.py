@@ -10,6 +10,7 @@ A guard on a size that data decides would fail in some runs and not in others. `
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
@@ -19,6 +20,9 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Relation: TypeAlias = Literal["==", "!=", ">="]
+
+_REMEMBERED = 2048
+"""Equal layers ask for the same few sums and products again and again."""
 
 
 class Oracle(Protocol):
@@ -81,16 +85,12 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, (Expr, int, Integral)):
             return NotImplemented
-        return _polynomial([*self.terms.items(), *_terms(other).items()])
+        return _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, (Expr, int, Integral)):
             return NotImplemented
-        return _polynomial(
-            (tuple(sorted(left + right, key=lambda atom: atom.text)), a * b)
-            for left, a in self.terms.items()
-            for right, b in _terms(other).items()
-        )
+        return _product(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -297,6 +297,20 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 def _terms(dim: Dim) -> Mapping[_Monomial, int]:
     return dim.terms if isinstance(dim, Expr) else {(): int(dim)}
+
+
+@functools.lru_cache(_REMEMBERED)
+def _sum(a: Expr, b: Dim) -> Dim:
+    return _polynomial([*a.terms.items(), *_terms(b).items()])
+
+
+@functools.lru_cache(_REMEMBERED)
+def _product(a: Expr, b: Dim) -> Dim:
+    return _polynomial(
+        (tuple(sorted(left + right, key=lambda atom: atom.text)), m * n)
+        for left, m in a.terms.items()
+        for right, n in _terms(b).items()
+    )
 
 
 def _polynomial(terms: Iterable[tuple[_Monomial, int]]) -> Dim:

@@ -88,6 +88,8 @@ SWEEPS = [
     _linear("linear", 768, 768, _ROWS),
     _linear("linear_small", 64, 64, "1 3 17 300 100000"),
     _linear("linear_wide", 256, 16384, "1 5 64 512"),
+    _linear("linear_large", 2048, 4096, "1 5 64 512"),
+    _linear("linear_tall", 4096, 1024, "1 5 64 512"),
     _linear("linear_deep", 16384, 256, "1 5 64 512"),
     _linear("linear_column", 512, 1, "1 17 20000"),
     Sweep("linear_int8", "uint8[m,768] x", "y = MatMulInteger(x, w8)", "m", _ROWS, {"w8": (768, 768)}),
@@ -95,6 +97,9 @@ SWEEPS = [
     Sweep("matmul", "float[m,k] a, float[k,n] b", "y = MatMul(a, b)", "mkn", _PRODUCTS),
     Sweep("matmul_nt", "float[m,k] a, float[n,k] b", "y = Gemm<transB=1>(a, b)", "mkn", _PRODUCTS),
     Sweep("matmul_tn", "float[k,m] a, float[k,n] b", "y = Gemm<transA=1>(a, b)", "mkn", _PRODUCTS),
+    Sweep(
+        "matmul_tn_vector", "float[k,m] a, float[k,1] b", "y = Gemm<transA=1>(a, b)", "mk", "9x7 2048x2048"
+    ),
     Sweep("matmul_float64", "double[m,k] a, double[k,n] b", "y = MatMul(a, b)", "mkn", _FEW_PRODUCTS),
     Sweep("matmul_int8", "uint8[m,k] a, int8[k,n] b", "y = MatMulInteger(a, b)", "mkn", _FEW_PRODUCTS),
     Sweep(

@@ -31,6 +31,14 @@ def test_one_build_multiplies_two_inputs_of_any_size(check, normal, transposed):
         guarded.check(*inputs(*sizes))
 
 
+def test_a_transposed_matrix_times_a_vector(check, normal):
+    def layer(a, x, bias):
+        return MatMul.of(transpose(a, (1, 0)), x) + bias
+
+    guarded = check(layer, normal(5, 7), normal(5, 1), normal(7, 1), open_axes=[(0, 1), (0,), (0,)])
+    guarded.check(normal(77, 301), normal(77, 1), normal(301, 1))
+
+
 def test_a_long_matmul_has_many_tasks_even_on_one_thread(check, normal):
     """A run obeys its timeout, and Ctrl-C, between tasks."""
     (step,) = check(MatMul.of, normal(5, 6), normal(6, 7), open_axes=(0, 1)).program.steps

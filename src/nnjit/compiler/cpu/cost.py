@@ -82,6 +82,13 @@ class Cost:
         shared = each[..., None] * (-(-tasks[..., None] // _THREADS) + 0.1) + _PER_SHARED_STEP
         return np.where((tasks[..., None] == 1) | (_THREADS == 1), alone[..., None], shared)
 
+    def rows_within(self, cycles: float, block: int) -> int:
+        """Return about how many rows of a block take so many cycles to compute."""
+        rows = self._levels[-1].kernel.row_granule * 64
+        parts = self._parts(block, rows)
+        each = sum(x.rows * x.level.width * x.level.kernel.cycles_per_pixel * x.share for x in parts) / rows
+        return int(cycles / max(each, 1))
+
     def working_set(self, block: Any, band: Any) -> Any:
         total = 0.0
         for part in self._parts(block, band):

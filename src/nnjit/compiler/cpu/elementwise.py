@@ -79,6 +79,8 @@ class _Emitter:
         self.reductions = [term for term in self.term.walk() if term.function in REDUCTIONS]
         self.lanes = nest.lanes(k.target)
         self.across = nest.across(self.lanes)
+        self.parked = self._worth_parking()
+        """A costly term of the last reduction, such as softmax's powers, which waits in the target."""
         self.used: Size | None = None
         """The lanes that count, in the last vector of an axis of dynamic size."""
 
@@ -96,7 +98,19 @@ class _Emitter:
                 self._store(self._evaluate(self.term, lanes, known))
             else:
                 for width in self._visit(nest.reduced, lanes, wide=scalars.cost(nest.term) > _SHORT):
+                    if self.parked:
+                        known[self.parked] = self.target.load(self.indices, width, nest.along, self.used)
                     self._store(self._evaluate(self.term, width, known))
+
+    def _worth_parking(self) -> Term | None:
+        nest, dtype = self.nest, self.term.dtype
+        if not self.reductions or self.term.is_reduced or nest.target.strides[nest.along] != 1:
+            return None
+        operand = self.reductions[-1].args[0]
+        is_reused = any(operand in t.args for t in self.term.walk() if t.function not in REDUCTIONS)
+        is_long = typical(product(nest.shape[axis] for axis in nest.reduced)) >= 4 * self.lanes
+        fits = operand.dtype == dtype == scalars.computed_as(dtype) and dtype.kind == "f"
+        return operand if is_reused and is_long and fits and scalars.cost(operand) > _SHORT else None
 
     def _visit(
         self, axes: Sequence[int], lanes: int = 1, carried: list[Vector] | None = None, wide: bool = False
@@ -166,6 +180,8 @@ class _Emitter:
             else self._visit(nest.reduced, lanes, partial, True)
         ):
             value = self._evaluate(reduction.args[0], count, known)
+            if reduction is self.reductions[-1] and self.parked:
+                self._store(value)
             if across and self.used is not None:
                 value = first_lanes(k, self.used, count).where(value, identity)
             padded = value if count == width else join([value, k.full(identity, dtype, width - count)])

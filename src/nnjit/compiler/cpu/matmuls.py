@@ -17,6 +17,7 @@ from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.graph import Array, Dim, TensorType, dims, product
 from nnjit.compiler.llvm import dots
 from nnjit.compiler.llvm.vector import F32, I32
+from nnjit.compiler.ops.movement import Transpose
 from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.optimize.weights import is_stored_narrow
 from nnjit.compiler.program import THREAD_COUNTS
@@ -24,6 +25,7 @@ from nnjit.compiler.views import View, reshape_all
 
 _MANY = 1 << 10
 _FEW_ROWS = 4
+_DEEP = 0.7  # of L2, for one panel of weights
 _TASKS_PER_THREAD = 3
 _MOST_SPECIALISED = 24
 
@@ -41,10 +43,11 @@ def needs_blocks(lowering: CpuLowering, layer: Layer) -> bool:
         is_plain = w.dtype == F32 and machine.precision is None and not is_stored_narrow(w)
         has_few_rows = isinstance(layer.rows, int) and layer.rows <= _FEW_ROWS
         panel = Arithmetic.plain(machine.target, F32).panel(int(columns), _MANY)
-        is_deep = columns >= machine.target.lanes and depth * panel * F32.itemsize > machine.caches.l2
+        is_deep = columns >= machine.target.lanes and int(depth) * panel * 4 > _DEEP * machine.caches.l2
         return is_plain and ((is_deep and not has_few_rows) or _shares_kernel(lowering, layer))
-    nbytes = depth * columns * w.dtype.itemsize
-    return layer.has_bytes or not isinstance(nbytes, int) or nbytes > machine.caches.l1
+    is_transposed = isinstance(layer.x.op, Transpose) and layer.x.op.order[-1] != layer.x.rank - 1
+    held = depth * columns + depth * layer.x.shape[-2] * is_transposed
+    return layer.has_bytes or not isinstance(held, int) or held * w.dtype.itemsize > machine.caches.l1
 
 
 def _shares_kernel(lowering: CpuLowering, layer: Layer) -> bool:
@@ -61,10 +64,10 @@ def _shares_kernel(lowering: CpuLowering, layer: Layer) -> bool:
 def lower_blocked(lowering: CpuLowering, layer: Layer) -> None:
     node, w, (*batch, rows, columns) = layer.node, layer.w, layer.node.output.shape
     arithmetic, ending = _arithmetic(lowering.machine, layer), LayerEpilogue(lowering, layer)
-    panel = arithmetic.panel(*(n if isinstance(n, int) else _MANY for n in (columns, layer.rows)))
+    panel = _panel(arithmetic, layer.rows, columns)
     is_packed = w.is_constant and not layer.is_batched
     if is_shared := is_packed and _shares_kernel(lowering, layer):
-        panel = arithmetic.panel(_MANY, _MANY)
+        panel = _panel(arithmetic, _MANY, _MANY)
     if is_packed:
         right, own = View.of_array(_panels(w.array.reshape(w.array.shape[-2:]), panel)), 3
         w.forget_content()
@@ -81,15 +84,25 @@ def lower_blocked(lowering: CpuLowering, layer: Layer) -> None:
     left, target, *operands = views
     right = right.broadcast((*batch, *right.shape[-own:]))
     parts = lowering.program.by_thread_count([1, *(_TASKS_PER_THREAD * n for n in THREAD_COUNTS[1:])])
-    matmul = BlockedMatMul(
-        arithmetic, panel, left, right, Epilogue(ending.term, tuple(operands), target), parts
-    )
-    label, flops = (
-        f"int8 {node.op.name}" if layer.has_bytes else node.op.name,
-        2 * node.output.size * w.shape[-2],
-    )
+    epilogue = Epilogue(ending.term, tuple(operands), target)
+    matmul = _oriented(BlockedMatMul(arithmetic, panel, left, right, epilogue, parts))
+    label = f"int8 {node.op.name}" if layer.has_bytes else node.op.name
+    flops = 2 * node.output.size * w.shape[-2]
     matmul, sizes = _for_any_sizes(matmul) if is_shared and not batch else (matmul, {})
     lowering.add_kernel(label, flops, [target, left, right, *operands], emit_blocked, matmul, sizes=sizes)
+
+
+def _oriented(matmul: BlockedMatMul) -> BlockedMatMul:
+    """Return the transposed product if a transposed matrix meets a few vectors, which fill no lanes."""
+    arithmetic, left, (*batch, rows, columns) = matmul.arithmetic, matmul.left, matmul.epilogue.target.shape
+    is_thin = isinstance(columns, int) and columns <= _FEW_ROWS and columns < arithmetic.lanes
+    is_plain = not matmul.is_packed and left.dtype == matmul.right.dtype == arithmetic.sums
+    if not (is_thin and is_plain and left.strides[-2] == 1 and not left.has_dense_rows):
+        return matmul
+    order = *range(len(batch)), len(batch) + 1, len(batch)
+    right, left, *results = (view.transpose(order) for view in (left, matmul.right, *matmul.epilogue.views))
+    epilogue, panel = matmul.epilogue.with_views(results), _panel(arithmetic, columns, rows)
+    return replace(matmul, panel=panel, left=left, right=right, epilogue=epilogue)
 
 
 def _for_any_sizes(matmul: BlockedMatMul) -> tuple[BlockedMatMul, dict[str, Dim]]:
@@ -117,6 +130,10 @@ def _arithmetic(machine: Machine, layer: Layer) -> Arithmetic:
     if dtypes == dots.byte_operands(target):
         return Arithmetic(target, *dtypes, I32)
     return Arithmetic.plain(target, I32) if target.is_arm else integers.of_int16(target)
+
+
+def _panel(arithmetic: Arithmetic, rows: Dim, columns: Dim) -> int:
+    return arithmetic.panel(*(size if isinstance(size, int) else _MANY for size in (columns, rows)))
 
 
 def _panels(weights: Array, panel: int) -> Array:

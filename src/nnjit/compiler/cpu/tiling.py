@@ -13,7 +13,7 @@ import numpy as np
 
 from nnjit.compiler.cpu.cost import Cost
 from nnjit.compiler.cpu.fusion import FusionGroup, Tiling
-from nnjit.compiler.cpu.kernel import Machine
+from nnjit.compiler.cpu.kernel import LONGEST_TASK, Machine
 from nnjit.compiler.graph import Array, Dim, dims
 from nnjit.compiler.program import THREAD_COUNTS
 
@@ -22,6 +22,8 @@ _IMPORTANCE = np.array([30, 30, 3, 12, 3, 10, 2, 6, 1, 2, 1]) / 100 * np.array(T
 _PARTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024])
 _BAND_HEIGHTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _TALLEST_OPEN_BAND = 1 << 10
+_PIXELS_PER_FETCH = 96
+"""A band needs so many to make up for reading all weights from beyond the cache."""
 
 
 class Estimate:
@@ -65,14 +67,18 @@ class Estimate:
             )
         # For other sizes than the example's: bands as tall as the cache allows, and more tasks for more rows.
         room, is_whole = 0.6 * self._machine.caches.l2, band >= self._task_rows[1]
-        while (
-            is_whole and band < _TALLEST_OPEN_BAND and cost.working_set(self._task_blocks[1], 2 * band) < room
-        ):
+        if is_whole and sum(layer.kernel.weight_bytes for layer in self._layers) > room:
+            band = max(band, -(-_PIXELS_PER_FETCH // (cost.width * self._granule)) * self._granule)
+        longest = max(cost.rows_within(LONGEST_TASK, widest), band)
+        tallest = min(_TALLEST_OPEN_BAND, longest // 2 + 1)
+        while is_whole and band < tallest and cost.working_set(self._task_blocks[1], 2 * band) < room:
             band *= 2
         parts = by_thread_count((-(-cost.height // self._task_rows)).tolist())
         return Tiling(
             band,
-            dims.minimum(dims.round_up(dims.ceil_div(height, parts), self._granule), 8 * band),
+            dims.minimum(
+                dims.round_up(dims.ceil_div(height, parts), self._granule), min(8, longest // band) * band
+            ),
             *channels,
         )
 

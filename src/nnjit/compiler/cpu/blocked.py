@@ -174,7 +174,9 @@ class _Tiles:
             is_narrow = less(pitch, 2 * panel + 1)
             has_few_rows = less(k.size(matmul.left.shape[-2]), self.tile + 1)
             self.in_place = less(0, k.select(is_narrow, 1, 0) + k.select(has_few_rows, 1, 0))
-            self.step = k.select(is_narrow, self.step, k.select(has_few_rows, _STREAMS, self.step))
+            self.step = k.select(
+                is_narrow, self.step, k.select(has_few_rows, smaller(_STREAMS, self.step), self.step)
+            )
 
     def emit(self, left: View, right: View, epilogue: Epilogue) -> None:
         k, (rows, depth) = self.k, left.shape

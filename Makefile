@@ -90,7 +90,7 @@ $(VENV)/.with-%: pyproject.toml | $(BIN)/python
 # Ray is left out: pip searches for minutes among its own dependencies when the others are old.
 $(VENV)/lowest/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable . $$($(PYTHON) tests/requirements.py --lowest cuda hub opencl test)
+	$(@D)/bin/python -m pip install --quiet --editable . $$($(PYTHON) tests/requirements.py --lowest cuda generate hub opencl test)
 	@touch $@
 
 $(VENV)/python$(NEWEST_PYTHON)/.installed: pyproject.toml

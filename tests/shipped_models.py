@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nnjit
 from tests import tflite_programs
 from tests.sample_models import onnx_model
+from tests.tflite_writer import Writer
 
 RESET = None
 
@@ -119,3 +120,85 @@ STORED = {"spelling": spelling, "stateful": stateful}
 
 def stored_path(kind, architecture, version=1):
     return Path(__file__).parent / f"stored/{kind}-{architecture}-{version}.nnjit"
+
+
+class Stream(NamedTuple):
+    """A model whose outputs are fed back."""
+
+    model: object
+    carry: dict
+    zeros: dict
+    """The first value of each carried input."""
+    runs: list
+    """The other inputs of each run, by name."""
+
+
+_LENGTHS = (3, 1, 2, 70, 1, 90, 1)
+"""With them a cache outgrows its capacity twice."""
+
+
+def recurrent():
+    text = """g (float[n, 6] x, float[n, 6] h) => (float[n, 6] next) {
+        a = MatMul(h, w)
+        b = Add(a, x)
+        next = Tanh(b)
+    }"""
+    runs = [{"x": _floats(2, 6) * n} for n in range(1, 5)]
+    return Stream(onnx_model(text, w=_floats(6, 6)), {"next": "h"}, {"h": np.zeros((2, 6), "f")}, runs)
+
+
+def concatenated():
+    text = """g (float[b, n, 3] x, float[b, old, 3] past)
+        => (float[b, n, total] y, float[b, total, 3] present) {
+        present = Concat<axis = 1>(past, x)
+        keys = Transpose<perm = [0, 2, 1]>(present)
+        y = MatMul(x, keys)
+    }"""
+    runs = [{"x": _floats(2, n, 3)} for n in _LENGTHS]
+    return Stream(onnx_model(text), {"present": "past"}, {"past": np.zeros((2, 0, 3), "f")}, runs)
+
+
+def grouped():
+    """As ONNX Runtime GenAI's builder writes it: even the size of a head is dynamic."""
+    text = """g (float[b, n, 64] qkv, int64[b, total] mask, float[b, 2, old, d] k, float[b, 2, old, d] v)
+        => (float[b, n, 32] y, float[b, 2, total, d] keys, float[b, 2, total, d] values) {
+        count = ReduceSum<keepdims = 0>(mask, axes)
+        last = Sub(count, one)
+        lengths = Cast<to = 6>(last)
+        shape = Shape(mask)
+        width = Gather(shape, one)
+        all = Cast<to = 6>(width)
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
+            qkv, "", "", k, v, lengths, all)
+    }"""
+    model = onnx_model(text, axes=np.int64([1]), one=np.int64(1))
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    sizes = zip(_LENGTHS, np.cumsum(_LENGTHS), strict=True)
+    runs = [{"qkv": _floats(1, n, 64), "mask": np.ones((1, total), np.int64)} for n, total in sizes]
+    return Stream(model, {"keys": "k", "values": "v"}, dict.fromkeys("kv", np.zeros((1, 2, 0, 8), "f")), runs)
+
+
+def scattered():
+    text = """g (float[2, 1, 4] x, int64[2] at, float[2, 50, 4] cache) => (float y, float[2, 50, 4] next) {
+        next = TensorScatter(cache, x, at)
+        y = ReduceSum<keepdims = 0>(next)
+    }"""
+    model = onnx_model(text)
+    model.opset_import[0].version = 24
+    runs = [{"x": _floats(2, 1, 4) * n, "at": np.int64([n, 2 * n % 5])} for n in range(1, 6)]
+    return Stream(model, {"next": "cache"}, {"cache": np.zeros((2, 50, 4), "f")}, runs)
+
+
+def updated_slice():
+    writer = Writer()
+    x, at, cache = (
+        writer.input("x", (1, 4)),
+        writer.input("at", (2,), "int32"),
+        writer.input("cache", (50, 4)),
+    )
+    writer.output(writer.op("DYNAMIC_UPDATE_SLICE", cache, x, at, name="next", shape=(50, 4)))
+    runs = [{"x": _floats(1, 4) * n, "at": np.int32([17 * n, 0])} for n in range(1, 6)]
+    return Stream(writer.to_bytes(), {"next": "cache"}, {"cache": np.zeros((50, 4), "f")}, runs)
+
+
+STREAMS = {make.__name__: make for make in (recurrent, concatenated, grouped, scattered, updated_slice)}

@@ -16,6 +16,7 @@ from nnjit.lazy import importing
 from nnjit.runtime import saved
 from nnjit.runtime.backends import Registry, search_path
 from nnjit.runtime.cache import Cache, key_of
+from nnjit.runtime.carrying import carried_pairs
 from nnjit.runtime.host import SYSTEM, SYSTEMS, choose_target, convention_of
 from nnjit.runtime.inputs import Feeder
 from nnjit.runtime.runtime import ModelLike, as_file, label_of, open_variants
@@ -23,6 +24,7 @@ from nnjit.runtime.saved import SavedModel, Stored
 from nnjit.runtime.source import LoadOptions
 from nnjit.runtime.threads import Gate, Pools
 from nnjit.runtime.variants import Variants
+from nnjit.types import Request
 
 
 class Compiled(NamedTuple):
@@ -41,14 +43,16 @@ def compile(
     targets: Sequence[str] = (),
     systems: Sequence[str] = (),
     inputs: Iterable[Any] = (),
+    carry: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Compiled:
     """Write a saved model to `path`, or else fill the cache. Takes `load`'s options.
 
     `targets` and `systems` name the machines to compile for, which need not be this one. A saved model
-    also serves runs like those on each of `inputs`.
+    also serves runs like those on each of `inputs`. With `carry`, it is for executions that carry
+    these outputs.
     """
-    build = _Build(model, targets, systems, inputs, options)
+    build = _Build(model, targets, systems, inputs, carry, options)
     if path is not None:
         return Compiled(
             saved.save(path, build.description, build.signature, build.programs()), build.seconds, True
@@ -62,7 +66,7 @@ def compile(
     cache.discard(key)
     for target, system in build.machines:
         with build.variants(target, system) as variants:
-            image, _ = variants.first_image()
+            image, _ = variants.first_image(build.request)
         has_code &= image.is_stored and bool(image.manifest["programs"])
     return Compiled(cache.folder, build.seconds, has_code)
 
@@ -75,6 +79,7 @@ def export(
     targets: Sequence[str] = (),
     system: str = SYSTEM,
     inputs: Iterable[Any] = (),
+    carry: Mapping[str, str] | None = None,
     **options: Any,
 ) -> list[Path]:
     """Write the model as a C library with a header, an example and CMake files, and return their paths.
@@ -85,7 +90,7 @@ def export(
         from nnjit.compiler.export import check_name, write_library
 
     check_name(name)
-    build = _Build(model, targets, [system], inputs, options)
+    build = _Build(model, targets, [system], inputs, carry, options)
     if len({choose_target(target).architecture for target, _ in build.machines}) > 1:
         raise InputError(f"a library is for one architecture, but the targets {list(targets)} have two")
     return write_library(Path(folder), name, system, build.description, [*build.programs()])
@@ -100,6 +105,7 @@ class _Build:
         targets: Sequence[str],
         systems: Sequence[str],
         inputs: Iterable[Any],
+        carry: Mapping[str, str] | None,
         options: Mapping[str, Any],
     ) -> None:
         targets, systems = ([x] if isinstance(x, str) else list(x) for x in (targets, systems))
@@ -120,6 +126,8 @@ class _Build:
         else:
             with self.variants(*self.machines[0]) as variants:
                 self.description, self.signature = variants.description, self._options.signature
+        carried = carried_pairs(self.description, carry)
+        self.request = Request.default(self.description)._replace(carried=carried)
 
     @contextmanager
     def variants(self, target: str | None, system: str, **changes: Any) -> Iterator[Variants]:
@@ -142,7 +150,7 @@ class _Build:
         with self.variants(target, system, **changes) as variants:
             saved.check_savable(variants)
             feeder = Feeder(variants.description, Gate("the compile"), variants.targets.memories.values())
-            yield from variants.standalone_programs(map(feeder.read, self.inputs))
+            yield from variants.standalone_programs(self.request, map(feeder.read, self.inputs))
         on_host = tuple(backend.name for backend in variants.targets.backends if backend._kind != "gpu")
         if "cpu" in on_host and len(on_host) < len(
             variants.targets.backends

@@ -38,6 +38,7 @@ def restore_saved_1(label: str, content: bytes, options: Mapping[str, Any]) -> N
 def _reduce(network: Network) -> tuple[Any, ...]:
     network._gate.check()
     model, options = network._source, network._options._asdict()
+    del options["first_request"]
     if isinstance(model, SavedModel):
         return restore_saved_1, (model.label, model.content(), options)
     options["quantizations"] = {name: [*vars(q).values()] for name, q in options["quantizations"].items()}

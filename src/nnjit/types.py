@@ -209,6 +209,10 @@ class Request(NamedTuple):
     resident_inputs: tuple[tuple[int, str], ...] = ()
     """The flat position and the memory of each input that lies on a device."""
     resident_outputs: tuple[tuple[str, str], ...] = ()
+    carried: tuple[tuple[str, str], ...] = ()
+    """Each output that the next run gets as an input, with that input."""
+    last_rows: tuple[str, ...] = ()
+    """The outputs of which only the last index of the second last axis is wanted."""
 
     @staticmethod
     def default(description: Description) -> Request:

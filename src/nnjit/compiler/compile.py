@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnjit import deadline, progress
-from nnjit.compiler import examples, placement
+from nnjit.compiler import carrying, examples, placement
 from nnjit.compiler.assembly import Assembler, add_support
 from nnjit.compiler.backends import Replan, compiler_for
 from nnjit.compiler.formats.model import Model
@@ -74,6 +74,7 @@ class Compilation:
         """
         if (given := self._examples(request, arrays)) is None:
             return None
+        given = examples.with_states(self._description, request, given)
         # Made-up contents lead to fewer special cases than real ones, and need no run in NumPy.
         attempts = [] if observed and arrays is not None else [[replace(x, content=None) for x in given]]
         with Library(cache) as library:
@@ -85,6 +86,8 @@ class Compilation:
                     if (signature := _signature(traced)) in known:
                         continue
                     with traced.assumptions.active():
+                        if self._targets.backends[0].name == "cpu":
+                            carrying.simplify_updates(traced, request)
                         in_float = self._optimize(traced.graph) if request.debugged is None else {}
                         writer.after_blob = self._release
                         manifest = compile_graph(
@@ -195,6 +198,7 @@ def compile_graph(
         early = dims.symbols_in(size for shape in shapes for size in shape)
         program = Program(TARGETS[targets.target], [*targets.memories], library, writer, early)
         inputs, outputs = _ports(traced, request, program)
+        carried = carrying.share_memory(traced, request, choices, program, inputs, outputs)
         with suppress(Replan):
             (planner := Planner(program, targets, choices)).lower_graph(graph, inputs, outputs)
             break
@@ -203,7 +207,7 @@ def compile_graph(
         program.operand(view)._replace(type=view.type.with_shape(n))
         for view, n in zip(inputs, shapes, strict=True)
     ]
-    ends = {"inputs": fed, "outputs": [*map(program.operand, outputs)]}
+    ends = {"inputs": fed, "outputs": [*map(program.operand, outputs)], "carried": carried}
     transfers = [
         ("copy", COPIED) if program.is_late(view.storage) else planner.transfers.get(view, ("direct", ""))
         for view in (*inputs, *outputs)

@@ -11,10 +11,11 @@ import numpy as np
 from nnjit import progress
 from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, trace
-from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs
+from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs, Value
 from nnjit.compiler.graph.assumptions import GUESSED_SIZE, GuessTooSmall
+from nnjit.compiler.ops.movement import narrow
 from nnjit.errors import InputError, ModelError, OversizeError, UnsupportedError
-from nnjit.types import Description, Pattern, Request, TensorInfo, fits, nest
+from nnjit.types import Description, Pattern, Request, TensorInfo, fits, flat_names, nest
 
 _GUESSED_SIDE = 3 * GUESSED_SIZE
 """Kernels are tuned for the examples, and a network halves an image five times."""
@@ -60,6 +61,9 @@ def import_graph(
             if is_made_up and not all(map(_is_certain, Assumptions.current().guards)):
                 raise NeedsInputs from error  # Other sizes may do.
             raise
+        if request.last_rows:
+            rows = {name: _last_row(emitted.tensors[name]) for name in request.last_rows}
+            emitted = Emitted({**emitted.tensors, **rows}, emitted.variables)
         if not request.debugged:
             return emitted
         found = {name: emitted.tensors[name] for name in request.outputs if name in emitted.tensors}
@@ -92,6 +96,23 @@ def _lengthened(example: Example) -> Example:
         return example
     shape = (_SIGNAL_LENGTH if axis in example.guessed_axes else n for axis, n in enumerate(example.shape))
     return replace(example, shape=tuple(shape))
+
+
+def with_states(description: Description, request: Request, examples: Sequence[Example]) -> list[Example]:
+    """Return the examples with the carried inputs marked."""
+    carried = {name for _, name in request.carried}
+    labels = {
+        info.name: {axis: label for axis, label in enumerate(info.dim_names) if label}
+        for info in description.inputs
+        if info.name in carried
+    }
+    names = flat_names(request.inputs, request.structure)
+    return [replace(x, state_labels=labels.get(name)) for name, x in zip(names, examples, strict=True)]
+
+
+def _last_row(item: Item) -> Value:
+    assert isinstance(item, Value)
+    return narrow(item, -2, item.shape[-2] - 1, 1)
 
 
 def _is_certain(guard: Guard) -> bool:

@@ -227,8 +227,12 @@ def indexing_origin(node: Node) -> Origin:
 def _may_be_overwritten(node: Node, graph: Graph) -> bool:
     """Whether only `node` reads its first input. Data movement would share the memory with its own inputs."""
     x = node.inputs[0]
-    is_computed = x.producer is not None and not isinstance(x.op, Concat | Pad | Reshape | Transpose)
-    return is_computed and graph.only_user(x) is node and x not in node.inputs[1:]
+    # Nothing is written to the home of the graph's own inputs.
+    is_own = x.producer and (
+        not isinstance(x.op, Concat | Pad | Reshape | Transpose)
+        or not any(y.producer and not y.is_constant for y in x.producer.inputs)
+    )
+    return bool(is_own) and graph.only_user(x) is node and x not in node.inputs[1:]
 
 
 def _is_transposed_in_rows(value: Value, graph: Graph) -> bool:

@@ -184,6 +184,10 @@ class Program:
             return values[0]
         name = self.tuned.setdefault(tuple(values), f"tuned{len(self.tuned)}")
         Assumptions.current().examples[name] = values[1]
+        return self.declare_early(name)
+
+    def declare_early(self, name: str) -> Dim:
+        """Return a new symbol that has its value before a run's first step."""
         self.early.add(name)
         self._scope.symbols.add(name)
         return dims.symbol(name)

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from nnjit.errors import InputError, OutputSizeError, StateError, wrap_errors
+from nnjit.runtime.carrying import CarriedState
 from nnjit.runtime.inputs import (
     Buffer,
     Feed,
@@ -270,8 +271,8 @@ class _Prediction(NamedTuple):
 class Ports:
     """An execution's bindings and shapes, as they stand between runs."""
 
-    def __init__(self, runner: Runner, outputs: Sequence[TensorInfo]) -> None:
-        self._runner, self._description = runner, runner.description
+    def __init__(self, runner: Runner, outputs: Sequence[TensorInfo], carried: CarriedState) -> None:
+        self._runner, self._description, self._carried = runner, runner.description, carried
         self._declared = {**runner.feeder.inputs, **runner.feeder.overridable}
         self._output_infos = {info.name: info for info in outputs}
         self._shapes = {name: info.shape for name, info in runner.feeder.inputs.items()}
@@ -290,6 +291,8 @@ class Ports:
 
     def bind_input(self, key: Key, source: Any, layout: ArrayLayout | None, quantization: Any) -> None:
         name = self._input_name(key)
+        if carried := self._carried.by_input.get(name):
+            carried.content = carried.store = carried.home = None
         if source is None:
             self._inputs.pop(name, None)
             return
@@ -311,6 +314,9 @@ class Ports:
     def bind_output(self, key: Key, source: Any, layout: ArrayLayout | None, quantization: Any) -> None:
         name = self.output_name(key)
         info = self._output_infos[name]
+        if name in self._carried.by_output:
+            self._share_with_input(name, source)
+            return
         if source is None:
             self._outputs.pop(name, None)
             return
@@ -337,7 +343,8 @@ class Ports:
             )
 
     def input_shape(self, key: Key) -> Pattern | None:
-        return self._shapes.get(self._input_name(key))
+        carried = self._carried.by_input.get(name := self._input_name(key))
+        return carried.content.shape if carried and carried.content is not None else self._shapes.get(name)
 
     def output_shape(self, key: Key) -> Pattern | None:
         name = self.output_name(key)
@@ -368,6 +375,8 @@ class Ports:
         memory: str,
     ) -> Any:
         """Where a kernel may write an output in place, which is also noted in `placed`."""
+        if name in self._carried.by_output:
+            return self._carried.destination(name, shape, dtype)
         if name not in self._outputs:
             return None
         window = self._outputs[name].window(shape)
@@ -410,11 +419,26 @@ class Ports:
                 copies.misaligned.add(("input", name))
             return binding.read(content)
 
-        if unbound := [n for n in self._shapes if n not in self._inputs and not self._declared[n].optional]:
+        def item(name: str) -> Any:
+            bound = self._inputs.get(name)
+            return [*map(read, bound)] if isinstance(bound, list) else bound and read(bound)
+
+        carried = self._carried.by_input
+        fed = [name for name in self._shapes if name not in carried]
+        if unbound := [
+            name for name in fed if name not in self._inputs and not self._declared[name].optional
+        ]:
             raise InputError(f"no array is bound to the inputs {unbound}")
-        bound = {n: self._inputs.get(n) for n in self._declared if n in self._shapes or n in self._inputs}
-        items = {n: [*map(read, b)] if isinstance(b, list) else b and read(b) for n, b in bound.items()}
+        names = (name for name in self._declared if name in self._shapes or name in self._inputs)
+        items = {name: None if name in carried else item(name) for name in names}
+        if carried:
+            items |= self._carried.contents(
+                items, lambda name: np.asarray(item(name)) if name in self._inputs else None
+            )
         feed = self._runner.feeder.assemble(items, state, buffers)
+        if carried:
+            wanted = self._carried.request
+            feed.request = feed.request._replace(carried=wanted.carried, last_rows=wanted.last_rows)
         on_devices = []
         for name, binding in self._outputs.items():
             self._check_writable(binding)
@@ -441,6 +465,18 @@ class Ports:
         order = axis_order(layout, self._description.layout, info, what)
         memories = runner.memories.values()
         return Binding(source, key, info, what, runner.gate, order, as_quantization(quantization), memories)
+
+    def _share_with_input(self, name: str, source: Any) -> None:
+        """Keep a carried tensor in the caller's array, which must be the one that its input is bound to."""
+        tensor = self._carried.by_output[name]
+        bound = self._inputs.get(tensor.info.name)
+        is_same = isinstance(bound, Binding) and type(source) is np.ndarray and bound.source is source
+        if source is not None and not (is_same and source.flags.writeable and not bound.why_copied(source)):  # type: ignore[union-attr]
+            raise InputError(
+                f"output {name!r} is carried, so it can be bound only to the array of input "
+                f"{tensor.info.name!r}, which must be writable, contiguous and of the model's type"
+            )
+        tensor.content, tensor.store, tensor.home = None, None, source
 
     def _bindings(self) -> Iterator[Binding]:
         for bound in (*self._inputs.values(), *self._outputs.values()):

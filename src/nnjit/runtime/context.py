@@ -95,7 +95,10 @@ class Context:
     def run(self, feed: Feed, control: Control | None) -> list[Any] | None:
         """Return the flat outputs, or `None` if a guard does not hold."""
         variant, self._words[Word.CHECK] = self.variant, 0
-        if not variant.set_shapes(self._words, feed.shapes):
+        if control and control.prepare:
+            if not control.prepare(variant, self._words, feed.arrays, feed.shapes):
+                return None
+        elif not variant.set_shapes(self._words, feed.shapes):
             return None
         try:
             for port, given in zip(variant.inputs, feed.arrays, strict=True):

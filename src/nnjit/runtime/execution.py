@@ -12,12 +12,13 @@ import numpy as np
 
 from nnjit.errors import StateError, expect
 from nnjit.runtime.bindings import ArrayLayout, Copies, Key, Ports, Transfer, transfers_of
+from nnjit.runtime.carrying import CarriedState
 from nnjit.runtime.inputs import Feed
 from nnjit.runtime.runner import Outputs, Runner
 from nnjit.runtime.steps import Control
 from nnjit.runtime.threads import Gate, reset_after_fork, through
 from nnjit.runtime.variants import Variant
-from nnjit.types import Array, Pattern, TensorInfo
+from nnjit.types import Array, Pattern, Request, TensorInfo
 
 T = TypeVar("T")
 _Binding: TypeAlias = tuple[tuple[Array | None, ...], list[Array]]
@@ -27,9 +28,13 @@ _Binding: TypeAlias = tuple[tuple[Array | None, ...], list[Array]]
 class Execution:
     """Made by `Network.execution`. A `key` is the name or the index of an input or an output."""
 
-    def __init__(self, runner: Runner, outputs: Sequence[TensorInfo], network: object) -> None:
+    def __init__(
+        self, runner: Runner, outputs: Sequence[TensorInfo], network: object, request: Request
+    ) -> None:
         self._network = network  # The default runtime frees a network that nobody holds.
-        self._runner, self._ports = runner, Ports(runner, outputs)
+        first = runner.variants.first_for(request) if request.carried else None
+        self._carried = CarriedState(runner.description, request, first)
+        self._runner, self._ports = runner, Ports(runner, outputs, self._carried)
         self._workspace = runner.new_workspace(is_owned=True)
         self._state = runner.feeder.initial_state
         self._gate, self._turn = Gate("the execution"), RLock()
@@ -64,7 +69,7 @@ class Execution:
         return self._in_turn(self._ports.output_shape, key)
 
     def reset(self) -> None:
-        """Give the model's variables their initial content."""
+        """Give the model's variables and the carried inputs their first content."""
         self._at_rest(self._reset)
 
     def run(self) -> Outputs:
@@ -128,6 +133,8 @@ class Execution:
         with self._workspace.in_use:
             self._workspace.release()
         self._ports.clear()
+        self._carried.by_input.clear()
+        self._carried.by_output.clear()
         self._last_route = self._steady = None
 
     def __enter__(self) -> Self:
@@ -153,6 +160,7 @@ class Execution:
 
     def _reset(self) -> None:
         self._state = self._runner.feeder.initial_state
+        self._carried.reset()
 
     def _output(self, key: Key) -> Any:
         name = self._ports.output_name(key)
@@ -194,11 +202,14 @@ class Execution:
 
     def _execute(self, run: _Run, feed: Feed, copies: Copies) -> Outputs:
         placed: dict[str, Any] = {}
-        destinations = partial(self._ports.destination, copies, placed) if copies.outputs else None
-        control = Control(destinations=destinations) if destinations else None
+        control = None
+        if copies.outputs or self._carried.by_input:
+            control = Control(destinations=partial(self._ports.destination, copies, placed))
+            control.prepare = self._carried.prepare if self._carried.by_input else None
         with self._workspace.in_use:
             finish = partial(self._ports.deliver, placed)
             outputs, flat, variant = self._runner.run(feed, self._workspace, control, finish)
+        self._carried.advance(outputs)
         self._state = flat[len(flat) - len(self._state) :]
         self._last_route = feed.request.outputs, copies, variant
         run.outputs = outputs

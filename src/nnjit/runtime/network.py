@@ -19,6 +19,7 @@ from nnjit.runtime.runner import DebugCallback, Outputs, Runner
 from nnjit.runtime.source import LoadOptions
 from nnjit.runtime.steps import Control
 from nnjit.runtime.threads import Priority, check_priority, through
+from nnjit.types import Request
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -88,13 +89,18 @@ class Network:
 
         return await asyncio.wrap_future(self.submit(inputs, priority))
 
-    def execution(self) -> Execution:
-        """Return a new set of working memory, bindings and state."""
+    def execution(self, carry: Mapping[str, str] | None = None) -> Execution:
+        """Return a new set of working memory, bindings and state.
+
+        `carry` names outputs, each with the input that it becomes in the next run.
+        """
         with importing:
+            from nnjit.runtime.carrying import carried_pairs
             from nnjit.runtime.execution import Execution
 
-        self._gate.check()
-        return Execution(self._runner, self.outputs, self)
+        description = self._runner.description
+        request = Request.default(description)._replace(carried=carried_pairs(description, carry))
+        return self._gate.call(Execution, self._runner, self.outputs, self, request)
 
     def import_buffer(self, source: Any, /) -> Buffer:
         """Register a NumPy array, a buffer-protocol object or a DLPack tensor, for use in many runs."""

@@ -268,7 +268,7 @@ def _usable_hints(
 
 def _link_first_variant(variants: Variants, options: LoadOptions) -> None:
     try:
-        variants.link_first()
+        variants.link_first(options.first_request(variants.description))
     except ModelError as error:
         if not options.shapes:
             raise

@@ -156,10 +156,16 @@ class SavedVariants(Variants):
         )
         super().__init__(model, description, targets, Cache(), pools)
 
-    def link_first(self) -> None:
+    def link_first(self, request: Request) -> None:
         for image, program in self._programs:
             self._link(Variant(image, program, self.targets), [])
         self._programs = []
+
+    def first_for(self, request: Request) -> Variant | None:
+        if not (found := next((x for x in self.linked if x.request == request), None)):
+            options = " ".join(f"--carry {result}={given}" for result, given in request.carried[:2])
+            raise _lacking(self.source, "this carry", options + " ..." * (len(request.carried) > 2))
+        return found
 
     def evaluate(self, feed: Feed) -> NoReturn:
         raise self._refusal(feed.request, feed.shapes)
@@ -241,5 +247,5 @@ def _best_programs(model: SavedModel, options: LoadOptions, registry: Registry) 
     return sorted(chosen, key=lambda stored: stored[1] is not best)
 
 
-def _lacking(model: SavedModel, what: str, option: str) -> UnsupportedError:
+def _lacking(model: Source, what: str, option: str) -> UnsupportedError:
     return UnsupportedError(f"{model.label} has no code for {what}.\nCompile it again: {_RECOMPILE} {option}")

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
@@ -22,7 +22,17 @@ from nnjit.runtime.inputs import checked_shape
 from nnjit.runtime.memory import rare_collections
 from nnjit.runtime.threads import map_on_threads
 from nnjit.sources.external import external_file
-from nnjit.types import VERSION, Array, CustomOp, Description, ModelTensor, Precision, Quantization, read_only
+from nnjit.types import (
+    VERSION,
+    Array,
+    CustomOp,
+    Description,
+    ModelTensor,
+    Precision,
+    Quantization,
+    Request,
+    read_only,
+)
 
 if TYPE_CHECKING:
     from nnjit.compiler.formats.model import Model
@@ -41,6 +51,8 @@ class LoadOptions(NamedTuple):
     shapes: Mapping[str, tuple[int, ...]] = {}
     quantizations: Mapping[str, Quantization] = {}
     """Of the inputs of an `nnjit.Graph`, which its ONNX form cannot hold."""
+    first_request: Callable[[Description], Request] = Request.default
+    """Tells what the load compiles for."""
 
     @staticmethod
     def of(

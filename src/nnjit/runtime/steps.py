@@ -48,6 +48,8 @@ class Control:
         self.destinations = destinations
         """Takes an output's name, shape, type and memory, and returns the caller's tensor for it, or `None`.
         """
+        self.prepare: Callable[..., bool] | None = None
+        """Does `Variant.set_shapes` for a run with carried tensors, and lays those out."""
         self.on_step: Callable[..., None] | None = None
         """Takes each step's description, start, duration, flops and bytes, after the run."""
         self.spans: dict[int, tuple[int, int]] = {}

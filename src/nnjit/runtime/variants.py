@@ -87,6 +87,7 @@ class Variant:
         self.is_flat = all(form is True for form in self.structure)
         self.patterns = [tuple(pattern) for pattern in program["patterns"]]
         self.inputs, self.outputs = ([*map(Port.of, program[side])] for side in ("inputs", "outputs"))
+        self.carried: Sequence[Mapping[str, Any]] = program["carried"]
         self.slots: dict[int, str] = dict(program["buffers"])
         self.objects: Array = program["objects"]
         if not can_run(program, runnable_targets()[0]):
@@ -145,6 +146,13 @@ class Variant:
                     words[word], words[Word.IS_PREPARED] = size, 0
         return bool(words[Word.IS_PREPARED]) or not self.prepare(address_of(words.obj), 0)
 
+    def set_words(self, words: Any, values: Mapping[int, int]) -> bool:
+        """Write other sizes that `prepare` reads, and return whether the guards still hold."""
+        for word, value in values.items():
+            if words[word] != value:
+                words[word], words[Word.IS_PREPARED] = value, 0
+        return bool(words[Word.IS_PREPARED]) or not self.prepare(address_of(words.obj), 0)
+
     def sizes_for(self, shapes: Sequence[Sequence[int]]) -> Sequence[int] | None:
         """Return the words of a run on inputs of these shapes, or `None` if a guard refuses them."""
         words: Any = self.words.copy().data
@@ -177,21 +185,28 @@ class Variants:
         self._after_fork()
         threads.reset_after_fork(self)
 
-    def first_image(self) -> tuple[Image, list[Any]]:
+    def first_image(self, request: Request) -> tuple[Image, list[Any]]:
         """Return the image for likely inputs, and its functions. It has no program if it needs real ones."""
-        if image := self._cache.read(self._key):
+        if image := self._cache.read(key := key_of(self._key, request)):
             return image, []
         try:
-            return self._build(self._cache, self._key, Request.default(self.description), None)
+            return self._build(self._cache, key, request, None)
         except InputError as error:  # No caller has given an input yet, so a constant is at fault.
             raise ModelError(str(error)) from error
 
-    def link_first(self) -> None:
-        image, functions = self.first_image()
-        for program in image.manifest["programs"]:
-            self._link(Variant(image, program, self.targets), functions)
-        if not self.linked and all(backend.name != "reference" for backend in self.targets.backends):
+    def link_first(self, request: Request) -> None:
+        is_waiting = self.first_for(request) is None
+        if is_waiting and all(backend.name != "reference" for backend in self.targets.backends):
             self.foresee_placement()  # A node that fits nowhere must fail the load, not a run.
+
+    def first_for(self, request: Request) -> Variant | None:
+        """Return a variant for a request, which is built for likely inputs unless one is linked."""
+        with self._building:
+            if linked := next((x for x in self.linked if x.request == request), None):
+                return linked
+            image, functions = self.first_image(request)
+            programs = image.manifest["programs"]
+            return self._link(Variant(image, programs[0], self.targets), functions) if programs else None
 
     def next_to_try(
         self, feed: Feed, tried: Sequence[Variant], latest: Variant | None, observed: Mapping[str, int]
@@ -247,14 +262,14 @@ class Variants:
         with self.compiling() as compilation:
             return compilation.output_shapes(inputs)
 
-    def standalone_programs(self, feeds: Iterable[Feed]) -> Iterator[tuple[Image, Any]]:
+    def standalone_programs(self, first: Request, feeds: Iterable[Feed]) -> Iterator[tuple[Image, Any]]:
         """Yield the program for likely inputs, and then those that each feed needs, without linking them.
 
         They bypass the cache, whose images may be tuned for other cache sizes.
         """
         known: set[str] = set()
         for feed in [None, *feeds]:
-            request = feed.request if feed else Request.default(self.description)
+            request = feed.request._replace(carried=first.carried) if feed else first
             # For a feed, the second build rests on its contents, if that differs from resting on its shapes.
             for _ in range(2 if feed else 1):
                 image, _ = self._build(Cache(), "", request, feed.arrays if feed else None, known)

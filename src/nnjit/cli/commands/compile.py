@@ -20,6 +20,14 @@ _Targets = Annotated[
 ]
 
 
+_Carry = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OUTPUT=INPUT", help="Compile for executions that feed this output back as this input."
+    ),
+]
+
+
 class System(StrEnum):
     linux = "linux"
     windows = "windows"
@@ -36,13 +44,18 @@ def compile(
     system: Annotated[
         str | None, typer.Option(metavar="NAME,...", help="Of linux, windows and macos. Default: this one.")
     ] = None,
+    carry: _Carry = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a saved model, which loads without the compiler, or else fill the cache.
 
     With inputs or --shape it also compiles what only such inputs call for.
     """
-    machines: dict[str, Any] = {"targets": names_in(target), "systems": names_in(system)}
+    machines: dict[str, Any] = {
+        "targets": names_in(target),
+        "systems": names_in(system),
+        "carry": _pairs(carry),
+    }
     if output:
         inputs = _examples(loading, feeding)
         compiled = nnjit.compile(loading.model, output, inputs=inputs, **machines, **loading.options)
@@ -71,13 +84,16 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the files.")],
     target: _Targets = None,
     system: Annotated[System | None, typer.Option(help="Default: this one.")] = None,
+    carry: _Carry = None,
     as_json: AsJson = False,
 ) -> None:
     """Write the model as a C library, for programs and devices without Python.
 
     With inputs or --shape it also compiles what only such inputs call for.
     """
-    options = loading.options | ({"system": system.value} if system else {})
+    options: dict[str, Any] = (
+        loading.options | {"carry": _pairs(carry)} | ({"system": system.value} if system else {})
+    )
     inputs = _examples(loading, feeding)
     paths = nnjit.export(loading.model, output, name=name, targets=names_in(target), inputs=inputs, **options)
     sizes = {str(path): path.stat().st_size for path in paths}
@@ -86,6 +102,12 @@ def export(
         return
     for path, size in sizes.items():
         say(f"Wrote {path}, {size:,} bytes.")
+
+
+def _pairs(carry: list[str] | None) -> dict[str, str]:
+    if wrong := [text for text in carry or () if "=" not in text]:
+        raise InputError(f"--carry needs OUTPUT=INPUT, got {wrong[0]!r}")
+    return dict(text.split("=", 1) for text in carry or ())
 
 
 def _examples(loading: Loading, feeding: Feeding) -> list[Any]:

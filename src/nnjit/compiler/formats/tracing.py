@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from nnjit import limits
 from nnjit.compiler.formats.model import Emitted, Item
-from nnjit.compiler.graph import Array, Assumptions, DType, Graph, NeedsInputs, TensorType, Value
+from nnjit.compiler.graph import Array, Assumptions, Dim, DType, Graph, NeedsInputs, TensorType, Value, equal
 from nnjit.compiler.ops.sequences import Dynamic, Unpack, pack
 from nnjit.errors import InputError, UnsupportedError
 
@@ -27,6 +27,8 @@ class Example:
     guessed_axes: frozenset[int] = frozenset()
     """The open axes whose size here is made up. A build that must fix one raises `NeedsInputs`."""
     content: Array | None = None
+    state_labels: Mapping[int, str] | None = None
+    """For a carried input, which may start empty: the names of its axes. Those of one name share a symbol."""
 
 
 Examples: TypeAlias = "Example | list[Example] | None"
@@ -63,8 +65,9 @@ def trace(
     while True:
         with assumptions.active():
             flat, items = _make_inputs(inputs, assumptions)
-            emitted = emit(items)
-            results = [_for_caller(emitted.tensors.get(name)) for name in outputs]
+            if assumptions.is_settled:
+                emitted = emit(items)
+                results = [_for_caller(emitted.tensors.get(name)) for name in outputs]
         if assumptions.is_settled:
             break
         assumptions = assumptions.refined()
@@ -93,13 +96,24 @@ def _make_inputs(
     inputs: Mapping[str, Examples], assumptions: Assumptions
 ) -> tuple[list[Value], dict[str, Item]]:
     flat: list[Value] = []
+    labelled: dict[tuple[str, int], Dim] = {}
+
+    def dimension(example: Example, name: str, axis: int) -> Dim:
+        count, labels = example.shape[axis], example.state_labels
+        size = assumptions.size(
+            name,
+            count,
+            guessed=axis in example.guessed_axes,
+            is_often_empty=bool(labels is not None and axis),
+        )
+        if labels and axis in labels:
+            equal(size, labelled.setdefault((labels[axis], count), size))
+        return size
 
     def tensor(example: Example) -> Value:
         index = len(flat)
         shape = tuple(
-            assumptions.size(input_symbol(index, axis), size, guessed=axis in example.guessed_axes)
-            if axis in example.open_axes
-            else size
+            dimension(example, input_symbol(index, axis), axis) if axis in example.open_axes else size
             for axis, size in enumerate(example.shape)
         )
         value = Value(TensorType(example.dtype, shape), str(index))

@@ -172,15 +172,15 @@ class Assumptions:
         self._counts[stem] += 1
         return f"{stem}#{self._counts[stem]}"
 
-    def size(self, name: str, example: int, *, guessed: bool = False) -> Dim:
-        """Return a new symbol for an input's axis. Empty inputs get a variant of their own."""
-        if example == 0 and name not in self._aliases:
+    def size(self, name: str, example: int, *, guessed: bool = False, is_often_empty: bool = False) -> Dim:
+        """Return a new symbol for an input's axis. Empty inputs usually get a variant of their own."""
+        if example == 0 and not is_often_empty and name not in self._aliases:
             self._aliases[name] = 0
             self._old_aliases += 1
         self._guessed |= {name} if guessed else set()
-        result = self._symbol(name, example)
-        if example:
-            self.assume(result - 1, ">=")
+        result = self._symbol(name, self._guesses.get(name, example) if guessed else example)
+        if example or is_often_empty:
+            self.assume(result - (not is_often_empty), ">=")
         return result
 
     def unknown(
@@ -366,7 +366,11 @@ class Assumptions:
         """Change made-up examples so that one of the latest guards turns into its opposite, if that is
         possible.
         """
-        free = self.guessed_data()
+        # In a body, an input's size must stay: a branch that fails for it may just not be taken.
+        is_outermost = self.scope.parent is None
+        free = (
+            [name for name in self.examples if name in self._guessed] if is_outermost else self.guessed_data()
+        )
         if not (
             asked := [guard for guard in self._guards_since(count) if not guard.symbols.isdisjoint(free)]
         ):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, Op, is_float
+from nnjit.compiler.ops.caches import UpdateSlice, WriteCache
 from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.fourier import Fourier
 from nnjit.compiler.ops.products import Attention, GatherMatMul, MatMul
@@ -13,7 +14,7 @@ from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.optimize.driver import Outcome, rule
 
 
-@rule(Fourier)
+@rule(Fourier, UpdateSlice, WriteCache)
 def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:
     return op.decompose(*node.inputs)
 

@@ -14,7 +14,6 @@ import numpy as np
 from nnjit.compiler.formats.onnx.microsoft.bits import unpack
 from nnjit.compiler.formats.onnx.operators.arguments import plus, size
 from nnjit.compiler.formats.onnx.operators.attention import (
-    appended,
     attend,
     hiding,
     join_heads,
@@ -23,7 +22,8 @@ from nnjit.compiler.formats.onnx.operators.attention import (
     split_heads,
 )
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
-from nnjit.compiler.graph import Dim, Value, constant, equal
+from nnjit.compiler.graph import Dim, Value, constant, dims, equal, size_tensor
+from nnjit.compiler.ops.caches import WriteCache, inserted, rows_at, with_zero_row
 from nnjit.compiler.ops.elementwise import cast, clip, where
 from nnjit.compiler.ops.indexing import gather, positions
 from nnjit.compiler.ops.movement import (
@@ -33,7 +33,6 @@ from nnjit.compiler.ops.movement import (
     full,
     move_axis,
     narrow,
-    pad,
     reshape,
     slice_axis,
     split,
@@ -42,7 +41,7 @@ from nnjit.compiler.ops.movement import (
 )
 from nnjit.compiler.ops.quantization import Dequantize, Quantize
 from nnjit.compiler.ops.reduction import normalize, reduce
-from nnjit.compiler.ops.scatter import gather_elements, gather_nd, scatter_elements
+from nnjit.compiler.ops.scatter import gather_elements, scatter_elements
 from nnjit.errors import ModelError, require
 
 _Granularity = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]
@@ -90,16 +89,17 @@ def group_query_attention(
     q = _normalized(q, query_norm, q_norm_epsilon or qk_norm_epsilon)
     k = _normalized(k, key_norm, k_norm_epsilon or qk_norm_epsilon)
     queries, total, ends = q.shape[2], size(total_length), _per_sequence(last_positions, q) + 1
-    is_prompt = not query_lengths and equal(total, queries)
     added = _per_sequence(query_lengths, q) if query_lengths else queries
-    starts = ends * 0 if is_prompt else clip(ends - added, 0, None)
+    starts = clip(ends - added, 0, None)
     if do_rotary:
-        if places and is_prompt:  # A prompt counts on from the first position that is given.
-            places = narrow(reshape(places, [1, places.size]), 1, 0, 1) + Iota.of(length=queries)
+        if places and not query_lengths:
+            places = _given_places(places, queries, total)
         q, k = _rotated(q, k, cos, sin, places or _counting(starts, queries), rotary_interleaved)
 
     # With no new keys, the past is another layer's present, which holds this step's already.
-    cache: _Cache | _SlidingCache = _Cache(starts if k.shape[2] else ends, total)
+    cache: _Cache | _SlidingCache = _Cache(
+        starts if k.shape[2] else ends, total, may_overflow=bool(query_lengths)
+    )
     if sliding_window_cache:
         require(k.shape[2] and not qk_output, "a sliding cache needs new keys, and gives no scores")
         cache = _SlidingCache(starts, ends, queries, past_key.shape[2] if past_key else 0, local_window_size)
@@ -148,7 +148,7 @@ def block_sparse_attention(
     require(sparse_block_size > 0, f"blocks cannot have the size {sparse_block_size}")
     q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
     queries, total, ends = q.shape[2], size(total_length), _per_sequence(lengths, q)
-    starts = ends * 0 if equal(total, queries) else clip(ends - queries, 0, None)
+    starts = clip(ends - queries, 0, None)
     places, columns = _counting(starts, queries), Iota.of(length=total)
     if do_rotary:
         q, k = _rotated(q, k, cos, sin, places, rotary_interleaved)
@@ -164,16 +164,21 @@ def block_sparse_attention(
 class _Cache:
     """A cache that holds all of each sequence. New keys go to `starts`, and the longest ends at `total`."""
 
-    def __init__(self, starts: Value, total: Dim) -> None:
-        self._starts, self._total = starts, total
+    def __init__(self, starts: Value, total: Dim, *, may_overflow: bool = False) -> None:
+        self._starts, self._total, self._may_overflow = starts, total, may_overflow
         self.positions = Iota.of(length=total)
         """Where in its sequence each key that `update` gives to attend to lies."""
 
     def update(self, past: Value | None, new: Value) -> tuple[Value, Value]:
         """Return the keys or values to attend to, and the next cache."""
-        capacity = max(self._total, past.shape[2]) if past else self._total
-        present = _inserted(past, new, self._starts, capacity)
-        return narrow(present, 2, 0, self._total), present
+        total, old = self._total, past.shape[2] if past else 0
+        # If data decided the length, the cache could not stay in place.
+        length = max(total, old) if dims.is_data(total) else dims.maximum(total, old)
+        if past and new.shape[2] and not self._may_overflow:
+            present = WriteCache.of(past, new, self._starts, length=length)
+        else:
+            present = inserted(past, new, self._starts, length)
+        return narrow(present, 2, 0, total), present
 
     def columns_of(self, bias: Value) -> Value:
         """Return the part of a bias, which has a column for each position, that belongs to those keys."""
@@ -194,8 +199,8 @@ class _SlidingCache:
         self.positions = Iota.of(length=capacity + added) + before
 
     def update(self, past: Value | None, new: Value) -> tuple[Value, Value]:
-        seen = _inserted(past, new, self._starts, self.positions.shape[3])
-        return seen, _rows(seen, self._kept)
+        seen = inserted(past, new, self._starts, self.positions.shape[3])
+        return seen, rows_at(seen, self._kept)
 
     def columns_of(self, bias: Value) -> Value:
         batch, _, _, keys = self.positions.shape
@@ -247,6 +252,14 @@ def _per_sequence(lengths: Value, q: Value) -> Value:
     return reshape(cast(lengths, np.int64), (q.shape[0], 1, 1, 1))
 
 
+def _given_places(places: Value, queries: Dim, total: Dim) -> Value:
+    """Return the queries' positions. Those of a prompt count on from the first that is given."""
+    counted = narrow(reshape(places, [1, places.size]), 1, 0, 1) + Iota.of(length=queries)
+    if places.rank != 2 or not equal(places.shape[1], queries):
+        return counted if equal(total, queries) else places
+    return where(size_tensor(total - queries) < 1, counted, places)
+
+
 def _counting(starts: Value, count: Dim) -> Value:
     """Return the positions from each sequence's start on: [batch, count]."""
     return reshape(starts, (starts.shape[0], 1)) + Iota.of(length=count)
@@ -269,23 +282,7 @@ def _with_sinks(k: Value, v: Value, mask: Value, sinks: Value) -> tuple[Value, V
     """Add a key whose score is each head's sink, and whose value is zero."""
     rows = (mask.shape[0], sinks.size, mask.shape[2])
     scores = broadcast(reshape(sinks, (sinks.size, 1, 1)), (*rows, 1))
-    return _with_zero_row(k), _with_zero_row(v), concat([broadcast(mask, (*rows, mask.shape[3])), scores], -1)
-
-
-def _with_zero_row(x: Value) -> Value:
-    return pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)])
-
-
-def _inserted(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Value:
-    """Return `capacity` positions: each sequence's past up to its start, then `new`, then zeros."""
-    old, places = past.shape[2] if past else 0, positions((capacity, 1), 0)
-    chosen = where(places < starts, places, places - starts + old)
-    return _rows(_with_zero_row(appended(past, new)), clip(chosen, 0, old + new.shape[2]))
-
-
-def _rows(x: Value, places: Value) -> Value:
-    """Return the positions of each head that `places`, of [batch, 1, count, 1], names."""
-    return gather_nd(x, broadcast(places, (*x.shape[:2], *places.shape[2:])), 2)
+    return with_zero_row(k), with_zero_row(v), concat([broadcast(mask, (*rows, mask.shape[3])), scores], -1)
 
 
 def _block_layouts(offsets: Value, columns: Value) -> Value:

@@ -10,9 +10,10 @@ from nnjit.compiler.formats.tflite.quantization import dequantize_blocks, parame
 from nnjit.compiler.formats.tflite.registry import Domain, builtin, custom
 from nnjit.compiler.formats.tflite.tensors import Blocks, Tensor
 from nnjit.compiler.graph import Value, ceil_div, dims, equal, is_float, normalize_axis, product, same_shape
-from nnjit.compiler.ops.elementwise import apply, cast, clip, where
+from nnjit.compiler.ops.caches import UpdateSlice
+from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import Gather, gather, positions
-from nnjit.compiler.ops.movement import Iota, full, move_axis, narrow, pad, reshape, transpose, unsqueeze
+from nnjit.compiler.ops.movement import Iota, full, move_axis, pad, reshape, transpose, unsqueeze
 from nnjit.compiler.ops.quantization import Dequantize
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.scatter import gather_nd, scatter_nd
@@ -104,14 +105,7 @@ def dynamic_update_slice(x: Value, update: Value, starts: Value) -> Value:
     require(fits, f"cannot write {update.type} into {x.type} at {starts.type}")
     if equal(product(update.shape), 0):
         return x
-    inside = full((), True, np.bool_)
-    for axis, (part, size) in enumerate(zip(update.shape, x.shape, strict=True)):
-        if part == size:
-            continue
-        offsets = Iota.of(length=size) - clip(cast(narrow(starts, 0, axis, 1), np.int64), 0, size - part)
-        update = update if part == 1 else Gather.of(update, clip(offsets, 0, part - 1), axis=axis)
-        inside = inside & reshape((offsets >= 0) & (offsets < part), (size, *[1] * (x.rank - axis - 1)))
-    return where(inside, update, x)
+    return UpdateSlice.of(x, update, cast(starts, np.int64))
 
 
 @builtin("ONE_HOT", Domain.STORED)

@@ -39,7 +39,7 @@ class Fourier(Op):
         return self.length // 2 + 1 if self.onesided and not self.inverse else self.length
 
     def reference(self, x: Array) -> Array:
-        parts, length = x.astype(np.float64), int(self.length)
+        parts, length = x if x.dtype == np.float64 else x.astype(np.float32), int(self.length)
         signal = parts[..., 0] + 1j * (parts[..., 1] if x.shape[-1] == 2 else 0)
         if self.inverse and self.onesided:
             return np.fft.irfft(signal, length, self.axis)[..., None]

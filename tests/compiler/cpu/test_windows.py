@@ -131,15 +131,16 @@ def test_a_feed_forward_pair_keeps_its_hidden_layer_in_cache(check, normal):
     guarded.check(normal(2, 7, 21))
 
 
-def test_products_of_variable_matrices_chain_at_any_size(check, normal):
+@pytest.mark.parametrize("hidden", [300, 701])
+def test_products_of_variable_matrices_chain_only_if_they_are_sure_to_be_small(check, normal, hidden):
     def inputs(rows, hidden):
         return normal(3, rows, 5), normal(3, 5, hidden), normal(3, hidden, 9)
 
-    guarded = check(
-        lambda x, a, b: MatMul.of(MatMul.of(x, a), b), *inputs(900, 300), open_axes=[(1,), (2,), (1,)]
-    )
-    assert ">" in guarded.program.steps[0].label
-    guarded.check(*inputs(13, 701))
+    is_small = hidden == 300
+    open_axes = [(1,), (), ()] if is_small else [(1,), (2,), (1,)]
+    guarded = check(lambda x, a, b: MatMul.of(MatMul.of(x, a), b), *inputs(900, 300), open_axes=open_axes)
+    assert (">" in guarded.program.steps[0].label) == is_small
+    guarded.check(*inputs(13, hidden))
 
 
 def test_scratch_follows_the_height_where_rows_have_any_length(check, conv, normal):

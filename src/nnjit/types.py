@@ -15,7 +15,7 @@ VERSION = "0.1.0"
 T = TypeVar("T")
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
-Precision: TypeAlias = Literal["float16", "bfloat16"]
+Precision: TypeAlias = Literal["float16", "bfloat16", "int8"]
 Strategy: TypeAlias = Literal["direct", "export", "copy"]
 CustomOp: TypeAlias = Callable[[list[Array], dict[str, Any]], Sequence[Array]]
 

@@ -15,6 +15,7 @@ from nnjit import progress
 class Precision(StrEnum):
     float16 = "float16"
     bfloat16 = "bfloat16"
+    int8 = "int8"
 
 
 def _option(*names: str, help: str, **more: Any) -> Any:

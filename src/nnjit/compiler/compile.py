@@ -170,7 +170,9 @@ class Compilation:
             from nnjit.compiler.optimize import float_leftovers, optimize
 
         progress.report("optimising")
-        optimize(graph)
+        targets = self._targets
+        is_on_cpu = {targets.backends[0].name, *targets.hints.values()} <= {"cpu", "reference"}
+        optimize(graph, targets.precision, keeps_blocks=is_on_cpu)
         return dict(float_leftovers(graph))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
@@ -62,10 +62,18 @@ class Lowering(ABC):
             n if axis == view.rank - 1 or view.varies_along(axis) else 1 for axis, n in enumerate(view.shape)
         )
         compact = view.slice([0] * view.rank, [1] * view.rank, shape)
-        if compact not in self._copies:
-            self._copies[compact] = View.temporary(compact.type)
-            self.copy(compact, self._copies[compact])
-        return self._copies[compact].broadcast(view.shape)
+
+        def make() -> View:
+            self.copy(compact, copy := View.temporary(compact.type))
+            return copy
+
+        return self.shared_copy(compact, make).broadcast(view.shape)
+
+    def shared_copy(self, key: Hashable, make: Callable[[], View]) -> View:
+        """Return another form of a tensor. `make` emits its steps, unless they have surely run already."""
+        if key not in self._copies:
+            self._copies[key] = make()
+        return self._copies[key]
 
     def temporary(self, value: Value) -> View:
         """New working memory for `value`. A backend may store it in a narrower type."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from nnjit.compiler.cpu import (
     attention,
+    block_matmul,
+    block_weights,
     cumulative,
     experts,
     fourier,
@@ -24,6 +26,7 @@ from nnjit.compiler.cpu import (
 from nnjit.compiler.cpu.lowering import Kernel
 from nnjit.compiler.cpu.scalars import term_reason
 from nnjit.compiler.graph import Node, Op, Read
+from nnjit.compiler.ops.blockwise import BlockMatMul, GatherBlocks
 from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.detection import NonMaxSuppression
 from nnjit.compiler.ops.fourier import FastFourier
@@ -44,11 +47,13 @@ from nnjit.runtime.host import Target
 KERNELS: dict[type[Op], Kernel] = {
     Accumulate: Kernel(cumulative.lower_accumulate, cumulative.accumulate_reason),
     Attention: Kernel(attention.lower_attention, attention.attention_reason),
+    BlockMatMul: Kernel(block_matmul.lower_block_matmul),
     Conv: Kernel(layers.lower_layer, layers.layer_reason),
     CountNonZero: Kernel(nonzero.lower_count),
     Determinant: Kernel(linalg.lower_linalg, linalg.linalg_reason),
     FastFourier: Kernel(fourier.lower_fourier),
     FindStrings: Kernel(strings.lower_find_strings),
+    GatherBlocks: Kernel(block_weights.lower_gather_blocks),
     GatherMatMul: Kernel(experts.lower_experts, experts.experts_reason),
     Inverse: Kernel(linalg.lower_linalg, linalg.linalg_reason),
     LinearAttention: Kernel(

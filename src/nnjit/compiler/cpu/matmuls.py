@@ -40,7 +40,7 @@ def needs_blocks(lowering: CpuLowering, layer: Layer) -> bool:
         return False
     w, (depth, columns) = layer.w, layer.w.shape[-2:]
     if w.is_constant and not layer.is_batched:
-        is_plain = w.dtype == F32 and machine.precision is None and not is_stored_narrow(w)
+        is_plain = w.dtype == F32 and machine.precision in (None, "int8") and not is_stored_narrow(w)
         has_few_rows = isinstance(layer.rows, int) and layer.rows <= _FEW_ROWS
         panel = Arithmetic.plain(machine.target, F32).panel(int(columns), _MANY)
         is_deep = columns >= machine.target.lanes and int(depth) * panel * 4 > _DEEP * machine.caches.l2

@@ -20,7 +20,7 @@ def narrow_type(precision: Precision | None) -> DType | None:
     if precision == "bfloat16":
         with importing:
             import ml_dtypes  # noqa: F401 - it teaches NumPy the name
-    return np.dtype(precision) if precision else None
+    return np.dtype(precision) if precision in ("float16", "bfloat16") else None
 
 
 def is_activation(value: Value) -> bool:

@@ -12,7 +12,7 @@ from nnjit.errors import require
 
 @dataclass(frozen=True)
 class Fused(Op):
-    """`epilogue` applied to the result of `core`, which is a `MatMul`, a `Conv` or a `Pool`.
+    """`epilogue` applied to the result of `core`, which is a matmul, a `Conv` or a `Pool`.
 
     The core takes the first `arity` inputs. The epilogue's input 0 is the core's result, and its later
     inputs are the node's remaining ones, which broadcast to the result's shape.

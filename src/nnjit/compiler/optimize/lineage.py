@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from nnjit.compiler.graph import Node, Origin
+from nnjit.compiler.ops.blockwise import BlockMatMul
 from nnjit.compiler.ops.fused import Fused
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.quantization import Dequantize, Quantize
@@ -52,7 +53,7 @@ def _is_wrapper(node: Node) -> bool:
 
 
 def _is_heavy(node: Node) -> bool:
-    return isinstance(node.op, Conv | MatMul | Pool | Attention | Fused)
+    return isinstance(node.op, BlockMatMul | Conv | MatMul | Pool | Attention | Fused)
 
 
 def _flatten(legacy: _Legacy) -> tuple[Origin, ...]:

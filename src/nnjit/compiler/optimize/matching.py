@@ -62,8 +62,14 @@ def unbroadcast(value: Value) -> Value:
 def view_of(value: Value) -> Node | None:
     """The reshape, the transpose or the slight crop that gives `value`."""
     view = producer(value, Reshape, Transpose, Slice)
-    if view and isinstance(view.op, Slice) and 2 * example(value.size) <= example(view.inputs[0].size):
-        return None
+    if view and isinstance(view.op, Slice):
+        (whole,) = view.inputs
+        fixes_an_axis = any(
+            isinstance(after, int) > isinstance(before, int)
+            for before, after in zip(whole.shape, value.shape, strict=True)
+        )
+        if fixes_an_axis or 2 * example(value.size) <= example(whole.size):
+            return None
     return view
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from nnjit.compiler.graph import Graph
 from nnjit.compiler.optimize.checks import check_padding
@@ -11,6 +12,7 @@ from nnjit.compiler.optimize.fusion import decomposing, epilogues, merging
 from nnjit.compiler.optimize.rules import (
     arithmetic,
     attention,
+    blockwise,
     duplicates,
     folding,
     hoisting,
@@ -18,29 +20,37 @@ from nnjit.compiler.optimize.rules import (
     layout,
     patterns,
     quantized,
+    rows,
     siblings,
     substitutes,
     tables,
     views,
     windows,
 )
+from nnjit.types import Precision
 
 
-def optimize(graph: Graph) -> list[Refusal]:
-    """The rewrites that serve every backend, in place. Returns what was declined, and why."""
+def optimize(graph: Graph, precision: Precision | None = None, *, keeps_blocks: bool = True) -> list[Refusal]:
+    """The rewrites that serve every backend, in place. Returns what was declined, and why.
+
+    `keeps_blocks` says that the backend has kernels for the operators of block-quantised weights.
+    """
 
     def simplify(*rules: Rule) -> list[Refusal]:
         return rewrite(graph, [*duplicates.fresh_rules(), *views.RULES, *arithmetic.RULES, *rules])
 
     on_integers = [*quantized.RULES, *integer.RULES, tables.look_up_in_table]
     refusals = [
-        *rewrite(graph, [substitutes.spell_out, windows.drop_taps_in_padding]),
-        *_in_bodies(graph, optimize),
+        *rewrite(
+            graph,
+            [*blockwise.rules(keeps_blocks, precision), substitutes.spell_out, windows.drop_taps_in_padding],
+        ),
+        *_in_bodies(graph, partial(optimize, precision=precision, keeps_blocks=keeps_blocks)),
         # Patterns need to know every reader of a value, so the duplicates go first.
         *simplify(*patterns.RULES),
         *rewrite(graph, attention.RULES),
         *simplify(substitutes.compute_in_float32, arithmetic.multiply_by_reciprocal, *layout.RULES),
-        *simplify(*on_integers, *hoisting.RULES, *windows.RULES, *folding.RULES),
+        *simplify(rows.slice_rows_first, *on_integers, *hoisting.RULES, *windows.RULES, *folding.RULES),
         *rewrite(graph, [siblings.merge_siblings]),
     ]
     check_padding(graph)
@@ -54,7 +64,7 @@ def fuse(graph: Graph) -> list[Refusal]:
     """
     return [
         *_in_bodies(graph, fuse),
-        *rewrite(graph, decomposing.RULES, backwards=True),
+        *rewrite(graph, [blockwise.multiply_in_float, *decomposing.RULES], backwards=True),
         *rewrite(graph, [*views.RULES, *hoisting.RULES]),
         *rewrite(graph, [epilogues.attach_epilogue], backwards=True),
         *rewrite(graph, [*merging.RULES, layout.raise_transpose, *views.RULES], backwards=True),

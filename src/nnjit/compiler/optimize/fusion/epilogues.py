@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nnjit.compiler.graph import Graph, Node, Op
+from nnjit.compiler.ops.blockwise import BlockMatMul
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import Fused
 from nnjit.compiler.ops.products import MatMul
@@ -25,7 +26,7 @@ def _is_better_left(graph: Graph, node: Node) -> bool:
     return is_widening(node) and all(map(widens, wide.uses)) and not graph.is_output(wide)
 
 
-@rule(Conv, MatMul, Pool)
+@rule(BlockMatMul, Conv, MatMul, Pool)
 def attach_epilogue(graph: Graph, node: Node, op: Op) -> Outcome:
     """Applied from the outputs back, so that the later of two cores gets the sum of both."""
     group, inner, end = Group(), node.output, None

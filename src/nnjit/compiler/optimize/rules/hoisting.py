@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nnjit.compiler.graph import Dim, Graph, Node, Value
+from nnjit.compiler.ops.blockwise import BlockMatMul
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.movement import Broadcast, Concat, Slice, Transpose, narrow
 from nnjit.compiler.ops.products import MatMul
@@ -37,7 +38,7 @@ def _can_absorb(graph: Graph, value: Value, *, in_parts: bool = False) -> bool:
             len(x.uses) == 1 and is_private(graph, x) and _can_absorb(graph, x, in_parts=True)
             for x in concat.inputs
         )
-    return producer(value, Map, Conv, MatMul, Pool, Broadcast) is not None
+    return producer(value, Map, BlockMatMul, Conv, MatMul, Pool, Broadcast) is not None
 
 
 @rule(Map)

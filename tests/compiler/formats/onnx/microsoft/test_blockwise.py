@@ -4,6 +4,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from tests.compiler.formats.onnx.microsoft.support import Case, each, f, f32, i8, i32, i64, scales, u8
+from tests.onnx_writer import run
 
 ROWS = i64([[5, 0], [-2, 6]])
 LOOKUP = {"block_size": 16, "fed": [1]}
@@ -81,3 +82,22 @@ def test_levels_that_are_not_transposed(way):
     a, weights, settings = f(3, 4), (u8(128), f(4)), {"K": 64, "N": 4, "block_size": 64, "quant_type": 1}
     (transposed,) = Case("MatMulBnb4", f32(np.eye(64)), *weights, **settings).expected()
     Case("MatMulBnb4", a, *weights, transB=0, **settings).check(way, [a @ transposed.T])
+
+
+@pytest.mark.parametrize("block", [32, 128])
+def test_rows_are_rounded_only_by_leave_and_no_worse_than_in_onnx_runtime(block):
+    inputs = f(20, 256), u8(40, 256 // block, block // 2), scales(40, 256 // block)
+    exact, rounded = (
+        Case("MatMulNBits", *inputs, K=256, N=40, block_size=block, accuracy_level=level) for level in (0, 4)
+    )
+
+    def error(results):
+        return np.linalg.norm(results[0] - exact.expected()[0]) / np.linalg.norm(results[0])
+
+    assert error(run(*exact.model(), backends=["cpu"])) < 1e-6
+    assert error(run(*rounded.model(), backends=["reference"])) < 1e-6
+    for results in (
+        run(*rounded.model(), backends=["cpu"]),
+        run(*exact.model(), backends=["cpu"], precision="int8"),
+    ):
+        assert 1e-4 < error(results) < 1.01 * error(rounded.expected())

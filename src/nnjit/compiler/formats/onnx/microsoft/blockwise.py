@@ -6,16 +6,16 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.microsoft.bits import narrowed, unpack, words
 from nnjit.compiler.formats.onnx.operators.arguments import integers, plus
 from nnjit.compiler.formats.onnx.operators.quantization import dequantize
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.compiler.graph import Value, ceil_div, constant, equal, is_float, normalize_axis
+from nnjit.compiler.ops.bits import unpack, words
+from nnjit.compiler.ops.blockwise import BlockMatMul, GatherBlocks, real_weights
 from nnjit.compiler.ops.elementwise import cast, where
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import flip, full, narrow, pad, reshape, split, transpose, unsqueeze
 from nnjit.compiler.ops.products import matmul
-from nnjit.compiler.ops.quantization import Dequantize
 from nnjit.compiler.ops.selection import top_k
 from nnjit.errors import require
 
@@ -48,11 +48,15 @@ def matmul_narrow_weights(
     if not packed.size:
         return plus(full((*a.shape[:-1], N), 0, a.dtype), bias)
     blocks = ceil_div(K, block_size)
-    codes = unpack(reshape(packed, (N, blocks, -1)), bits, block_size)
-    scales = reshape(scales, (N, blocks, 1))
+    packed, scales = reshape(packed, (N, blocks, -1)), reshape(scales, (N, blocks, 1))
     if zero_points and not is_float(zero_points.dtype):
         zero_points = unpack(reshape(zero_points, (N, -1)), bits, blocks)
     zero_points = zero_points and reshape(zero_points, scales.shape)
+    is_whole = not owners and packed.shape[2] * 8 == block_size * bits and a.shape[-1:] == (K,)
+    if is_whole and a.dtype == scales.dtype and _is_regular(packed, block_size, scales, zero_points):
+        factors = (reshape(x, (N, blocks)) for x in (scales, zero_points) if x)
+        return plus(BlockMatMul.of(a, packed, *factors, bits=bits, may_round=accuracy_level == 4), bias)
+    codes = unpack(packed, bits, block_size)
     if owners:
         # Sorting the rows by block makes the blocks whole again, so that the weights can stay narrow.
         owners, order = top_k(narrow(owners, 0, 0, K), K, largest=False)
@@ -123,6 +127,13 @@ def gather_narrow_rows(
     indices = where(indices < 0, indices + count, indices)
     is_inside = (indices >= 0) & (indices < count)
     indices = where(is_inside, indices, 0)
+    is_inside = unsqueeze(is_inside, *range(axis + 1 - table.rank, 0))
+    if (axis, blocked, table.rank) == (0, 1, 2) and _is_regular(table, block_size, scales, zero_points):
+        blocks, nbytes = scales.shape[1], block_size * bits // 8
+        if table.shape == (scales.shape[0], blocks * nbytes):
+            points = [unpack(zero_points, bits, blocks)] if zero_points else []
+            y = GatherBlocks.of(indices, reshape(table, (count, blocks, nbytes)), scales, *points, bits=bits)
+            return where(is_inside, y, 0)
     owners = (
         indices / block_size
         if axis == blocked
@@ -149,12 +160,12 @@ def gather_narrow_rows(
             axis=blocked if blocked < axis else blocked - table.rank,
             block_size=block_size,
         )
-    return where(unsqueeze(is_inside, *range(axis + 1 - table.rank, 0)), y, 0)
+    return where(is_inside, y, 0)
 
 
-def real_weights(codes: Value, bits: int, scales: Value, zero_points: Value | None) -> Value:
-    """Return the weights that unsigned codes stand for. The zero point is the middle code by default."""
-    if zero_points and is_float(zero_points.dtype):
-        return (cast(codes, scales.dtype) - zero_points) * scales
-    codes = narrowed(codes, bits)
-    return Dequantize.of(codes, scales, cast(zero_points or constant(2 ** (bits - 1)), codes.dtype))
+def _is_regular(packed: Value, block_size: int, scales: Value, zero_points: Value | None) -> bool:
+    """Whether these are constant blocks of the kind that quantisers write, which have operators."""
+    is_constant = all(x.is_constant for x in (packed, scales, zero_points) if x)
+    has_types = packed.dtype == np.uint8 and scales.dtype == np.float32
+    has_types = has_types and (not zero_points or zero_points.dtype in (np.uint8, np.float32))
+    return is_constant and has_types and packed.size > 0 and (block_size == 16 or block_size % 32 == 0)

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from nnjit.compiler.formats.onnx.microsoft.bits import unpack
-from nnjit.compiler.formats.onnx.microsoft.blockwise import real_weights
 from nnjit.compiler.formats.onnx.operators.activations import swish
 from nnjit.compiler.formats.onnx.operators.arguments import plus
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.compiler.graph import Dim, Value, equal, product
 from nnjit.compiler.ops.activations import gelu
+from nnjit.compiler.ops.bits import unpack
+from nnjit.compiler.ops.blockwise import real_weights
 from nnjit.compiler.ops.elementwise import apply, clip, relu, where
 from nnjit.compiler.ops.indexing import gather, positions
 from nnjit.compiler.ops.movement import flip, move_axis, reshape, slice_axis, split, unsqueeze

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.microsoft.bits import unpack, words
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.compiler.formats.onnx.tensors import element_type
 from nnjit.compiler.graph import Value, constant, equal
+from nnjit.compiler.ops.bits import unpack, words
 from nnjit.compiler.ops.elementwise import cast, where
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import concat, pad, reshape, split, unsqueeze

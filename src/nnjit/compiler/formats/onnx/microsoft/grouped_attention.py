@@ -11,7 +11,6 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.microsoft.bits import unpack
 from nnjit.compiler.formats.onnx.operators.arguments import plus, size
 from nnjit.compiler.formats.onnx.operators.attention import (
     attend,
@@ -23,6 +22,7 @@ from nnjit.compiler.formats.onnx.operators.attention import (
 )
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.compiler.graph import Dim, Value, constant, dims, equal, size_tensor
+from nnjit.compiler.ops.bits import unpack
 from nnjit.compiler.ops.caches import WriteCache, inserted, rows_at, with_zero_row
 from nnjit.compiler.ops.elementwise import cast, clip, where
 from nnjit.compiler.ops.indexing import gather, positions

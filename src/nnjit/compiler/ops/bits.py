@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.tensors import element_type
 from nnjit.compiler.graph import Dim, Value
 from nnjit.compiler.ops.elementwise import Map, apply, cast
 from nnjit.compiler.ops.movement import narrow, reshape, select, slice_axis, unsqueeze
 from nnjit.compiler.ops.terms import input_term
 from nnjit.errors import require
-
-_UINT4 = 21
+from nnjit.types import dtype_named
 
 
 def unpack(packed: Value, bits: int, count: Dim | None = None, run: int = 1) -> Value:
@@ -37,7 +35,7 @@ def unpack(packed: Value, bits: int, count: Dim | None = None, run: int = 1) -> 
 
 def narrowed(codes: Value, bits: int) -> Value:
     """Return constant codes in the narrowest type that a backend keeps weights in."""
-    return cast(codes, element_type(_UINT4)) if bits <= 4 and codes.is_constant else codes
+    return cast(codes, dtype_named("uint4")) if bits <= 4 and codes.is_constant else codes
 
 
 def words(data: Value, dtype: Any) -> Value:

@@ -174,9 +174,8 @@ class _Tiles:
             is_narrow = less(pitch, 2 * panel + 1)
             has_few_rows = less(k.size(matmul.left.shape[-2]), self.tile + 1)
             self.in_place = less(0, k.select(is_narrow, 1, 0) + k.select(has_few_rows, 1, 0))
-            self.step = k.select(
-                is_narrow, self.step, k.select(has_few_rows, smaller(_STREAMS, self.step), self.step)
-            )
+            streamed = k.select(has_few_rows, smaller(_STREAMS, self.step), self.step)
+            self.step = k.select(is_narrow, self.step, streamed)
 
     def emit(self, left: View, right: View, epilogue: Epilogue) -> None:
         k, (rows, depth) = self.k, left.shape
@@ -200,28 +199,23 @@ class _Tiles:
     ) -> None:
         """Put the products in `sums`, or add them. Lanes past the last column mean nothing."""
         k, lanes, vectors = self.k, self.arithmetic.lanes, self.panel // self.arithmetic.lanes
-        whole, columns, result = (
-            self.matmul.epilogue.target.shape[-1],
-            k.size(target.shape[1]),
-            Tensor(k, target),
-        )
+        whole, columns = self.matmul.epilogue.target.shape[-1], k.size(target.shape[1])
+        result, per_line = Tensor(k, target), LINE // target.dtype.itemsize
         leftover = -(-whole // lanes) % vectors if isinstance(whole, int) else None
         widths = [vectors, *(n for n in (2, 1) if n < vectors)]
         for vector, count in k.pieces(divide(columns + lanes - 1, lanes)[0], widths, leftover):
 
             def prefetch(tile: Tile, column: Size = vector * lanes) -> None:
                 with k.when(is_last if target.has_dense_rows else False):
-                    for i, j in itertools.product(
-                        range(tile.height), range(0, tile.width, LINE // target.dtype.itemsize)
-                    ):
+                    for i, j in itertools.product(range(tile.height), range(0, tile.width, per_line)):
                         result.at(tile.row + i, column + j).prefetch(2)
 
             def keep(tile: Tile, results: list[Vector], column: Size = vector * lanes) -> None:
                 places = [[tile.row + i, column] for i in range(tile.height)]
                 with k.when(adds, results):
                     results[:] = [x + sums.load(at, x.lanes) for x, at in zip(results, places, strict=True)]
-                for result, place in zip(results, places, strict=True):
-                    sums.store(place, result)
+                for total, place in zip(results, places, strict=True):
+                    sums.store(place, total)
 
             start, stride = panels(vector * lanes)
             right = Columns(count * lanes, start, count * lanes, stride)
@@ -230,12 +224,9 @@ class _Tiles:
     def _rows(self, strip: View) -> Rows:
         """Return a strip of rows, copied if its words are scattered, ragged or of another type."""
         k, arithmetic, (height, depth) = self.k, self.arithmetic, strip.shape
-        group, step = arithmetic.group, arithmetic.group
-        if (
-            strip.dtype != arithmetic.left
-            or not strip.has_dense_rows
-            or self.matmul.left.shape[-1] % group != 0
-        ):
+        step = group = arithmetic.group
+        is_ragged = self.matmul.left.shape[-1] % group != 0
+        if is_ragged or strip.dtype != arithmetic.left or not strip.has_dense_rows:
             if group == 1 and strip.strides[0] == 1:
                 copy = _scratch(k, arithmetic.left, self.blocks.depth, self.strip).transpose((1, 0))
                 step = self.strip

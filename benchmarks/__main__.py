@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks import chart
+from benchmarks import chart, varied
 from benchmarks.job import Job
 from benchmarks.report import describe_machine
 from benchmarks.store import Store, Unavailable
@@ -16,7 +16,7 @@ from nnjit import Error
 MEASUREMENTS = {
     name: import_module(f"benchmarks.{name}")
     for name in ("speed", "steps", "startup", "overhead", "callers", "generation", "sizes", "embedded")
-}
+} | {"families": varied}
 
 FORMAT_VERSION = 1
 """Of the JSON. It rises when a key goes or changes its meaning, not when one is added."""

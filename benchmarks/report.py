@@ -37,6 +37,22 @@ def geometric_mean(ratios: Iterable[float | None]) -> float | None:
     return statistics.geometric_mean(known) if known else None
 
 
+def summarise(rows: list[dict]) -> dict[str, float | None]:
+    """Print the geometric mean and the lowest ratio for each thread count, and return the means."""
+    counts = sorted({row["threads"] for row in rows if row["ratio"]})
+    groups = {f"{n} thread{'s' * (n > 1)}": [row for row in rows if row["threads"] == n] for n in counts}
+    means = {}
+    for label, group in (groups | {"all": rows}).items():
+        if counted := [row for row in group if row["ratio"]]:
+            means[label] = geometric_mean(row["ratio"] for row in counted)
+            worst = min(counted, key=lambda row: row["ratio"])
+            print(
+                f"{label}: geometric mean {times(means[label])} over {len(counted)} of {len(group)} results,"
+                f" lowest {times(worst['ratio'])} ({worst['model']})"
+            )
+    return means
+
+
 def describe_machine() -> dict[str, object]:
     processor = platform.processor()
     with suppress(OSError, StopIteration):

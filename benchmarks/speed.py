@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks.job import Job
-from benchmarks.report import Table, geometric_mean, times
+from benchmarks.report import Table, summarise, times
 from benchmarks.store import Unavailable
 from nnjit import Error
 from nnjit.measure.contest import Outcome, hold_contest
@@ -34,7 +34,7 @@ def measure(job: Job) -> dict:
             table.row(case.name, "FAILS")
             notes[case.name] = str(error)
     print()
-    means = _summarise(rows)
+    means = summarise(rows)
     for subject, note in notes.items():
         print(f"{subject}: {note[:200]}")
     failed = any("failure" in row or (row["error"] is not None and not row["agrees"]) for row in rows)
@@ -51,18 +51,3 @@ def _verdict(outcome: Outcome) -> list[str]:
     if outcome.error is None:
         return []
     return [times(outcome.ratio) or "WRONG", f"{outcome.error:.0e}", f"{outcome.tolerance:.0e}"]
-
-
-def _summarise(rows: list[dict]) -> dict[str, float | None]:
-    counts = sorted({row["threads"] for row in rows if row["ratio"]})
-    groups = {f"{n} thread{'s' * (n > 1)}": [row for row in rows if row["threads"] == n] for n in counts}
-    means = {}
-    for label, group in (groups | {"all": rows}).items():
-        if counted := [row for row in group if row["ratio"]]:
-            means[label] = geometric_mean(row["ratio"] for row in counted)
-            worst = min(counted, key=lambda row: row["ratio"])
-            print(
-                f"{label}: geometric mean {times(means[label])} over {len(counted)} of {len(group)} results,"
-                f" lowest {times(worst['ratio'])} ({worst['model']})"
-            )
-    return means

@@ -6,10 +6,13 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import platformdirs
+
+from benchmarks.families.model import Model
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -61,13 +64,17 @@ class Store:
         source = self.timm(name)
         return self._keep(f"{source.stem}_qdq", False, lambda path: _quantize_static(source, path))
 
-    def _keep(self, stem: str, random: bool, make: Callable[[Path], None]) -> Path:
+    def family(self, model: Model) -> Path:
+        export = partial(_run_exporter, "benchmarks.families", model.name)
+        return self._keep(model.name, True, export, model.format)
+
+    def _keep(self, stem: str, random: bool, make: Callable[[Path], None], format: str = "onnx") -> Path:
         folder = Path(os.environ.get("NNJIT_MODELS") or platformdirs.user_cache_dir("nnjit-benchmarks"))
-        path = folder / f"{stem}{'_random' * random}.onnx"
+        path = folder / f"{stem}{'_random' * random}.{format}"
         if not path.exists():
             print(f"making {path}", file=sys.stderr)
             folder.mkdir(parents=True, exist_ok=True)
-            unfinished = path.with_suffix(f".{os.getpid()}.onnx")
+            unfinished = path.with_suffix(f".{os.getpid()}.{format}")
             try:
                 make(unfinished)
                 unfinished.replace(path)
@@ -78,13 +85,19 @@ class Store:
         return path
 
     def _export(self, name: str, path: Path, random: bool) -> None:
-        python = os.environ.get("NNJIT_EXPORT_PYTHON", sys.executable)
-        script = Path(__file__).with_name("export.py")
-        command = [python, "-P", script, name, path, f"--batch={self.batch}", *["--random-weights"] * random]
-        result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode:
-            cause = result.stderr.strip().rpartition("\n")[2]
-            raise Unavailable(f"cannot export {name} (NNJIT_EXPORT_PYTHON picks the Python): {cause}")
+        options = f"--batch={self.batch}", *["--random-weights"] * random
+        _run_exporter("benchmarks.export", name, path, *options)
+
+
+def _run_exporter(module: str, name: str, path: Path, *options: str) -> None:
+    python = os.environ.get("NNJIT_EXPORT_PYTHON", sys.executable)
+    paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    command = [python, "-P", "-m", module, name, path, *options]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        raise Unavailable(f"cannot export {name} (NNJIT_EXPORT_PYTHON picks the Python): {cause}")
 
 
 def _write(graph: str, shapes: Mapping[str, tuple[int, ...]], path: Path) -> None:

@@ -347,8 +347,12 @@ class Ports:
         return carried.content.shape if carried and carried.content is not None else self._shapes.get(name)
 
     def output_shape(self, key: Key) -> Pattern | None:
-        name = self.output_name(key)
-        return self._predict(self._shapes)[name]
+        carried = self._carried.by_output.get(name := self.output_name(key))
+        return (
+            carried.content.shape
+            if carried and carried.content is not None
+            else self._predict(self._shapes)[name]
+        )
 
     def feed(self, state: Sequence[Array]) -> tuple[Feed, Copies]:
         """The bound arrays' current content, checked and converted."""
@@ -438,7 +442,9 @@ class Ports:
         feed = self._runner.feeder.assemble(items, state, buffers)
         if carried:
             wanted = self._carried.request
-            feed.request = feed.request._replace(carried=wanted.carried, last_rows=wanted.last_rows)
+            feed.request = feed.request._replace(
+                outputs=wanted.outputs, carried=wanted.carried, last_rows=wanted.last_rows
+            )
         on_devices = []
         for name, binding in self._outputs.items():
             self._check_writable(binding)

@@ -10,9 +10,10 @@ import numpy as np
 
 from nnjit import limits
 from nnjit.errors import InputError, OutputSizeError, expect
-from nnjit.runtime.memory import empty
+from nnjit.runtime.inputs import Feed
+from nnjit.runtime.memory import address_of, empty
 from nnjit.runtime.variants import Variant
-from nnjit.types import Array, Description, DType, Request, TensorInfo, flat_names
+from nnjit.types import Array, Description, DType, Request, TensorInfo, fits, flat_names
 
 _LEAST_CAPACITY = 64
 
@@ -68,6 +69,12 @@ class _Carried:
             self.store = first
         self.content = _corner(self.store, first.shape)
 
+    def capacity_for(self, length: int, axis: int) -> int:
+        assert self.store is not None
+        if length <= self.store.shape[axis]:
+            return int(self.store.shape[axis])
+        return length if self.home is not None else max(2 * length, _LEAST_CAPACITY)
+
     def lay_out(self, shape: tuple[int, ...]) -> Array:
         """Make `store` have this shape, and return the content in it."""
         assert self.content is not None and self.store is not None
@@ -92,7 +99,10 @@ class CarriedState:
         self.by_input = {given: _Carried(infos[given], result) for result, given in request.carried}
         self.by_output = {tensor.output: tensor for tensor in self.by_input.values()}
         self._starts = first_variant and [plan["start"] for plan in first_variant.carried]
-        self._shared: set[str] = set()
+        self._words: Any = None
+        """Those of the context in which the tensors are bound now."""
+        self._capacities: dict[int, int] = {}
+        """By the word of each length that grows."""
 
     def reset(self) -> None:
         for tensor in self.by_input.values():
@@ -102,7 +112,7 @@ class CarriedState:
         """Forget all but the first `length` positions of each tensor that grows."""
         for tensor in self.by_input.values():
             if tensor.content is not None and tensor.axis is not None:
-                tensor.content = tensor.content[(*[slice(None)] * tensor.axis, slice(length))]
+                tensor.content = _first(tensor.content, tensor.axis, length)
 
     def contents(
         self, items: Mapping[str, Any], first_value: Callable[[str], Array | None]
@@ -110,65 +120,76 @@ class CarriedState:
         """Return each carried input of the next run, given the other inputs."""
         for number, (name, tensor) in enumerate(self.by_input.items()):
             if tensor.content is None:
-                first = first_value(name)
+                first, self._words = first_value(name), None
                 shape = self._first_shape(number, tensor.info, items) if first is None else first.shape
                 tensor.start(np.zeros(shape, tensor.info.dtype) if first is None else first)
         return {name: tensor.content for name, tensor in self.by_input.items()}  # type: ignore[misc]
 
-    def prepare(
-        self, variant: Variant, words: Any, arrays: list[Any], shapes: Sequence[Sequence[int]]
-    ) -> bool:
-        """Do `Variant.set_shapes`, and replace the carried ones of `arrays` by the layout that it needs."""
+    def prepare(self, variant: Variant, words: Any, feed: Feed) -> bool:
+        """Do `Variant.set_shapes`, and bind the tensors that stay in place. Put the others into `feed`."""
         tensors = [*zip(self.by_input.values(), variant.carried, strict=True)]
-        if not variant.set_shapes(words, shapes):
+        if self._words is words and self._repeat(variant, feed):
+            return True
+        self._words, self._capacities = None, {}
+        if not variant.set_shapes(words, feed.shapes):
             return False
-        capacities: dict[int, int] = {}
+        values: dict[int, int] = {}
         for tensor, plan in tensors:
-            if (word := plan["capacity"]) is not None and word not in capacities:
-                assert tensor.store is not None
-                axis = plan["axis"]
-                needed, capacity = (
-                    words[variant.outputs[plan["output"]].shape[axis]],
-                    tensor.store.shape[axis],
-                )
-                roomy = needed if tensor.home is not None else max(2 * needed, _LEAST_CAPACITY)
-                capacities[word] = capacity if needed <= capacity else roomy
-        for tensor, plan in tensors:
-            shape, tensor.axis = tuple(shapes[plan["input"]]), plan["axis"]
-            if (word := plan["capacity"]) is not None:
-                shape = (*shape[: plan["axis"]], capacities[word], *shape[plan["axis"] + 1 :])
-            arrays[plan["input"]] = tensor.lay_out(shape)
-        self._shared = {tensor.output for tensor, plan in tensors if plan["is_shared"]}
-        return variant.set_words(words, capacities)
+            shape, axis, word = feed.shapes[plan["input"]], plan["axis"], plan["capacity"]
+            if word is not None:
+                needed = variant.outputs[plan["output"]].shape[axis]
+                self._capacities[needed] = values.setdefault(word, tensor.capacity_for(words[needed], axis))
+                shape = (*shape[:axis], values[word], *shape[axis + 1 :])
+            tensor.axis, feed.arrays[plan["input"]] = axis, tensor.lay_out(shape)
+            words[variant.inputs[plan["input"]].base] = address_of(feed.arrays[plan["input"]])
+        self._words = words
+        return variant.set_words(words, values)
 
     def destination(self, name: str, shape: tuple[int, ...], dtype: DType) -> Array:
-        """Return where a run writes a carried output."""
+        """Return where a run writes a carried output that cannot stay in place."""
         tensor, count = self.by_output[name], math.prod(shape)
-        if name in self._shared:
-            assert tensor.store is not None
-            return _corner(tensor.store, shape)
         if tensor.spare is None or tensor.spare.size < count:
             limits.check_tensor(shape, dtype.itemsize, f"the state {name!r}")
             tensor.spare = empty(count if tensor.axis is None else 2 * count, dtype)
         return tensor.spare[:count].reshape(shape)
 
-    def advance(self, outputs: dict[str, Any]) -> None:
-        """Take a successful run's results as the next inputs."""
-        for name, tensor in self.by_output.items():
-            result = outputs[name]
-            if name in self._shared:
-                tensor.content = result
+    def advance(self, outputs: dict[str, Any], variant: Variant | None) -> None:
+        """Take a successful run's results as the next inputs. `variant` is `None` if NumPy evaluated it."""
+        for number, (name, tensor) in enumerate(self.by_output.items()):
+            result, plan = outputs[name], variant and variant.carried[number]
+            if variant and plan and plan["is_shared"]:
+                assert tensor.store is not None
+                axis, shape = plan["axis"], variant.outputs[plan["output"]].shape
+                whole = tensor.store if axis is None else _first(tensor.store, axis, self._words[shape[axis]])
+                outputs[name] = tensor.content = whole
             elif tensor.home is not None:
                 tensor.lay_out(result.shape)[...] = result
                 outputs[name] = tensor.home
-            else:
+            else:  # In one statement, which Ctrl-C cannot split.
                 tensor.spare, tensor.older, tensor.store, tensor.content = (
                     tensor.older,
                     tensor.spare,
                     result,
                     result,
                 )
-        self._shared = set()
+        self._words = self._words if variant else None
+
+    def _repeat(self, variant: Variant, feed: Feed) -> bool:
+        """Prepare as last time, if all tensors stay in place and have room."""
+        sizes: dict[int, int] = {}
+        for index, port in variant.fed:
+            if not fits(feed.shapes[index], variant.patterns[index]):
+                return False
+            sizes.update(zip(port.shape, feed.shapes[index], strict=True))
+        for plan in variant.carried:
+            if not plan["is_shared"]:
+                return False
+            if (axis := plan["axis"]) is not None:
+                sizes[variant.inputs[plan["input"]].shape[axis]] = feed.shapes[plan["input"]][axis]
+        words = self._words
+        return variant.set_words(words, sizes) and all(
+            words[n] <= most for n, most in self._capacities.items()
+        )
 
     def _first_shape(self, number: int, info: TensorInfo, items: Mapping[str, Any]) -> tuple[int, ...]:
         """Return the shape of the zeros that a tensor starts as."""
@@ -186,6 +207,10 @@ class CarriedState:
                 f"nothing tells the shape of the carried input {info.name!r}: bind its first value"
             )
         return tuple(sizes)
+
+
+def _first(array: Array, axis: int, count: int) -> Array:
+    return array[(slice(None),) * axis + (slice(count),)]
 
 
 def _corner(store: Array, shape: Sequence[int]) -> Array:

@@ -96,19 +96,24 @@ class Context:
         """Return the flat outputs, or `None` if a guard does not hold."""
         variant, self._words[Word.CHECK] = self.variant, 0
         if control and control.prepare:
-            if not control.prepare(variant, self._words, feed.arrays, feed.shapes):
+            if not control.prepare(variant, self._words, feed):
                 return None
         elif not variant.set_shapes(self._words, feed.shapes):
             return None
         try:
-            for port, given in zip(variant.inputs, feed.arrays, strict=True):
+            for index, port in variant.fed:
+                given = feed.arrays[index]
                 self._bind(port, self.tensors.encode(given) if port.dtype.hasobject else given)
-            outputs = [self._place_output(index, control) for index in range(len(variant.outputs))]
+            outputs: list[Any] = [None] * len(variant.outputs)
+            for index, _ in variant.placed:
+                outputs[index] = self._place_output(index, control)
             if control is None:
                 is_done = self._finish(variant.run(self._address, 0), None)
             else:
                 is_done = self._run_controlled(control)
-            return [*map(self._collect, variant.outputs, outputs)] if is_done else None
+            for index, port in variant.placed if is_done else ():
+                outputs[index] = self._collect(port, outputs[index])
+            return outputs if is_done else None
         finally:
             self.tensors.clear()
 

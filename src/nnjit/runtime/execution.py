@@ -174,7 +174,8 @@ class Execution:
             self._last = run
             feed, copies = self._ports.feed(self._state)
             outputs = dict(through(feed.gates, self._execute, run, feed, copies))
-            self._settle(feed, copies)
+            if feed.request == self._runner.feeder.plain_request:
+                self._settle(feed, copies)
             return outputs
         except BaseException as error:
             run.end(error)
@@ -183,7 +184,7 @@ class Execution:
     def _settle(self, feed: Feed, copies: Copies) -> None:
         """After a run that used every array in place, let the next ones repeat it natively."""
         outputs, variant = self._ports.arrays_in_place(copies), self._last_route and self._last_route[2]
-        if outputs is None or not variant or feed.request != self._runner.feeder.plain_request:
+        if outputs is None or not variant:
             return
         if not any(port.is_late for port in variant.outputs):
             inputs = feed.arrays[: len(feed.arrays) - len(self._state)]
@@ -209,7 +210,7 @@ class Execution:
         with self._workspace.in_use:
             finish = partial(self._ports.deliver, placed)
             outputs, flat, variant = self._runner.run(feed, self._workspace, control, finish)
-        self._carried.advance(outputs)
+        self._carried.advance(outputs, variant)
         self._state = flat[len(flat) - len(self._state) :]
         self._last_route = feed.request.outputs, copies, variant
         run.outputs = outputs

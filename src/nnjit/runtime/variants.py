@@ -88,6 +88,12 @@ class Variant:
         self.patterns = [tuple(pattern) for pattern in program["patterns"]]
         self.inputs, self.outputs = ([*map(Port.of, program[side])] for side in ("inputs", "outputs"))
         self.carried: Sequence[Mapping[str, Any]] = program["carried"]
+        shared = [plan for plan in self.carried if plan["is_shared"]]
+        self.fed, self.placed = (
+            [(i, port) for i, port in enumerate(ports) if all(plan[side] != i for plan in shared)]
+            for side, ports in [("input", self.inputs), ("output", self.outputs)]
+        )
+        """The ports that each run binds, with their positions. The others are carried, and stay in place."""
         self.slots: dict[int, str] = dict(program["buffers"])
         self.objects: Array = program["objects"]
         if not can_run(program, runnable_targets()[0]):

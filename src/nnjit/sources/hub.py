@@ -29,6 +29,28 @@ def download(address: str) -> tuple[Path, dict[str, Path]]:
     return main, {name: _download_file(uri, folder + name.removeprefix("./"), commit) for name in names}
 
 
+def find(address: str) -> Path | None:
+    """Return one file in the hub's own cache, or `None` if the repository has no such file."""
+    uri = _parse(address)
+    with importing:
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        return _download_file(uri, uri.path_in_repo, uri.revision)
+    except OSError as error:
+        is_offline = isinstance(error.__cause__, LocalEntryNotFoundError)
+        if isinstance(error.__cause__, EntryNotFoundError) and (not is_offline or _is_offline_on_purpose()):
+            return None
+        raise
+
+
+def _is_offline_on_purpose() -> bool:
+    with importing:
+        from huggingface_hub import is_offline_mode
+
+    return bool(is_offline_mode())
+
+
 def _parse(address: str) -> HfUri:
     try:
         with importing:

@@ -1,9 +1,10 @@
 """One module for each command. A function's docstring is its help."""
 
-from nnjit.cli.commands import backends, bench, compile, inspect, profile, run, verify
+from nnjit.cli.commands import backends, bench, compile, generate, inspect, profile, run, verify
 
 COMMANDS = (
     run.run,
+    generate.generate,
     bench.bench,
     inspect.inspect,
     profile.profile,

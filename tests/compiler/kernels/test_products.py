@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from nnjit.compiler.graph import constant
-from nnjit.compiler.ops.elementwise import apply, relu
-from nnjit.compiler.ops.movement import transpose
+from nnjit.compiler.ops.elementwise import apply, cast, relu
+from nnjit.compiler.ops.movement import narrow, transpose
 from nnjit.compiler.ops.products import Attention, MatMul
 
 
@@ -77,6 +77,49 @@ def test_attention_with_open_lengths_and_masked_rows(check, normal, zero_nan):
     guarded = check(attend, *inputs(5, 7), open_axes=[(1,), (1,), (1,), (0, 1)])
     for lengths in [(1, 1), (1, 40), (3, 531), (70, 33), (9, 1100)]:
         guarded.check(*inputs(*lengths))
+
+
+@pytest.mark.parametrize(
+    ("group", "depth", "width", "cached", "is_masked"),
+    [(3, 64, 64, "f4", False), (7, 10, 141, "f2", True), (1, 80, 24, "f2", False)],
+)
+def test_attention_within_bounds(compiler, check, normal, rng, group, depth, width, cached, is_masked):
+    is_cpu = hasattr(compiler, "target")
+    cached = "f4" if is_cpu and not compiler.target.converts_float16 else cached
+    unused = np.nan if is_cpu else 1e3
+
+    def inputs(queries, keys, window):
+        filled = np.array([keys, keys // 2]).reshape(2, 1, 1, 1)
+        end = np.arange(1 - queries, 1).reshape(-1, 1) + filled
+        caches = [normal(2, 1, keys + 3, n).astype(cached) for n in (depth, width)]
+        caches = [np.where(np.arange(keys + 3)[:, None] < filled, x, unused) for x in caches]
+        mask = np.where(rng.random((group, queries, keys)) < 0.9, normal(group, queries, keys), -np.inf)
+        mask[0, :, :130] = -np.inf
+        return normal(2, group, queries, depth), *caches, mask, end - window, end
+
+    def attend(q, k, v, mask, *bounds):
+        k, v = (narrow(cast(x, np.float32), 2, 0, mask.shape[2]) for x in (k, v))
+        masks = [mask] * is_masked
+        return Attention.of(q, k, v, *masks, *bounds, scale=0.2, zero_nan=is_masked, is_bounded=True)
+
+    guarded = check(attend, *inputs(5, 7, 9), open_axes=[(2,), (2,), (2,), (1, 2), (2,), (2,)])
+    for sizes in [
+        (1, 1, 9),
+        (1, 128, 999),
+        (1, 515, 999),
+        (2, 400, 129),
+        (2, 300, 0),
+        (70, 70, 999),
+        (41, 600, 37),
+    ]:
+        guarded.check(*inputs(*sizes))
+
+
+@pytest.mark.parametrize("zero_nan", [False, True])
+def test_a_nan_in_one_chunk_of_keys_reaches_only_its_head(check, normal, zero_nan):
+    keys, values = normal(3, 300, 8), normal(3, 300, 8)
+    keys[0, 200, 1], values[1, 299, 2] = np.nan, np.inf
+    check(lambda *x: Attention.of(*x, scale=0.3, zero_nan=zero_nan), normal(3, 1, 8), keys, values, threads=2)
 
 
 def test_few_queries_do_not_see_hidden_keys(check, normal, rng):

@@ -1,30 +1,27 @@
-"""Attention as one kernel. A task takes a few queries of one head, and its scores never leave the cache.
+"""Attention as one kernel. A task takes a block of one head's queries, and its scores never leave the cache.
 
 The scores lie transposed, with the queries along the lanes. So keys and values are read in place however
-long the sequence is, and the softmax needs no sum across lanes. Only the very few queries of a decoder's
-step would leave the lanes empty, so there the keys lie along them.
+long the sequence is, and the softmax needs no sum across lanes. Keys that no query of the block sees are
+skipped. The very few queries of a decoder's step would leave the lanes empty, and go to `decoding.py`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 
-from nnjit.compiler.cpu import scalars
+from nnjit.compiler.cpu import decoding
 from nnjit.compiler.cpu.arithmetic import Arithmetic
-from nnjit.compiler.cpu.dot_products import emit_dot_products
+from nnjit.compiler.cpu.attention_operands import Operands, exp
 from nnjit.compiler.cpu.elementwise import LoopNest
 from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows, Tile
 from nnjit.compiler.graph import Dim, Graph, Node, TensorType, dims, product
-from nnjit.compiler.llvm.index import Condition, Size, equals, larger, less, smaller
+from nnjit.compiler.llvm.index import Size, larger, less, smaller
 from nnjit.compiler.llvm.shuffles import fold, join
-from nnjit.compiler.llvm.vector import BOOL, F32, Vector
-from nnjit.compiler.ops.maths import exp_of_nonpositive, expand
+from nnjit.compiler.llvm.vector import BOOL, F32, I32, Vector
 from nnjit.compiler.ops.products import Attention
-from nnjit.compiler.ops.terms import call, input_term, literal
+from nnjit.compiler.ops.terms import input_term, literal
 from nnjit.compiler.views import View
 
 _X = input_term(0, F32)
@@ -32,16 +29,26 @@ _KEYS_AT_ONCE = 512
 
 
 def lower_attention(lowering: CpuLowering, op: Attention, node: Node, graph: Graph) -> None:
-    batch, (length, width) = node.output.shape[:-2], node.output.shape[-2:]
-    q, keys, values, *masks = map(lowering.view, node.inputs)
+    """Add the steps for few queries and for many. Where their number is dynamic, one kind has no tasks."""
+    batch, length = node.output.shape[:-2], node.output.shape[-2]
+    q, keys, values, *optional = map(lowering.view, node.inputs)
     views = [q, lowering.in_memory(keys), lowering.with_dense_rows(values)]
     q, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
-    masks = [lowering.in_memory(mask).broadcast((*batch, length, keys.shape[-2])) for mask in masks]
-    target = lowering.destination(node.output, dense_rows=True)
-    flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
-    lowering.add_kernel(
-        op.name, flops, [target, q, keys, values], emit_attention, op, q, keys, values, masks, target
+    masks, bounds = op.masks_and_bounds([lowering.in_memory(view) for view in optional])
+    x = Operands(
+        q,
+        keys,
+        values,
+        lowering.destination(node.output, dense_rows=True),
+        tuple(mask.broadcast((*batch, length, keys.shape[-2])) for mask in masks),
+        tuple(bound.broadcast((*batch, length, 1)) for bound in bounds),
     )
+    has_many = dims.minimum(dims.maximum(length - decoding.most_queries(x, lowering.machine.target), 0), 1)
+    if has_many != 1:
+        decoding.lower_decoding(lowering, op, x, 1 - has_many)
+    if has_many != 0:
+        x = x._replace(keys=_widened(lowering, keys, has_many), values=_widened(lowering, values, has_many))
+        lowering.add_kernel(op.name, x.flops * has_many, x.views, emit_attention, op, x, has_many)
 
 
 def attention_reason(op: Attention, node: Node) -> str | None:
@@ -49,70 +56,84 @@ def attention_reason(op: Attention, node: Node) -> str | None:
     return None if dtype == F32 else f"there is no attention kernel for {dtype.name}"
 
 
-def emit_attention(
-    k: KernelBuilder, op: Attention, q: View, keys: View, values: View, masks: Sequence[View], target: View
-) -> Dim:
-    """All views have the same leading axes, and those of `values` dense rows. Returns the number of tasks."""
-    *batch, length, _ = target.shape
+def _widened(lowering: CpuLowering, view: View, is_needed: Dim) -> View:
+    """Return `view` as float32, which many queries read many times. Unless `is_needed`, it is not filled."""
+    if view.dtype == F32:
+        return view
+    own = [n if view.varies_along(axis) else 1 for axis, n in enumerate(view.shape[:-2])]
+    whole = TensorType(F32, (*own, *view.shape[-2:]))
+    shape = (*own, view.shape[-2] * is_needed, view.shape[-1])
+    wide = View.dense(View.temporary(whole.with_shape(shape)).storage, whole)
+    source, target = (x.slice([0] * x.rank, [1] * x.rank, shape) for x in (view, wide))
+    lowering.emit_map(input_term(0, view.dtype).cast(F32), (), [source], target)
+    return wide.broadcast(view.shape)
+
+
+def emit_attention(k: KernelBuilder, op: Attention, x: Operands, is_on: Dim) -> Dim:
+    """Emit the task of one block of queries, and return the number of tasks."""
+    *batch, length, _ = x.target.shape
     lanes = k.target.lanes
     block = lanes if isinstance(length, int) and length <= lanes else 2 * lanes
     blocks = dims.ceil_div(length, block)
     *head, part = map(k.dim, k.task_indices([*batch, blocks]))
+    if x.bounds:  # Later queries see more keys, and the threads end together if the short tasks are last.
+        part = blocks - 1 - part
     count = block if length % block == 0 else dims.minimum(block, length - part * block)
-    for index in head:
-        q, keys, values, target = (view.item(index) for view in (q, keys, values, target))
-        masks = [mask.item(index) for mask in masks]
-    q, target, *masks = (view.narrow(0, part * block, count) for view in (q, target, *masks))
-
-    is_few: Condition = False
-    if keys.has_dense_rows and q.has_dense_rows:
-        is_few = less(k.size(length), lanes // 4 + 1)
-    if is_few is not False:
-        with k.when(is_few):
-            _weigh(k, *_few_weights(k, op, q, keys, masks), values, target)
-    if is_few is not True:
-        with k.when(equals(k.select(is_few, 1, 0), 0)):
-            scores = _scores(k, op, q, keys, masks, block)
-            factors = Tensor(k, _scratch(k, 1, block))
-            factors.store([0, 0], _softmax(k, scores, k.size(keys.shape[0]), block, op.zero_nan))
-            _weigh(k, scores.view, factors, values, target)
-    return product([*batch, blocks])
+    x, all_keys = x.at(head).of_queries(part * block, count), x.keys.shape[-2]
+    if x.bounds:
+        first, end = _bounds_by_lane(k, x, block)
+        start = _extreme("min", first)
+        x = x.of_keys(k.dim(start), k.dim(larger(_extreme("max", end) - start, 0)))
+    scores = _scores(k, op, x, all_keys, block)
+    is_empty = None
+    if x.bounds:
+        _hide(k, scores, *(bound - k.splat(start, I32, block) for bound in (first, end)))
+        is_empty = end.binary("le", first)
+    factors = Tensor(k, _scratch(k, 1, block))
+    factors.store([0, 0], _softmax(k, scores, block, op.zero_nan, is_empty))
+    _weigh(k, scores.view, factors, x.values, x.target)
+    return product([*batch, blocks]) * is_on
 
 
-def _few_weights(
-    k: KernelBuilder, op: Attention, q: View, keys: View, masks: Sequence[View]
-) -> tuple[View, Tensor]:
-    """Return the weights [keys, queries] and their factors, by way of vectors that run along the keys."""
-    lanes, count, length = k.target.lanes, q.shape[0], keys.shape[0]
-    vectors = dims.ceil_div(length, lanes)
-    rows, factors = _scratch(k, lanes // 4, (vectors + 1) * lanes), Tensor(k, _scratch(k, 1, lanes))
-    scores = rows.slice((0, 0), (1, 1), (count, length))
-    emit_dot_products(k, keys, q, scores.transpose((1, 0)))
-    term = _X * op.scale
-    if masks[1:]:
-        term = call("where", input_term(2, BOOL), term, literal(0, F32))
-    LoopNest(term + input_term(1, F32) if masks else term, (scores, *masks), scores, (), 1).emit(k)
-    with k.loop(0, k.size(count)) as query:
-        row = rows.item(k.dim(query))
-        Tensor(k, row).store([k.size(length)], k.full(-math.inf, F32, lanes))
-        folded = Tensor(k, replace(row, shape=(vectors, lanes), strides=(lanes, 1)))
-        factor = _softmax(k, folded, k.size(vectors), lanes, op.zero_nan, is_one_query=True)
-        factors.store([0, query], factor.first(1))
-    return scores.transpose((1, 0)), factors
+def _bounds_by_lane(k: KernelBuilder, x: Operands, block: int) -> tuple[Vector, Vector]:
+    """Return each query's first key and its end. The spare lanes repeat the last query."""
+    bounds = k.scratch_tensor(I32, 2, block)
+    with k.loop(0, block) as lane:
+        for row, bound in enumerate(x.key_range(k, smaller(lane, k.size(x.q.shape[0]) - 1))):
+            bounds.store([row, lane], k.splat(bound, I32, 1))
+    return bounds.load([0, 0], block), bounds.load([1, 0], block)
 
 
-def _scores(
-    k: KernelBuilder, op: Attention, q: View, keys: View, masks: Sequence[View], block: int
-) -> Tensor:
-    """[keys, block]: each key's product with each query, under the masks."""
-    queries = _transposed(k, q, block, op.scale)
+def _extreme(name: str, integers: Vector) -> Size:
+    return fold(integers, lambda a, b: a.extreme(name, b)).lane(0)
+
+
+def _hide(k: KernelBuilder, scores: Tensor, first: Vector, end: Vector) -> None:
+    """Set the scores that are out of bounds to -inf. It passes over the keys that all queries see."""
+    count = k.size(scores.view.shape[0])
+    shared = smaller(_extreme("max", first), count)
+    for start, stop in [(0, shared), (larger(_extreme("min", end), shared), count)]:
+        with k.loop(start, stop) as row:
+            key = k.splat(row, I32, first.lanes)
+            score = first.binary("le", key).where(scores.load([row, 0], first.lanes), -math.inf)
+            scores.store([row, 0], key.binary("lt", end).where(score, -math.inf))
+
+
+def _scores(k: KernelBuilder, op: Attention, x: Operands, all_keys: Dim, block: int) -> Tensor:
+    """Return each key's product with each query, under the masks, as [keys, block]."""
+    keys = x.keys
+
+    def by_keys() -> View:
+        return _scratch(k, all_keys, block).narrow(0, 0, keys.shape[0])
+
+    queries = _transposed(k, x.q, _scratch(k, x.q.shape[1], block), op.scale)
     by_key = [
-        _transposed(k, mask, block, 1)
+        _transposed(k, mask, by_keys(), 1)
         if mask.varies_along(0)
         else Tensor(k, mask.narrow(0, 0, 1).transpose((1, 0)))
-        for mask in masks
+        for mask in x.masks
     ]
-    scores, key = Tensor(k, _scratch(k, keys.shape[0], block)), Tensor(k, keys)
+    scores, key = Tensor(k, by_keys()), Tensor(k, keys)
 
     def keep(tile: Tile, sums: list[Vector]) -> None:
         for i, score in enumerate(sums):
@@ -153,39 +174,36 @@ def _scratch(k: KernelBuilder, rows: Dim, block: Dim) -> View:
     return View.dense(k.scratch(type.nbytes), type)
 
 
-def _transposed(k: KernelBuilder, rows: View, block: int, scale: float) -> Tensor:
-    """`rows * scale` as columns of a whole block, whose spare lanes are 0."""
-    columns, count = _scratch(k, rows.shape[1], block), rows.shape[0]
-    with k.when(less(k.size(count), block)):
+def _transposed(k: KernelBuilder, rows: View, columns: View, scale: float) -> Tensor:
+    """Write `rows * scale` to the `columns` of a whole block, whose spare lanes become 0."""
+    count = rows.shape[0]
+    with k.when(less(k.size(count), k.size(columns.shape[1]))):
         LoopNest.plan(literal(0, F32), (), [], columns, k.target.lanes).emit(k)
     term = _X * scale if scale != 1 else input_term(0, rows.dtype).cast(F32)
     LoopNest.plan(term, (), [rows.transpose((1, 0))], columns.narrow(1, 0, count), k.target.lanes).emit(k)
     return Tensor(k, columns)
 
 
-def _softmax(
-    k: KernelBuilder, scores: Tensor, count: Size, block: int, zero_nan: bool, *, is_one_query: bool = False
-) -> Vector:
+def _softmax(k: KernelBuilder, scores: Tensor, block: int, zero_nan: bool, is_empty: Vector | None) -> Vector:
     """Turn the scores into weights, and return the factors that would make each query's sum to 1.
 
-    Each lane is a query, unless all are one.
+    The queries for which `is_empty` holds see no key, and get weights of 0.
     """
+    count = k.size(scores.view.shape[0])
     peaks = [k.full(-math.inf, F32, block)] * 4  # several, to hide the latency
     for row, unrolled in k.pieces(count, [4, 1], carried=peaks):
         for i in range(unrolled):
             peaks[i] = peaks[i].extreme("max", scores.load([row + i, 0], block), both_nan=False)
     peak = peaks[0].extreme("max", peaks[1]).extreme("max", peaks[2].extreme("max", peaks[3]))
-    if is_one_query:
-        peak = fold(peak, lambda a, b: a.extreme("max", b)).splat(block)
-    term, total = expand(exp_of_nonpositive(_X), k.target.has_fma), [k.full(0, F32, block)]
+    if is_empty:
+        peak = is_empty.where(peak.like(0), peak)
+    total = [k.full(0, F32, block)]
     for row, unrolled in k.pieces(count, [max(1, 6 * k.target.lanes // block), 1], carried=total):
         shifted = join([scores.load([row + i, 0], block) - peak for i in range(unrolled)])
-        weights = scalars.evaluate(k, term, shifted.lanes, [shifted].__getitem__, {})
+        weights = exp(k, shifted)
         scores.store([row, 0], weights)
         for i in range(unrolled):
             total[0] += weights.shuffle(range(i * block, (i + 1) * block))
-    if is_one_query:
-        total[0] = fold(total[0], Vector.__add__).splat(block)
     factor = total[0].like(1) / total[0].extreme("max", 1)  # Only a sum over no keys is below 1.
     if zero_nan:
         is_number = total[0].binary("eq", total[0])

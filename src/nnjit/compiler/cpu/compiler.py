@@ -10,6 +10,7 @@ from nnjit.compiler.cpu.kernels import KERNELS, CpuSupport
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.graph import Node
 from nnjit.compiler.optimize import fuse
+from nnjit.compiler.optimize.rules.attention import read_float16_cache
 from nnjit.compiler.partition import Partition
 from nnjit.compiler.program import Program
 from nnjit.compiler.views import View
@@ -29,7 +30,7 @@ class CpuCompiler(Compiler):
     def lower(
         self, program: Program, partition: Partition, inputs: Sequence[View], outputs: Sequence[View]
     ) -> None:
-        fuse(graph := partition._as_graph())
+        fuse(graph := partition._as_graph(), [read_float16_cache])
         machine = Machine(self._target, self._caches, partition.precision)
         CpuLowering(program, machine, KERNELS).lower_graph(graph, inputs, outputs)
 

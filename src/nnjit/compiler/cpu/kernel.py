@@ -82,7 +82,10 @@ class KernelBuilder(IRBuilder):
 
     def task_indices(self, counts: Sequence[Dim]) -> list[Size]:
         """The task's number as digits, the last one counting fastest."""
-        rest: Size = self.task
+        return self.digits(self.task, counts)
+
+    def digits(self, rest: Size, counts: Sequence[Dim]) -> list[Size]:
+        """Return the indices of an item in an array of shape `counts`, from its number."""
         indices: list[Size] = []
         for position, count in reversed(list(enumerate(counts))):
             if count == 1 or all(outer == 1 for outer in counts[:position]):

@@ -33,6 +33,7 @@ from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.optimize import fuse
 from nnjit.compiler.optimize.driver import Outcome, rewrite, rule
+from nnjit.compiler.optimize.rules import duplicates
 from nnjit.compiler.program import Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.devices.device import Device
@@ -56,14 +57,15 @@ class GpuLowering(Lowering):
     def lower(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
         @rule(Attention)
         def spell_out_attention(graph: Graph, node: Node, op: Attention) -> Outcome:
-            return None if self._has_attention_kernel(node) else op.decompose(*node.inputs)
+            has_kernel = self._has_attention_kernel(node) and not op.is_bounded
+            return None if has_kernel else op.decompose(*node.inputs)
 
         @rule(Accumulate, RoiAlign, Sample, Scatter)
         def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:
             return op.decompose(*node.inputs)
 
         for body in _with_bodies(graph):
-            rewrite(body, [spell_out_attention, spell_out])
+            rewrite(body, [spell_out_attention, spell_out, *duplicates.fresh_rules()])
         fuse(graph)
         self.extents.update(x.size for node in graph.nodes for x in (*node.inputs, *node.outputs))
         self.lower_graph(graph, inputs, outputs)

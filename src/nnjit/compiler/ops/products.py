@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from nnjit.compiler.graph import (
     Array,
+    Dim,
     DType,
     Op,
     TensorType,
     Value,
     broadcast_shapes,
+    constant,
     equal,
     is_float,
     same_shape,
 )
 from nnjit.compiler.ops.elementwise import apply, cast, where
-from nnjit.compiler.ops.indexing import checked_indices
+from nnjit.compiler.ops.indexing import checked_indices, positions
 from nnjit.compiler.ops.movement import move_axis, squeeze, unsqueeze
 from nnjit.compiler.ops.reduction import softmax
 from nnjit.errors import require
+
+_T = TypeVar("_T")
 
 
 def product_dtype(a: TensorType, b: TensorType) -> DType:
@@ -84,37 +91,73 @@ class Attention(Op):
 
     The optional inputs are `mask`, and after it the booleans `visible`. Both broadcast to [..., M, N]. No
     addition could hide a score that is NaN or infinite. With `zero_nan`, NaN weights (as of a row of -inf)
-    count as 0.
+    count as 0. `k` and `v` may be float16 beside a float32 `q`.
+
+    If it `is_bounded`, two int64 inputs that broadcast to [..., M, 1] come last. A query attends only to the
+    keys from the first bound up to, but without, the second, and gives zeros if there are none. Backends may
+    skip the other keys, so it is open whether a NaN or an infinity among them reaches that query.
     """
 
     scale: float
     zero_nan: bool = False
+    is_bounded: bool = False
 
-    def infer(self, q: TensorType, k: TensorType, v: TensorType, *masks: TensorType) -> TensorType:
+    def masks_and_bounds(self, optional: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
+        """Split the inputs that follow `v`."""
+        return (optional[:-2], optional[-2:]) if self.is_bounded else (optional, ())
+
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *optional: TensorType) -> TensorType:
+        masks, bounds = self.masks_and_bounds(optional)
+        if q.dtype == np.float32:
+            k, v = (TensorType(q.dtype, x.shape) if x.dtype == np.float16 else x for x in (k, v))
         require(
             is_float(q.dtype) and all(x.dtype == q.dtype for x in (k, v, *masks[:1])), "needs one float type"
         )
         require(all(x.dtype == np.bool_ for x in masks[1:]), "needs booleans for the visible scores")
+        require(
+            all(x.dtype == np.int64 and x.shape[-1:] in ((), (1,)) for x in bounds),
+            "needs int64 bounds for each query",
+        )
         scores = MatMul().infer(q, k.with_shape((*k.shape[:-2], k.shape[-1], k.shape[-2])))
-        masked = broadcast_shapes(scores.shape, *(m.shape for m in masks))
+        masked = broadcast_shapes(scores.shape, *(m.shape for m in optional))
         require(same_shape(masked, scores.shape), f"the mask does not fit scores of {scores}")
         return MatMul().infer(scores, v)
 
-    def reference(self, q: Array, k: Array, v: Array, *masks: Array) -> Array:
+    def reference(self, q: Array, k: Array, v: Array, *optional: Array) -> Array:
+        masks, bounds = self.masks_and_bounds(optional)
         scores = self.scale * exact_operand(q) @ exact_operand(k).swapaxes(-1, -2)
         if masks[1:]:
             scores = np.where(masks[1], scores, 0)
         if masks:  # The sum rounds as in the model, where the lowest float swallows a score.
             scores = (scores.astype(q.dtype) + masks[0]).astype(np.float64)
+        if bounds:
+            places = np.arange(k.shape[-2])
+            inside = np.atleast_2d((bounds[0] <= places) & (places < bounds[1]))
+            scores, v = np.where(inside, scores, -np.inf), np.where(np.expand_dims(inside.any(-2), -1), v, 0)
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
         weights /= weights.sum(-1, keepdims=True)
+        if bounds:
+            weights = np.where(inside, weights, 0)
         return np.asarray((np.nan_to_num(weights) if self.zero_nan else weights) @ exact_operand(v))
 
-    def decompose(self, q: Value, k: Value, v: Value, *masks: Value) -> Value:
+    def decompose(self, q: Value, k: Value, v: Value, *optional: Value) -> Value:
+        """Return attention with a mask in place of the bounds, or else its products and its softmax."""
+        masks, bounds = self.masks_and_bounds(optional)
+        if bounds:
+            inside = keys_within(bounds[0], bounds[1], k.shape[-2])
+            mask = where(inside, masks[0] if masks else constant(0, q.dtype), -math.inf)
+            return Attention(self.scale, zero_nan=True).apply(q, k, v, mask, *masks[1:])[0]
+        k, v = cast(k, q.dtype), cast(v, q.dtype)
         scores = MatMul.of(q, move_axis(k, -1, -2)) * self.scale
         scores = where(masks[1], scores, 0) if masks[1:] else scores
         weights = softmax(scores + masks[0] if masks else scores, -1)
         return MatMul.of(where(apply("ne", weights, weights), 0, weights) if self.zero_nan else weights, v)
+
+
+def keys_within(first: Value, end: Value, keys: Dim) -> Value:
+    """Return which of the keys lie within the bounds that `Attention` takes."""
+    places = positions((keys,), 0)
+    return (places >= first) & (places < end)
 
 
 def matmul(a: Value, b: Value) -> Value:

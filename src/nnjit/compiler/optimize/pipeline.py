@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from nnjit.compiler.graph import Graph
@@ -57,14 +57,15 @@ def optimize(graph: Graph, precision: Precision | None = None, *, keeps_blocks: 
     return refusals
 
 
-def fuse(graph: Graph) -> list[Refusal]:
+def fuse(graph: Graph, own_rules: Sequence[Rule] = ()) -> list[Refusal]:
     """Group a partition into kernels, in place. Returns what was declined, and why.
 
     Reductions, normalisations and quantisation become `Map` nodes, which join each other or an epilogue.
+    `own_rules` are those of the backend, and come first.
     """
     return [
-        *_in_bodies(graph, fuse),
-        *rewrite(graph, [blockwise.multiply_in_float, *decomposing.RULES], backwards=True),
+        *_in_bodies(graph, partial(fuse, own_rules=own_rules)),
+        *rewrite(graph, [*own_rules, blockwise.multiply_in_float, *decomposing.RULES], backwards=True),
         *rewrite(graph, [*views.RULES, *hoisting.RULES]),
         *rewrite(graph, [epilogues.attach_epilogue], backwards=True),
         *rewrite(graph, [*merging.RULES, layout.raise_transpose, *views.RULES], backwards=True),

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, Shape, Value, constant
 from nnjit.compiler.ops.elementwise import where
-from nnjit.compiler.ops.movement import Reshape, Transpose
+from nnjit.compiler.ops.movement import Broadcast, Reshape, Slice, Transpose
 from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import Softmax
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
@@ -167,8 +167,26 @@ def separate_heads(graph: Graph, node: Node, op: Attention) -> Outcome:
     return reshaped(result, node.output.shape) if result else Declined("the mask needs the heads merged")
 
 
+@rule(Attention)
+def read_float16_cache(graph: Graph, node: Node, op: Attention) -> Outcome:
+    """For a backend that widens keys and values as it reads them."""
+    q, k, v, *optional = node.inputs
+    narrow = [_before_widening(x) or x for x in (k, v)]
+    return op.apply(q, *narrow, *optional)[0] if narrow != [k, v] else None
+
+
+def _before_widening(x: Value, steps: int = _MOST_STEPS) -> Value | None:
+    """Return `x` as float16, if it is a view of float16 that was cast to float32."""
+    if cast := operands(x, "cast"):
+        return cast[0] if cast[0].dtype == np.float16 and x.dtype == np.float32 else None
+    view = producer(x, Reshape, Transpose, Slice, Broadcast)
+    inner = _before_widening(view.inputs[0], steps - 1) if view and steps else None
+    return view.op.apply(inner)[0] if view and inner else None
+
+
 def _attend(op: Attention, qkv: Sequence[Value], masks: Sequence[Value]) -> Value:
-    return op.apply(*qkv, *_combined(masks))[0]
+    masks, bounds = op.masks_and_bounds(masks)
+    return op.apply(*qkv, *_combined(masks), *bounds)[0]
 
 
 def _attend_in_batch(

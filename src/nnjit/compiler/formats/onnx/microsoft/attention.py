@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,9 +10,9 @@ import numpy as np
 from nnjit.compiler.formats.onnx.microsoft.qlinear import scaled_integer_matmul
 from nnjit.compiler.formats.onnx.operators.arguments import along, plus, size
 from nnjit.compiler.formats.onnx.operators.attention import (
+    Bounds,
     appended,
     attend,
-    distances,
     hiding,
     join_heads,
     score_stages,
@@ -20,8 +20,8 @@ from nnjit.compiler.formats.onnx.operators.attention import (
     total_mask,
 )
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, Ints, onnx_op
-from nnjit.compiler.graph import Dim, Value, equal
-from nnjit.compiler.ops.elementwise import apply, cast
+from nnjit.compiler.graph import Dim, Value, dims, equal
+from nnjit.compiler.ops.elementwise import cast, where
 from nnjit.compiler.ops.indexing import positions
 from nnjit.compiler.ops.movement import (
     Iota,
@@ -129,9 +129,9 @@ def multi_head_attention(
     k, present_key = _remember(past_key, new_key, past_length, beams)
     v, present_value = _remember(past_value, new_value, past_length, beams)
     scoring = _Scoring(padding, score_bias, mask_filter_value, scale, unidirectional)
-    mask = scoring.mask(q, k, k.shape[2] - new_key.shape[2])
-    scores = score_stages(q, k, mask, scale or None, 0.0)[2:3] if outputs > 3 else []
-    return join_heads(attend(q, k, v, mask, scale or None)), present_key, present_value, *scores
+    first = k.shape[2] - new_key.shape[2]
+    scores = score_stages(q, k, scoring.mask(q, k, first), scale or None, 0.0)[2:3] if outputs > 3 else []
+    return join_heads(scoring.attend(q, k, v, first)), present_key, present_value, *scores
 
 
 @onnx_op("DecoderMaskedMultiHeadAttention", domain=MICROSOFT)
@@ -175,17 +175,31 @@ class _Scoring:
     scale: float
     is_causal: int
 
+    def attend(self, q: Value, k: Value, v: Value, first: Dim) -> Value:
+        """Return the heads of the result, if the first query is at position `first`."""
+        # Later keys get only the lowest float, so they count where other masks take as much from the rest.
+        may_tie = self.bias or (self.padding and self.hidden < _LOWEST / 2) or not dims.is_sure(first)
+        if not self.is_causal or may_tie:
+            return attend(q, k, v, self.mask(q, k, first), self.scale or None)
+        mask = replace(self, is_causal=0).mask(q, k, first)
+        return attend(q, k, v, mask, self.scale or None, bounds=_causal_bounds(q.shape[2], k.shape[2], first))
+
     def mask(self, q: Value, k: Value, first: Dim) -> Value | None:
         """Return all that is added to the scores, if the first query is at position `first`."""
         (batch, _, queries, _), keys = q.shape, k.shape[2]
         counted = self.padding and _unpadded(self.padding, batch, keys)
         causal = None
         if self.is_causal:
-            visible = distances(queries, keys, first) >= 0
-            if keys != first + queries:  # ONNX Runtime hides nothing from the last query.
-                visible = visible | apply("eq", positions(visible.shape, 0), queries - 1)
-            causal = hiding(visible, q.dtype, _LOWEST)
+            causal = hiding(_causal_bounds(queries, keys, first).visible(keys), q.dtype, _LOWEST)
         return total_mask([counted and hiding(counted, q.dtype, self.hidden), causal, self.bias])
+
+
+def _causal_bounds(queries: Dim, keys: Dim, first: Dim) -> Bounds:
+    counts = positions((queries, 1), 0) + 1
+    if keys == first + queries:
+        return Bounds.before(counts + first)
+    # ONNX Runtime hides nothing from the last query.
+    return Bounds.before(where(counts < queries, counts + first, counts * 0 + keys))
 
 
 def _attend_with_one_cache(
@@ -196,7 +210,7 @@ def _attend_with_one_cache(
     require(not past or (past.rank == 5 and equal(past.shape[0], 2)), f"{past} cannot hold keys and values")
     k, present_key = _remember(past and select(past, 0, 0), k, past_length)
     v, present_value = _remember(past and select(past, 0, 1), v, past_length)
-    y = attend(q, k, v, scoring.mask(q, k, k.shape[2] - q.shape[2]), scoring.scale or None)
+    y = scoring.attend(q, k, v, k.shape[2] - q.shape[2])
     return join_heads(y), *([stack([present_key, present_value], 0)] if equal(k.shape[3], v.shape[3]) else [])
 
 

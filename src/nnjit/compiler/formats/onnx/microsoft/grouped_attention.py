@@ -13,12 +13,14 @@ import numpy as np
 
 from nnjit.compiler.formats.onnx.operators.arguments import plus, size
 from nnjit.compiler.formats.onnx.operators.attention import (
+    Bounds,
     attend,
     hiding,
     join_heads,
     rotate,
     score_stages,
     split_heads,
+    with_bounds,
 )
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.compiler.graph import Dim, Value, constant, dims, equal, size_tensor
@@ -94,7 +96,8 @@ def group_query_attention(
     if do_rotary:
         if places and not query_lengths:
             places = _given_places(places, queries, total)
-        q, k = _rotated(q, k, cos, sin, places or _counting(starts, queries), rotary_interleaved)
+        packed = None if (key and value) or query_norm or key_norm else query
+        q, k = _rotated(q, k, cos, sin, places or _counting(starts, queries), rotary_interleaved, packed)
 
     # With no new keys, the past is another layer's present, which holds this step's already.
     cache: _Cache | _SlidingCache = _Cache(
@@ -109,18 +112,20 @@ def group_query_attention(
     v, present_value = cache.update(past_value, value_format.encode(v))
     k, v = key_format.decode(k), value_format.decode(v)
 
-    last_seen = clip(starts + positions((queries, 1), 0), None, ends - 1) if causal else ends - 1
-    visible = cache.positions <= last_seen
-    if local_window_size >= 0:
-        visible = visible & (cache.positions > last_seen - local_window_size)
-    mask = plus(hiding(visible, q.dtype), score_bias and cache.columns_of(score_bias))
+    end = clip(starts + positions((queries, 1), 0) + 1, None, ends) if causal else ends
+    if isinstance(cache, _SlidingCache):
+        end = end - cache.dropped
+    seen = Bounds.before(end, local_window_size)
+    bounds: Bounds | None = seen
+    mask = score_bias and cache.columns_of(score_bias)
     if sinks or smooth_softmax == 1:
+        mask, bounds = plus(hiding(seen.visible(k.shape[2]), q.dtype), mask), None
         k, v, mask = _with_sinks(k, v, mask, sinks or full([num_heads], 0, q.dtype))
-    y = join_heads(attend(q, k, v, mask, scale or None, softcap))
+    y = join_heads(attend(q, k, v, mask, scale or None, softcap, bounds))
     if not qk_output:
         return y, present_key, present_value
-    scores = narrow(score_stages(q, k, mask, scale or None, softcap)[1 + qk_output], -1, 0, total)
-    return y, present_key, present_value, where(visible, scores, 0)
+    scores = score_stages(q, k, with_bounds(mask, bounds, k), scale or None, softcap)[1 + qk_output]
+    return y, present_key, present_value, where(seen.visible(total), narrow(scores, -1, 0, total), 0)
 
 
 @onnx_op("SparseAttention", domain=MICROSOFT)
@@ -194,6 +199,8 @@ class _SlidingCache:
         before, after = (
             (clip(n - capacity, 0, None) + (stride - 1)) / stride * stride for n in (starts, ends)
         )
+        self.dropped = before
+        """How many of each sequence's first keys the past no longer holds."""
         self._starts = starts - before
         self._kept = clip(positions((capacity, 1), 0) + (after - before), 0, capacity + added - 1)
         self.positions = Iota.of(length=capacity + added) + before
@@ -270,11 +277,23 @@ def _normalized(x: Value, scale: Value | None, epsilon: float) -> Value:
 
 
 def _rotated(
-    q: Value, k: Value, cos: Value | None, sin: Value | None, places: Value, interleaved: int
+    q: Value,
+    k: Value,
+    cos: Value | None,
+    sin: Value | None,
+    places: Value,
+    interleaved: int,
+    packed: Value | None = None,
 ) -> tuple[Value, Value]:
+    """Return the queries and the keys, turned. `packed` is a projection that holds both."""
     if not (cos and sin):
         raise ModelError("needs tables of cosines and sines")
     cos, sin = gather(cos, places, 0), gather(sin, places, 0)
+    if packed:  # Both turn in one step.
+        counts = [q.shape[1], k.shape[1]]
+        both = narrow(split_heads(packed, int(sum(counts) + counts[1])), 1, 0, sum(counts))
+        q, k = split(rotate(both, cos, sin, interleaved), 1, counts)
+        return q, k
     return rotate(q, cos, sin, interleaved), rotate(k, cos, sin, interleaved) if k.shape[2] else k
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from nnjit.compiler.formats.onnx.operators.arguments import along
 from nnjit.compiler.formats.onnx.registry import onnx_op
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.formats.onnx.tensors import element_type
-from nnjit.compiler.graph import Dim, DType, Operand, Value, constant, equal
+from nnjit.compiler.graph import Dim, DType, Value, constant, equal
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import gather, positions
 from nnjit.compiler.ops.movement import (
@@ -25,11 +25,11 @@ from nnjit.compiler.ops.movement import (
     narrow,
     pad,
     reshape,
+    slice_axis,
     split,
-    stack,
     unsqueeze,
 )
-from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.products import Attention, MatMul, keys_within
 from nnjit.compiler.ops.reduction import softmax
 from nnjit.errors import require
 
@@ -51,9 +51,19 @@ def appended(past: Value | None, new: Value) -> Value:
     return concat([past, new], 2) if past else new
 
 
-def distances(queries: Dim, keys: Dim, first: Operand) -> Value:
-    """How far each key lies before each query, if the first query is at position `first`."""
-    return positions((queries, keys), 0) + first - positions((queries, keys), 1)
+class Bounds(NamedTuple):
+    """Each query sees the keys from `first` up to, but without, `end`: int64 of [..., queries, 1]."""
+
+    first: Value
+    end: Value
+
+    @staticmethod
+    def before(end: Value, window: int = -1) -> Bounds:
+        """Return the bounds of the last `window` keys before `end`, or of all."""
+        return Bounds(end - window if window >= 0 else constant(0, np.int64), end)
+
+    def visible(self, keys: Dim) -> Value:
+        return keys_within(self.first, self.end, keys)
 
 
 def hiding(visible: Value, dtype: DType, hidden: float = -math.inf) -> Value:
@@ -66,23 +76,39 @@ def total_mask(masks: Iterable[Value | None]) -> Value | None:
     return sum(given[1:], given[0]) if given else None
 
 
+def with_bounds(mask: Value | None, bounds: Bounds | None, k: Value) -> Value | None:
+    """Return a mask that also hides those of the keys `k` that are out of bounds."""
+    return total_mask([mask, bounds and hiding(bounds.visible(k.shape[2]), k.dtype)])
+
+
 def attend(
-    q: Value, k: Value, v: Value, mask: Value | None, scale: float | None, softcap: float = 0.0
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    scale: float | None,
+    softcap: float = 0.0,
+    bounds: Bounds | None = None,
 ) -> Value:
     """Several query heads may share a key head. A row that sees no key gives zeros."""
     if softcap > 0:
-        return MatMul.of(score_stages(q, k, mask, scale, softcap)[-1], _repeated(v, q.shape[1]))
-    masks = [mask] if mask else []
-    op = Attention(_scale(q, scale), zero_nan=bool(masks))
+        weights = score_stages(q, k, with_bounds(mask, bounds, k), scale, softcap)[-1]
+        return MatMul.of(weights, _repeated(v, q.shape[1]))
+    masks = [x for x in (mask, *(bounds or ())) if x]
+    op = Attention(_scale(q, scale), zero_nan=bool(mask), is_bounded=bool(bounds))
     batch, heads, *rest = q.shape
     if equal(heads, k.shape[1]):
         return op.apply(q, k, v, *masks)[0]
     groups = (k.shape[1], heads // k.shape[1])
-    masks = [reshape(m, (*[1] * (4 - m.rank), *m.shape)) for m in masks]
-    masks = [
-        reshape(m, (m.shape[0], *((1, 1) if equal(m.shape[1], 1) else groups), *m.shape[2:])) for m in masks
-    ]
-    (y,) = op.apply(reshape(q, (batch, *groups, *rest)), unsqueeze(k, 2), unsqueeze(v, 2), *masks)
+
+    def grouped(x: Value) -> Value:
+        if x.rank < 3:
+            return x
+        return reshape(x, (*x.shape[:-3], *((1, 1) if equal(x.shape[-3], 1) else groups), *x.shape[-2:]))
+
+    (y,) = op.apply(
+        reshape(q, (batch, *groups, *rest)), unsqueeze(k, 2), unsqueeze(v, 2), *map(grouped, masks)
+    )
     return reshape(y, (batch, heads, *y.shape[3:]))
 
 
@@ -98,14 +124,13 @@ def score_stages(q: Value, k: Value, mask: Value | None, scale: float | None, so
 def rotate(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     """Turn pairs of each head's first features by angles of [batch, positions, pairs]."""
     pairs = cos.shape[-1]
-    cos, sin = unsqueeze(cos, -3), unsqueeze(sin, -3)
     turning, rest = split(x, -1, [2 * pairs, x.shape[-1] - 2 * pairs])
-    if interleaved:
-        a, b = (narrow(turning, -1, start, pairs, 2) for start in (0, 1))
-    else:
-        a, b = split(turning, -1, [pairs, pairs])
-    turned = [a * cos - b * sin, a * sin + b * cos]
-    return concat([*([reshape(stack(turned, -1), turning.shape)] if interleaved else turned), rest], -1)
+    # With an axis for the two of a pair, each one's partner is a view, and the whole is one loop.
+    axis, signs = (-1, [-1, 1]) if interleaved else (-2, [[-1], [1]])
+    paired = reshape(turning, (*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs))))
+    cos, sin = (unsqueeze(unsqueeze(table, -3), axis) for table in (cos, sin))
+    turned = paired * cos + slice_axis(paired, axis, None, None, -1) * (sin * constant(signs, sin.dtype))
+    return concat([reshape(turned, turning.shape), rest], -1)
 
 
 @onnx_op("Attention")
@@ -134,19 +159,22 @@ def attention(
     v = appended(past_value, split_heads(value, kv_num_heads))
     queries, keys = q.shape[2], k.shape[2]
     ends = key_lengths and along(key_lengths, 0, 4)
-    behind = distances(queries, keys, past_key.shape[2] if past_key else ends - queries if ends else 0)
-    conditions = [
-        behind >= 0 if is_causal else None,
-        behind <= left_window_size if left_window_size >= 0 else None,
-        behind >= -right_window_size if right_window_size >= 0 else None,
-        ends and positions((keys,), 0) < ends,
-    ]
+    places = positions((queries, 1), 0) + (past_key.shape[2] if past_key else ends - queries if ends else 0)
+    end = ends
+    if is_causal or right_window_size >= 0:
+        reach = places + (1 if is_causal else right_window_size + 1)
+        end = apply("min", reach, ends) if ends else reach
+    bounds = Bounds.before(end) if end else None
+    if left_window_size >= 0:
+        bounds = Bounds(places - left_window_size, end or constant(np.iinfo(np.int64).max, np.int64))
     if given_mask:
         bias = hiding(given_mask, q.dtype) if given_mask.dtype == np.bool_ else cast(given_mask, q.dtype)
         given_mask = pad(bias, [*[(0, 0)] * (bias.rank - 1), (0, keys - bias.shape[-1])], fill=-math.inf)
-    mask = total_mask([given_mask, *(visible and hiding(visible, q.dtype) for visible in conditions)])
-    y = attend(q, k, v, mask, scale, softcap)
-    scores = [score_stages(q, k, mask, scale, softcap)[qk_matmul_output_mode]] if outputs > 3 else []
+    y, scores = attend(q, k, v, given_mask, scale, softcap, bounds), []
+    if outputs > 3:
+        scores = [
+            score_stages(q, k, with_bounds(given_mask, bounds, k), scale, softcap)[qk_matmul_output_mode]
+        ]
     return join_heads(y) if query.rank == 3 else y, k, v, *scores
 
 

@@ -46,7 +46,9 @@ def measure(job: Job) -> dict:
         try:
             path = str(job.store.family(model))
             peer = job.own_peer(path)
-            outcome, compiles = _contest(model, path, peer, Settings(threads, options=job.options), job.seconds)
+            outcome, compiles = _contest(
+                model, path, peer, Settings(threads, options=job.options), job.seconds
+            )
         except Unavailable as reason:
             table.row(model.name, "skipped")
             notes[model.name] = str(reason)
@@ -86,7 +88,9 @@ def _entries(outputs: Sequence[np.ndarray]) -> np.ndarray:
 def _contest(model: Model, path: str, peer: str, settings: Settings, seconds: float) -> tuple[Outcome, int]:
     """Return the outcome, and the number of programs that nnjit needed beyond those of its load."""
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(EngineProcess(name, path, settings)) for name in ("nnjit", peer)}
+        processes = {
+            name: stack.enter_context(EngineProcess(name, path, settings)) for name in ("nnjit", peer)
+        }
         at_load = processes["nnjit"].call(_count_variants)
         verdicts = []
         for seed in range(_CHECKED_RUNS):

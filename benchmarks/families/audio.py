@@ -13,7 +13,9 @@ def log_mel_speech(path):
     nn = torch.nn
 
     def block():
-        return nn.Sequential(nn.Conv1d(128, 128, 13, padding=6, groups=128), nn.Conv1d(128, 128, 1), nn.ReLU())
+        return nn.Sequential(
+            nn.Conv1d(128, 128, 13, padding=6, groups=128), nn.Conv1d(128, 128, 1), nn.ReLU()
+        )
 
     class Speech(nn.Module):
         def __init__(self):
@@ -21,7 +23,9 @@ def log_mel_speech(path):
             self.register_buffer("window", torch.hann_window(400))
             self.register_buffer("filters", torch.rand(80, 201) ** 20)
             blocks = [block() for _ in range(4)]
-            self.layers = nn.Sequential(nn.Conv1d(80, 128, 5, 2, 2), nn.ReLU(), *blocks, nn.Conv1d(128, 29, 1))
+            self.layers = nn.Sequential(
+                nn.Conv1d(80, 128, 5, 2, 2), nn.ReLU(), *blocks, nn.Conv1d(128, 29, 1)
+            )
 
         def forward(self, audio):
             power = torch.stft(audio, 400, 160, window=self.window, return_complex=False).pow(2).sum(-1)

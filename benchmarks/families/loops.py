@@ -122,7 +122,9 @@ def _save_lstm_loop(path, is_greedy):
     if is_greedy:
         as_int32 = options("ArgMax", outputType=2)
         best = body.op("ARG_MAX", dense(h, _WORDS), one, options=as_int32, shape=(1,), dtype="int32")
-        tokens = body.op("DYNAMIC_UPDATE_SLICE", tokens, best, vector(i), shape=(_LONGEST + 1,), dtype="int32")
+        tokens = body.op(
+            "DYNAMIC_UPDATE_SLICE", tokens, best, vector(i), shape=(_LONGEST + 1,), dtype="int32"
+        )
     body.output(i, length, tokens, h, c)
 
     given = [writer.input(name, *kinds[name]) for name in ("length", "tokens")]

@@ -75,7 +75,10 @@ def tabular_pipeline(path):
 
     table = pd.DataFrame({name: x[:, 0] for name, x in _columns(np.random.default_rng(0), 1000).items()})
     table = table.astype(dict.fromkeys(_WORDS, object))
-    steps = [("n", make_pipeline(SimpleImputer(), StandardScaler()), _NUMBERS), ("c", OneHotEncoder(), _WORDS)]
+    steps = [
+        ("n", make_pipeline(SimpleImputer(), StandardScaler()), _NUMBERS),
+        ("c", OneHotEncoder(), _WORDS),
+    ]
     model = make_pipeline(ColumnTransformer(steps), LogisticRegression()).fit(table, 1 * (table["n0"] > 0))
     Path(path).write_bytes(to_onnx(model, table[:1], target_opset=_OPSETS).SerializeToString())
 

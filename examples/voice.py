@@ -17,19 +17,22 @@ parser.add_argument("model")
 parser.add_argument("sound")
 args = parser.parse_args()
 
-window, state = np.zeros((1, CONTEXT + CHUNK), np.float32), np.zeros((2, 1, 128), np.float32)
-with nnjit.load(args.model, threads=1) as net, net.execution() as ex, wave.open(args.sound) as sound:
+window = np.zeros((1, CONTEXT + CHUNK), np.float32)
+with (
+    nnjit.load(args.model, threads=1) as net,
+    net.execution(carry={"stateN": "state"}) as ex,
+    wave.open(args.sound) as sound,
+):
     if (sound.getframerate(), sound.getnchannels(), sound.getsampwidth()) != (RATE, 1, 2):
         parser.error("the sound must be 16 kHz, mono and 16-bit")
     # Bound once: each run reads what the arrays then hold.
     ex.set_input("input", window)
-    ex.set_input("state", state)
     ex.set_input("sr", np.array(RATE))
     began = None
     for index in range(sound.getnframes() // CHUNK):
         window[0, :CONTEXT] = window[0, -CONTEXT:]
         window[0, CONTEXT:] = np.frombuffer(sound.readframes(CHUNK), "<i2") / 32768
-        probability, state[...] = ex.run().values()
+        probability = ex.run()["output"]
         if began is None and probability > 0.5:
             began = index * CHUNK / RATE
         elif began is not None and probability < 0.35:

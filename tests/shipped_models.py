@@ -147,6 +147,19 @@ def recurrent():
     return Stream(onnx_model(text, w=_floats(6, 6)), {"next": "h"}, {"h": np.zeros((2, 6), "f")}, runs)
 
 
+def leaky():
+    """A state that grows, and that each run computes anew."""
+    text = """g (float[n] x, float[old] past) => (float y, float[total] present) {
+        faded = Mul(past, half)
+        present = Concat<axis = 0>(faded, x)
+        y = ReduceSum<keepdims = 0>(present)
+    }"""
+    runs = [{"x": _floats(n)} for n in _LENGTHS]
+    return Stream(
+        onnx_model(text, half=np.float32(0.5)), {"present": "past"}, {"past": np.zeros(0, "f")}, runs
+    )
+
+
 def concatenated():
     text = """g (float[b, n, 3] x, float[b, old, 3] past)
         => (float[b, n, total] y, float[b, total, 3] present) {
@@ -201,4 +214,6 @@ def updated_slice():
     return Stream(writer.to_bytes(), {"next": "cache"}, {"cache": np.zeros((50, 4), "f")}, runs)
 
 
-STREAMS = {make.__name__: make for make in (recurrent, concatenated, grouped, scattered, updated_slice)}
+STREAMS = {
+    make.__name__: make for make in (recurrent, leaky, concatenated, grouped, scattered, updated_slice)
+}

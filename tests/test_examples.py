@@ -105,3 +105,9 @@ def test_ray_serve():
             assert server.poll() is None
             time.sleep(0.5)
         assert list(pool.map(post, [*[picture] * 7, b"no picture"])) == [7] * 7 + [400]
+
+
+@pytest.mark.slow
+def test_transcribe(corpus):
+    (text,) = output_of(EXAMPLES / "transcribe.py", corpus / "inputs/jfk.wav")
+    assert "ask not what your country can do for you" in text.lower()

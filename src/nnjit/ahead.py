@@ -21,7 +21,7 @@ from nnjit.runtime.host import SYSTEM, SYSTEMS, choose_target, convention_of
 from nnjit.runtime.inputs import Feeder
 from nnjit.runtime.runtime import ModelLike, as_file, label_of, open_variants
 from nnjit.runtime.saved import SavedModel, Stored
-from nnjit.runtime.source import LoadOptions
+from nnjit.runtime.source import LoadOptions, is_count
 from nnjit.runtime.threads import Gate, Pools
 from nnjit.runtime.variants import Variants
 from nnjit.types import Request
@@ -57,7 +57,7 @@ def compile(
         return Compiled(
             saved.save(path, build.description, build.signature, build.programs()), build.seconds, True
         )
-    expect(not build.inputs, "inputs", "left out, unless there is a path to save to", "some")
+    expect(not build.feeds, "inputs", "left out, unless there is a path to save to", "some")
     if build.saved:
         raise InputError(f"{build.saved.label} is compiled already, and needs no cache")
     cache, has_code = Cache.from_environment(), True
@@ -80,20 +80,26 @@ def export(
     system: str = SYSTEM,
     inputs: Iterable[Any] = (),
     carry: Mapping[str, str] | None = None,
+    capacity: int | None = None,
     **options: Any,
 ) -> list[Path]:
     """Write the model as a C library with a header, an example and CMake files, and return their paths.
 
-    Its functions begin with `name`. The other arguments are those of `compile`.
+    Its functions begin with `name`. A carried tensor that grows has room for `capacity` positions. The
+    other arguments are those of `compile`.
     """
     with importing:
-        from nnjit.compiler.export import check_name, write_library
+        from nnjit.compiler.export import Sizes, check_name, write_library
 
     check_name(name)
+    expect(capacity is None or is_count(capacity), "capacity", "at least 1, or None", capacity)
     build = _Build(model, targets, [system], inputs, carry, options)
     if len({choose_target(target).architecture for target, _ in build.machines}) > 1:
         raise InputError(f"a library is for one architecture, but the targets {list(targets)} have two")
-    return write_library(Path(folder), name, system, build.description, [*build.programs()])
+    sizes = Sizes(capacity, build.feeds[0].shapes if build.feeds else None)
+    return write_library(
+        Path(folder), name, system, build.description, build.request, [*build.programs()], sizes
+    )
 
 
 class _Build:
@@ -112,7 +118,7 @@ class _Build:
         expect(all(system in SYSTEMS for system in systems), "a system", f"one of {SYSTEMS}", systems)
         expect(isinstance(inputs, list | tuple), "inputs", "a list with the inputs of each run", type(inputs))
         self._model, self._options = as_file(model, LoadOptions.of(**options))
-        self.inputs, self.saved = list(inputs), SavedModel.at(self._model)
+        self.saved = SavedModel.at(self._model)
         self.seconds: dict[str, float] = {}
         named: list[str | None] = [*targets] or [None]
         by_code = {
@@ -126,6 +132,7 @@ class _Build:
         else:
             with self.variants(*self.machines[0]) as variants:
                 self.description, self.signature = variants.description, self._options.signature
+        self.feeds = [*map(Feeder(self.description, Gate("the compile"), []).read, inputs)]
         carried = carried_pairs(self.description, carry)
         self.request = Request.default(self.description)._replace(carried=carried)
 
@@ -149,8 +156,7 @@ class _Build:
     def _compile(self, target: str | None, system: str, **changes: Any) -> Iterator[Stored]:
         with self.variants(target, system, **changes) as variants:
             saved.check_savable(variants)
-            feeder = Feeder(variants.description, Gate("the compile"), variants.targets.memories.values())
-            yield from variants.standalone_programs(self.request, map(feeder.read, self.inputs))
+            yield from variants.standalone_programs(self.request, self.feeds)
         on_host = tuple(backend.name for backend in variants.targets.backends if backend._kind != "gpu")
         if "cpu" in on_host and len(on_host) < len(
             variants.targets.backends

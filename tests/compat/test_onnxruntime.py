@@ -14,6 +14,7 @@ import pytest
 import nnjit
 import nnjit.compat.onnxruntime as ours
 from tests.sample_models import assert_classified, onnx_model
+from tests.shipped_models import STREAMS
 
 ERRORS = {
     "onnxruntime": "onnxruntime.capi.onnxruntime_pybind11_state",
@@ -224,3 +225,24 @@ def test_dropping_a_session_frees_its_network(onnx_classifier):
     network = weakref.ref(ours.InferenceSession(onnx_classifier)._network)
     gc.collect()
     assert network() is None
+
+
+def test_past_and_present_may_share_a_buffer():
+    stream, found = STREAMS["grouped"](), []
+    for module in (pytest.importorskip("onnxruntime"), nnjit.compat.onnxruntime):
+        session = module.InferenceSession(stream.model.SerializeToString())
+        binding, caches = session.io_binding(), np.zeros((2, 1, 2, 200, 8), "f")
+        for cache, (result, given) in zip(caches, stream.carry.items(), strict=True):
+            binding.bind_ortvalue_input(given, value := module.OrtValue.ortvalue_from_numpy(cache))
+            binding.bind_ortvalue_output(result, value)
+        outputs = []
+        for inputs in stream.runs:
+            for name, array in inputs.items():
+                binding.bind_cpu_input(name, array)
+            binding.bind_output("y")
+            session.run_with_iobinding(binding)
+            outputs.append(binding.copy_outputs_to_cpu()[-1])
+        found.append([np.concatenate(outputs, 1), caches])
+    assert binding._carrying
+    for expected, actual in zip(*found, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)

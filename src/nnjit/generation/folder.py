@@ -43,7 +43,8 @@ class Folder:
             raise ModelError(f"{self.label} names a model outside itself: {named!r}")
         candidates = [file] if file else [named] if named else _MODELS
         if not (found := next(filter(self.find, candidates), None)):
-            raise UnsupportedError(f"{self.label} has none of {candidates}: name the model with file=")
+            lacks = "cannot be reached, or has" if self._is_remote else "has"
+            raise UnsupportedError(f"{self.label} {lacks} none of {candidates}: name the model with file=")
         return self._address(found)
 
     def find(self, name: str) -> Path | None:

@@ -30,25 +30,17 @@ def download(address: str) -> tuple[Path, dict[str, Path]]:
 
 
 def find(address: str) -> Path | None:
-    """Return one file in the hub's own cache, or `None` if the repository has no such file."""
+    """Return one file in the hub's own cache, or `None` if it can be had neither there nor from the hub."""
     uri = _parse(address)
     with importing:
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+        from huggingface_hub.errors import EntryNotFoundError
 
     try:
         return _download_file(uri, uri.path_in_repo, uri.revision)
     except OSError as error:
-        is_offline = isinstance(error.__cause__, LocalEntryNotFoundError)
-        if isinstance(error.__cause__, EntryNotFoundError) and (not is_offline or _is_offline_on_purpose()):
+        if isinstance(error.__cause__, EntryNotFoundError):
             return None
         raise
-
-
-def _is_offline_on_purpose() -> bool:
-    with importing:
-        from huggingface_hub import is_offline_mode
-
-    return bool(is_offline_mode())
 
 
 def _parse(address: str) -> HfUri:

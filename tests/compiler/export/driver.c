@@ -33,7 +33,7 @@ static void free_fenced(unsigned char *data, size_t bytes) {
 static void serve(net_context *context, FILE *requests, FILE *answers) {
     void *inputs[NET_INPUT_COUNT], *outputs[NET_OUTPUT_COUNT] = {0};
     size_t sizes[NET_OUTPUT_COUNT];
-    int64_t shape[NET_MAX_RANK], result = 0;
+    int64_t shape[NET_MAX_RANK], shapes[NET_OUTPUT_COUNT][NET_MAX_RANK], result = 0;
     for (int i = 0; i < NET_INPUT_COUNT; i++) {
         require(fread(shape, 8, (size_t)net_input(i)->rank, requests) == (size_t)net_input(i)->rank);
         size_t bytes = bytes_of(net_input(i), shape);
@@ -42,16 +42,16 @@ static void serve(net_context *context, FILE *requests, FILE *answers) {
     }
     for (int i = 0; i < NET_OUTPUT_COUNT && !result; i++) {
         if (net_output(i)->is_sized_by_data) continue;
-        result = net_output_shape(context, i, shape);
-        if (!result) outputs[i] = fenced(sizes[i] = bytes_of(net_output(i), shape));
+        result = net_output_shape(context, i, shapes[i]);
+        if (!result) outputs[i] = fenced(sizes[i] = bytes_of(net_output(i), shapes[i]));
     }
     if (!result) result = net_run(context, (const void *const *)inputs, outputs);
     fwrite(&result, 8, 1, answers);
     for (int i = 0; i < NET_OUTPUT_COUNT; i++) {
         if (!result) {
-            require(net_output_shape(context, i, shape) == NET_OK);
-            fwrite(shape, 8, (size_t)net_output(i)->rank, answers);
-            fwrite(outputs[i] ? outputs[i] : net_output_data(context, i), 1, bytes_of(net_output(i), shape), answers);
+            require(outputs[i] || net_output_shape(context, i, shapes[i]) == NET_OK);
+            fwrite(shapes[i], 8, (size_t)net_output(i)->rank, answers);
+            fwrite(outputs[i] ? outputs[i] : net_output_data(context, i), 1, bytes_of(net_output(i), shapes[i]), answers);
         }
         if (outputs[i]) free_fenced((unsigned char *)outputs[i], sizes[i]);
     }

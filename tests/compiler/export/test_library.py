@@ -12,7 +12,7 @@ import nnjit
 from nnjit.compiler.export.context import Result
 from tests.compiler.export.toolchains import STRICT, TOOLCHAINS, Driver, call, qemu
 from tests.sample_models import onnx_model
-from tests.shipped_models import RESET, SHIPPED, answers, assert_same
+from tests.shipped_models import RESET, SHIPPED, STREAMS, answers, assert_same
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the toolchains are those of Linux")
 
@@ -226,3 +226,22 @@ def test_the_keyword_example(corpus, tmp_path):
     ]
     with pytest.raises(AssertionError, match="give a WAV file"):
         call("./a.out", corpus / "inputs/text.png", folder=tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["concatenated", "grouped", "scattered", "leaky"])
+def test_carried_tensors_become_state(kind, tmp_path):
+    stream, expected = STREAMS[kind](), []
+    with nnjit.load(stream.model) as network, network.execution(carry=stream.carry) as execution:
+        for inputs in stream.runs:
+            for name, array in inputs.items():
+                execution.set_input(name, array)
+            expected.append([x for name, x in execution.run().items() if name not in stream.carry])
+    runs = [[*inputs.values()] for inputs in stream.runs]
+    driver = Driver(
+        stream.model, tmp_path, carry=stream.carry, capacity=168, inputs=[stream.runs[0] | stream.zeros]
+    )
+    assert_same(driver.run([*runs, RESET, *runs], expected[0]), expected * 2, is_exact=False)
+    if kind == "concatenated":
+        assert driver.run([*runs, runs[1]], expected[0])[-1] == Result.STATE_FULL
+        with pytest.raises(nnjit.InputError, match="'past' grows along axis 1"):
+            nnjit.export(stream.model, tmp_path, name="net", carry=stream.carry)

@@ -85,6 +85,9 @@ def export(
     target: _Targets = None,
     system: Annotated[System | None, typer.Option(help="Default: this one.")] = None,
     carry: _Carry = None,
+    capacity: Annotated[
+        int | None, typer.Option(min=1, help="The positions of a carried tensor that grows.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write the model as a C library, for programs and devices without Python.
@@ -92,7 +95,9 @@ def export(
     With inputs or --shape it also compiles what only such inputs call for.
     """
     options: dict[str, Any] = (
-        loading.options | {"carry": _pairs(carry)} | ({"system": system.value} if system else {})
+        loading.options
+        | {"carry": _pairs(carry), "capacity": capacity}
+        | ({"system": system.value} if system else {})
     )
     inputs = _examples(loading, feeding)
     paths = nnjit.export(loading.model, output, name=name, targets=names_in(target), inputs=inputs, **options)

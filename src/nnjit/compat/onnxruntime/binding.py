@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnjit import InputError
+from nnjit import Execution, InputError, Network
 from nnjit.compat.onnxruntime.values import NodeArg, OrtValue, as_dtype, require_host
 from nnjit.types import Array
 
@@ -19,13 +19,16 @@ if TYPE_CHECKING:
 
 
 class IOBinding:
-    """Inputs are read in place. A result is copied to its bound output, which may so be an input too."""
+    """Inputs are read in place. A result is copied to its bound output, unless that is an input too: then
+    the tensor is carried, and a cache is updated in place.
+    """
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
         self._inputs: dict[str, OrtValue] = {}
         self._targets: dict[str, OrtValue | None] = {}
         self._results: list[OrtValue] = []
+        self._carrying: tuple[object, Execution] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         self.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(arr_on_cpu))
@@ -84,9 +87,32 @@ class IOBinding:
 
     synchronize_outputs = synchronize_inputs
 
+    def _run_in_place(self, network: Network) -> list[OrtValue] | None:
+        """Run with each output that shares an input's buffer as a carried tensor, if there is one."""
+        inputs = {_place(value): name for name, value in self._inputs.items()}
+        places = {name: _place(value) for name, value in self._targets.items()}
+        carry = {name: inputs[place] for name, place in places.items() if place and place in inputs}
+        if not carry or len({*carry.values()}) < len(carry) or not all(map(_place, self._inputs.values())):
+            return None
+        key = network, carry, places, [*self._inputs]
+        if not self._carrying or self._carrying[0] != key:
+            execution = network.execution(carry=carry)
+            for result, given in carry.items():
+                execution.set_input(given, array := self._inputs[given].numpy())
+                execution.set_output(result, array)
+            self._carrying = key, execution
+        execution = self._carrying[1]
+        for name in self._inputs.keys() - carry.values():
+            execution.set_input(name, self._inputs[name].numpy())
+        results = execution.run()
+        return [
+            target if target and name in carry else OrtValue(results[name])
+            for name, target in self._targets.items()
+        ]
+
     def _deliver(self, results: Sequence[OrtValue]) -> None:
         for (name, target), result in zip(self._targets.items(), results, strict=True):
-            if target:
+            if target and target is not result:
                 needed, bound = (f"{value.data_type()} {value.shape()}" for value in (result, target))
                 if needed != bound:
                     raise RuntimeError(f"output {name!r} is {needed}, but is bound to {bound}")
@@ -94,6 +120,13 @@ class IOBinding:
         self._results = [
             target or result for target, result in zip(self._targets.values(), results, strict=True)
         ]
+
+
+def _place(value: OrtValue | None) -> tuple[Any, ...] | None:
+    """Return what two values have in common if they are the same tensor of numbers."""
+    if not value or not value.is_tensor() or (array := value.numpy()).dtype.hasobject:
+        return None
+    return value.data_ptr(), array.shape, array.dtype
 
 
 def _check_name(name: str, known: Sequence[NodeArg]) -> None:

@@ -142,7 +142,9 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if not iobinding._targets:
             raise RuntimeError("no output is bound")
-        iobinding._deliver(self.run_with_ort_values(list(iobinding._targets), iobinding._inputs, run_options))
+        names = self._check(list(iobinding._targets), run_options)
+        results = iobinding._run_in_place(self._network)
+        iobinding._deliver(results or self.run_with_ort_values(names, iobinding._inputs, run_options))
 
     def end_profiling(self) -> str:
         """The path of the Chrome trace that this writes, or "" if profiling is off."""

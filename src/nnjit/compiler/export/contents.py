@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnjit.compiler.export.ports import states_of, visible_ports
 from nnjit.runtime.abi import Word
 from nnjit.runtime.host import TARGETS
 from nnjit.runtime.image import Image
 from nnjit.runtime.memory import ALIGNMENT
 from nnjit.runtime.saved import Stored
 from nnjit.runtime.steps import Port
-from nnjit.types import Array, Description
+from nnjit.types import Array, Description, Request
 
 _NEVER_NS = 1 << 62
 
@@ -31,7 +32,7 @@ class ProgramWord:
 
 
 class PortWord:
-    """A row of a program's table of ports: inputs, variables, outputs, and the variables again."""
+    """A row of a program's table of ports: inputs, states, outputs, and the states again."""
 
     BASE, OFFSET, NBYTES, IS_LATE, RANK, AXES = range(6)
 
@@ -73,23 +74,37 @@ class Choice(NamedTuple):
     programs: int
 
 
+class Sizes(NamedTuple):
+    """What the caller has said about the dimensions that a model leaves dynamic."""
+
+    capacity: int | None
+    """Of each state that grows."""
+    examples: Sequence[Sequence[int]] | None
+    """The shapes of a run's inputs."""
+
+
 class Contents:
     """What the library's functions know of the model. Its programs agree on the ports' types and ranks."""
 
-    def __init__(self, description: Description, programs: Sequence[Stored]) -> None:
-        self.description, self.code, self.data = description, Section(), Section()
+    def __init__(self, description: Description, programs: Sequence[Stored], sizes: Sizes) -> None:
+        self.code, self.data, self._capacity = Section(), Section(), sizes.capacity
         manifests = [program for _, program in programs]
         image, first = programs[0]
+        examples = sizes.examples or image.document(first["report"])["example_shapes"]
         self.architecture: str = first["architecture"]
-        self.ports = [*map(Port.of, [*first["inputs"], *first["outputs"]])]
-        self.input_count, self.output_count = len(description.inputs), len(description.outputs)
-        self.first_output = len(first["inputs"])
-        self.input_patterns = first["patterns"][: self.input_count]
+        self.inputs, self.outputs = visible_ports(description, Request.of(first["request"]))
+        self.states = states_of(description, first, examples, sizes.capacity)
+        self.ports = self._ports_of(first)
+        self.input_count, self.output_count = len(self.inputs), len(self.outputs)
+        self.first_output = self.input_count + len(self.states)
+        self.input_patterns = [first["patterns"][x.position] for x in self.inputs]
         self.output_patterns = [
             [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*patterns, strict=True)]
-            for patterns in zip(*(x["output_patterns"][: self.output_count] for x in manifests), strict=True)
+            for patterns in (
+                [program["output_patterns"][x.position] for program in manifests] for x in self.outputs
+            )
         ]
-        self.example_shapes = image.document(first["report"])["example_shapes"][: self.input_count]
+        self.example_shapes = [examples[x.position] for x in self.inputs]
         self.most_axes = max([1, *(len(port.shape) for port in self.ports)])
         self.most_words = max(image.blobs[x["words"]].nbytes // 8 for image, x in programs)
         self.most_slots = max(len(x["buffers"]) for x in manifests)
@@ -104,7 +119,7 @@ class Contents:
     def default_shapes(self) -> list[list[int]]:
         """Return the shapes that a context starts with. -1 is a size that the caller must set."""
         shapes = []
-        for info, pattern in zip(self.description.inputs, self.input_patterns, strict=True):
+        for (info, _), pattern in zip(self.inputs, self.input_patterns, strict=True):
             stored = info.default_shape or [1, *[-1] * len(pattern)]
             shapes.append([stored[axis] if size is None else size for axis, size in enumerate(pattern)])
         return shapes
@@ -112,6 +127,15 @@ class Contents:
     def padded(self, sizes: Sequence[int | None]) -> list[int]:
         """Return a row of `most_axes` words, with -1 for `None`."""
         return [-1 if size is None else size for size in sizes] + [0] * (self.most_axes - len(sizes))
+
+    def _ports_of(self, program: Mapping[str, Any]) -> list[Port]:
+        inputs = [*(x.position for x in self.inputs), *(x.input for x in self.states)]
+        outputs = [*(x.position for x in self.outputs), *(x.output for x in self.states)]
+        return [
+            *map(
+                Port.of, [*(program["inputs"][i] for i in inputs), *(program["outputs"][i] for i in outputs)]
+            )
+        ]
 
     def _add_target(self, programs: Sequence[Stored]) -> Choice:
         rows = [self._add_program(*stored) for stored in programs]
@@ -123,11 +147,14 @@ class Contents:
             image.blobs[program["words"]].view("<i8").copy(),
         )
         words[Word.PAUSE] = _NEVER_NS
+        for plan in program["carried"]:
+            if plan["capacity"] is not None:
+                words[plan["capacity"]] = self._capacity
         for base, blob, _ in program["weights"]:
             words[base] = self.data.add(image.blobs[blob])
         ports = [
             [port.base, port.offset, port.nbytes, port.is_late, len(port.shape), *self.padded(port.shape)]
-            for port in map(Port.of, [*program["inputs"], *program["outputs"]])
+            for port in self._ports_of(program)
         ]
         row = [code, *(code + program["entries"][name] for name in ("prepare", "run", "work", "stop"))]
         for table in (

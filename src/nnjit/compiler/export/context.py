@@ -5,6 +5,7 @@ It does for a C program what `runtime.context` and `runtime.threads` do for Pyth
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from nnjit import limits
@@ -32,6 +33,7 @@ class Result:
     BAD_INDEX = 5
     TOO_LARGE = 6
     NOT_KNOWN_YET = 7
+    STATE_FULL = 8
 
 
 class Field:
@@ -47,9 +49,10 @@ class Field:
     USED = 7
     HAS_RUN = 8
     """Whether the last run with the current shapes succeeded."""
-    STATE, NEXT_STATE = 9, 10
-    """The addresses of the variables that a run reads, and of those that it writes."""
-    SHAPES = 11
+    SIDE = 9
+    """0 or 1: which of its two places holds a state that is not changed in place."""
+    SHAPES = 10
+    """A row for each input, and then for each state."""
 
 
 class _Buffer:
@@ -65,14 +68,16 @@ class Layout:
     """The offsets of a context's parts, in bytes. The pool comes last, since it grows with the threads."""
 
     def __init__(self, contents: Contents) -> None:
-        self.variables: list[int] = [0]
-        """Where each starts in a state, and then the state's size."""
-        for content in contents.description.variables.values():
-            self.variables.append(round_up(self.variables[-1] + content.nbytes, ALIGNMENT))
-        self.buffers = 8 * (Field.SHAPES + contents.input_count * contents.most_axes)
+        self.buffers = 8 * (Field.SHAPES + contents.first_output * contents.most_axes)
         self.words = round_up(self.buffers + 8 * _Buffer.SIZE * contents.most_slots, CONTEXT_ALIGNMENT)
-        self.states = round_up(self.words + 8 * contents.most_words, CONTEXT_ALIGNMENT)
-        self.pool: int = round_up(self.states + 2 * self.variables[-1], CONTEXT_ALIGNMENT)
+        end = round_up(self.words + 8 * contents.most_words, CONTEXT_ALIGNMENT)
+        self.states: list[tuple[int, int]] = []
+        """Each state's first place, and the distance to its second."""
+        for state, port in zip(contents.states, contents.ports[contents.input_count :], strict=False):
+            nbytes = round_up(math.prod(state.largest) * port.dtype.itemsize, ALIGNMENT)
+            self.states.append((end, 0 if state.is_shared else nbytes))
+            end += nbytes + self.states[-1][1]
+        self.pool: int = round_up(end, CONTEXT_ALIGNMENT)
 
     def workers(self, threads: Size) -> Size:
         return self.pool + 8 * (PoolWord.QUEUES + (threads - 1) * PoolWord.QUEUE_SIZE)
@@ -129,8 +134,6 @@ def initialize(k: LibraryFunction) -> None:
     rows = k.data(contents.data.add_words(targets) + 16 * k.parameter(1))
     fields[Field.FIRST], fields[Field.END] = (k.data(rows[i]).address for i in (0, 1))
     fields[Field.THREADS], fields[Field.USED] = threads, context.layout.nbytes(threads)
-    fields[Field.STATE] = context.address + context.layout.states
-    fields[Field.NEXT_STATE] = context.address + context.layout.states + context.layout.variables[-1]
     shapes = [size for shape in contents.default_shapes() for size in contents.padded(shape)]
     copy_bytes(k, k.data(contents.data.add_words(shapes)).address, context.shape(0).address, 8 * len(shapes))
     context.pool[PoolWord.CLOCK], context.pool[PoolWord.YIELD] = (
@@ -145,13 +148,20 @@ def initialize(k: LibraryFunction) -> None:
 
 
 def reset_state(k: LibraryFunction) -> None:
-    """`reset_state(context)`: give the variables their initial content."""
-    context = Context(k)
-    for offset, content in zip(
-        context.layout.variables, k.contents.description.variables.values(), strict=False
-    ):
-        source = k.data(k.contents.data.add(content)).address
-        k.call_own(copy, source, context.fields[Field.STATE] + offset, content.nbytes)
+    """`reset_state(context)`: give the states their first shapes and contents."""
+    context, contents = Context(k), k.contents
+    context.fields[Field.SIDE] = 0
+    for number, (state, (offset, _)) in enumerate(zip(contents.states, context.layout.states, strict=True)):
+        index, target = contents.input_count + number, context.address + offset
+        for axis, size in enumerate(state.shape):
+            context.shape(index)[axis] = size
+        if state.content is not None:
+            k.call_own(copy, k.data(contents.data.add(state.content)).address, target, state.content.nbytes)
+        elif nbytes := math.prod(state.shape) * contents.ports[index].dtype.itemsize:
+            with k.loop(0, round_up(nbytes, 8) // 8) as word:
+                Words(target)[word] = 0
+    if any(state.axis is not None for state in contents.states):
+        context.words[Word.IS_PREPARED] = 0
 
 
 def copy(k: LibraryFunction) -> None:
@@ -168,7 +178,7 @@ def select_program(k: LibraryFunction) -> None:
     with k.loop(k.parameter(1), context.fields[Field.END], 8 * ProgramWord.SIZE, failure) as row:
         with k.when(differs(row, context.fields[Field.PROGRAM])):
             _load_program(k, context, row)
-        with k.loop(0, k.contents.input_count) as index:
+        with k.loop(0, k.contents.first_output) as index:
             port = context.port(index)
             with k.loop(0, port[PortWord.RANK]) as axis:
                 words[port[PortWord.AXES + axis]] = context.shape(index)[axis]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnjit.compiler.export import interface, texts
-from nnjit.compiler.export.contents import Contents
+from nnjit.compiler.export.contents import Contents, Sizes
 from nnjit.compiler.export.module import Module
 from nnjit.compiler.export.shared_object import link_shared_object
 from nnjit.compiler.export.systems import SYSTEMS
@@ -31,10 +31,16 @@ def check_name(name: object) -> None:
 
 
 def write_library(
-    folder: Path, name: str, system: str, description: Description, programs: Sequence[Stored]
+    folder: Path,
+    name: str,
+    system: str,
+    description: Description,
+    request: Request,
+    programs: Sequence[Stored],
+    sizes: Sizes,
 ) -> list[Path]:
     """Write all files, and return their paths. Each appears whole, and none before all are made."""
-    contents = Contents(description, _native_programs(description, programs))
+    contents = Contents(description, _native_programs(description, request, programs), sizes)
     if system == "windows" and contents.architecture != "x86_64":
         raise UnsupportedError("a library for Windows must have x86-64 targets")
     with wrap_errors("making the library"):
@@ -58,9 +64,8 @@ def write_library(
     return [folder / file for file in files]
 
 
-def _native_programs(description: Description, programs: Sequence[Stored]) -> list[Stored]:
-    """Return the programs for plain runs on the CPU, or raise an error that names all that needs Python."""
-    request = Request.default(description)
+def _native_programs(description: Description, request: Request, programs: Sequence[Stored]) -> list[Stored]:
+    """Return the programs for that request on the CPU, or raise an error that names all that needs Python."""
     plain = [
         (image, program)
         for image, program in programs
@@ -81,14 +86,11 @@ def _native_programs(description: Description, programs: Sequence[Stored]) -> li
         ]
         if any(form is not True for form in program["structure"]):
             problems.append("an output is a sequence or an empty optional")
-        last = program["output_patterns"][len(description.outputs) :]
-        problems += [
-            f"variable {variable!r} changes its shape"
-            for (variable, content), pattern in zip(description.variables.items(), last, strict=False)
-            if tuple(pattern) != content.shape
-        ]
     forms = {
-        (str(x["patterns"]), *((len(port.shape), port.is_late) for port in map(Port.of, x["outputs"])))
+        (
+            str([x["patterns"], [(y["axis"], y["is_shared"]) for y in x["carried"]]]),
+            *((len(port.shape), port.is_late) for port in map(Port.of, x["outputs"])),
+        )
         for _, x in plain
     }
     problems += ["the ranks of its inputs or outputs vary with the inputs given"] * (len(forms) > 1)

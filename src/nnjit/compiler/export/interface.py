@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from nnjit.compiler.export import context as own
@@ -109,8 +110,9 @@ def _run(k: LibraryFunction) -> None:
         _bind_ports(k, context)
         status = _finish(k, context)
         with k.when(equals(status, Status.DONE)):
-            fields[Field.STATE], fields[Field.NEXT_STATE] = fields[Field.NEXT_STATE], fields[Field.STATE]
-            fields[Field.HAS_RUN] = 1
+            fields[Field.SIDE], fields[Field.HAS_RUN] = 1 - fields[Field.SIDE], 1
+            for shape, axis, length, _ in _growing(k, context):
+                shape[axis], context.words[Word.IS_PREPARED] = length, 0
             k.leave_if(True, Result.OK)
         k.leave_if(equals(status, Status.BAD_INDEX), Result.BAD_INDEX)
         k.leave_if(equals(status, Status.BAD_SIZE), Result.TOO_LARGE)
@@ -133,9 +135,24 @@ def _bind_ports(k: LibraryFunction, context: Context) -> None:
                 k.leave_if(equals(addresses.address, 0), Result.BAD_ARGUMENT)
                 k.leave_if(equals(addresses[index], 0), Result.BAD_ARGUMENT)
                 words[port[PortWord.BASE]] = addresses[index]
-    for number, offset in enumerate(context.layout.variables[:-1]):
-        for (_, first, count), state in zip(sides, (Field.STATE, Field.NEXT_STATE), strict=True):
-            words[context.port(first + count + number)[PortWord.BASE]] = context.fields[state] + offset
+    side = context.fields[Field.SIDE]
+    for number, (offset, distance) in enumerate(context.layout.states):
+        for (_, first, count), place in zip(sides, (side, 1 - side), strict=True):
+            words[context.port(first + count + number)[PortWord.BASE]] = (
+                context.address + offset + place * distance
+            )
+    for _, _, length, capacity in _growing(k, context):
+        k.leave_if(less(capacity, length), Result.STATE_FULL)
+
+
+def _growing(k: LibraryFunction, context: Context) -> Iterator[tuple[Words, int, Index, int]]:
+    """Yield each state that grows: its shape, the axis, its length after this run, and its capacity."""
+    contents = k.contents
+    for number, state in enumerate(contents.states):
+        if (axis := state.axis) is not None:
+            port = context.port(contents.first_output + contents.output_count + number)
+            length = context.words[port[PortWord.AXES + axis]]
+            yield context.shape(contents.input_count + number), axis, length, state.largest[axis]
 
 
 def _finish(k: LibraryFunction, context: Context) -> Index:

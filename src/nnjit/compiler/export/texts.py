@@ -30,11 +30,16 @@ class _Template(Template):
 
 def for_library(name: str, contents: Contents) -> dict[str, str]:
     """Return the text of each file, by its name."""
-    macro, model = name.upper(), contents.description
+    macro = name.upper()
     types = dict.fromkeys([*_TYPES, *(port.dtype.name for port in contents.ports)])
-    inputs = [*zip(model.inputs, contents.ports, contents.input_patterns, strict=False)]
+    inputs = [*zip((x.info for x in contents.inputs), contents.ports, contents.input_patterns, strict=False)]
     outputs = [
-        *zip(model.outputs, contents.ports[contents.first_output :], contents.output_patterns, strict=False)
+        *zip(
+            (x.info for x in contents.outputs),
+            contents.ports[contents.first_output :],
+            contents.output_patterns,
+            strict=False,
+        )
     ]
     memory = f"/* {macro}_MEMORY_BYTES is not defined: the need depends on shapes or data. */"
     if contents.arena_bytes is not None:

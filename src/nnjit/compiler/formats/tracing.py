@@ -104,7 +104,7 @@ def _make_inputs(
             name,
             count,
             guessed=axis in example.guessed_axes,
-            is_often_empty=bool(labels is not None and axis),
+            is_often_empty=labels is not None and (axis > 0 or len(example.shape) < 3),
         )
         if labels and axis in labels:
             equal(size, labelled.setdefault((labels[axis], count), size))

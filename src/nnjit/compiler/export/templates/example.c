@@ -35,7 +35,7 @@ static void print(const @{name}_tensor *tensor, const void *data, size_t element
 
 int main(int argc, char **argv) {
     void *inputs[@{NAME}_INPUT_COUNT + 1] = {0}, *outputs[@{NAME}_OUTPUT_COUNT + 1] = {0};
-    int64_t shape[@{NAME}_MAX_RANK];
+    int64_t shape[@{NAME}_OUTPUT_COUNT + 1][@{NAME}_MAX_RANK];
     @{name}_context *context = @{name}_create(0);
     if (!context) {
         fputs(@{name}_is_supported() ? "error: out of memory\n" : "error: unsupported processor\n", stderr);
@@ -56,15 +56,15 @@ int main(int argc, char **argv) {
     }
     for (int i = 0; i < @{NAME}_OUTPUT_COUNT; i++) {
         if (@{name}_output(i)->is_sized_by_data) continue;
-        check(@{name}_output_shape(context, i, shape));
-        outputs[i] = calloc(count(@{name}_output(i), shape), @{name}_output(i)->element_bytes);
+        check(@{name}_output_shape(context, i, shape[i]));
+        outputs[i] = calloc(count(@{name}_output(i), shape[i]), @{name}_output(i)->element_bytes);
     }
 
     check(@{name}_run(context, (const void *const *)inputs, outputs));
 
     for (int i = 0; i < @{NAME}_OUTPUT_COUNT; i++) {
-        check(@{name}_output_shape(context, i, shape));
-        print(@{name}_output(i), @{name}_output_data(context, i), count(@{name}_output(i), shape));
+        if (@{name}_output(i)->is_sized_by_data) check(@{name}_output_shape(context, i, shape[i]));
+        print(@{name}_output(i), @{name}_output_data(context, i), count(@{name}_output(i), shape[i]));
         free(outputs[i]);
     }
     for (int i = 0; i < @{NAME}_INPUT_COUNT; i++) free(inputs[i]);

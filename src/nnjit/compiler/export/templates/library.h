@@ -59,7 +59,7 @@ void @{name}_destroy(@{name}_context *context);
 
 /* Runs the network, given the address of each input and of room for each output. No output may overlap another
    tensor. The address for an output that is sized by data is ignored. After an error the context stays usable,
-   and the model's state is as it was. */
+   and the model's state is as it was, except for a part that the run had overwritten in place. */
 int @{name}_run(@{name}_context *context, const void *const *inputs, void *const *outputs);
 
 /* Gives the model's state its initial content. */
@@ -69,7 +69,7 @@ void @{name}_reset(@{name}_context *context);
    else at 1 on the first axis. Any other must be set. */
 int @{name}_set_input_shape(@{name}_context *context, int index, const int64_t *shape);
 
-/* Writes an output's shape for the current input shapes. One that is sized by data is known after a run. */
+/* Writes the shape that an output will have in the next run, or if it is sized by data, had in the last. */
 int @{name}_output_shape(@{name}_context *context, int index, int64_t *shape);
 
 /* Returns an output of the last run, or NULL if that failed. It lasts until the next run or change of shape. */
@@ -89,6 +89,7 @@ static inline const char *@{name}_error_text(int result) {
     case @{NAME}_BAD_INDEX: return "an index in the data is out of range";
     case @{NAME}_TOO_LARGE: return "with these inputs a tensor would be too large";
     case @{NAME}_NOT_KNOWN_YET: return "the output's shape depends on data, and is known after a run";
+    case @{NAME}_STATE_FULL: return "a state would outgrow the capacity that it was exported with";
     default: return "unknown error";
     }
 }

@@ -88,7 +88,7 @@ class Compilation:
                     with traced.assumptions.active():
                         if self._targets.backends[0].name == "cpu":
                             carrying.simplify_updates(traced, request)
-                        in_float = self._optimize(traced.graph) if request.debugged is None else {}
+                        in_float = self._optimize(traced.graph, keeps_nodes=request.debugged is not None)
                         writer.after_blob = self._release
                         manifest = compile_graph(
                             traced, given, request, self._targets, library, support, writer, functions
@@ -162,17 +162,20 @@ class Compilation:
             return examples.guessed(self._description)
         return examples.real(self._description, request, arrays)
 
-    def _optimize(self, graph: Graph) -> dict[str, str]:
+    def _optimize(self, graph: Graph, *, keeps_nodes: bool = False) -> dict[str, str]:
         """Optimise, and return why each matmul of quantised tensors that computes in float does so."""
         if all(backend.name == "reference" for backend in self._targets.backends):
             return {}
         with importing:
-            from nnjit.compiler.optimize import float_leftovers, optimize
+            from nnjit.compiler.optimize import choose_block_operators, float_leftovers, optimize
 
         progress.report("optimising")
         targets = self._targets
         is_on_cpu = {targets.backends[0].name, *targets.hints.values()} <= {"cpu", "reference"}
-        optimize(graph, targets.precision, keeps_blocks=is_on_cpu)
+        choose_block_operators(graph, targets.precision, has_kernels=is_on_cpu)
+        if keeps_nodes:
+            return {}
+        optimize(graph)
         return dict(float_leftovers(graph))
 
 

@@ -16,6 +16,7 @@ from nnjit.compiler.graph import constant
 from nnjit.compiler.llvm.library import job_for
 from nnjit.compiler.llvm.link import relocate
 from nnjit.compiler.llvm.worker import Job, compile_assembly, compile_object
+from nnjit.compiler.ops.blockwise import BlockMatMul
 from nnjit.compiler.ops.elementwise import apply, cast, relu
 from nnjit.compiler.ops.fourier import Fourier
 from nnjit.compiler.ops.indexing import gather
@@ -104,6 +105,26 @@ def assert_tight_float_product(target, jobs):
 def product(target, dtype, precision=None, depth=256, largest=100):
     w = weights(depth, 96, dtype="f" if dtype == "f" else "int8", largest=largest)
     return jobs_of(target, lambda x: [relu(MatMul.of(x, w))], (dtype, (120, depth)), precision=precision)
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction", "share"),
+    [
+        ("avx512-vnni", "vpdpbusd", 0.45),
+        ("avx2-vnni", "{vex} vpdpbusd", 0.33),
+        ("avx2", "vpmaddubsw", 0.23),
+        ("neon-i8mm", "smmla", 0.33),
+        ("neon-dot", "sdot" + BY_ELEMENT, 0.45),
+    ],
+)
+def test_product_of_blocks(name, instruction, share):
+    matrix = constant(np.ones((64, 8, 16), np.uint8)), weights(64, 8)
+
+    def layer(x):
+        return [BlockMatMul.of(x, *matrix, bits=4, may_round=True)]
+
+    jobs = jobs_of(TARGETS[name], layer, ("f", (5, 256)), open_axes=(0,))
+    assert_tight(TARGETS[name], jobs, instruction, 16, share)
 
 
 @every_target

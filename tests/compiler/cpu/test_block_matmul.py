@@ -34,8 +34,8 @@ def steps(rng):
     return steps
 
 
-def product(x, weights, bits=4):
-    return BlockMatMul.of(x, *weights, bits=bits, may_round=True)
+def product(x, weights, bits=4, may_round=True):
+    return BlockMatMul.of(x, *weights, bits=bits, may_round=may_round)
 
 
 def labels(guarded):
@@ -121,10 +121,13 @@ def test_tied_embeddings_are_stored_once(check, matrix, steps, bits, block, zero
         guarded.run(np.int64([[0, 70, 0], [0, 0, 0]]), x)
 
 
-@on_the_best_target
-def test_rows_stay_float_unless_they_may_be_rounded(check, matrix, normal):
-    weights = matrix(40, 70, zeros="u1")
-    check(lambda x: BlockMatMul.of(x, *weights, bits=4), normal(3, 70))
+@pytest.mark.parametrize(("bits", "block", "zeros"), [(4, 32, None), (8, 64, "u1"), (2, 32, "f4")])
+def test_rows_stay_float_unless_they_may_be_rounded(check, matrix, normal, bits, block, zeros):
+    weights = matrix(37, 70, bits, block, zeros=zeros)
+    guarded = check(lambda x: product(x, weights, bits, may_round=False), normal(1, 70), open_axes=(0,))
+    x = normal(71, 70)
+    x[5, 69] = np.nan
+    guarded.check(x)
 
 
 @on_the_best_target

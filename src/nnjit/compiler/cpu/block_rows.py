@@ -1,4 +1,4 @@
-"""Rounds the rows of a matmul's left operand to 8 bits, with a scale for each short run of the depth."""
+"""Packs the rows that meet block-quantised weights: as they are, or in 8 bits with a scale for each run."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ _CYCLES_PER_RUN = 20
 
 @dataclass(frozen=True)
 class RowLayout:
-    """Rounded rows as records [bands, runs, groups], each for one run of a `group` of rows.
+    """Rows as records [bands, runs, groups], each for one run of a `group` of rows.
 
-    A record's codes are [words, group, word], in the order in which the weights' bytes give theirs.
+    A record is floats, or codes [words, group, word] in the order in which the weights' bytes give theirs.
     """
 
     run: int
@@ -40,30 +40,30 @@ class RowLayout:
     word: int
     bits: int
     """Those of the weights."""
+    is_rounded: bool
 
     @staticmethod
-    def beside(weights: BlockLayout) -> RowLayout:
-        return RowLayout(
-            weights.run, weights.blocks * weights.block // weights.run, weights.word, weights.bits
-        )
+    def beside(weights: BlockLayout, is_rounded: bool) -> RowLayout:
+        runs = weights.blocks * weights.block // weights.run
+        return RowLayout(weights.run, runs, weights.word, weights.bits, is_rounded)
 
     @property
     def group(self) -> int:
         """The rows that one instruction multiplies."""
-        return self.word // 4
+        return self.word // 4 if self.is_rounded else 1
 
     def temporary(self, rows: Dim) -> View:
         groups = dims.minimum(dims.ceil_div(rows, self.group), BAND // self.group)
-        shape = dims.ceil_div(rows, BAND), self.runs, groups, self.group * (self.run + 3 * 4)
-        return View.temporary(TensorType(U8, shape))
+        nbytes = self.group * (self.run + 3 * 4) if self.is_rounded else self.run * 4
+        return View.temporary(TensorType(U8, (dims.ceil_div(rows, BAND), self.runs, groups, nbytes)))
 
     def field(self, record: Pointer, number: int) -> Pointer:
         return record + self.group * (self.run + 4 * number)
 
 
-def emit_rounding(k: KernelBuilder, layout: RowLayout, source: View, rounded: View) -> Dim:
+def emit_packing(k: KernelBuilder, layout: RowLayout, source: View, packed: View) -> Dim:
     """`source` is [rows, depth]. Zeros follow it, up to the last run."""
-    x, records, (rows, depth) = Tensor(k, source), Tensor(k, rounded), source.shape
+    x, records, (rows, depth) = Tensor(k, source), Tensor(k, packed), source.shape
     start, stop, tasks = k.task_range(rows, layout.runs * _CYCLES_PER_RUN)
     with k.loop(start, stop) as row:
         band, within = divide(row, BAND)
@@ -72,16 +72,19 @@ def emit_rounding(k: KernelBuilder, layout: RowLayout, source: View, rounded: Vi
         if whole:
             with k.loop(0, whole) as run:
                 numbers = x.load([row, run * layout.run], layout.run)
-                _round_run(layout, numbers, records.at(band, run, group), member)
+                _pack_run(layout, numbers, records.at(band, run, group), member)
         for run in range(whole, layout.runs):
             is_begun = rest and run == whole
             numbers = x.load([row, run * layout.run], rest) if is_begun else k.full(0, F32, layout.run)
-            _round_run(layout, padded(numbers, layout.run), records.at(band, run, group), member)
+            _pack_run(layout, padded(numbers, layout.run), records.at(band, run, group), member)
     return tasks
 
 
-def _round_run(layout: RowLayout, numbers: Vector, record: Pointer, member: Size) -> None:
-    """A NaN or an infinity makes the scale NaN. As integers, their bits exceed those of any number."""
+def _pack_run(layout: RowLayout, numbers: Vector, record: Pointer, member: Size) -> None:
+    if not layout.is_rounded:
+        record.store(numbers)
+        return
+    # A NaN or an infinity makes the scale NaN. As integers, their bits exceed those of any number.
     magnitudes = numbers.real("abs").bitcast(I32)
     largest = fold(magnitudes, lambda a, b: a.extreme("max", b))
     largest = largest.extreme("max", int(np.float32(_LEAST_MAGNITUDE).view(np.int32))).bitcast(F32)

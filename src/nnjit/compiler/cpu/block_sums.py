@@ -46,7 +46,8 @@ class _Fused(BlockSums):
 
     def __init__(self, target: Target, layout: BlockLayout) -> None:
         super().__init__(target, layout)
-        self.groups = 4 if target.is_x86 else 2 if layout.word == 4 else 1
+        needs_more_registers = layout.zero_type is not None and target.registers > 16
+        self.groups = 4 - needs_more_registers if target.is_x86 else 8 // layout.word
         self._is_centred = target.is_arm and layout.bits == 8  # Arm's bytes are signed on both sides.
 
     def prepare(self, words: list[Vector]) -> list[Vector]:

@@ -1,8 +1,8 @@
 """Operators on matrices whose rows are blocks of 2-, 4- or 8-bit codes, with a scale for each block.
 
 Such a matrix [N, K] is three inputs: `codes` uint8 [N, blocks, bytes] with the lowest bits first, `scales`
-[N, blocks], and optionally `zero_points` [N, blocks], which are otherwise the middle code. K may end within
-the last block.
+float32 [N, blocks], and optionally `zero_points` [N, blocks], which are otherwise the middle code. K may end
+within the last block.
 """
 
 from __future__ import annotations
@@ -68,6 +68,11 @@ class GatherBlocks(Op):
         return _decoded(self.bits, *(gather(part, indices, 0) for part in matrix))
 
 
+def is_usual_block(size: int) -> bool:
+    """Whether blocks of so many weights suit the operators here, as those of all common quantisers do."""
+    return size == 16 or (size > 0 and size % 32 == 0)
+
+
 def real_weights(codes: Value, bits: int, scales: Value, zero_points: Value | None) -> Value:
     """Return the weights that unsigned codes stand for. The zero point is the middle code by default."""
     if zero_points and is_float(zero_points.dtype):
@@ -78,10 +83,12 @@ def real_weights(codes: Value, bits: int, scales: Value, zero_points: Value | No
 
 def _row_length(bits: int, codes: TensorType, scales: TensorType, *zeros: TensorType) -> int:
     fits = bits in (2, 4, 8) and codes.dtype == np.uint8 and codes.rank == 3 and codes.is_static
-    fits = fits and is_float(scales.dtype) and all(x.dtype in (np.uint8, scales.dtype) for x in zeros)
+    fits = fits and scales.dtype == np.float32 and all(x.dtype in (np.uint8, scales.dtype) for x in zeros)
     fits = fits and all(x.rank == 2 and all(map(equal, x.shape, codes.shape)) for x in (scales, *zeros))
     require(fits and codes.size, f"the codes {codes} do not fit {' and '.join(map(str, (scales, *zeros)))}")
-    return int(codes.shape[1] * codes.shape[2]) * 8 // bits
+    block = int(codes.shape[2]) * 8 // bits
+    require(is_usual_block(block), f"blocks cannot have {block} weights")
+    return int(codes.shape[1]) * block
 
 
 def _decode(bits: int, codes: Array, scales: Array, zeros: Array | None = None) -> Array:

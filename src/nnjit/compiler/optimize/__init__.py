@@ -5,7 +5,7 @@ those in `fusion`. `pipeline` has the order, and `driver` the loop. `matching`, 
 serve the rules.
 """
 
-from nnjit.compiler.optimize.pipeline import fuse, optimize
+from nnjit.compiler.optimize.pipeline import choose_block_operators, fuse, optimize
 from nnjit.compiler.optimize.rules.integer import float_leftovers
 
-__all__ = ["float_leftovers", "fuse", "optimize"]
+__all__ = ["choose_block_operators", "float_leftovers", "fuse", "optimize"]

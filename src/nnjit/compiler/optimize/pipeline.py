@@ -30,22 +30,23 @@ from nnjit.compiler.optimize.rules import (
 from nnjit.types import Precision
 
 
-def optimize(graph: Graph, precision: Precision | None = None, *, keeps_blocks: bool = True) -> list[Refusal]:
-    """The rewrites that serve every backend, in place. Returns what was declined, and why.
+def choose_block_operators(graph: Graph, precision: Precision | None, *, has_kernels: bool) -> list[Refusal]:
+    """Give block-quantised weights the operators that suit the precision and the backend, in place."""
+    rules = blockwise.rules(has_kernels, precision)
+    inner = partial(choose_block_operators, precision=precision, has_kernels=has_kernels)
+    return [*_in_bodies(graph, inner), *rewrite(graph, rules)] if rules else []
 
-    `keeps_blocks` says that the backend has kernels for the operators of block-quantised weights.
-    """
+
+def optimize(graph: Graph) -> list[Refusal]:
+    """The rewrites that serve every backend, in place. Returns what was declined, and why."""
 
     def simplify(*rules: Rule) -> list[Refusal]:
         return rewrite(graph, [*duplicates.fresh_rules(), *views.RULES, *arithmetic.RULES, *rules])
 
     on_integers = [*quantized.RULES, *integer.RULES, tables.look_up_in_table]
     refusals = [
-        *rewrite(
-            graph,
-            [*blockwise.rules(keeps_blocks, precision), substitutes.spell_out, windows.drop_taps_in_padding],
-        ),
-        *_in_bodies(graph, partial(optimize, precision=precision, keeps_blocks=keeps_blocks)),
+        *rewrite(graph, [substitutes.spell_out, windows.drop_taps_in_padding]),
+        *_in_bodies(graph, optimize),
         # Patterns need to know every reader of a value, so the duplicates go first.
         *simplify(*patterns.RULES),
         *rewrite(graph, attention.RULES),
@@ -65,7 +66,7 @@ def fuse(graph: Graph, own_rules: Sequence[Rule] = ()) -> list[Refusal]:
     """
     return [
         *_in_bodies(graph, partial(fuse, own_rules=own_rules)),
-        *rewrite(graph, [*own_rules, blockwise.multiply_in_float, *decomposing.RULES], backwards=True),
+        *rewrite(graph, [*own_rules, *decomposing.RULES], backwards=True),
         *rewrite(graph, [*views.RULES, *hoisting.RULES]),
         *rewrite(graph, [epilogues.attach_epilogue], backwards=True),
         *rewrite(graph, [*merging.RULES, layout.raise_transpose, *views.RULES], backwards=True),

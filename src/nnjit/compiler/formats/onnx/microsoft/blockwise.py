@@ -11,7 +11,7 @@ from nnjit.compiler.formats.onnx.operators.quantization import dequantize
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.compiler.graph import Value, ceil_div, constant, equal, is_float, normalize_axis
 from nnjit.compiler.ops.bits import unpack, words
-from nnjit.compiler.ops.blockwise import BlockMatMul, GatherBlocks, real_weights
+from nnjit.compiler.ops.blockwise import BlockMatMul, GatherBlocks, is_usual_block, real_weights
 from nnjit.compiler.ops.elementwise import cast, where
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import flip, full, narrow, pad, reshape, split, transpose, unsqueeze
@@ -168,4 +168,4 @@ def _is_regular(packed: Value, block_size: int, scales: Value, zero_points: Valu
     is_constant = all(x.is_constant for x in (packed, scales, zero_points) if x)
     has_types = packed.dtype == np.uint8 and scales.dtype == np.float32
     has_types = has_types and (not zero_points or zero_points.dtype in (np.uint8, np.float32))
-    return is_constant and has_types and packed.size > 0 and (block_size == 16 or block_size % 32 == 0)
+    return is_constant and has_types and packed.size > 0 and is_usual_block(block_size)

@@ -1,0 +1,168 @@
+"""Multiplies a band of rows by one panel of block-quantised weights, in 8-bit integers or in float.
+
+The weights stay put and the rows stream by: a few words of the panel are unpacked into registers, and meet
+all rows of the band, whose sums lie in the L1 cache. So the same loop reads the weights once and in order for
+one row, and spends next to nothing on unpacking for many.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnjit.compiler.cpu.block_rows import BIAS, SCALE, START, TOTAL, RowLayout
+from nnjit.compiler.cpu.block_sums import block_sums
+from nnjit.compiler.cpu.block_weights import U8, BlockLayout
+from nnjit.compiler.cpu.kernel import LINE, KernelBuilder, Tensor
+from nnjit.compiler.graph import DType
+from nnjit.compiler.llvm.index import Size, divide
+from nnjit.compiler.llvm.memory import Pointer
+from nnjit.compiler.llvm.vector import F32, I32, Vector
+
+_PREFETCH_DISTANCE = 4096
+_FLOATS_HELD = 8  # of each column
+_FLOAT_ROWS = 4
+
+
+class _Factors(NamedTuple):
+    """The scales of one vector of columns in one block, and what their zero points add to each weight."""
+
+    scale: Vector
+    offset: Vector | None
+
+
+class PanelMultiplier(ABC):
+    """A vector of sums holds `columns` columns of each row of a group."""
+
+    def __init__(
+        self, k: KernelBuilder, layout: BlockLayout, rows: RowLayout, band: Tensor, height: Size
+    ) -> None:
+        self.k, self.layout, self.rows, self.band, self.lanes = k, layout, rows, band, k.target.lanes
+        self.groups = divide(height + (rows.group - 1), rows.group)[0]
+        self.columns = self.lanes // rows.group
+        self.vectors = layout.panel // self.columns
+
+    def multiply(self, panel: Pointer, sums: Pointer) -> None:
+        """Set `sums`, which is [rows, panel]."""
+        k, layout, width = self.k, self.layout, self.vectors * self.lanes
+        with k.loop(0, self.groups) as group:
+            (sums + group * (4 * width)).store(k.full(0, F32, width))
+        runs = layout.block // layout.run
+        with k.loop(0, layout.blocks) as block:
+            record = panel + block * layout.record_bytes
+            factors = [self._factors(record, vector * self.columns) for vector in range(self.vectors)]
+            with k.loop(0, runs) as run:
+                ahead = record + run * (layout.record_bytes // runs) + _PREFETCH_DISTANCE
+                for offset in range(0, layout.record_bytes // runs, LINE):
+                    (ahead + offset).prefetch()
+                self._add_run(record + run * (layout.code_bytes // runs), factors, block * runs + run, sums)
+        if self.rows.group > 1:
+            order = np.arange(width).reshape(self.vectors, self.rows.group, -1).swapaxes(0, 1)
+            with k.loop(0, self.groups) as group:
+                place = sums + group * (4 * width)
+                place.store(place.load(F32, width).shuffle(order.ravel().tolist()))
+
+    @abstractmethod
+    def _add_run(self, codes: Pointer, factors: Sequence[_Factors], run: Size, sums: Pointer) -> None:
+        """Add the products of one run of the depth to the sums of all rows."""
+
+    def _factors(self, record: Pointer, first: int) -> _Factors:
+        layout, spread = self.layout, [*range(self.columns)] * self.rows.group
+        scale = layout.scales(record, first, self.columns).shuffle(spread)
+        if layout.zero_type is None:
+            return _Factors(scale, None)
+        zero = layout.zero_points(record, first, self.columns).shuffle(spread)
+        return _Factors(scale, (zero.like(layout.middle) - zero) * scale)
+
+    def _tiles(self, run: Size, sums: Pointer, tallest: int) -> Iterator[list[tuple[Pointer, list[Pointer]]]]:
+        """Loop over the band, a few groups at a time. Each has its record, and its vectors of sums."""
+        size = self.k.target.vector_bytes
+        for first, count in self.k.pieces(self.groups, list(dict.fromkeys([tallest, 1]))):
+            groups = (first + i for i in range(count))
+            yield [
+                (
+                    self.band.at(run, group),
+                    [sums + (group * self.vectors + j) * size for j in range(self.vectors)],
+                )
+                for group in groups
+            ]
+
+
+class Int8Multiplier(PanelMultiplier):
+    """Each run is summed exactly, on top of the bits of `BIAS`. One FMA then converts and scales the sum."""
+
+    def _add_run(self, codes: Pointer, factors: Sequence[_Factors], run: Size, sums: Pointer) -> None:
+        layout, arithmetic = self.layout, block_sums(self.k.target, self.layout)
+        weights = [arithmetic.prepare(self._unpack(codes, vector)) for vector in range(self.vectors)]
+        scales = [factor.scale for factor in factors]
+        if layout.scale_type == F32:  # Without its last two bits, a scale's product with the bias is exact.
+            scales = [scale.bitcast(I32).binary("and", -4).bitcast(F32) for scale in scales]
+        is_fused = self.k.target.has_fma and not layout.has_huge_scales
+        unbiases = [scale * -BIAS for scale in scales]
+        for tile in self._tiles(run, sums, arithmetic.groups):
+            starts = [self._field(left, START, I32) for left, _ in tile]
+            exact = arithmetic.sums([left for left, _ in tile], starts, weights)
+            for (left, places), row in zip(tile, exact, strict=True):
+                step = self._field(left, SCALE, F32)
+                for j, place in enumerate(places):
+                    biased, offset = row[j].bitcast(F32), factors[j].offset
+                    scaled = biased.fma(scales[j], unbiases[j]) if is_fused else (biased - BIAS) * scales[j]
+                    total = scaled.fma(step, place.load(F32, self.lanes))
+                    place.store(offset.fma(self._field(left, TOTAL, F32), total) if offset else total)
+
+    def _unpack(self, codes: Pointer, vector: int) -> list[Vector]:
+        layout, size = self.layout, self.k.target.vector_bytes
+        offsets = range(vector * size, layout.panel * layout.run * layout.bits // 8, self.vectors * size)
+        return [field for offset in offsets for field in layout.fields((codes + offset).load(U8, size))]
+
+    def _field(self, record: Pointer, number: int, dtype: DType) -> Vector:
+        each = self.rows.field(record, number).load(dtype, self.rows.group)
+        return each.shuffle([lane // self.columns for lane in range(self.lanes)])
+
+
+class FloatMultiplier(PanelMultiplier):
+    """The weights widen to float32 in registers."""
+
+    def _add_run(self, codes: Pointer, factors: Sequence[_Factors], run: Size, sums: Pointer) -> None:
+        with self.k.loop(0, self.layout.run // _FLOATS_HELD) as part:
+            first = part * self.layout.bits
+            weights = [self._widen(codes, first, j, factor) for j, factor in enumerate(factors)]
+            for tile in self._tiles(run, sums, _FLOAT_ROWS):
+                self._add_products(
+                    [(left + part * 4 * _FLOATS_HELD, places) for left, places in tile], weights
+                )
+
+    def _widen(self, codes: Pointer, first: Size, vector: int, factors: _Factors) -> list[Vector]:
+        """Return the weights from byte `first` of each column on. A code keeps its place within its byte."""
+        layout, (scale, offset), weights = self.layout, factors, []
+        offset = scale.fma(-layout.middle, offset) if offset else scale * -layout.middle
+        scales = {shift: scale * 0.5**shift if shift else scale for shift in range(0, 8, layout.bits)}
+        for start in range(0, layout.bits, 4):
+            word, within = divide(first + start, layout.word)
+            place = codes + (word * layout.panel + vector * self.lanes) * layout.word + within
+            four = place.load(I32, self.lanes, layout.word)
+            for byte in range(min(layout.bits, 4)):
+                lowest = four.binary("shr", 8 * byte) if byte else four
+                for shift, factor in scales.items():
+                    weights.append(
+                        lowest.binary("and", 2**layout.bits - 1 << shift).cast(F32).fma(factor, offset)
+                    )
+        return weights
+
+    def _add_products(
+        self, tile: Sequence[tuple[Pointer, list[Pointer]]], weights: Sequence[Sequence[Vector]]
+    ) -> None:
+        """The products start a sum of their own, so that a single row does not wait for its last ones."""
+        totals: dict[Pointer, Vector] = {}
+        if len(tile) > 1:
+            totals = {place: place.load(F32, self.lanes) for _, places in tile for place in places}
+        for number in range(_FLOATS_HELD):
+            for left, places in tile:
+                x = (left + 4 * number).load(F32, 1).splat(self.lanes)
+                for place, w in zip(places, weights, strict=True):
+                    totals[place] = x.fma(w[number], totals[place]) if place in totals else x * w[number]
+        for place, total in totals.items():
+            place.store(total if len(tile) > 1 else total + place.load(F32, self.lanes))

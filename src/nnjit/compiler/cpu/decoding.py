@@ -2,7 +2,7 @@
 
 All heads that share keys go through them in one pass, and float16 widens in registers. A task takes one chunk
 of the keys, so that a few heads keep many threads busy, and a second step merges the chunks' sums. While a
-task reads its keys it fetches its values, and while it reads those, the next chunk's keys.
+task reads its keys it fetches its values, and while it reads those, the next task's keys.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from nnjit.compiler.cpu.kernel import LINE, KernelBuilder, Tensor
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.graph import Dim, TensorType, dims, product
 from nnjit.compiler.llvm.index import Size, divide, equals, larger, less, smaller
-from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.shuffles import fold, join, padded, sum_each
 from nnjit.compiler.llvm.vector import BOOL, F32, I32, Vector
 from nnjit.compiler.ops.products import Attention
@@ -29,6 +28,7 @@ _CHUNK = 128
 """The keys of one task. It is fixed, so the rounding depends neither on the threads nor on the batch."""
 _LARGEST_GROUP = 32
 _LARGEST_HEAD = 1024
+_STREAMS = 4
 _TILE = 4
 """The keys, or the vectors of a value, that a few heads take at a time."""
 
@@ -84,7 +84,9 @@ def _with_axis(items: tuple[Dim, ...], item: Dim) -> tuple[Dim, ...]:
 
 def _emit_chunk(k: KernelBuilder, op: Attention, x: Operands, sums: View, is_on: Dim) -> Dim:
     *batch, length, chunks, group, _ = sums.shape
+    tasks = product([*batch, chunks])
     *head, chunk = k.task_indices([*batch, chunks])
+    *next_head, next_chunk = k.digits(smaller(k.task + 1, k.size(tasks) - 1), [*batch, chunks])
     width, is_whole = k.size(x.target.shape[-1]), equals(k.size(chunks), 1)
     weights, totals = k.scratch_tensor(F32, group, _CHUNK + k.target.lanes), k.scratch_tensor(F32, group, 2)
     with k.loop(0, k.size(length)) as query:
@@ -93,10 +95,11 @@ def _emit_chunk(k: KernelBuilder, op: Attention, x: Operands, sums: View, is_on:
         start = first + chunk * _CHUNK
         count = larger(smaller(end - start, _CHUNK), 0)
         own, target = own.of_keys(k.dim(start), k.dim(count)), Tensor(k, own.target)
+        next_keys = x.at([*map(k.dim, next_head), 0]).keys.narrow(0, k.dim(first + next_chunk * _CHUNK), _CHUNK)
         with k.when(less(start, larger(end, first + 1))):  # The first chunk gives zeros if it has no keys.
             _score(k, op, own, weights)
             _exponentiate(k, op, weights, count, totals)
-            for row, column, tile in _weighted_sums(k, own, weights):
+            for row, column, tile in _weighted_sums(k, own, weights, next_keys):
                 with k.when(is_whole):
                     for i, vector in enumerate(tile):
                         factor = _factor(k, op, totals.load([row + i, 1], 1), count)
@@ -105,7 +108,7 @@ def _emit_chunk(k: KernelBuilder, op: Attention, x: Operands, sums: View, is_on:
                     for i, vector in enumerate(tile):
                         parts.store([*head, query, chunk, row + i, column], vector)
                         parts.store([*head, query, chunk, row + i, width], totals.load([row + i, 0], 2))
-    return product([*batch, chunks]) * is_on
+    return tasks * is_on
 
 
 def _tile_rows(k: KernelBuilder) -> int:
@@ -119,7 +122,7 @@ def _score(k: KernelBuilder, op: Attention, x: Operands, scores: Tensor) -> None
     (count, depth), lanes = x.keys.shape, k.target.lanes
     for key, height in k.pieces(k.size(count), [_TILE, 1]):
         for i in range(height):
-            _fetch(values.at(key + i), int(x.values.shape[1]) * x.values.dtype.itemsize)
+            _fetch(values, _interleaved(k, key + i, count), 0, int(x.values.shape[1]))
         for row, heads in k.even_pieces(k.size(x.q.shape[0]), [_tile_rows(k)]):
             sums = [k.full(0, F32, lanes)] * (heads * height)
             for start, span in k.pieces(int(depth), [_TILE * lanes], carried=sums):
@@ -161,17 +164,17 @@ def _exponentiate(k: KernelBuilder, op: Attention, scores: Tensor, count: Size, 
 
 
 def _weighted_sums(
-    k: KernelBuilder, x: Operands, weights: Tensor
+    k: KernelBuilder, x: Operands, weights: Tensor, next_keys: View
 ) -> Iterator[tuple[Size, Size, list[Vector]]]:
     """Sum the values by `weights`. Yields each tile's first head, its column, and a vector for each head."""
-    keys, values, lanes = Tensor(k, x.keys), Tensor(k, x.values), k.target.lanes
-    (count, width), size = x.values.shape, x.keys.dtype.itemsize
+    ahead, values, lanes = Tensor(k, next_keys), Tensor(k, x.values), k.target.lanes
+    count, width = x.values.shape
     for row, heads in k.even_pieces(k.size(x.q.shape[0]), [_tile_rows(k)]):
         for column, span in k.pieces(int(width), [_TILE * lanes * (2 if heads == 1 else 1)]):
             widths = [min(lanes, span - at) for at in range(0, span, lanes)]
             sums = [k.full(0, F32, used) for used in widths for _ in range(heads)]
             with k.loop(0, k.size(count), 1, sums) as key:
-                _fetch(keys.at(key + _CHUNK, column), span * size)
+                _fetch(ahead, _interleaved(k, key, count), column, span)
                 left = [weights.load([row + j, key], 1) for j in range(heads)]
                 for i, used in enumerate(widths):
                     right = values.load([key, column + i * lanes], used).cast(F32)
@@ -213,6 +216,12 @@ def _factor(k: KernelBuilder, op: Attention, total: Vector, keys: Size) -> Vecto
     return counts.where(total.like(1) / total, 0)
 
 
-def _fetch(start: Pointer, nbytes: int) -> None:
-    for offset in range(0, nbytes, LINE):
-        (start + offset).prefetch(2)
+def _interleaved(k: KernelBuilder, step: Size, count: Dim) -> Size:
+    """Return which of `count` rows to fetch at this step. Memory serves several streams faster than one."""
+    row, stream = divide(step, _STREAMS)
+    return stream * divide(k.size(count), _STREAMS)[0] + row
+
+
+def _fetch(rows: Tensor, row: Size, column: Size, count: int) -> None:
+    for offset in range(0, count * rows.element.itemsize, LINE):
+        (rows.at(row, column) + offset).prefetch(2)

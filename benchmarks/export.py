@@ -20,26 +20,6 @@ class Encoder(torch.nn.Module):
         ).last_hidden_state
 
 
-class Decoder(torch.nn.Module):
-    """One step of a language model, with its cache as plain inputs and outputs."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids, position_ids, *past):
-        from transformers import DynamicCache
-
-        cache = DynamicCache()
-        for index, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            cache.update(keys[:, :, :0], values[:, :, :0], index)
-            cache.layers[index].keys, cache.layers[index].values = keys, values
-        seen = torch.arange(past[0].shape[2] + input_ids.shape[1])
-        mask = torch.where(seen <= position_ids[:, None, :, None], 0.0, torch.finfo(torch.float32).min)
-        result = self.model(input_ids, past_key_values=cache, attention_mask=mask, position_ids=position_ids)
-        return result.logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
-
-
 def save(model, inputs, outputs, path, open_axes=None):
     torch.onnx.export(
         model.eval(),
@@ -99,26 +79,9 @@ def export_minilm(path):
     save(Encoder(random_minilm("eager")), inputs, ["last_hidden_state"], path, axes)
 
 
-def export_distilgpt2(path, random_weights):
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    if random_weights:
-        model = GPT2LMHeadModel(GPT2Config(n_layer=6, attn_implementation="eager"))
-    else:
-        model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", attn_implementation="eager")
-    config = model.config
-    parts = [f"{layer}.{part}" for layer in range(config.n_layer) for part in ("key", "value")]
-    inputs = {"input_ids": torch.tensor([[1, 2, 3]]), "position_ids": torch.tensor([[5, 6, 7]])}
-    axes = {name: {1: "new"} for name in [*inputs, "logits"]}
-    for part in parts:
-        inputs[f"past.{part}"] = torch.rand(1, config.n_head, 5, config.n_embd // config.n_head)
-        axes |= {f"past.{part}": {2: "past"}, f"present.{part}": {2: "total"}}
-    save(Decoder(model), inputs, ["logits", *(f"present.{part}" for part in parts)], path, axes)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", help="minilm, distilgpt2, or a model of timm")
+    parser.add_argument("name", help="minilm, or a model of timm")
     parser.add_argument("path")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--random-weights", action="store_true")
@@ -127,8 +90,6 @@ def main():
     torch.manual_seed(0)
     if args.name == "minilm":
         export_minilm(args.path)
-    elif args.name == "distilgpt2":
-        export_distilgpt2(args.path, args.random_weights)
     else:
         export_timm(args.name, args.path, args.batch, args.random_weights)
 

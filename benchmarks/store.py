@@ -42,9 +42,44 @@ class Store:
         random = self.random_weights or not tag
         return self._keep(stem, random, lambda path: self._export(name, path, random))
 
-    def distilgpt2(self) -> Path:
-        random = self.random_weights
-        return self._keep("distilgpt2", random, lambda path: self._export("distilgpt2", path, random))
+    def language_model(self, repository: str, precision: str) -> Path:
+        """The folder that ONNX Runtime GenAI's builder writes."""
+
+        def build(path: Path) -> None:
+            options = (
+                "-m",
+                repository,
+                "-p",
+                precision,
+                "-e",
+                "cpu",
+                "-o",
+                path,
+                "-c",
+                f"{path.parent}/builder",
+            )
+            _run_python(
+                "-m", "onnxruntime_genai.models.builder", *options, "--extra_options", "hf_token=false"
+            )
+
+        return self._keep(f"{Path(repository).name}_{precision}", False, build, "genai")
+
+    def gguf(self, repository: str, kind: str) -> Path:
+        """llama.cpp's form of the same model, in `Q4_0` or `Q8_0`."""
+        if not (source := os.environ.get("NNJIT_LLAMA_CPP")):
+            raise Unavailable("set NNJIT_LLAMA_CPP to llama.cpp's source, for its converter")
+
+        def convert(path: Path) -> None:
+            from huggingface_hub import snapshot_download
+
+            folder = snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+            _run_python(Path(source, "convert_hf_to_gguf.py"), folder, "--outtype=f16", f"--outfile={path}")
+
+        def quantize(path: Path) -> None:
+            _run_python(Path(__file__).with_name("language_engines.py"), "quantize", wide, path, kind)
+
+        wide = self._keep(Path(repository).name, False, convert, "gguf")
+        return self._keep(f"{wide.stem}_{kind}", False, quantize, "gguf")
 
     def minilm(self) -> Path:
         if self.random_weights:
@@ -81,7 +116,7 @@ class Store:
             except (ImportError, OSError) as error:
                 raise Unavailable(f"cannot make {path.name}: {error}") from error
             finally:
-                unfinished.unlink(missing_ok=True)
+                shutil.rmtree(unfinished) if unfinished.is_dir() else unfinished.unlink(missing_ok=True)
         return path
 
     def _export(self, name: str, path: Path, random: bool) -> None:
@@ -90,14 +125,23 @@ class Store:
 
 
 def _run_exporter(module: str, name: str, path: Path, *options: str) -> None:
-    python = os.environ.get("NNJIT_EXPORT_PYTHON", sys.executable)
+    _run_python("-P", "-m", module, name, path, *options)
+
+
+def export_python() -> str:
+    """Return the Python that has the exporters, and the peers that nnjit's own environment lacks."""
+    return os.environ.get("NNJIT_EXPORT_PYTHON", sys.executable)
+
+
+def _run_python(*arguments: object) -> None:
     paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    command = [python, "-P", "-m", module, name, path, *options]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    result = subprocess.run(
+        [export_python(), *map(str, arguments)], capture_output=True, text=True, env=environment
+    )
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2]
-        raise Unavailable(f"cannot export {name} (NNJIT_EXPORT_PYTHON picks the Python): {cause}")
+        raise Unavailable(f"the export failed (NNJIT_EXPORT_PYTHON picks the Python): {cause}")
 
 
 def _write(graph: str, shapes: Mapping[str, tuple[int, ...]], path: Path) -> None:

@@ -52,7 +52,7 @@ encoder, decoder = (
 
 # The first run reads the prompt, and gives the keys and values of both the text and the sound.
 prompt = [[special[name] for name in ("startoftranscript", "en", "transcribe", "notimestamps")]]
-(heard,) = encoder.run(features).values()
+heard = encoder.run(features)["last_hidden_state"]
 caches = {
     info.name.replace("past_key_values", "present"): info for info in decoder.inputs if "past" in info.name
 }

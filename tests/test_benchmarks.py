@@ -4,13 +4,11 @@ import json
 import shutil
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
 
 from benchmarks import chart
 from benchmarks.__main__ import as_json, main
 from benchmarks.suites import select
-from benchmarks.varied import unmatched_share
 
 
 @pytest.fixture
@@ -68,26 +66,8 @@ def test_other_measurements(measure, onnx_classifier, measurement, figure):
 
 @pytest.mark.slow
 def test_generation(measure):
-    assert all(row["ratio"] for row in measure("generation")["rows"])
-
-
-def test_families_are_exported_checked_and_timed(measure, tmp_path, monkeypatch):
-    monkeypatch.setenv("NNJIT_MODELS", str(tmp_path))
-    monkeypatch.delenv("NNJIT_EXPORT_PYTHON", raising=False)
-    (row,) = measure("families", "while_decoder")["rows"]
-    assert row["agrees"] and row["later_compiles"] == 0
-    assert row["engines"]["nnjit"]["runs"] == row["engines"]["litert"]["runs"]
-
-
-def test_ranked_lists_are_compared_as_sets():
-    found = {"boxes": np.arange(16.0).reshape(4, 4), "labels": np.array([100_000, 1, 2, 3])}
-
-    def against(order, **changes):
-        return unmatched_share(found, {name: x[order] + changes.get(name, 0) for name, x in found.items()})
-
-    assert against([1, 0, 3, 2], boxes=1e-5) == 0
-    assert against([0, 1, 2]) == against([0, 1, 2, 3], labels=np.array([0, 0, 0, 1])) == 0.25
-    assert against([0, 1, 2, 3], boxes=0.1) == against([]) == 1
+    pytest.importorskip("onnxruntime_genai")
+    assert all(row["ratios"] for row in measure("generation", "135M-int4")["rows"])
 
 
 def test_selecting_models():

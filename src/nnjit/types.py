@@ -213,6 +213,8 @@ class Request(NamedTuple):
     """Each output that the next run gets as an input, with that input."""
     last_rows: tuple[str, ...] = ()
     """The outputs of which only the last index of the second last axis is wanted."""
+    carries_float16: bool = False
+    """Whether the carried tensors, which are floats, are kept as float16."""
 
     @staticmethod
     def default(description: Description) -> Request:

@@ -46,6 +46,15 @@ def test_one_program_serves_prompts_and_tokens(generator, rng):
     assert all(plan["is_shared"] for plan in generator._network._runner.variants.linked[0].carried)
 
 
+def test_a_float16_cache_stays_in_place_too(folder):
+    with Generator(folder, cache_dtype="float16") as generator:
+        for tokens in ([4, 5, 6], [7], [8] * 70, [9]):
+            assert_logits(generator.step(tokens), list(generator.tokens), tolerance=5e-3)
+        assert generator._execution.output("present.0.key").dtype == np.float16
+        (variant,) = generator._network._runner.variants.linked
+    assert all(plan["is_shared"] for plan in variant.carried)
+
+
 def test_rewind_and_reset(generator):
     generator.step([4, 5, 6, 7, 8])
     generator.rewind(2)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from nnjit.compiler.formats.tracing import Trace
 from nnjit.compiler.graph import Assumptions, Dim, Graph, Node, Value, dims, originating_from
 from nnjit.compiler.ops.caches import UpdateSlice, WriteCache
+from nnjit.compiler.ops.elementwise import Map, cast
 from nnjit.compiler.ops.movement import Concat, Pad, Reshape
 from nnjit.compiler.ops.scatter import Scatter
 from nnjit.compiler.placement import Choice
@@ -27,6 +28,8 @@ def simplify_updates(traced: Trace, request: Request) -> None:
     """Turn the updates of carried caches into scatters, which the CPU can do in place."""
     graph = traced.graph
     for pair in _pairs(traced, request):
+        if request.carries_float16:
+            _update_narrow_cache(graph, graph.inputs[pair.input], graph.outputs[pair.output])
         result = graph.outputs[pair.output]
         if (
             (node := result.producer)
@@ -86,6 +89,25 @@ def share_memory(
             }
         )
     return manifests
+
+
+def _update_narrow_cache(graph: Graph, old: Value, new: Value) -> None:
+    """Round only what is added to a cache, where the graph would widen all of it and then round it again."""
+    node = new.producer.inputs[0].producer if new.producer and isinstance(new.op, Map) else None
+    if not node or not isinstance(node.op, Concat | UpdateSlice | WriteCache):
+        return
+    wide, widening = node.output, node.inputs[0].producer
+    if (
+        widening
+        and widening.inputs == (old,)
+        and widening.op == cast(old, wide.dtype).op
+        and new.op == cast(wide, old.dtype).op
+    ):
+        with originating_from(*node.origins):
+            others = (cast(x, old.dtype) if x.dtype == wide.dtype else x for x in node.inputs[1:])
+            (stored,) = node.op.apply(old, *others)
+            graph.rewire(new, stored)
+            graph.rewire(wide, cast(stored, wide.dtype))
 
 
 def _pairs(traced: Trace, request: Request) -> list[_Pair]:

@@ -13,6 +13,7 @@ from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, trace
 from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs, Value
 from nnjit.compiler.graph.assumptions import GUESSED_SIZE, GuessTooSmall
+from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.movement import narrow
 from nnjit.errors import InputError, ModelError, OversizeError, UnsupportedError
 from nnjit.types import Description, Pattern, Request, TensorInfo, fits, flat_names, nest
@@ -55,7 +56,11 @@ def import_graph(
 
     def emit(inputs: Mapping[str, Item]) -> Emitted:
         try:
-            emitted = model.emit(inputs)
+            emitted = (
+                _emit_with_narrow_states(model, request, inputs)
+                if request.carries_float16
+                else model.emit(inputs)
+            )
         except (ModelError, InputError) as error:
             is_made_up = all(example.content is None for example in examples)
             if is_made_up and not all(map(_is_certain, Assumptions.current().guards)):
@@ -107,7 +112,21 @@ def with_states(description: Description, request: Request, examples: Sequence[E
         if info.name in carried
     }
     names = flat_names(request.inputs, request.structure)
-    return [replace(x, state_labels=labels.get(name)) for name, x in zip(names, examples, strict=True)]
+    narrowed = {"dtype": np.dtype(np.float16)} if request.carries_float16 else {}
+    return [
+        replace(x, state_labels=labels[name], **narrowed) if name in labels else x  # type: ignore[arg-type]
+        for name, x in zip(names, examples, strict=True)
+    ]
+
+
+def _emit_with_narrow_states(model: Model, request: Request, inputs: Mapping[str, Any]) -> Emitted:
+    declared = {info.name: info.dtype for info in model.inputs}
+    emitted = model.emit(
+        {**inputs, **{name: cast(inputs[name], declared[name]) for _, name in request.carried}}
+    )
+    tensors: Mapping[str, Any] = emitted.tensors
+    narrowed = {name: cast(tensors[name], np.float16) for name, _ in request.carried}
+    return Emitted({**tensors, **narrowed}, emitted.variables)
 
 
 def _last_row(item: Item) -> Value:

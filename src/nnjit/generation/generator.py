@@ -54,8 +54,10 @@ class Generator:
         file: str | None = None,
         backends: Sequence[str] | None = None,
         precision: Precision | None = None,
+        cache_dtype: Literal["float16"] | None = None,
     ) -> None:
         """`file` picks one of several models in the folder. `max_length` is the model's own by default."""
+        expect(cache_dtype in (None, "float16"), "cache_dtype", "'float16' or None", cache_dtype)
         expect(max_length is None or is_count(max_length), "max_length", "at least 1, or None", max_length)
         self._folder = Folder(folder)
         longest = self._folder.context_length or sys.maxsize
@@ -64,12 +66,15 @@ class Generator:
         self.statistics = Statistics()
 
         def first_request(description: Description) -> Request:
-            return Roles(description, self._folder.config, self._folder.label).request
+            request = Roles(description, self._folder.config, self._folder.label).request
+            return request._replace(carries_float16=bool(cache_dtype))
 
         options = LoadOptions.of(backends, threads, precision)._replace(first_request=first_request)
         self._network = network = load_with(self._folder.model(file), options)
         self._roles = roles = Roles(network._runner.description, self._folder.config, self._folder.label)
-        self._execution = Execution(network._runner, network.outputs, network, roles.request)
+        self._execution = Execution(
+            network._runner, network.outputs, network, first_request(network._runner.description)
+        )
         for info in roles.pasts:
             self._execution.set_input(info.name, roles.empty_past(info))
         declared = roles.logits.shape and roles.logits.shape[-1]

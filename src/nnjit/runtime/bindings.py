@@ -441,10 +441,10 @@ class Ports:
             )
         feed = self._runner.feeder.assemble(items, state, buffers)
         if carried:
-            wanted = self._carried.request
-            feed.request = feed.request._replace(
-                outputs=wanted.outputs, carried=wanted.carried, last_rows=wanted.last_rows
-            )
+            fed_as = {
+                name: getattr(feed.request, name) for name in ("inputs", "structure", "resident_inputs")
+            }
+            feed.request = self._carried.request._replace(**fed_as)
         on_devices = []
         for name, binding in self._outputs.items():
             self._check_writable(binding)

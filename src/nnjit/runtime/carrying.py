@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ class _Carried:
                 or self.store.ndim != first.ndim
                 or any(map(int.__gt__, first.shape, self.store.shape))
             ):
-                self.store = empty(first.shape, first.dtype)
+                self.store = empty(first.shape, self.info.dtype)
             _corner(self.store, first.shape)[...] = first
         else:
             self.store = first
@@ -96,6 +97,8 @@ class CarriedState:
     def __init__(self, description: Description, request: Request, first_variant: Variant | None) -> None:
         infos = {info.name: info for info in description.inputs}
         self.request, self._description = request, description
+        if request.carries_float16:
+            infos = {name: replace(info, dtype=np.dtype(np.float16)) for name, info in infos.items()}
         self.by_input = {given: _Carried(infos[given], result) for result, given in request.carried}
         self.by_output = {tensor.output: tensor for tensor in self.by_input.values()}
         self._starts = first_variant and [plan["start"] for plan in first_variant.carried]

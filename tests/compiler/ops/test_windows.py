@@ -96,3 +96,8 @@ def test_same_padding(size, kernel, stride, pads):
 def test_weights_and_windows_that_do_not_fit_are_refused(x, w):
     with pytest.raises(ModelError):
         Conv.of(constant(np.ones(x)), constant(np.ones(w)), window=Window.of([3]))
+
+
+def test_the_average_of_a_window_that_misses_the_input_is_zero():
+    x = constant(np.ones((1, 1, 1), "f"))
+    assert average_pool(x, Window((2,), (1,), (2,), ((1, 1),))).array.tolist() == [[[0]]]

@@ -33,6 +33,9 @@ def generate(
     threads: Annotated[int | None, typer.Option("--threads", "-t", min=1)] = None,
     backends: Annotated[str | None, typer.Option("--backends", "-b", metavar="NAME,...")] = None,
     precision: Annotated[Precision | None, typer.Option(help="Allow this type inside the network.")] = None,
+    half_cache: Annotated[
+        bool, typer.Option("--float16-cache", help="Halve the cache of keys and values.")
+    ] = False,
 ) -> None:
     """Stream a language model's answer, and report its tokens a second."""
     from nnjit.generation import Generator
@@ -41,6 +44,7 @@ def generate(
         "backends": names_in(backends) or None,
         "precision": precision and precision.value,
     }
+    loading["cache_dtype"] = "float16" if half_cache else None
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     messages = [{"role": "system", "content": system}] if system else []
     with Generator(folder, threads, max_length, file=file, **loading) as generator:

@@ -151,7 +151,8 @@ def average_pool(x: Value, window: Window, counted: Pads | None = None) -> Value
         end = clip((x.shape[axis + 1] + after - start + (gap - 1)) / gap, 0, taps)
         cells = reshape(end - first, (space[axis], *[1] * (len(space) - axis))) * cells
     total = Pool.of(x, window=window, function="sum")
-    return total / (cast(cells, x.dtype) if isinstance(cells, Value) else cells)
+    # A dilated window may miss the input altogether. ONNX Runtime then gives 0.
+    return total / (cast(clip(cells, 1, None), x.dtype) if isinstance(cells, Value) else cells)
 
 
 def conv_transpose(x: Value, w: Value, window: Window, groups: int = 1) -> Value:

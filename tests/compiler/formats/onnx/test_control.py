@@ -376,12 +376,16 @@ def test_the_mean_of_a_slice_that_may_be_empty(dtype, backends):
 def test_a_loop_that_slices_neighbouring_offsets_stays_a_loop():
     model = parse(
         """g (float[n, 3] x, int64[10] offsets) => (y) {
-            last, y = Loop("", yes, first) <body = b (int64 i, bool go, int64[1] at) => (bool[1] more, int64[1] next, float[1, 3] sum) {
+            last, y = Loop("", yes, first) <body = b (int64 i, bool go, int64[1] at)
+                => (bool[1] more, int64[1] next, float[1, 3] sum) {
                 next = Add(at, one) after = Add(next, one) more = Less(next, nine)
-                start = Slice(offsets, at, next) end = Slice(offsets, next, after) is_empty = Equal(start, end)
+                start = Slice(offsets, at, next) end = Slice(offsets, next, after)
+                is_empty = Equal(start, end)
                 sum = If(is_empty) <
                     then_branch = a () => (float[1, 3] t) { t = Identity(zeros) },
-                    else_branch = b () => (float[1, 3] e) { rows = Slice(x, start, end) e = ReduceSum(rows, first) }
+                    else_branch = b () => (float[1, 3] e) {
+                        rows = Slice(x, start, end) e = ReduceSum(rows, first)
+                    }
                 >
             }>
         }""",

@@ -61,6 +61,27 @@ def test_a_large_output_that_was_dropped_is_used_again(rt):
     assert net.run(x)["y"].base is store()
 
 
+FILLED = """g (float[1] x, int64[1] n) => (float[?] y, float[?] z) { y = Expand(x, n)  z = Identity(y) }"""
+
+
+def test_large_outputs_of_sizes_from_data_last_as_long_as_any_view_of_them(rt):
+    net, sizes = rt.load(model(FILLED)), [100_000, 100_000, 300_000, 7, 90_000, 100_000, 100_000]
+    kept = [[y[1:] for y in net.run([np.float32([i]), np.array([n])]).values()] for i, n in enumerate(sizes)]
+    for _ in range(4):
+        net.run([np.float32([-1]), np.array([100_000])])
+    net.close()
+    for i, (n, (y, z)) in enumerate(zip(sizes, kept, strict=True)):
+        y += 1
+        assert_array_equal([y, z], np.full((2, n - 1), [[i + 1], [i]]))
+
+
+def test_a_large_output_of_a_size_from_data_takes_its_buffer_and_returns_it(rt):
+    net, feed = rt.load(model(FILLED)), [np.float32([1]), np.array([100_000])]
+    store = weakref.ref(net.run(feed)["y"].base)
+    assert all(net.run(feed)["y"].base is store() for _ in range(3))
+    assert net.memory["host"].arena_bytes < 400_000
+
+
 def test_outputs_never_share_memory(rt, backends):
     text = """g (float[1, 4] x) => (float[1, 4] a, float[1, 4] b, float[1, 4] c, float[4, 4] d) {
         a = Identity(x)  b = Neg(x)  c = Identity(b)  d = Identity(w) }"""

@@ -142,10 +142,13 @@ class _Call:
         with k.loop(table[CallWord.SOURCES], table[CallWord.RESULTS]) as index:
             port = self._port(index)
             with k.when(differs(port[PortWord.IS_LATE], 0)):
-                source = words[port[PortWord.BASE]] + words[port[PortWord.OFFSET]]
-                copy_bytes(
-                    k, source, self._fields(self._allocate(index, port))[_DATA], words[port[PortWord.NBYTES]]
-                )
+                nbytes, taken = words[port[PortWord.NBYTES]], [self.none]
+                with k.when(less(table[CallWord.LARGEST_OUTPUT], nbytes), taken):
+                    taken[0] = self._call_back(CallWord.TAKE_OUTPUT, index)
+                    self._python("PyTuple_SetItem", self.arrays, index, taken[0])
+                with k.when(equals(taken[0], self.none)):
+                    source = words[port[PortWord.BASE]] + words[port[PortWord.OFFSET]]
+                    copy_bytes(k, source, self._fields(self._allocate(index, port))[_DATA], nbytes)
         results = self._python("PyDict_New")
         self._fail_if(less(results, 1))
         with k.loop(table[CallWord.SOURCES], table[CallWord.RESULTS]) as index:

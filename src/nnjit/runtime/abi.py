@@ -114,7 +114,8 @@ class CallWord:
     """The addresses of `PYTHON_FUNCTIONS`, and then of `NUMPY_FUNCTIONS`."""
     TAKE_OUTPUT = 38
     """The Python function that makes an output larger than `LARGEST_OUTPUT`. It takes the context and the
-    port's number, and returns `None` if it cannot."""
+    port's number, and returns `None` if it cannot. A late output is asked for after the run, and comes
+    filled."""
     DEFAULTS = 39
     """What is bound to each port, unless the call says otherwise."""
     PORTS = 40

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import repeat
@@ -34,6 +35,9 @@ from nnjit.types import Array, flat_names
 
 PAUSE_NS = 50_000_000
 """How often a long run returns to Python, so that Ctrl-C works."""
+
+_SMALLEST_TAKEN = 1 << 18
+"""Copying a smaller result takes less time than finding the next run another buffer."""
 
 Lists: TypeAlias = Mapping[str, Sequence[Any] | None]
 """The outputs that a caller gets as lists, each with its keys for `as_list`."""
@@ -89,6 +93,7 @@ class Context:
         self._actions: dict[int, Action] = {}
         self._recyclers = [Recycler() for _ in variant.outputs]
         self._names = [*flat_names(variant.request.outputs, variant.structure)]
+        self._ports_at = Counter(port.base for port in variant.outputs)
         self._call: Any = None
         self._has_objects = any(port.dtype.hasobject for port in (*variant.inputs, *variant.outputs))
 
@@ -161,8 +166,10 @@ class Context:
         return output
 
     def _take_output(self, number: int) -> Array | None:
-        """Return a large array for that port of the native call, or `None` to have Python say why not."""
+        """Return a large array for that port of the native call, or `None` if there is none to be had."""
         port = self.variant.outputs[index := number - len(self.variant.inputs)]
+        if port.is_late:
+            return self._take_late(port)
         if self._words[port.nbytes] <= limits.TENSOR_BYTES.most:
             with suppress(MemoryError):
                 return self._recyclers[index].take(port.shape_in(self._words), port.dtype)
@@ -171,7 +178,15 @@ class Context:
     def _collect(self, port: Port, output: Any) -> Any:
         if port.dtype.hasobject:
             return self.tensors.read(port)
-        return self.tensors.get(port).copy() if port.is_late else output
+        if not port.is_late:
+            return output
+        return self.tensors.get(port).copy() if (taken := self._take_late(port)) is None else taken
+
+    def _take_late(self, port: Port) -> Array | None:
+        """Return the result in the run's own buffer, if that is quicker than a copy and no other is there."""
+        if self._words[port.nbytes] < _SMALLEST_TAKEN or self._ports_at[port.base] > 1:
+            return None
+        return self.tensors.take(port)
 
     def _run_controlled(self, control: Control) -> bool:
         words = self._words

@@ -172,10 +172,29 @@ class Buffers:
     def __init__(self, memories: Mapping[str, Memory], allocators: Mapping[str, Allocator]) -> None:
         self.allocations: dict[tuple[str, int], Allocation] = {}
         self._memories, self._allocators = memories, allocators
+        self._given: dict[tuple[str, int], list[Allocation]] = {}
+        """The last two buffers that went to the caller in the place of each, as for a `Recycler`."""
+
+    def give_away(self, key: tuple[str, int], nbytes: int) -> bool:
+        """Leave a buffer to the caller, with a result of `nbytes` in it, and return whether it went.
+
+        It stays if it is far larger than the result, or is not plain host memory.
+        """
+        if key[0] != HOST or HOST in self._allocators or type(self._memories[HOST]) is not Memory:
+            return False
+        if is_snug := self.allocations[key].nbytes <= 3 * nbytes:
+            self._given[key] = [self.allocations.pop(key), *self._given.get(key, [])[:1]]
+        return is_snug
 
     def grow(self, key: tuple[str, int], nbytes: int, kept: int) -> None:
         """Replace a buffer by one of at least `nbytes`, which starts with its first `kept` bytes."""
         memory, old = self._memories[key[0]], self.allocations.pop(key, None)
+        if not old and (given := self._given.get(key)):
+            if returned := next((x for x in given if x.nbytes >= nbytes and _is_dropped(x)), None):
+                given.remove(returned)
+                self.allocations[key] = returned
+                return
+            nbytes += nbytes // 4
         if old:  # What has grown once is likely to grow again.
             nbytes, kept = nbytes + nbytes // (1 if kept else 4), min(kept, old.nbytes)
             if not kept:
@@ -192,6 +211,7 @@ class Buffers:
             old.free()
 
     def free(self) -> None:
+        self._given.clear()
         while self.allocations:
             self.allocations.popitem()[1].free()
 
@@ -226,6 +246,11 @@ def _references(items: list[Array], index: int) -> int:
 
 
 _UNSHARED = _references([np.empty(0)], 0)
+
+
+def _is_dropped(given: Allocation) -> bool:
+    """Return whether the buffer is the only view of its storage that is left."""
+    return _references([given.buffer.base], 0) == _UNSHARED + 1
 
 
 @contextmanager

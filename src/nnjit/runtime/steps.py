@@ -133,6 +133,14 @@ class Tensors:
         offset = 0 if 0 in shape else self.words[port.offset]
         return self.memories[port.memory].tensor(owner, offset, shape, stored_type(port.dtype))
 
+    def take(self, port: Port) -> Array | None:
+        """Return a late result together with its buffer, or `None` if it must be copied."""
+        array: Array = self.get(port)
+        if port.base not in self._slots or not self._buffers.give_away(self._key(port.base), array.nbytes):
+            return None
+        self._bind(port.base)
+        return array
+
     def read(self, port: Port) -> Array:
         return self.decode(self.get(port)) if port.dtype.hasobject else self.get(port)
 

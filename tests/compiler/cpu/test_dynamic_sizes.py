@@ -10,6 +10,16 @@ from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import flip, narrow, transpose
 from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.reduction import normalize, reduce, softmax
+from nnjit.compiler.ops.selection import arg_extreme
+
+
+def test_rows_that_are_shorter_than_a_vector_reduce_side_by_side(check, normal):
+    def nests(x):
+        return [arg_extreme("maximum", x, 1), softmax(x, 1), reduce("mean", x, [1])]
+
+    guarded = check(nests, normal(3, 50), open_axes=(0, 1), threads=2)
+    for rows, columns in [(1, 1), (37, 2), (9001, 3), (16, 7), (5, 8), (21, 15), (21, 16)]:
+        guarded.check(normal(rows, columns))
 
 
 def test_loop_nests_end_in_partial_vectors(check, normal, rng):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nnjit.compiler.cpu import scalars
 from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
 from nnjit.compiler.graph import Dim, Expr, Shape, product
-from nnjit.compiler.llvm.index import Size, smaller
+from nnjit.compiler.llvm.index import Size, less, smaller
 from nnjit.compiler.llvm.memory import first_lanes
 from nnjit.compiler.llvm.shuffles import fold, interleave, join, transposed
 from nnjit.compiler.llvm.vector import Vector
@@ -68,11 +68,28 @@ class LoopNest:
         return axis if lanes <= _WIDEST_TILE or typical(self.shape[axis]) <= _LONGEST_INTERLEAVED else None
 
     def emit(self, k: KernelBuilder) -> None:
-        _Emitter(k, self).emit()
+        if (other := self._along_for_short_rows(lanes := self.lanes(k.target))) is None:
+            _Emitter(k, self).emit()
+            return
+        size = k.size(self.shape[self.along])
+        with k.when(less(size, lanes)):
+            _Emitter(k, replace(self, along=other), is_compact=True).emit()
+        with k.when(less(lanes - 1, size)):
+            _Emitter(k, self).emit()
+
+    def _along_for_short_rows(self, lanes: int) -> int | None:
+        """Return the axis for vectors to take if the one that is reduced turns out too short to fill them."""
+        size = self.shape[self.along]
+        is_row = self.reduced == (self.along,) and isinstance(size, Expr) and size.is_symbol
+        if not is_row or any(view.lookups for view in self.sources):
+            return None
+        long = (axis for axis, size in enumerate(self.shape) if axis != self.along and typical(size) >= lanes)
+        return max(long, default=None)
 
 
 class _Emitter:
-    def __init__(self, k: KernelBuilder, nest: LoopNest) -> None:
+    def __init__(self, k: KernelBuilder, nest: LoopNest, *, is_compact: bool = False) -> None:
+        self.is_compact = is_compact
         self.k, self.nest, self.term = k, nest, scalars.printable(nest.term, k.target)
         self.target, *self.sources = (Tensor(k, view) for view in (nest.target, *nest.sources))
         self.indices: list[Size] = [0] * len(nest.shape)
@@ -90,7 +107,8 @@ class _Emitter:
             self._emit_tiles(self.across)
             return
         kept = [axis for axis in range(len(nest.shape)) if axis not in nest.reduced]
-        for lanes in self._visit(kept, wide=bool(nest.reduced) or scalars.cost(nest.term) > _SHORT):
+        is_slow = bool(nest.reduced) or scalars.cost(nest.term) > _SHORT
+        for lanes in self._visit(kept, wide=is_slow and not self.is_compact):
             known: dict[Term, Vector] = {}
             for reduction in self.reductions:
                 known[reduction] = self._reduce(reduction, lanes, known)

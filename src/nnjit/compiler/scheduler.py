@@ -37,6 +37,7 @@ class Private:
     BLOCK, CURSOR, TASK = range(32, 35)
     """Where a run resumes: a block of the program, a step, and a task. The cursor is negative in between."""
     BUDGET, BEGAN, TEAM_SIZE = range(35, 38)
+    ENTROPY = 38
     DONE, STATUS = 48, 49
     OWN_QUEUE = 64
     TEAM = 80
@@ -76,7 +77,7 @@ def run(k: IRBuilder) -> None:
     with k.when(less(k.parameter(1), 1)):
         run[Private.BLOCK], run[Private.CURSOR], run[Word.RECORDED] = 0, -1, 0
         with k.when(differs(run[Word.STARTED], 0)):
-            run[Word.STARTED] = _now(k, Words(run[Word.POOL]))
+            run[Word.STARTED] = read_clock(k, Words(run[Word.POOL]))
     run[Private.BUDGET], run[Private.BEGAN], run[Private.TEAM_SIZE] = _WORK_PER_CLOCK_READING, 0, 0
     mode = k.flush_denormals()
     status = k.call(run[Word.CODE] + run[Private.BODY], run.address)
@@ -110,14 +111,14 @@ def run_steps(k: IRBuilder) -> None:
             _stop(k, run, Status.THREADS, number, number, first)
         start = [k.variable(0)]
         with k.when(differs(timings, 0), start):
-            start[0] = _now(k, pool)
+            start[0] = read_clock(k, pool)
         with k.when(differs(step[StepWord.KERNEL], StepWord.HOST)):
             _run_tasks(k, run, pool, step, first, last[0], wanted)
         with k.when(differs(timings, 0)):
             sums, is_whole = Words(timings + number * 32), k.select(less(last[0], tasks), 0, 1)
             sums[0] = k.select(differs(sums[0], 0), sums[0], k.select(less(0, tasks), start[0], 0))
             for field, amount in enumerate(
-                [_now(k, pool) - start[0], flops * is_whole, traffic * is_whole], 1
+                [read_clock(k, pool) - start[0], flops * is_whole, traffic * is_whole], 1
             ):
                 sums[field] = sums[field] + amount
         with k.when(less(step[StepWord.KERNEL], 0)):
@@ -143,7 +144,7 @@ def work(k: IRBuilder) -> None:
             state[0] = k.variable(0)
         state[0] = _spin(k, pool, state[0])
         with k.when(less(state[0] % _SPINS_PER_YIELD, 1), state):
-            now = _now(k, pool)
+            now = read_clock(k, pool)
             state[1] = k.variable(k.select(differs(state[0], _SPINS_PER_YIELD), state[1], now))
             with k.when(less(_AWAKE_NS, now - state[1]), state):
                 _sleep(k, pool, queue)
@@ -176,7 +177,7 @@ def _charge(k: IRBuilder, run: Words, pool: Words, work: Size, step: Size, task:
     """Pause before this work if it is time. The clock is read only now and then, and never in a tiny run."""
     run[Private.BUDGET] = budget = run[Private.BUDGET] - work
     with k.when(less(budget, 0)):
-        now, began = _now(k, pool), run[Private.BEGAN]
+        now, began = read_clock(k, pool), run[Private.BEGAN]
         began = k.variable(k.select(differs(began, 0), began, now))
         run[Private.BUDGET], run[Private.BEGAN] = _WORK_PER_CLOCK_READING, began
         with k.when(less(larger(run[Word.PAUSE], 0), now - began)):
@@ -301,7 +302,7 @@ def _wake(k: IRBuilder, pool: Words, queue: Words) -> None:
         k.call_system(pool[PoolWord.RELEASE], queue[_Queue.LOCK])
 
 
-def _now(k: IRBuilder, pool: Words) -> Index:
+def read_clock(k: IRBuilder, pool: Words) -> Index:
     slot = k.stack(8)
     returned = k.call_system(pool[PoolWord.CLOCK], slot.address)
     return k.variable(k.select(differs(pool[PoolWord.CLOCK_WRITES], 0), slot.word(), returned))

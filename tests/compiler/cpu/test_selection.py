@@ -11,7 +11,7 @@ from nnjit.compiler.ops.detection import NonMaxSuppression
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.movement import broadcast, concat, narrow, reshape, transpose
 from nnjit.compiler.ops.scatter import gather_elements, gather_nd, scatter, scatter_elements, scatter_nd
-from nnjit.compiler.ops.selection import CountNonZero, NonZero, argsort, top_k
+from nnjit.compiler.ops.selection import CountNonZero, NonZero, SortRows, argsort, top_k
 from tests.compilers import CPU_TARGETS
 from tests.guarded import Guarded
 
@@ -46,6 +46,16 @@ def assert_same_bits(guarded, *inputs):
     wanted = guarded.reference.graph.evaluate(inputs, guarded._sizes(inputs))
     for result, expected in zip(guarded.run(*inputs), wanted, strict=True):
         assert (result.shape, result.tobytes()) == (expected.shape, expected.tobytes())
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i8", slow("f2"), slow("u1"), slow("u4")])
+def test_rows_sort_by_their_first_difference(compiler, rng, dtype):
+    guarded = Guarded(compiler, SortRows.of, np.zeros((2, 9), dtype), open_axes=[(0, 1)])
+    for count, width in [(1, 1), (2, 3), (7, 16), (64, 2), (101, 37)]:
+        for x in samples(rng, dtype, (count, width)):
+            alike = np.where(rng.random(x.shape) < 1 / width, x, x[0])
+            assert_same_bits(guarded, x)
+            assert_same_bits(guarded, alike)
 
 
 @pytest.mark.parametrize(("dtype", "largest"), [("f4", True), slow("f8", False), slow("i8", True)])

@@ -9,6 +9,7 @@ from nnjit.compiler.cpu import (
     block_matmul,
     block_weights,
     cumulative,
+    entropy,
     experts,
     fourier,
     layers,
@@ -16,6 +17,7 @@ from nnjit.compiler.cpu import (
     linear_attention,
     nonzero,
     regions,
+    row_sort,
     sampling,
     scatter,
     sort,
@@ -34,10 +36,11 @@ from nnjit.compiler.ops.linalg import Determinant, Inverse
 from nnjit.compiler.ops.linear_attention import LinearAttention
 from nnjit.compiler.ops.lookup import FindStrings
 from nnjit.compiler.ops.products import Attention, GatherMatMul, MatMul
+from nnjit.compiler.ops.random import Entropy
 from nnjit.compiler.ops.regions import RoiAlign, RoiPool
 from nnjit.compiler.ops.sampling import Sample
 from nnjit.compiler.ops.scatter import Scatter
-from nnjit.compiler.ops.selection import CountNonZero, NonZero, TopK
+from nnjit.compiler.ops.selection import CountNonZero, NonZero, SortRows, TopK
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.ops.trees import TreeEnsemble
 from nnjit.compiler.ops.windows import Conv, Pool
@@ -51,6 +54,7 @@ KERNELS: dict[type[Op], Kernel] = {
     Conv: Kernel(layers.lower_layer, layers.layer_reason),
     CountNonZero: Kernel(nonzero.lower_count),
     Determinant: Kernel(linalg.lower_linalg, linalg.linalg_reason),
+    Entropy: Kernel(entropy.lower_entropy),
     FastFourier: Kernel(fourier.lower_fourier),
     FindStrings: Kernel(strings.lower_find_strings),
     GatherBlocks: Kernel(block_weights.lower_gather_blocks),
@@ -67,7 +71,8 @@ KERNELS: dict[type[Op], Kernel] = {
     RoiPool: Kernel(regions.lower_regions, regions.regions_reason),
     Sample: Kernel(sampling.lower_sample),
     Scatter: Kernel(scatter.lower_scatter, scatter.scatter_reason),
-    TopK: Kernel(sort.lower_top_k, sort.top_k_reason),
+    SortRows: Kernel(row_sort.lower_sort_rows, sort.sort_reason),
+    TopK: Kernel(sort.lower_top_k, sort.sort_reason),
     TreeEnsemble: Kernel(trees.lower_trees, trees.trees_reason),
 }
 

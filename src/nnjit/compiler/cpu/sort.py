@@ -18,7 +18,7 @@ import numpy as np
 from nnjit.compiler.cpu import scalars
 from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
 from nnjit.compiler.cpu.lowering import CpuLowering
-from nnjit.compiler.graph import Dim, DType, Graph, Node, TensorType, dims, is_float
+from nnjit.compiler.graph import Dim, DType, Graph, Node, Op, TensorType, dims, is_float
 from nnjit.compiler.llvm.index import Index, Size, bitwise, count_bits, divide, equals, larger, less, smaller
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.shuffles import fold, interleave
@@ -49,7 +49,7 @@ def lower_top_k(lowering: CpuLowering, op: TopK, node: Node, graph: Graph) -> No
         lowering.add_kernel(op.name, 0, [*targets, *best], emit_finals, op, parts, best, targets)
 
 
-def top_k_reason(op: TopK, node: Node) -> str | None:
+def sort_reason(op: Op, node: Node) -> str | None:
     dtype = node.inputs[0].dtype
     is_known = scalars.is_plain(dtype) or dtype.name in ("float16", "bfloat16")
     return None if is_known else f"there is no kernel that sorts {dtype.name}"

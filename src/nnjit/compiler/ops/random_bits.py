@@ -41,3 +41,11 @@ def threefry(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
             b = (b << bits | b >> 32 - bits) ^ a
         a, b = a + keys[group % 3], b + keys[(group + 1) % 3] + group
     return [cast(a, np.uint64), cast(b, np.uint64)]
+
+
+def splitmix(seed: Value, position: Value | int) -> Value:
+    """Return all 64 bits of SplitMix64's number at that position."""
+    x = seed + (position + 1) * 0x9E3779B97F4A7C15
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+    x = (x ^ x >> 27) * 0x94D049BB133111EB
+    return x ^ x >> 31

@@ -23,13 +23,13 @@ from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.functions import widen
 from nnjit.compiler.ops.indexing import Gather, positions
-from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.movement import Iota, full, move_axis, reshape, select
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.scatter import gather_elements, scatter
 from nnjit.errors import require
 
 FLAGS_PER_BLOCK = 1 << 15
+_MOST_COLUMNS_SORTED = 4
 _INDEX = np.dtype(np.int64)
 
 
@@ -55,6 +55,21 @@ class TopK(Op):
             keys = -keys if is_float(x.dtype) else ~keys
         indices = np.argsort(keys, kind="stable")[:, : int(self.k)]
         return np.take_along_axis(x, indices, 1), indices
+
+
+@dataclass(frozen=True)
+class SortRows(Op):
+    """The indices that put a matrix's rows in lexical order, stably. A NaN comes last."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.rank == 2, f"needs a matrix, got {x}")
+        return TensorType(_INDEX, x.shape[:1])
+
+    def reference(self, x: Array) -> Array:
+        order = np.arange(len(x))
+        for column in widen(x).T[::-1]:
+            order = order[np.argsort(column[order], kind="stable")]
+        return order
 
 
 @dataclass(frozen=True)
@@ -159,16 +174,14 @@ def _indices(x: Value, axis: int) -> Value:
 
 
 def _lexical_order(rows: Value) -> Value:
-    """Sort by each column in turn, from the last."""
-
-    def step(order: list[Value], column: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
-        return [Gather.of(order[0], argsort(Gather.of(column[0], order[0], axis=0)), axis=0)], []
-
-    count, width = rows.shape
-    if width == 1:
-        return argsort(reshape(rows, [count]))
-    columns = Gather.of(move_axis(rows, 1, 0), -1 - Iota.of(length=width), axis=0)
-    return scan(step, [Iota.of(length=count)], [columns])[0][0]
+    """A few columns are sorted by each in turn, from the last, which is quicker than comparing rows."""
+    width = rows.shape[1]
+    if not isinstance(width, int) or not 0 < width <= _MOST_COLUMNS_SORTED:
+        return SortRows.of(rows)
+    order = argsort(select(rows, 1, width - 1))
+    for column in reversed(range(width - 1)):
+        order = Gather.of(order, argsort(Gather.of(select(rows, 1, column), order, axis=0)), axis=0)
+    return order
 
 
 def _moved_to(permutation: Value, items: Value) -> Value:

@@ -186,6 +186,27 @@ def test_random_numbers_are_fresh_in_each_run_and_follow_their_distribution():
     np.testing.assert_allclose(moments, [3, 2, 2, 3**0.5, 0.25, 3**0.5 / 4], atol=0.07)
 
 
+def test_random_numbers_are_native_and_independent_between_nodes_trips_and_networks():
+    model = parse(
+        """g (int64 n) => (float[?, 5000] a, double[?, 5000] b) {
+            a, b = Loop(n, ) <body = b (int64 i, bool on) => (bool more, float[5000] p, double[5000] q) {
+                more = Identity(on)
+                p = RandomNormal<shape = [5000]>()
+                q = RandomUniform<shape = [5000], dtype = 11>() }>
+        }"""
+    )
+    draws = []
+    for _ in range(2):
+        with nnjit.load(model, backends=["cpu"]) as net:
+            draws += net.run(np.array(4)).values()
+    normal, uniform, rows = draws[0], draws[1], np.concatenate(draws)
+    correlations = np.corrcoef(np.concatenate([rows[:, 1:], rows[:, :-1]]))
+    assert np.abs(correlations - np.eye(len(correlations))).max() < 0.1
+    assert 0 <= uniform.min() < 0.01 and 0.99 < uniform.max() < 1
+    shares = [(normal < x).mean() for x in (-2, -1, 0, 1, 2)]
+    np.testing.assert_allclose(shares, [0.0228, 0.1587, 0.5, 0.8413, 0.9772], atol=0.025)
+
+
 def test_half_floats_round_where_they_are_returned_and_not_between():
     model = parse(
         """g (float16[1] x) => (float16[1] sum, float16[1] kept) {

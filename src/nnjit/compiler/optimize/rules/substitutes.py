@@ -9,12 +9,13 @@ from nnjit.compiler.ops.caches import UpdateSlice, WriteCache
 from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.fourier import Fourier
 from nnjit.compiler.ops.products import Attention, GatherMatMul, MatMul
+from nnjit.compiler.ops.random import Random
 from nnjit.compiler.ops.regions import RoiAlign
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.optimize.driver import Outcome, rule
 
 
-@rule(Fourier, UpdateSlice, WriteCache)
+@rule(Fourier, Random, UpdateSlice, WriteCache)
 def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:
     return op.decompose(*node.inputs)
 

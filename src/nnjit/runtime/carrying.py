@@ -199,9 +199,9 @@ class CarriedState:
         flat: list[Any] = [
             items.get(name) for name in flat_names(self.request.inputs, self.request.structure)
         ]
-        if self._starts:
+        if self._starts and None not in self._starts[number]:
             sizes = [np.shape(flat[x[0]])[x[1]] if isinstance(x, list) else x for x in self._starts[number]]
-        else:  # The model compiles only in its first run, so a dynamic dimension is taken to be the batch.
+        else:  # No program ties the dynamic dimension to another input's, so it is taken to be the batch.
             batch = next((item.shape[0] for item in flat if np.ndim(item)), None)
             sizes = [batch if size is None else size for size in info.shape or [None]]
             sizes = sizes if info.shape is not None and info.shape.count(None) < 2 else [None]

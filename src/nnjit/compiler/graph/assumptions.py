@@ -366,11 +366,7 @@ class Assumptions:
         """Change made-up examples so that one of the latest guards turns into its opposite, if that is
         possible.
         """
-        # In a body, an input's size must stay: a branch that fails for it may just not be taken.
-        is_outermost = self.scope.parent is None
-        free = (
-            [name for name in self.examples if name in self._guessed] if is_outermost else self.guessed_data()
-        )
+        free = [name for name in self.examples if name in self._guessed]
         if not (
             asked := [guard for guard in self._guards_since(count) if not guard.symbols.isdisjoint(free)]
         ):

@@ -130,6 +130,22 @@ def test_an_arm_needs_its_sizes_only_where_it_runs(backends):
     assert_like_peer(model, *feeds, backends=backends, compiles_once=True)
 
 
+def test_arms_that_refuse_the_guessed_sizes_compile_at_load():
+    def arm(name, w):
+        return f"{name} () => (float[?, ?] {name}_y) {{ {name}_y = MatMul(x, {w}) }}"
+
+    model = parse(
+        f"""g (float[n, k] x, bool c) => (float[?, ?] y) {{
+            y = If(c) <then_branch = {arm("a", "wide")}, else_branch = {arm("b", "narrow")}> }}""",
+        wide=f(7, 2),
+        narrow=f(5, 2),
+    )
+    with nnjit.load(model) as net:
+        assert len(net.variants) == 1
+    feeds = [{"x": f(3, k), "c": np.array(c)} for k, c in [(7, True), (5, False)]]
+    assert_like_peer(model, *feeds, compiles_once=True)
+
+
 @BACKENDS
 def test_arms_of_different_ranks_get_a_variant_each(backends):
     model = parse(

@@ -34,7 +34,7 @@ def select(names: Sequence[str]) -> list[Model]:
     for name in names:
         if not (matches := [model for model in MODELS.values() if model.name.startswith(name)]):
             raise SystemExit(f"{name!r} is none of: {', '.join(MODELS)}")
-        models += matches
+        models += [MODELS[name]] if name in MODELS else matches
     return models
 
 

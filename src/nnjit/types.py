@@ -138,6 +138,7 @@ class Description:
         self.header: Mapping[str, Any] = fields["header"]
         self.settings = Settings(*fields["settings"])
         self.external_files: Sequence[str] = fields["external_files"]
+        self.inner_names: Sequence[str] = fields.get("inner_names", ())
 
     @cached_property
     def nodes(self) -> tuple[ModelNode, ...]:

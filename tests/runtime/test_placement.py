@@ -111,6 +111,18 @@ def test_hints(make_runtime):
         rt.load(affine(), hints={"Mul": "a"})
 
 
+@pytest.mark.parametrize("key", ["Neg", "flip"])
+def test_a_loop_is_listed_with_the_node_in_its_body_that_runs_elsewhere(rt, key):
+    looping = model("""g (float[1, 4] x, int64 n) => (float[1, 4] y) {
+        [repeat] y = Loop(n, , x) <body = b (int64 i, bool on, float[1, 4] a) => (bool more, float[1, 4] c) {
+            more = Identity(on)  [flip] b = Neg(a)  c = Add(b, x) }> }""")
+    assert placed(rt.load(looping)) == {"repeat": ("cpu", "")}
+    with warnings.catch_warnings(action="error"):
+        net = rt.load(looping, hints={key: "reference"})
+    assert placed(net) == {"repeat": ("reference", f"for 'flip' in its body: hint for {key!r}")}
+    assert_array_equal(net.run([X, np.array(2)])["y"], X)
+
+
 def test_partitions_are_few_and_never_form_a_cycle(make_runtime):
     partitions = []
 

@@ -19,6 +19,8 @@ class Choice(NamedTuple):
     refusals: tuple[str, ...] = ()
     hint: str | None = None
     """The key of the hint that decided."""
+    inner: tuple[str, Choice] | None = None
+    """For control flow, the name and choice of the node in its bodies that was refused most, or hinted."""
 
     @property
     def reason(self) -> str:
@@ -35,12 +37,14 @@ def place(graph: Graph, compilers: Sequence[Compiler], hints: Mapping[str, str])
         if isinstance(node.op, Read):
             return Choice(cpu)
         if node.op.bodies:
-            inside = set()
+            inside: dict[Node, Choice] = {}
             for body in node.op.bodies:
                 with body.entered():
-                    inside |= {visit(inner).compiler for inner in body.nodes}
-            only = None if len(inside) > 1 else next(iter(inside), cpu)
-            return Choice(only if only and only.is_native and not only.unsupported_reason(node) else None)
+                    inside |= {inner: visit(inner) for inner in body.nodes}
+            used = {choice.compiler for choice in inside.values()}
+            only = None if len(used) > 1 else next(iter(used), cpu)
+            is_whole = only and only.is_native and not only.unsupported_reason(node)
+            return Choice(only if is_whole else None, inner=_most_refused(inside))
         keys = [origin.name for origin in node.origins] + [origin.op for origin in node.origins]
         hint = next((key for key in keys if key in hints), None)
         hinted = None if hint is None else hints[hint]
@@ -83,13 +87,23 @@ def partition(nodes: Sequence[Node], choices: Mapping[Node, Choice]) -> list[lis
 def summarize(choices: Mapping[Node, Choice]) -> list[tuple[str, str, str]]:
     """Return the name, backend and reason of each of the model's nodes.
 
-    The part refused most speaks for it.
+    The part refused most speaks for it. The parts of a branch or a loop are the nodes in its bodies.
     """
     entries: dict[str, tuple[str, str, str]] = {}
     for node, choice in sorted(choices.items(), key=lambda item: len(item[1].refusals)):
         if choice.compiler and not isinstance(node.op, Read) and not node.op.bodies:
             entries |= {name: (name, choice.compiler.name, choice.reason) for name, _ in node.origins}
+    for node, choice in choices.items():
+        if choice.inner and (inner := choice.inner[1]).compiler:
+            reason = f"for {choice.inner[0]!r} in its body: {inner.reason}"
+            entries |= {name: (name, inner.compiler.name, reason) for name, _ in node.origins}
     return list(entries.values())
+
+
+def _most_refused(choices: Mapping[Node, Choice]) -> tuple[str, Choice] | None:
+    """Return the name and the choice of the node that was refused most, of those that have a reason."""
+    found = (choice.inner or (node.name, choice) for node, choice in choices.items())
+    return max((x for x in found if x[1].reason), key=lambda x: len(x[1].refusals), default=None)
 
 
 def _runs(nodes: Sequence[Node], choices: Mapping[Node, Choice]) -> list[list[Node]]:

@@ -261,7 +261,7 @@ def _usable_hints(
         if name not in listed:
             raise InputError(f"the hint for {key!r} names {name!r}, which is not among the backends {usable}")
     keys = {key for node in description.nodes for key in (node.name, node.op)} if hints else set()
-    if unmatched := [key for key in hints if key not in keys]:
+    if unmatched := [key for key in hints if key not in keys and key not in description.inner_names]:
         warn(f"the hints for {unmatched} match no node and no operator of the model")
     return {key: name for key, name in hints.items() if name in usable}
 

@@ -35,6 +35,8 @@ class Model(ABC):
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     nodes: tuple[ModelNode, ...]
+    inner_names: tuple[str, ...] = ()
+    """The names and operators of the nodes in branches and loops, which a hint may name too."""
     metadata: Mapping[str, Any]
     header: Mapping[str, Any] = {}
     """An ONNX file's descriptive fields. In `metadata`, one of the file's own entries may hide one."""
@@ -56,6 +58,7 @@ class Model(ABC):
             "header",
             "settings",
             "external_files",
+            "inner_names",
         )
         nodes = [tuple(vars(node).values()) for node in self.nodes]
         variables = {name: content.copy() for name, content in self.variables.items()}

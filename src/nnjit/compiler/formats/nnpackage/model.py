@@ -42,6 +42,7 @@ class PackageModel(Model):
             raise ModelError(f"{label} is not a valid nnpackage: {error}") from error.__cause__
         self.metadata = {"version": manifest.version, "models": list(manifest.models)}
         self.nodes = tuple(node for index in self._order for node in self._nodes_of(index))
+        self.inner_names = tuple(name for model in self._models for name in model.inner_names)
         self.variables = {
             self._names[index, name]: content
             for index in self._order

@@ -61,6 +61,8 @@ class OnnxModel(Model):
             if (value := body.constants.get(name))
         )
         self.nodes = tuple(ModelNode(call.name, call.op, call.inputs, call.outputs) for call in body.calls)
+        inner = (x for call in body.calls for graph in call.bodies for x in graph.walk())
+        self.inner_names = tuple(sorted({name for call in inner for name in (call.name, call.op)}))
         self.metadata, self.header = _metadata(proto), _header(proto)
 
     def tensors(self, subgraph: int) -> list[ModelTensor]:

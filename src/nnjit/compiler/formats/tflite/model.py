@@ -58,6 +58,9 @@ class TFLiteModel(Model):
             )
             for operator in self.subgraph.operators
         )
+        bodies = (body for body in reachable(self._file, self.subgraph) if body is not self.subgraph)
+        inner = {name for body in bodies for each in body.operators for name in (each.name, each.op)}
+        self.inner_names = tuple(sorted(inner))
         self.metadata = _metadata(self._file)
 
     def emit(self, inputs: Mapping[str, Item]) -> Emitted:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
 from nnjit.compiler.graph import Dim, TensorType, dims
 from nnjit.compiler.llvm.index import Size, divide
 from nnjit.compiler.llvm.memory import Pointer
-from nnjit.compiler.llvm.shuffles import fold, padded
+from nnjit.compiler.llvm.shuffles import fold_each, padded
 from nnjit.compiler.llvm.vector import F32, I32, Vector
 from nnjit.compiler.views import View
 
@@ -65,38 +67,65 @@ def emit_packing(k: KernelBuilder, layout: RowLayout, source: View, packed: View
     """`source` is [rows, depth]. Zeros follow it, up to the last run."""
     x, records, (rows, depth) = Tensor(k, source), Tensor(k, packed), source.shape
     start, stop, tasks = k.task_range(rows, layout.runs * _CYCLES_PER_RUN)
+    whole, together = int(depth) // layout.run, k.target.lanes // 4
+
+    def load(row: Size, run: Size, count: int) -> Vector:
+        return (
+            padded(x.load([row, run * layout.run], count), layout.run)
+            if count > 0
+            else k.full(0, F32, layout.run)
+        )
+
     with k.loop(start, stop) as row:
         band, within = divide(row, BAND)
         group, member = divide(within, layout.group)
-        whole, rest = divmod(int(depth), layout.run)
-        if whole:
-            with k.loop(0, whole) as run:
-                numbers = x.load([row, run * layout.run], layout.run)
-                _pack_run(layout, numbers, records.at(band, run, group), member)
+        for first, count in k.pieces(whole, [together]):
+            runs = [first + i for i in range(count)]
+            _pack(
+                layout,
+                [load(row, run, layout.run) for run in runs],
+                [records.at(band, run, group) for run in runs],
+                member,
+            )
         for run in range(whole, layout.runs):
-            is_begun = rest and run == whole
-            numbers = x.load([row, run * layout.run], rest) if is_begun else k.full(0, F32, layout.run)
-            _pack_run(layout, padded(numbers, layout.run), records.at(band, run, group), member)
+            _pack(
+                layout,
+                [load(row, run, int(depth) - run * layout.run)],
+                [records.at(band, run, group)],
+                member,
+            )
     return tasks
 
 
-def _pack_run(layout: RowLayout, numbers: Vector, record: Pointer, member: Size) -> None:
+def _pack(layout: RowLayout, runs: Sequence[Vector], records: Sequence[Pointer], member: Size) -> None:
+    """Store a few runs of one row. Their scales are computed side by side."""
     if not layout.is_rounded:
-        record.store(numbers)
+        for numbers, record in zip(runs, records, strict=True):
+            record.store(numbers)
         return
     # A NaN or an infinity makes the scale NaN. As integers, their bits exceed those of any number.
-    magnitudes = numbers.real("abs").bitcast(I32)
-    largest = fold(magnitudes, lambda a, b: a.extreme("max", b))
+    largest = _fold_runs([x.real("abs").bitcast(I32) for x in runs], lambda a, b: a.extreme("max", b))
     largest = largest.extreme("max", int(np.float32(_LEAST_MAGNITUDE).view(np.int32))).bitcast(F32)
-    scale = largest.fma(1 / 127, largest - largest)
-    steps = numbers.fma((largest.like(127) / largest).splat(layout.run), BIAS).bitcast(I32) - BIAS_BITS
-    total = fold(steps, lambda a, b: a + b)
+    scales, inverses = largest.fma(1 / 127, largest - largest), largest.like(127) / largest
+    steps = [x.fma(inverses.splat(layout.run, i), BIAS).bitcast(I32) - BIAS_BITS for i, x in enumerate(runs)]
+    totals = _fold_runs(steps, lambda a, b: a + b)
+    details = {
+        SCALE: scales,
+        START: totals * -(1 << layout.bits - 1) + BIAS_BITS,
+        TOTAL: totals.cast(F32) * scales,
+    }
 
     word, fields = layout.word, 8 // layout.bits
     starts = range(0, layout.run, word * fields)
     order = [start + i * fields + field for start in starts for field in range(fields) for i in range(word)]
-    codes = steps.cast(U8).shuffle(order).bitcast(np.dtype(f"u{word}"))
-    (record + member * word).store(codes, layout.group * word)
-    first = total * -(1 << layout.bits - 1) + BIAS_BITS
-    for number, value in ((SCALE, scale), (START, first), (TOTAL, total.cast(F32) * scale)):
-        (layout.field(record, number) + member * 4).store(value)
+    for i, record in enumerate(records):
+        codes = steps[i].cast(U8).shuffle(order).bitcast(np.dtype(f"u{word}"))
+        (record + member * word).store(codes, layout.group * word)
+        for number, values in details.items():
+            (layout.field(record, number) + member * 4).store(values.shuffle([i]))
+
+
+def _fold_runs(runs: Sequence[Vector], combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    lanes = runs[0].function.target.lanes
+    parts = ([x.shuffle(range(at, at + lanes)) for at in range(0, x.lanes, lanes)] for x in runs)
+    return fold_each([reduce(combine, registers) for registers in parts], combine)

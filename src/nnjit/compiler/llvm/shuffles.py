@@ -74,8 +74,13 @@ def fold(vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
 
 def sum_each(vectors: Sequence[Vector]) -> Vector:
     """Lane `i` is the sum of vector `i`, whose lanes number a power of two. Each adds in the same order."""
+    return fold_each(vectors, lambda a, b: a + b)
+
+
+def fold_each(vectors: Sequence[Vector], combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """Lane `i` combines all lanes of vector `i`, which number a power of two."""
     whole, half = join(vectors), vectors[0].lanes
     while half := half // 2:
         low = [lane for lane in range(whole.lanes) if not lane & half]
-        whole = whole.shuffle(low) + whole.shuffle([lane + half for lane in low])
+        whole = combine(whole.shuffle(low), whole.shuffle([lane + half for lane in low]))
     return whole

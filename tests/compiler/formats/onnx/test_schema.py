@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+import nnjit
 from nnjit.compiler.formats.onnx import schema
 from nnjit.compiler.formats.onnx.tensors import Storage
 
@@ -36,3 +37,14 @@ def test_elements_decode_from_bytes_and_from_a_list(code):
         data = onnx.ModelProto(graph=onnx.GraphProto(initializer=[tensor])).SerializeToString()
         decoded = Storage().dense(schema.Model.FromString(data).graph.initializer[0])
         assert decoded.dtype == dtype and decoded.tolist() == array.tolist()
+
+
+def test_large_weights_that_were_once_external():
+    """`onnx.load` brings external data in, and leaves a `data_location` that says so."""
+    array = np.arange(1 << 15, dtype=np.float32)
+    tensor = numpy_helper.from_array(array, "w")
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    x, y = (helper.make_tensor_value_info(name, tensor.data_type, array.shape) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Add", ["x", "w"], ["y"])], "", [x], [y], [tensor])
+    with nnjit.load(helper.make_model(graph).SerializeToString(), backends=["reference"]) as network:
+        np.testing.assert_array_equal(network.run({"x": array})["y"], 2 * array)

@@ -25,6 +25,7 @@ def without_weights(data: memoryview) -> bytes | memoryview:
 
 def _rewritten(data: memoryview, start: int, end: int, depth: int) -> bytes:
     parts: list[bytes | memoryview] = []
+    stub = b""  # It goes last, where it overrides a `data_location` that says "here".
     for tag, first, content, last in _fields(data, start, end):
         if tag == _PATH[depth] << 3 | _LENGTH and last - content >= _SMALLEST_KEPT:
             parts.append(data[start:first])
@@ -34,10 +35,9 @@ def _rewritten(data: memoryview, start: int, end: int, depth: int) -> bytes:
             else:
                 place = {"location": OWN_FILE, "offset": str(content), "length": str(last - content)}
                 entries = [{"key": key, "value": value} for key, value in place.items()]
-                stub = schema.Tensor(data_location=schema.EXTERNAL, external_data=entries)
-                parts.append(stub.SerializeToString())
+                stub = schema.Tensor(data_location=schema.EXTERNAL, external_data=entries).SerializeToString()
             start = last
-    return b"".join([*parts, data[start:end]])
+    return b"".join([*parts, data[start:end], stub])
 
 
 def _fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:

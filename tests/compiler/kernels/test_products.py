@@ -115,6 +115,21 @@ def test_attention_within_bounds(compiler, check, normal, rng, group, depth, wid
         guarded.check(*inputs(*sizes))
 
 
+@pytest.mark.parametrize("softcap", [0.0, 1.5])
+def test_attention_with_sinks(check, normal, softcap):
+    def inputs(queries, keys):
+        end = np.arange(keys - queries, keys).reshape(-1, 1)
+        sinks = np.float32([-200, 3, 200]).reshape(3, 1, 1)
+        return normal(3, queries, 12), normal(keys, 12), normal(keys, 5), sinks, end - 256, end
+
+    def attend(*values):
+        return Attention.of(*values, scale=0.5, softcap=softcap, has_sinks=True, is_bounded=True)
+
+    guarded = check(attend, *inputs(5, 7), open_axes=[(1,), (0,), (0,), (), (0,), (0,)])
+    for sizes in [(1, 1), (1, 129), (1, 300), (37, 37), (20, 300)]:
+        guarded.check(*inputs(*sizes))
+
+
 @pytest.mark.parametrize("zero_nan", [False, True])
 def test_a_nan_in_one_chunk_of_keys_reaches_only_its_head(check, normal, zero_nan):
     keys, values = normal(3, 300, 8), normal(3, 300, 8)

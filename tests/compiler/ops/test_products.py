@@ -39,6 +39,20 @@ def test_attention_agrees_with_its_decomposition(rng, zero_nan):
     np.testing.assert_allclose(result[:, 1], inputs[2].array[:, 0])
 
 
+def test_bounds_and_sinks_agree_with_their_decomposition(rng):
+    q, k, v, mask = (constant(rng.standard_normal(s)) for s in [(2, 3, 4), (5, 4), (5, 6), (3, 5)])
+    visible, sinks = constant(rng.random((2, 1, 5)) < 0.7), constant([[[-np.inf]], [[0.5]]])
+    inputs = q, k, v, mask, visible, sinks, constant([[2], [-1], [4]]), constant([[2], [3], [9]])
+    (result,) = Attention(0.3, softcap=0.7, has_sinks=True, is_bounded=True).apply(*inputs)
+    np.testing.assert_array_equal(result.array[:, 0], 0)
+    np.testing.assert_allclose(result.array[0, 2], v.array[4])
+    simpler = result
+    while isinstance(simpler.op, Attention):
+        simpler = simpler.op.decompose(*simpler.producer.inputs)
+        np.testing.assert_allclose(simpler.array, result.array)
+    assert isinstance(simpler.op, MatMul)
+
+
 def test_an_epilogue_follows_its_core_and_cannot_widen_it(rng):
     op = Fused(MatMul(), 2, call("max", input_term(0, float) + input_term(1, float), 0))
     a, b, bias = inputs = [constant(rng.standard_normal(shape)) for shape in [(2, 3), (3, 4), (4,)]]

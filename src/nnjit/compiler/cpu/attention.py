@@ -11,7 +11,7 @@ import math
 
 from nnjit.compiler.cpu import decoding
 from nnjit.compiler.cpu.arithmetic import Arithmetic
-from nnjit.compiler.cpu.attention_operands import Operands, exp
+from nnjit.compiler.cpu.attention_operands import Operands, capped, exp
 from nnjit.compiler.cpu.elementwise import LoopNest
 from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
 from nnjit.compiler.cpu.lowering import CpuLowering
@@ -34,13 +34,14 @@ def lower_attention(lowering: CpuLowering, op: Attention, node: Node, graph: Gra
     q, keys, values, *optional = map(lowering.view, node.inputs)
     views = [q, lowering.in_memory(keys), lowering.with_dense_rows(values)]
     q, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
-    masks, bounds = op.masks_and_bounds([lowering.in_memory(view) for view in optional])
+    masks, sinks, bounds = op.scoring([lowering.in_memory(view) for view in optional])
     x = Operands(
         q,
         keys,
         values,
         lowering.destination(node.output, dense_rows=True),
         tuple(mask.broadcast((*batch, length, keys.shape[-2])) for mask in masks),
+        tuple(sink.broadcast((*batch, length, 1)) for sink in sinks),
         tuple(bound.broadcast((*batch, length, 1)) for bound in bounds),
     )
     has_many = dims.minimum(dims.maximum(length - decoding.most_queries(x, lowering.machine.target), 0), 1)
@@ -90,7 +91,10 @@ def emit_attention(k: KernelBuilder, op: Attention, x: Operands, is_on: Dim) -> 
         _hide(k, scores, *(bound - k.splat(start, I32, block) for bound in (first, end)))
         is_empty = end.binary("le", first)
     factors = Tensor(k, _scratch(k, 1, block))
-    factors.store([0, 0], _softmax(k, scores, block, op.zero_nan, is_empty))
+    if x.sinks:
+        _transposed(k, x.sinks[0], scores.view.narrow(0, x.keys.shape[0], 1), 1)
+    rows = k.size(x.keys.shape[0]) + len(x.sinks)
+    factors.store([0, 0], _softmax(k, scores, rows, op.zero_nan, is_empty))
     _weigh(k, scores.view, factors, x.values, x.target)
     return product([*batch, blocks]) * is_on
 
@@ -120,11 +124,11 @@ def _hide(k: KernelBuilder, scores: Tensor, first: Vector, end: Vector) -> None:
 
 
 def _scores(k: KernelBuilder, op: Attention, x: Operands, all_keys: Dim, block: int) -> Tensor:
-    """Return each key's product with each query, under the masks, as [keys, block]."""
+    """Return each key's product with each query, as [keys, block]. There is room for the sinks after it."""
     keys = x.keys
 
     def by_keys() -> View:
-        return _scratch(k, all_keys, block).narrow(0, 0, keys.shape[0])
+        return _scratch(k, all_keys + len(x.sinks), block).narrow(0, 0, keys.shape[0])
 
     queries = _transposed(k, x.q, _scratch(k, x.q.shape[1], block), op.scale)
     by_key = [
@@ -135,15 +139,20 @@ def _scores(k: KernelBuilder, op: Attention, x: Operands, all_keys: Dim, block: 
     ]
     scores, key = Tensor(k, by_keys()), Tensor(k, keys)
 
+    def finish(place: list[Size], score: Vector) -> None:
+        if by_key[1:]:
+            score = by_key[1].load(place, score.lanes).cast(BOOL).where(score, 0)
+        scores.store(place, score + by_key[0].load(place, score.lanes) if by_key else score)
+
     def keep(tile: Tile, sums: list[Vector]) -> None:
         for i, score in enumerate(sums):
-            place = [tile.row + i, tile.column]
-            if by_key[1:]:
-                score = by_key[1].load(place, score.lanes).cast(BOOL).where(score, 0)
-            scores.store(place, score + by_key[0].load(place, score.lanes) if by_key else score)
+            (scores.store if op.softcap else finish)([tile.row + i, tile.column], score)
 
     rows = Rows(k.size(keys.shape[0]), lambda _, row: key.at(row), [(k.size(keys.shape[1]), key.strides[1])])
     MatMulKernel(Arithmetic.plain(k.target, F32), rows, Columns(block, queries.at(), block), keep).emit(k)
+    if op.softcap:  # Within a tile, the tanh would find no free registers.
+        with k.loop(0, rows.count) as row:
+            finish([row, 0], capped(k, scores.load([row, 0], block), op.softcap))
     return scores
 
 
@@ -184,19 +193,21 @@ def _transposed(k: KernelBuilder, rows: View, columns: View, scale: float) -> Te
     return Tensor(k, columns)
 
 
-def _softmax(k: KernelBuilder, scores: Tensor, block: int, zero_nan: bool, is_empty: Vector | None) -> Vector:
+def _softmax(
+    k: KernelBuilder, scores: Tensor, count: Size, zero_nan: bool, is_empty: Vector | None
+) -> Vector:
     """Turn the scores into weights, and return the factors that would make each query's sum to 1.
 
     The queries for which `is_empty` holds see no key, and get weights of 0.
     """
-    count = k.size(scores.view.shape[0])
+    block = int(scores.view.shape[1])
     peaks = [k.full(-math.inf, F32, block)] * 4  # several, to hide the latency
     for row, unrolled in k.pieces(count, [4, 1], carried=peaks):
         for i in range(unrolled):
             peaks[i] = peaks[i].extreme("max", scores.load([row + i, 0], block), both_nan=False)
     peak = peaks[0].extreme("max", peaks[1]).extreme("max", peaks[2].extreme("max", peaks[3]))
     if is_empty:
-        peak = is_empty.where(peak.like(0), peak)
+        peak = is_empty.binary("and", peak.binary("eq", -math.inf)).where(peak.like(0), peak)
     total = [k.full(0, F32, block)]
     for row, unrolled in k.pieces(count, [max(1, 6 * k.target.lanes // block), 1], carried=total):
         shifted = join([scores.load([row + i, 0], block) - peak for i in range(unrolled)])

@@ -1,4 +1,4 @@
-"""What the attention kernels share: their operands as views, and the softmax's exponential."""
+"""What the attention kernels share: their operands as views, and the functions of their scores."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from nnjit.compiler.graph import Dim, product
 from nnjit.compiler.llvm.index import Size, larger, smaller
 from nnjit.compiler.llvm.vector import F32, Vector
 from nnjit.compiler.ops.maths import exp_of_nonpositive, expand
-from nnjit.compiler.ops.terms import input_term
+from nnjit.compiler.ops.terms import Term, call, input_term
 from nnjit.compiler.views import View
+
+_X = input_term(0, F32)
 
 
 class Operands(NamedTuple):
@@ -23,6 +25,7 @@ class Operands(NamedTuple):
     values: View
     target: View
     masks: tuple[View, ...]
+    sinks: tuple[View, ...]
     bounds: tuple[View, ...]
 
     @property
@@ -38,7 +41,8 @@ class Operands(NamedTuple):
 
     def changed(self, change: Callable[[View], View]) -> Operands:
         q, keys, values, target = map(change, self[:4])
-        return Operands(q, keys, values, target, (*map(change, self.masks),), (*map(change, self.bounds),))
+        masks, sinks, bounds = (tuple(map(change, views)) for views in self[4:])
+        return Operands(q, keys, values, target, masks, sinks, bounds)
 
     def at(self, indices: Sequence[Dim]) -> Operands:
         """Return the operands at these indices of the first axes, which go."""
@@ -63,7 +67,15 @@ class Operands(NamedTuple):
         return larger(first, 0), larger(end, larger(first, 0))
 
 
+def capped(k: KernelBuilder, scores: Vector, softcap: float) -> Vector:
+    """Return the scores under a soft cap, unless that is 0."""
+    return _evaluate(k, call("tanh", _X * (1 / softcap)) * softcap, scores) if softcap else scores
+
+
 def exp(k: KernelBuilder, x: Vector) -> Vector:
     """Return the exponential of numbers that are not positive."""
-    term = expand(exp_of_nonpositive(input_term(0, F32)), k.target.has_fma)
-    return scalars.evaluate(k, term, x.lanes, [x].__getitem__, {})
+    return _evaluate(k, exp_of_nonpositive(_X), x)
+
+
+def _evaluate(k: KernelBuilder, term: Term, x: Vector) -> Vector:
+    return scalars.evaluate(k, expand(term, k.target.has_fma), x.lanes, [x].__getitem__, {})

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nnjit.compiler.cpu.attention_operands import Operands, exp
+from nnjit.compiler.cpu.attention_operands import Operands, capped, exp
 from nnjit.compiler.cpu.elementwise import LoopNest
 from nnjit.compiler.cpu.kernel import LINE, KernelBuilder, Tensor
 from nnjit.compiler.cpu.lowering import CpuLowering
@@ -88,17 +88,25 @@ def _emit_chunk(k: KernelBuilder, op: Attention, x: Operands, sums: View, is_on:
     *head, chunk = k.task_indices([*batch, chunks])
     *next_head, next_chunk = k.digits(smaller(k.task + 1, k.size(tasks) - 1), [*batch, chunks])
     width, is_whole = k.size(x.target.shape[-1]), equals(k.size(chunks), 1)
-    weights, totals = k.scratch_tensor(F32, group, _CHUNK + k.target.lanes), k.scratch_tensor(F32, group, 2)
+    weights, totals = (
+        k.scratch_tensor(F32, group, _CHUNK + 2 * k.target.lanes),
+        k.scratch_tensor(F32, group, 2),
+    )
     with k.loop(0, k.size(length)) as query:
         own, parts = x.at([*map(k.dim, [*head, query])]), Tensor(k, sums)
         first, end = own.key_range(k, 0)
         start = first + chunk * _CHUNK
         count = larger(smaller(end - start, _CHUNK), 0)
         own, target = own.of_keys(k.dim(start), k.dim(count)), Tensor(k, own.target)
-        next_keys = x.at([*map(k.dim, next_head), 0]).keys.narrow(0, k.dim(first + next_chunk * _CHUNK), _CHUNK)
+        next_keys = x.at([*map(k.dim, next_head), 0]).keys.narrow(
+            0, k.dim(first + next_chunk * _CHUNK), _CHUNK
+        )
         with k.when(less(start, larger(end, first + 1))):  # The first chunk gives zeros if it has no keys.
             _score(k, op, own, weights)
-            _exponentiate(k, op, weights, count, totals)
+            if own.sinks:  # The first chunk counts them.
+                with k.loop(0, k.size(group)) as row:
+                    weights.store([row, count], Tensor(k, own.sinks[0]).load([row, 0], 1))
+            _exponentiate(k, op, weights, count + k.select(equals(chunk, 0), len(own.sinks), 0), totals)
             for row, column, tile in _weighted_sums(k, own, weights, next_keys):
                 with k.when(is_whole):
                     for i, vector in enumerate(tile):
@@ -136,6 +144,9 @@ def _score(k: KernelBuilder, op: Attention, x: Operands, scores: Tensor) -> None
                         ]
             for j in range(heads):
                 scores.store([row + j, key], sum_each(sums[j * height : (j + 1) * height]) * op.scale)
+    if op.softcap:
+        with k.loop(0, k.size(x.q.shape[0])) as row, k.loop(0, k.size(count), lanes) as key:
+            scores.store([row, key], capped(k, scores.load([row, key], lanes), op.softcap))
     if x.masks:
         term, own = input_term(0, F32), scores.view.narrow(1, 0, count)
         if x.masks[1:]:

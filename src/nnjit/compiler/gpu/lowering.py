@@ -57,8 +57,8 @@ class GpuLowering(Lowering):
     def lower(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
         @rule(Attention)
         def spell_out_attention(graph: Graph, node: Node, op: Attention) -> Outcome:
-            has_kernel = self._has_attention_kernel(node) and not op.is_bounded
-            return None if has_kernel else op.decompose(*node.inputs)
+            is_plain = not (op.softcap or op.has_sinks or op.is_bounded)
+            return None if is_plain and self._has_attention_kernel(node) else op.decompose(*node.inputs)
 
         @rule(Accumulate, RoiAlign, Sample, Scatter)
         def spell_out(graph: Graph, node: Node, op: Op) -> Outcome:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from nnjit.compiler.graph import (
 )
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import checked_indices, positions
-from nnjit.compiler.ops.movement import move_axis, squeeze, unsqueeze
+from nnjit.compiler.ops.movement import broadcast, concat, move_axis, pad, squeeze, unsqueeze
 from nnjit.compiler.ops.reduction import softmax
 from nnjit.errors import require
 
@@ -85,6 +85,14 @@ class GatherMatMul(Op):
         return result
 
 
+class Scoring(NamedTuple, Generic[_T]):
+    """The optional inputs of `Attention`, in their order."""
+
+    masks: Sequence[_T]
+    sinks: Sequence[_T]
+    bounds: Sequence[_T]
+
+
 @dataclass(frozen=True)
 class Attention(Op):
     """softmax(where(visible, scale * q @ k', 0) + mask) @ v, for q [..., M, D], k [..., N, D], v [..., N, E].
@@ -92,40 +100,45 @@ class Attention(Op):
     The optional inputs are `mask`, and after it the booleans `visible`. Both broadcast to [..., M, N]. No
     addition could hide a score that is NaN or infinite. With `zero_nan`, NaN weights (as of a row of -inf)
     count as 0. `k` and `v` may be float16 beside a float32 `q`.
-
-    If it `is_bounded`, two int64 inputs that broadcast to [..., M, 1] come last. A query attends only to the
-    keys from the first bound up to, but without, the second, and gives zeros if there are none. Backends may
-    skip the other keys, so it is open whether a NaN or an infinity among them reaches that query.
     """
 
     scale: float
     zero_nan: bool = False
+    softcap: float = 0.0
+    """Unless it is 0, a score `x` becomes `softcap * tanh(x / softcap)` before the masks."""
+    has_sinks: bool = False
+    """Whether an input of [..., M, 1] follows the masks: the score of one more key, whose value is zero."""
     is_bounded: bool = False
+    """Whether two int64 inputs of [..., M, 1] come last: the first key that each query sees, and the end.
 
-    def masks_and_bounds(self, optional: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
+    A query that sees none gives zeros. Backends may skip the other keys, so it is open whether a NaN or an
+    infinity among them reaches that query.
+    """
+
+    def scoring(self, optional: Sequence[_T]) -> Scoring[_T]:
         """Split the inputs that follow `v`."""
-        return (optional[:-2], optional[-2:]) if self.is_bounded else (optional, ())
+        end = len(optional) - 2 * self.is_bounded
+        return Scoring(optional[: end - self.has_sinks], optional[end - self.has_sinks : end], optional[end:])
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, *optional: TensorType) -> TensorType:
-        masks, bounds = self.masks_and_bounds(optional)
+        masks, sinks, bounds = self.scoring(optional)
         if q.dtype == np.float32:
             k, v = (TensorType(q.dtype, x.shape) if x.dtype == np.float16 else x for x in (k, v))
-        require(
-            is_float(q.dtype) and all(x.dtype == q.dtype for x in (k, v, *masks[:1])), "needs one float type"
-        )
+        floats = (k, v, *masks[:1], *sinks)
+        require(is_float(q.dtype) and all(x.dtype == q.dtype for x in floats), "needs one float type")
         require(all(x.dtype == np.bool_ for x in masks[1:]), "needs booleans for the visible scores")
-        require(
-            all(x.dtype == np.int64 and x.shape[-1:] in ((), (1,)) for x in bounds),
-            "needs int64 bounds for each query",
-        )
+        require(all(x.dtype == np.int64 for x in bounds), "needs int64 bounds")
+        require(all(x.shape[-1:] in ((), (1,)) for x in (*sinks, *bounds)), "needs one number for each query")
         scores = MatMul().infer(q, k.with_shape((*k.shape[:-2], k.shape[-1], k.shape[-2])))
         masked = broadcast_shapes(scores.shape, *(m.shape for m in optional))
         require(same_shape(masked, scores.shape), f"the mask does not fit scores of {scores}")
         return MatMul().infer(scores, v)
 
     def reference(self, q: Array, k: Array, v: Array, *optional: Array) -> Array:
-        masks, bounds = self.masks_and_bounds(optional)
+        masks, sinks, bounds = self.scoring(optional)
         scores = self.scale * exact_operand(q) @ exact_operand(k).swapaxes(-1, -2)
+        if self.softcap:
+            scores = self.softcap * np.tanh(scores / self.softcap)
         if masks[1:]:
             scores = np.where(masks[1], scores, 0)
         if masks:  # The sum rounds as in the model, where the lowest float swallows a score.
@@ -134,23 +147,32 @@ class Attention(Op):
             places = np.arange(k.shape[-2])
             inside = np.atleast_2d((bounds[0] <= places) & (places < bounds[1]))
             scores, v = np.where(inside, scores, -np.inf), np.where(np.expand_dims(inside.any(-2), -1), v, 0)
+        scores = np.concatenate([scores, *(np.broadcast_to(x, (*scores.shape[:-1], 1)) for x in sinks)], -1)
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-        weights /= weights.sum(-1, keepdims=True)
+        weights = weights[..., : k.shape[-2]] / weights.sum(-1, keepdims=True)
         if bounds:
             weights = np.where(inside, weights, 0)
         return np.asarray((np.nan_to_num(weights) if self.zero_nan else weights) @ exact_operand(v))
 
     def decompose(self, q: Value, k: Value, v: Value, *optional: Value) -> Value:
-        """Return attention with a mask in place of the bounds, or else its products and its softmax."""
-        masks, bounds = self.masks_and_bounds(optional)
+        """Return attention with masks in place of bounds or sinks, or else its products and its softmax."""
+        masks, sinks, bounds = self.scoring(optional)
+        added = masks[0] if masks else constant(0, q.dtype)
         if bounds:
-            inside = keys_within(bounds[0], bounds[1], k.shape[-2])
-            mask = where(inside, masks[0] if masks else constant(0, q.dtype), -math.inf)
-            return Attention(self.scale, zero_nan=True).apply(q, k, v, mask, *masks[1:])[0]
+            mask = where(keys_within(bounds[0], bounds[1], k.shape[-2]), added, -math.inf)
+            return replace(self, zero_nan=True, is_bounded=False).apply(q, k, v, mask, *masks[1:], *sinks)[0]
+        if sinks:
+            rows = broadcast_shapes(*(x.shape[:-1] for x in optional))
+            mask, *visible = (broadcast(x, (*rows, k.shape[-2])) for x in (added, *masks[1:]))
+            mask = concat([mask, broadcast(sinks[0], (*rows, 1))], -1)
+            k, v = (pad(x, [*[(0, 0)] * (x.rank - 2), (0, 1), (0, 0)]) for x in (k, v))
+            visible = [pad(x, [*[(0, 0)] * len(rows), (0, 1)]) for x in visible]
+            return replace(self, has_sinks=False).apply(q, k, v, mask, *visible)[0]
         k, v = cast(k, q.dtype), cast(v, q.dtype)
         scores = MatMul.of(q, move_axis(k, -1, -2)) * self.scale
+        scores = apply("tanh", scores / self.softcap) * self.softcap if self.softcap else scores
         scores = where(masks[1], scores, 0) if masks[1:] else scores
-        weights = softmax(scores + masks[0] if masks else scores, -1)
+        weights = softmax(scores + added if masks else scores, -1)
         return MatMul.of(where(apply("ne", weights, weights), 0, weights) if self.zero_nan else weights, v)
 
 

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from nnjit.compiler.ops.elementwise import apply
+from nnjit.compiler.ops.movement import concat, split
 from nnjit.compiler.ops.reduction import Normalize, reduce
 from tests.compiler.optimize.support import optimized, weights
 
@@ -79,3 +80,20 @@ def test_gelu(build):
 )
 def test_look_alikes_are_no_gelu(build):
     assert "gelu" not in optimized(build, (20,), (20,)).kinds
+
+
+ROTATIONS = {
+    "rotary": (lambda x, first, second: concat([-second, first], -1), True),
+    "the other way": (lambda x, first, second: concat([second, -first], -1), False),
+    "not swapped": (lambda x, first, second: concat([-first, second], -1), False),
+    "of another tensor": (lambda x, first, second: concat([-second, first * 2], -1), False),
+}
+
+
+@pytest.mark.parametrize(("swap", "is_rotary"), ROTATIONS.values(), ids=ROTATIONS)
+def test_a_rotary_embedding_is_one_loop(swap, is_rotary):
+    def network(x, cos, sin):
+        return sin * swap(x, *split(x, -1, [4, 4])) + x * cos
+
+    result = optimized(network, ("n", 3, "t", 8), ("t", 8), ("n", 1, "t", 8))
+    assert ("Concat" not in result.kinds) == is_rotary

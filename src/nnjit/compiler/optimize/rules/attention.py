@@ -185,8 +185,8 @@ def _before_widening(x: Value, steps: int = _MOST_STEPS) -> Value | None:
 
 
 def _attend(op: Attention, qkv: Sequence[Value], masks: Sequence[Value]) -> Value:
-    masks, bounds = op.masks_and_bounds(masks)
-    return op.apply(*qkv, *_combined(masks), *bounds)[0]
+    masks, sinks, bounds = op.scoring(masks)
+    return op.apply(*qkv, *_combined(masks), *sinks, *bounds)[0]
 
 
 def _attend_in_batch(

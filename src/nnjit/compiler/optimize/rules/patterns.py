@@ -1,4 +1,4 @@
-"""Recognising normalisations and GELU in the arithmetic that exporters spell out."""
+"""Recognising normalisations, GELU and rotary embeddings in the arithmetic that exporters spell out."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import math
 
 from nnjit.compiler.graph import Graph, Node, Value, is_float
 from nnjit.compiler.ops.elementwise import Map, apply
+from nnjit.compiler.ops.movement import Concat, Slice, reshape
 from nnjit.compiler.ops.reduction import Normalize, Reduce
+from nnjit.compiler.ops.rotary import rotate_pairs
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
 from nnjit.compiler.optimize.matching import (
     either_way,
@@ -76,4 +78,34 @@ def recognize_gelu(graph: Graph, node: Node, op: Map) -> Outcome:
     return None
 
 
-RULES = (recognize_rms_norm, recognize_layer_norm, recognize_gelu)
+@rule("add")
+def recognize_rotary(graph: Graph, node: Node, op: Map) -> Outcome:
+    """x * cos + concat(-second, first) * sin, of the halves of `x`, which would copy both of them."""
+    products = [
+        (*straight, *crossed)
+        for a, b in either_way(node.output, "add")
+        for straight in either_way(a, "mul")
+        for crossed in either_way(b, "mul")
+    ]
+    for x, cos, swapped, sin in products:
+        if is_float(x.dtype) and _is_swapped(swapped, x) and cos.shape[-1:] == sin.shape[-1:] == x.shape[-1:]:
+            x, cos, sin = (reshape(y, (*y.shape[:-1], 2, y.shape[-1] // 2)) for y in (x, cos, sin))
+            return reshape(rotate_pairs(x, cos, sin, -2), node.output.shape)
+    return None
+
+
+def _is_swapped(value: Value, x: Value) -> bool:
+    """Return whether `value` is minus the second half of `x`, and then the first, along the last axis."""
+    joined = producer(value, Concat)
+    if not joined or joined.op != Concat(x.rank - 1) or len(joined.inputs) != 2 or value.shape != x.shape:
+        return False
+    half, halves = x.shape[-1] // 2, [*operands(joined.inputs[0], "neg"), joined.inputs[1]]
+    return len(halves) == 2 and all(
+        (node := producer(part, Slice))
+        and node.inputs[0] is x
+        and node.op == Slice((*[0] * (x.rank - 1), start), (1,) * x.rank, (*x.shape[:-1], half))
+        for part, start in zip(halves, (half, 0), strict=True)
+    )
+
+
+RULES = (recognize_rms_norm, recognize_layer_norm, recognize_gelu, recognize_rotary)

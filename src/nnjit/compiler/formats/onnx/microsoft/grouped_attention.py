@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.operators.arguments import plus, size
+from nnjit.compiler.formats.onnx.operators.arguments import size
 from nnjit.compiler.formats.onnx.operators.attention import (
     Bounds,
     attend,
@@ -115,17 +115,17 @@ def group_query_attention(
     end = clip(starts + positions((queries, 1), 0) + 1, None, ends) if causal else ends
     if isinstance(cache, _SlidingCache):
         end = end - cache.dropped
-    seen = Bounds.before(end, local_window_size)
-    bounds: Bounds | None = seen
-    mask = score_bias and cache.columns_of(score_bias)
+    bounds, mask = Bounds.before(end, local_window_size), score_bias and cache.columns_of(score_bias)
     if sinks or smooth_softmax == 1:
-        mask, bounds = plus(hiding(seen.visible(k.shape[2]), q.dtype), mask), None
-        k, v, mask = _with_sinks(k, v, mask, sinks or full([num_heads], 0, q.dtype))
-    y = join_heads(attend(q, k, v, mask, scale or None, softcap, bounds))
+        sinks = reshape(sinks, (sinks.size, 1, 1)) if sinks else constant(0, q.dtype)
+    y = join_heads(attend(q, k, v, mask, scale or None, softcap, bounds, sinks))
     if not qk_output:
         return y, present_key, present_value
-    scores = score_stages(q, k, with_bounds(mask, bounds, k), scale or None, softcap)[1 + qk_output]
-    return y, present_key, present_value, where(seen.visible(total), narrow(scores, -1, 0, total), 0)
+    mask = with_bounds(mask, bounds, k)
+    if mask and sinks:
+        k, mask = _with_sinks(k, mask, sinks)
+    scores = narrow(score_stages(q, k, mask, scale or None, softcap)[1 + qk_output], -1, 0, total)
+    return y, present_key, present_value, where(bounds.visible(total), scores, 0)
 
 
 @onnx_op("SparseAttention", domain=MICROSOFT)
@@ -297,11 +297,12 @@ def _rotated(
     return rotate(q, cos, sin, interleaved), rotate(k, cos, sin, interleaved) if k.shape[2] else k
 
 
-def _with_sinks(k: Value, v: Value, mask: Value, sinks: Value) -> tuple[Value, Value, Value]:
-    """Add a key whose score is each head's sink, and whose value is zero."""
-    rows = (mask.shape[0], sinks.size, mask.shape[2])
-    scores = broadcast(reshape(sinks, (sinks.size, 1, 1)), (*rows, 1))
-    return with_zero_row(k), with_zero_row(v), concat([broadcast(mask, (*rows, mask.shape[3])), scores], -1)
+def _with_sinks(k: Value, mask: Value, sinks: Value) -> tuple[Value, Value]:
+    """Add a key whose score is each head's sink."""
+    rows = (mask.shape[0], sinks.size if sinks.rank else mask.shape[1], mask.shape[2])
+    return with_zero_row(k), concat(
+        [broadcast(mask, (*rows, mask.shape[3])), broadcast(sinks, (*rows, 1))], -1
+    )
 
 
 def _block_layouts(offsets: Value, columns: Value) -> Value:

@@ -25,12 +25,12 @@ from nnjit.compiler.ops.movement import (
     narrow,
     pad,
     reshape,
-    slice_axis,
     split,
     unsqueeze,
 )
 from nnjit.compiler.ops.products import Attention, MatMul, keys_within
 from nnjit.compiler.ops.reduction import softmax
+from nnjit.compiler.ops.rotary import rotate_pairs
 from nnjit.errors import require
 
 
@@ -89,13 +89,11 @@ def attend(
     scale: float | None,
     softcap: float = 0.0,
     bounds: Bounds | None = None,
+    sinks: Value | None = None,
 ) -> Value:
     """Several query heads may share a key head. A row that sees no key gives zeros."""
-    if softcap > 0:
-        weights = score_stages(q, k, with_bounds(mask, bounds, k), scale, softcap)[-1]
-        return MatMul.of(weights, _repeated(v, q.shape[1]))
-    masks = [x for x in (mask, *(bounds or ())) if x]
-    op = Attention(_scale(q, scale), zero_nan=bool(mask), is_bounded=bool(bounds))
+    masks = [x for x in (mask, sinks, *(bounds or ())) if x]
+    op = Attention(_scale(q, scale), bool(mask), max(softcap, 0.0), bool(sinks), bool(bounds))
     batch, heads, *rest = q.shape
     if equal(heads, k.shape[1]):
         return op.apply(q, k, v, *masks)[0]
@@ -125,11 +123,10 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     """Turn pairs of each head's first features by angles of [batch, positions, pairs]."""
     pairs = cos.shape[-1]
     turning, rest = split(x, -1, [2 * pairs, x.shape[-1] - 2 * pairs])
-    # With an axis for the two of a pair, each one's partner is a view, and the whole is one loop.
-    axis, signs = (-1, [-1, 1]) if interleaved else (-2, [[-1], [1]])
+    axis = -1 if interleaved else -2
     paired = reshape(turning, (*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs))))
     cos, sin = (unsqueeze(unsqueeze(table, -3), axis) for table in (cos, sin))
-    turned = paired * cos + slice_axis(paired, axis, None, None, -1) * (sin * constant(signs, sin.dtype))
+    turned = rotate_pairs(paired, cos, sin, axis)
     return concat([reshape(turned, turning.shape), rest], -1)
 
 

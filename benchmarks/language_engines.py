@@ -4,6 +4,7 @@ language_engines.py ENGINE MODEL THREADS start|speed|perplexity, with token numb
 language_engines.py quantize SOURCE TARGET KIND
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -96,7 +97,7 @@ def speed(engine, tokens):
 
 def perplexity(engine, tokens):
     surprises = []
-    for token, following in zip(tokens[:PROMPT], tokens[1:], strict=False):
+    for token, following in itertools.pairwise(tokens[: PROMPT + 1]):
         logits = engine.step([token]).astype(np.float64)
         surprises.append(np.log(np.exp(logits - logits.max()).sum()) + logits.max() - logits[following])
     return {"perplexity": float(np.exp(np.mean(surprises)))}

@@ -45,7 +45,7 @@ def test_the_content_decides_the_format(tmp_path, tflite_classifier):
     [
         {"threads": 0},
         {"threads": 1.5},
-        {"precision": "int8"},
+        {"precision": "int4"},
         {"backends": []},
         {"hints": ["cpu"]},
         {"custom_ops": {"A": 1}},

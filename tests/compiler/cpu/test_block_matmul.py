@@ -98,14 +98,17 @@ def test_products_share_their_rounding_and_their_code(check, matrix, steps):
 
 
 @on_the_best_target
-def test_operands_and_results_may_lie_anywhere(check, matrix, steps, normal):
+@pytest.mark.parametrize("may_round", [False, True])
+def test_operands_and_results_may_lie_anywhere(check, matrix, steps, normal, may_round):
     weights = matrix(40, 64)
 
     def layer(x, positions):
-        return concat([product(transpose(x, (1, 0, 2)), weights) + positions, product(x, weights)], 1)
+        return concat(
+            [product(transpose(x, (1, 0, 2)), weights, 4, may_round) + positions, product(x, weights)], 1
+        )
 
     check(layer, steps(3, 3, 64), normal(3, 40))
-    check(lambda x: product(x, weights), steps(64))
+    check(lambda x: product(x, weights, 4, may_round), steps(64))
 
 
 @pytest.mark.parametrize(("bits", "block", "zeros"), [(4, 32, None), (8, 64, "u1"), (2, 16, "u1")])

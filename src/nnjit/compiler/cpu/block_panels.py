@@ -8,7 +8,7 @@ one row, and spends next to nothing on unpacking for many.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +18,16 @@ from nnjit.compiler.cpu.block_sums import block_sums
 from nnjit.compiler.cpu.block_weights import U8, BlockLayout
 from nnjit.compiler.cpu.kernel import LINE, KernelBuilder, Tensor
 from nnjit.compiler.graph import DType
-from nnjit.compiler.llvm.index import Size, divide
+from nnjit.compiler.llvm.index import Size, divide, less
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import F32, I32, Vector
 
 _PREFETCH_DISTANCE = 4096
 _FLOATS_HELD = 8  # of each column
 _FLOAT_ROWS = 4
+
+_Tile = Sequence[tuple[Pointer, Sequence[Pointer]]]
+"""For each of a few groups of rows: its record, and its vectors of sums."""
 
 
 class _Factors(NamedTuple):
@@ -77,18 +80,17 @@ class PanelMultiplier(ABC):
         zero = layout.zero_points(record, first, self.columns).shuffle(spread)
         return _Factors(scale, (zero.like(layout.middle) - zero) * scale)
 
-    def _tiles(self, run: Size, sums: Pointer, tallest: int) -> Iterator[list[tuple[Pointer, list[Pointer]]]]:
-        """Loop over the band, a few groups at a time. Each has its record, and its vectors of sums."""
-        size = self.k.target.vector_bytes
+    def _tiles(self, run: Size, sums: Pointer, tallest: int) -> Iterator[_Tile]:
+        """Loop over the band, a few groups at a time."""
         for first, count in self.k.pieces(self.groups, list(dict.fromkeys([tallest, 1]))):
-            groups = (first + i for i in range(count))
-            yield [
-                (
-                    self.band.at(run, group),
-                    [sums + (group * self.vectors + j) * size for j in range(self.vectors)],
-                )
-                for group in groups
-            ]
+            yield self._tile(run, sums, first, count)
+
+    def _tile(self, run: Size, sums: Pointer, first: Size, count: int) -> _Tile:
+        size, vectors = self.k.target.vector_bytes, range(self.vectors)
+        return [
+            (self.band.at(run, group), [sums + (group * self.vectors + j) * size for j in vectors])
+            for group in (first + i for i in range(count))
+        ]
 
 
 class Int8Multiplier(PanelMultiplier):
@@ -127,13 +129,22 @@ class FloatMultiplier(PanelMultiplier):
     """The weights widen to float32 in registers."""
 
     def _add_run(self, codes: Pointer, factors: Sequence[_Factors], run: Size, sums: Pointer) -> None:
-        with self.k.loop(0, self.layout.run // _FLOATS_HELD) as part:
-            first = part * self.layout.bits
-            weights = [self._widen(codes, first, j, factor) for j, factor in enumerate(factors)]
-            for tile in self._tiles(run, sums, _FLOAT_ROWS):
+        k, parts = self.k, self.layout.run // _FLOATS_HELD
+
+        def add_part(part: Size, tiles: Iterable[_Tile]) -> None:
+            weights = [self._widen(codes, part * self.layout.bits, *each) for each in enumerate(factors)]
+            for tile in tiles:
                 self._add_products(
                     [(left + part * 4 * _FLOATS_HELD, places) for left, places in tile], weights
                 )
+
+        if (is_single := less(self.groups, 2)) is not False:
+            with k.when(is_single):  # The loops would take a quarter of its time.
+                for number in range(parts):
+                    add_part(number, [self._tile(run, sums, 0, 1)])
+        if is_single is not True:
+            with k.when(less(1, self.groups)), k.loop(0, parts) as part:
+                add_part(part, self._tiles(run, sums, _FLOAT_ROWS))
 
     def _widen(self, codes: Pointer, first: Size, vector: int, factors: _Factors) -> list[Vector]:
         """Return the weights from byte `first` of each column on. A code keeps its place within its byte."""
@@ -152,9 +163,7 @@ class FloatMultiplier(PanelMultiplier):
                     )
         return weights
 
-    def _add_products(
-        self, tile: Sequence[tuple[Pointer, list[Pointer]]], weights: Sequence[Sequence[Vector]]
-    ) -> None:
+    def _add_products(self, tile: _Tile, weights: Sequence[Sequence[Vector]]) -> None:
         """The products start a sum of their own, so that a single row does not wait for its last ones."""
         totals: dict[Pointer, Vector] = {}
         if len(tile) > 1:

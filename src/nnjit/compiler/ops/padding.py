@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nnjit.compiler.graph import Dim, Expr, Operand, Value, dims, named
-from nnjit.compiler.ops.elementwise import apply, as_value, clip, where
+from nnjit.compiler.ops.elementwise import apply, as_value, clip
 from nnjit.compiler.ops.indexing import gather
-from nnjit.compiler.ops.movement import Iota, PadMode, full, pad, reshape
+from nnjit.compiler.ops.movement import Iota, Pad, PadMode, full, narrow, pad, reshape
 from nnjit.errors import require
 
 
@@ -16,7 +16,7 @@ def pad_or_crop(
 ) -> Value:
     """As `pad`, but a constant fills what is left even if one side crops the whole axis.
 
-    An axis whose amounts depend on data is gathered. That needs no guard, and keeps its size one symbol.
+    An axis whose amounts depend on data needs no guard, and its size stays one symbol.
     """
     fed = [axis for axis, pair in enumerate(pads) if any(map(dims.is_data, pair))]
     known = [(0, 0) if axis in fed else pair for axis, pair in enumerate(pads)]
@@ -24,21 +24,29 @@ def pad_or_crop(
         x = full([size + sum(pair) for pair, size in zip(known, x.shape, strict=True)], fill, x.dtype)
     else:
         x = pad(x, known, mode, fill)
-    masks = []
+    if fed and mode == "constant":
+        added: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+        for axis in fed:
+            first, kept, added[axis] = _clamped(x.shape[axis], *pads[axis])
+            x = narrow(x, axis, first, kept)
+        return Pad.of(x, reshape(as_value(fill, x.dtype), ()), pads=tuple(added))
     for axis in fed:
         size, (before, after) = x.shape[axis], pads[axis]
         steps = Iota.of(length=_padded_size(size, before, after))
-        if mode != "constant":
-            x = gather(x, _repeating(steps, size, before, after, mode), axis)
-            continue
-        if not dims.is_sure(size - 1):  # There must be something to gather.
-            x = pad(x, [(0, int(i == axis)) for i in range(x.rank)], fill=fill)
-        index = steps - before
-        x = gather(x, clip(index, 0, x.shape[axis] - 1), axis)
-        masks.append(reshape((index >= 0) & (index < size), (steps.size, *[1] * (x.rank - axis - 1))))
-    for is_inside in masks:
-        x = where(is_inside, x, reshape(as_value(fill, x.dtype), ()))
+        x = gather(x, _repeating(steps, size, before, after, mode), axis)
     return x
+
+
+def _clamped(size: Dim, before: Dim, after: Dim) -> tuple[Dim, Dim, tuple[Dim, Dim]]:
+    """Return the start and the length of what is left of an axis, and how much is added on each side."""
+    total = _padded_size(size, before, after)
+    first, lead = (
+        named(dims.minimum(dims.maximum(amount, 0), most), [0], [most], guess=0)
+        for amount, most in ((-before, size), (before, total))
+    )
+    rest, room = size - first, total - lead
+    kept = named(dims.minimum(rest, room), [0], [rest, room])
+    return first, kept, (lead, room - kept)
 
 
 def _padded_size(size: Dim, before: Dim, after: Dim) -> Dim:

@@ -91,3 +91,14 @@ def test_a_bad_scale_leaves_the_network_usable(scale):
         with pytest.raises(nnjit.InputError):
             net.run(feed | {"x2": np.float32([1, 1, scale, 1])})
         assert net.run(feed)["y0"].shape == (2, 3, 11, 5)
+
+
+def test_one_side_of_a_pad_may_crop_more_than_the_axis():
+    model = parse("g (float[h, w] x, int64[4] pads) => (float[?, ?] y) { y = Pad(x, pads) }")
+    x, rng = IMAGE[0, 0], np.random.default_rng(0)
+    with nnjit.load(model) as net:
+        for start, size in rng.integers([[-12], [0]], 13, (60, 2, 2)):
+            expected = np.pad(x, 30)[tuple(map(slice, 30 + start, 30 + start + size))]
+            y = net.run([x, np.concatenate([-start, start + size - x.shape])])["y"]
+            np.testing.assert_array_equal(y, expected, strict=True)
+        assert len(net.variants) == 1

@@ -60,7 +60,7 @@ def _is_group(x: Operands, axis: int) -> bool:
     """Return whether the queries along a short axis all see the same keys."""
     size = x.target.shape[axis] if -axis <= x.target.rank else 1
     shared = [*x.bounds, *([] if axis == -2 else [x.keys, x.values])]
-    is_short = isinstance(size, int) and 1 < size <= _LARGEST_GROUP
+    is_short = 1 < size <= _LARGEST_GROUP if isinstance(size, int) else axis == -2
     return is_short and not any(view.varies_along(axis) for view in shared)
 
 
@@ -88,10 +88,7 @@ def _emit_chunk(k: KernelBuilder, op: Attention, x: Operands, sums: View, is_on:
     *head, chunk = k.task_indices([*batch, chunks])
     *next_head, next_chunk = k.digits(smaller(k.task + 1, k.size(tasks) - 1), [*batch, chunks])
     width, is_whole = k.size(x.target.shape[-1]), equals(k.size(chunks), 1)
-    weights, totals = (
-        k.scratch_tensor(F32, group, _CHUNK + 2 * k.target.lanes),
-        k.scratch_tensor(F32, group, 2),
-    )
+    weights, totals = (k.scratch_tensor(F32, group, n) for n in (_CHUNK + 2 * k.target.lanes, 2))
     with k.loop(0, k.size(length)) as query:
         own, parts = x.at([*map(k.dim, [*head, query])]), Tensor(k, sums)
         first, end = own.key_range(k, 0)
@@ -119,9 +116,11 @@ def _emit_chunk(k: KernelBuilder, op: Attention, x: Operands, sums: View, is_on:
     return tasks * is_on
 
 
-def _tile_rows(k: KernelBuilder) -> int:
-    """Return how many heads fit the registers, with `_TILE` sums and an operand each."""
-    return (k.target.registers - 2 + k.target.has_fma) // (_TILE + 1)
+def _row_tiles(k: KernelBuilder, group: Dim) -> Iterator[tuple[Size, int]]:
+    """Yield the start and count of the heads of each tile. A head takes `_TILE` sums and an operand."""
+    most = (k.target.registers - 2 + k.target.has_fma) // (_TILE + 1)
+    heights = [most] if isinstance(group, int) else [*dict.fromkeys([k.target.lanes // 4, 1])]
+    return k.even_pieces(k.size(group), heights)
 
 
 def _score(k: KernelBuilder, op: Attention, x: Operands, scores: Tensor) -> None:
@@ -131,7 +130,7 @@ def _score(k: KernelBuilder, op: Attention, x: Operands, scores: Tensor) -> None
     for key, height in k.pieces(k.size(count), [_TILE, 1]):
         for i in range(height):
             _fetch(values, _interleaved(k, key + i, count), 0, int(x.values.shape[1]))
-        for row, heads in k.even_pieces(k.size(x.q.shape[0]), [_tile_rows(k)]):
+        for row, heads in _row_tiles(k, x.q.shape[0]):
             sums = [k.full(0, F32, lanes)] * (heads * height)
             for start, span in k.pieces(int(depth), [_TILE * lanes], carried=sums):
                 for at in range(0, span, lanes):
@@ -180,7 +179,7 @@ def _weighted_sums(
     """Sum the values by `weights`. Yields each tile's first head, its column, and a vector for each head."""
     ahead, values, lanes = Tensor(k, next_keys), Tensor(k, x.values), k.target.lanes
     count, width = x.values.shape
-    for row, heads in k.even_pieces(k.size(x.q.shape[0]), [_tile_rows(k)]):
+    for row, heads in _row_tiles(k, x.q.shape[0]):
         for column, span in k.pieces(int(width), [_TILE * lanes * (2 if heads == 1 else 1)]):
             widths = [min(lanes, span - at) for at in range(0, span, lanes)]
             sums = [k.full(0, F32, used) for used in widths for _ in range(heads)]

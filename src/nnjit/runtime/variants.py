@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -185,7 +186,8 @@ class Variants:
             source.key, backends, platform, targets.precision, sorted(targets.hints.items()), shapes
         )
         self._weights, self._pools = Weights(), pools
-        self._warned: set[str] = set()
+        self.warn_once = partial(_warn_once, source.label, set())
+        """No method, since variants hold it, and a circle would keep a dropped network alive."""
         self._recompiles = 0
         self._foreseen: Sequence[tuple[str, str, str]] | None = None
         self._after_fork()
@@ -308,11 +310,6 @@ class Variants:
             if self.source.forget_model():
                 give_back_memory()
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(f"{self.source.label}: {message}")
-
     def close(self) -> None:
         self.linked = ()
         self._weights.close()
@@ -378,3 +375,9 @@ class Variants:
 
     def _after_fork(self) -> None:
         self._building = threading.RLock()
+
+
+def _warn_once(label: str, warned: set[str], message: str) -> None:
+    if message not in warned:
+        warned.add(message)
+        warn(f"{label}: {message}")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from nnjit import limits
 from nnjit.compiler.formats.model import Emitted, Item
 from nnjit.compiler.graph import Array, Assumptions, Dim, DType, Graph, NeedsInputs, TensorType, Value, equal
+from nnjit.compiler.graph.assumptions import Restart
 from nnjit.compiler.ops.sequences import Dynamic, Unpack, pack
 from nnjit.errors import InputError, UnsupportedError
 
@@ -63,7 +65,8 @@ def trace(
 ) -> Trace:
     assumptions = assumptions or Assumptions()
     while True:
-        with assumptions.active():
+        assumptions.may_restart = True
+        with assumptions.active(), suppress(Restart):
             flat, items = _make_inputs(inputs, assumptions)
             if assumptions.is_settled:
                 emitted = emit(items)
@@ -71,6 +74,7 @@ def trace(
         if assumptions.is_settled:
             break
         assumptions = assumptions.refined()
+    assumptions.may_restart = False
     if missing := [name for name in outputs if name not in emitted.tensors]:
         raise InputError(f"the model has no tensor named {', '.join(map(repr, missing))}")
     values = [value for item in results for value in (item if isinstance(item, list) else [item]) if value]

@@ -20,6 +20,7 @@ T = TypeVar("T")
 GUESSED_SIZE = 96
 _MOST_RETRIES = 16
 _MOST_BOUNDS = 4
+_NODES_BEFORE_RESTART = 24
 
 
 class NeedsInputs(Exception):
@@ -28,6 +29,10 @@ class NeedsInputs(Exception):
 
 class GuessTooSmall(NeedsInputs):
     """A made-up size of an input is less than real inputs are likely to have."""
+
+
+class Restart(BaseException):
+    """The import has found equalities, so it will be repeated anyway, and the rest of it would be wasted."""
 
 
 @dataclass(eq=False)
@@ -84,6 +89,8 @@ class Assumptions:
         """The examples that have replaced made-up ones."""
         self._stems: list[str] = []
         self._counts: Counter[str] = Counter()
+        self._nodes, self._settled_nodes = 0, 0
+        self.may_restart = False
 
     @staticmethod
     def current() -> Assumptions:
@@ -156,6 +163,12 @@ class Assumptions:
 
         If made-up sizes make it fail, try others that answer its last questions differently.
         """
+        if self.may_restart and self.scope.parent is None:
+            # Each restart comes twice as late as the last, so together they cost about one import at most.
+            self._nodes += 1
+            self._settled_nodes = self._nodes if self.is_settled else self._settled_nodes
+            if self._nodes > 2 * self._settled_nodes + _NODES_BEFORE_RESTART:
+                raise Restart
         undo, count, errors = self.checkpoint(), len(self.guards), []
         while True:
             try:

@@ -18,7 +18,7 @@ from nnjit.compiler.llvm.library import job_for
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import F32
 from nnjit.compiler.llvm.worker import compile_assembly
-from nnjit.runtime.host import TARGETS, Caches
+from nnjit.host import TARGETS, Caches
 
 TRIPLE, DEPTH, ROUNDS = "aarch64-unknown-linux-gnu", 512, 100
 CORES = {

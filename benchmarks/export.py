@@ -20,14 +20,14 @@ class Encoder(torch.nn.Module):
         ).last_hidden_state
 
 
-def save(model, inputs, outputs, path, open_axes=None):
+def save(model, inputs, outputs, path, dynamic_axes=None):
     torch.onnx.export(
         model.eval(),
         tuple(inputs.values()),
         path,
         input_names=list(inputs),
         output_names=outputs,
-        dynamic_axes=open_axes,
+        dynamic_axes=dynamic_axes,
         opset_version=17,
         dynamo=False,
     )

@@ -8,8 +8,8 @@ import pytest
 from nnjit.devices.cuda.backend import CudaBackend
 from nnjit.devices.opencl.backend import OpenClBackend
 from nnjit.errors import BackendError
+from nnjit.host import runnable_targets
 from nnjit.runtime.backends import CpuBackend
-from nnjit.runtime.host import runnable_targets
 from tests.arm import emulator
 
 # Each of the tests' kernels runs once or twice, so PoCL would spend longer optimising it than running it.

@@ -15,10 +15,10 @@ from nnjit.compiler.formats.model import Emitted
 from nnjit.compiler.formats.tracing import Example, input_symbol, trace
 from nnjit.compiler.llvm.library import Library
 from nnjit.compiler.optimize import optimize
+from nnjit.host import TARGETS
 from nnjit.runtime.backends import CpuBackend, Targets
 from nnjit.runtime.cache import Cache
 from nnjit.runtime.context import Workspace
-from nnjit.runtime.host import TARGETS
 from nnjit.runtime.image import ImageWriter
 from nnjit.runtime.inputs import Feed
 from nnjit.runtime.memory import HOST, Memory, Resident
@@ -104,14 +104,14 @@ def run_fenced(variant, inputs, control=None):
     return results
 
 
-def traced(function, inputs, open_axes=()):
+def traced(function, inputs, dynamic_axes=()):
     """Return the trace of a function from values to a value or a list of them, and its examples."""
 
     def emit(values):
         results = function(*values.values())
         return Emitted({"results": results if isinstance(results, list) else [results]})
 
-    axes = open_axes if isinstance(open_axes, list) else [open_axes] * len(inputs)
+    axes = dynamic_axes if isinstance(dynamic_axes, list) else [dynamic_axes] * len(inputs)
     examples = {str(i): Example(x.dtype, x.shape, frozenset(axes[i])) for i, x in enumerate(inputs)}
     return trace(emit, examples, ["results"]), [*examples.values()]
 
@@ -123,14 +123,16 @@ def _kernel_cache():
 
 
 class Guarded:
-    """Compiles `function` of values. With `open_axes`, it serves other sizes too.
+    """Compiles `function` of values. With `dynamic_axes`, it serves other sizes too.
 
     Each temporary gets a buffer of its own, so that a fence surrounds it.
     """
 
-    def __init__(self, backend, function, *inputs, open_axes=(), threads=1, precision=None, optimized=False):
+    def __init__(
+        self, backend, function, *inputs, dynamic_axes=(), threads=1, precision=None, optimized=False
+    ):
 
-        (self.reference, _), (subject, examples) = (traced(function, inputs, open_axes) for _ in range(2))
+        (self.reference, _), (subject, examples) = (traced(function, inputs, dynamic_axes) for _ in range(2))
         self.backend, self.targets = backend, targets_of(backend, threads, precision)
         home, writer, programs = backend.memories[0].name, ImageWriter(), []
         names = tuple(map(str, range(len(inputs))))

@@ -85,8 +85,8 @@ def traced(model, **feed):
     examples = {}
     for info in parsed.inputs:
         x = np.asarray(feed[info.name])
-        open_axes = frozenset(axis for axis, size in enumerate(info.shape) if size is None)
-        examples[info.name] = Example(x.dtype, x.shape, open_axes, content=x)
+        dynamic_axes = frozenset(axis for axis, size in enumerate(info.shape) if size is None)
+        examples[info.name] = Example(x.dtype, x.shape, dynamic_axes, content=x)
     return trace(parsed.emit, examples, [info.name for info in parsed.outputs])
 
 

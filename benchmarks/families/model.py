@@ -36,12 +36,12 @@ def seeded_torch():
     return torch
 
 
-def save_module(module, inputs: Inputs, path: str, open_axes: Mapping[str, int] = {}, **options) -> None:
+def save_module(module, inputs: Inputs, path: str, dynamic_axes: Mapping[str, int] = {}, **options) -> None:
     """Export a PyTorch module with the TorchScript exporter, unless the `options` say otherwise."""
     import torch
 
     example = inputs(np.random.default_rng(0))
-    axes = {name: {axis: f"{name}_size"} for name, axis in open_axes.items()}
+    axes = {name: {axis: f"{name}_size"} for name, axis in dynamic_axes.items()}
     options = {"opset_version": 17, "dynamo": False, "dynamic_axes": axes or None} | options
     arguments = tuple(map(torch.from_numpy, example.values()))
     torch.onnx.export(module.eval(), arguments, path, input_names=list(example), **options)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from nnjit import progress
 from nnjit.errors import BackendError, InputError, UnsupportedError, expect
+from nnjit.host import SYSTEM, SYSTEMS, choose_target, convention_of
 from nnjit.lazy import importing
 from nnjit.runtime import saved
 from nnjit.runtime.backends import Registry, search_path
 from nnjit.runtime.cache import Cache, key_of
 from nnjit.runtime.carrying import carried_pairs
-from nnjit.runtime.host import SYSTEM, SYSTEMS, choose_target, convention_of
 from nnjit.runtime.inputs import Feeder
 from nnjit.runtime.runtime import ModelLike, as_file, label_of, open_variants
 from nnjit.runtime.saved import SavedModel, Stored

@@ -91,7 +91,7 @@ class TensorInfo:
     index: int | None = None
     """The tensor's number in a TFLite file."""
     default_shape: tuple[int, ...] | None = None
-    """The sizes that a TFLite file stores for its open axes."""
+    """The sizes that a TFLite file stores for its dynamic dimensions."""
     kind: Literal["tensor", "sequence", "map", "map sequence"] = "tensor"
     optional: bool = False
     map_types: tuple[DType, DType] | None = None

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import nnjit
-from nnjit.runtime.host import choose_target
+from nnjit.host import choose_target
 
 
 def best_target():

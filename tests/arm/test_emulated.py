@@ -5,7 +5,7 @@ import pytest
 
 import nnjit
 from nnjit.compiler.graph import constant
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from tests.arm import jobs
 from tests.arm.emulator import CORES, FOLDER, emulator_for
 from tests.compilers import open_compiler

@@ -7,7 +7,7 @@ import pytest
 from nnjit.compiler import assembly
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.runtime.backends import CpuBackend
 from nnjit.runtime.steps import Control
 from nnjit.runtime.threads import Pools

@@ -164,7 +164,7 @@ MODELS = {
 @torch.no_grad()
 def export(name, exporter, path):
     torch.manual_seed(0)
-    model, runs, open_axes = MODELS[name]()
+    model, runs, dynamic_axes = MODELS[name]()
     model.eval()
     arrays = {}
     for run, inputs in enumerate(runs):
@@ -172,10 +172,10 @@ def export(name, exporter, path):
         arrays |= {f"{run}:out:{i}": y.numpy() for i, y in enumerate(model(*inputs))}
     names = [f"input{i}" for i in range(len(runs[0]))]
     if exporter == "dynamo":
-        shapes = [dict.fromkeys(open_axes, torch.export.Dim.AUTO)] * len(names)
+        shapes = [dict.fromkeys(dynamic_axes, torch.export.Dim.AUTO)] * len(names)
         options = {"dynamo": True, "dynamic_shapes": (tuple(shapes),)}
     else:
-        axes = {name: {axis: f"axis{axis}" for axis in open_axes} for name in names}
+        axes = {name: {axis: f"axis{axis}" for axis in dynamic_axes} for name in names}
         options = {"dynamo": False, "dynamic_axes": axes, "opset_version": 17}
     torch.onnx.export(model, tuple(runs[0]), path, input_names=names, **options)
     np.savez(Path(path).with_suffix(".npz"), **arrays)

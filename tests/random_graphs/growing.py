@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnjit.runtime.host import runnable_targets
+from nnjit.host import runnable_targets
 from tests.random_graphs.format import Format
 from tests.random_graphs.graph import Graph, Node, Tensor
 

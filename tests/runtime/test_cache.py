@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import nnjit
+from nnjit.mapping import page_out
 from nnjit.runtime.cache import Cache
-from nnjit.runtime.image import page_out
 from tests.runtime.support import run_script
 
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes and signals")

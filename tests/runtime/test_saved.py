@@ -16,8 +16,8 @@ from nnjit.compat import pyarmnn
 from nnjit.compat.litert import Interpreter
 from nnjit.compat.onnxruntime import InferenceSession
 from nnjit.compiler.ops import stored
+from nnjit.host import ARCHITECTURE, SYSTEM, Caches, runnable_targets
 from nnjit.runtime import saved
-from nnjit.runtime.host import ARCHITECTURE, SYSTEM, Caches, runnable_targets
 from nnjit.runtime.image import ImageWriter
 from tests.runtime.support import X, affine, affine_of, mock_backend, model
 from tests.sample_models import assert_classified

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nnjit
+from nnjit.host import ARCHITECTURE, SYSTEM
 from nnjit.runtime.cache import source_stamps
-from nnjit.runtime.host import ARCHITECTURE, SYSTEM
 from tests.runtime.support import (
     HELD,
     NONZERO,
@@ -204,6 +204,6 @@ def test_one_target_needs_no_list():
 
 
 def test_a_fault_inside_the_compiler_is_an_nnjit_error(make_runtime, cache_dir, monkeypatch):
-    monkeypatch.setattr("nnjit.compiler.optimize.optimize", lambda graph: int("one"))
+    monkeypatch.setattr("nnjit.compiler.optimize.optimize", lambda graph, **_: int("one"))
     with pytest.raises(nnjit.BackendError, match="compiling the model failed: ValueError"):
         make_runtime().load(affine("3, 4"))

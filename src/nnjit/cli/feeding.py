@@ -35,7 +35,8 @@ class Feeding:
         ),
     ] = None
     shape: Annotated[
-        list[str] | None, _option("The sizes of an input with open axes.", metavar="[NAME=]1,3,64,64")
+        list[str] | None,
+        _option("The sizes of an input with dynamic dimensions.", metavar="[NAME=]1,3,64,64"),
     ] = None
     seed: Annotated[int, _option("For random inputs.", min=0)] = 0
     scale: Annotated[
@@ -50,7 +51,7 @@ class Feeding:
         return bool(self.inputs or self.shape)
 
     def shapes(self, infos: Sequence[TensorInfo]) -> dict[str, tuple[int, ...]]:
-        """A shape with no name is for each input of its rank that has an open axis."""
+        """A shape with no name is for each input of its rank that has a dynamic dimension."""
         shapes: dict[str, tuple[int, ...]] = {}
         for text in self.shape or ():
             name, _, listed = text.rpartition("=")
@@ -61,7 +62,9 @@ class Feeding:
                 i for i in infos if i.shape is None or (None in i.shape and len(i.shape) == len(sizes))
             )
             if not (names := [name] if name else [info.name for info in open_inputs]):
-                raise InputError(f"--shape {text} fits no input: none of rank {len(sizes)} has an open axis")
+                raise InputError(
+                    f"--shape {text} fits no input: none of rank {len(sizes)} has a dynamic dimension"
+                )
             shapes |= dict.fromkeys(names, tuple(map(int, sizes)))
         return shapes
 

@@ -191,7 +191,9 @@ class _Subgraph:
             len(shape) != len(declared)
             or any(d not in (None, n) for d, n in zip(declared, shape, strict=True))
         ):
-            raise RuntimeError(f"a strict resize may change only the open axes of {declared}, got {shape}")
+            raise RuntimeError(
+                f"a strict resize may change only the dynamic dimensions of {declared}, got {shape}"
+            )
         if shape != self.arrays[info.name].shape:
             self.arrays[info.name], self._is_allocated = _zeros(info, shape), False
             self.fed, self.ends = {}, {}

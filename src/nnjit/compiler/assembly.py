@@ -17,7 +17,7 @@ from nnjit.compiler.program import Address, Operand, Program, Step, Word
 from nnjit.compiler.scheduler import Private, StepWord
 from nnjit.compiler.views import Storage
 from nnjit.compiler.words import WordTable
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 from nnjit.runtime.memory import Memory
 from nnjit.types import name_of
 

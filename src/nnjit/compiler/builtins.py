@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnjit.abi import Slot, Status, Word
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import Index, Size, less
 from nnjit.compiler.llvm.memory import Pointer, Words
-from nnjit.runtime.abi import Slot, Status, Word
 
 
 def reserve(k: IRBuilder) -> None:

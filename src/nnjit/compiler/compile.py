@@ -35,10 +35,10 @@ from nnjit.compiler.planner import COPIED, Planner
 from nnjit.compiler.program import Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.errors import Error, InputError, ModelError, UnsupportedError
+from nnjit.host import TARGETS, convention_of
 from nnjit.lazy import importing
 from nnjit.runtime.backends import Targets
 from nnjit.runtime.cache import Cache, key_of
-from nnjit.runtime.host import TARGETS, convention_of
 from nnjit.runtime.image import ImageWriter
 from nnjit.runtime.memory import HOST
 from nnjit.types import Description, Pattern, Request, Structure, TensorInfo, flat_names, nest
@@ -108,7 +108,9 @@ class Compilation:
 
     def evaluate(self, request: Request, arrays: Sequence[Any]) -> tuple[list[Array], Structure]:
         """Return the results in NumPy, by an import that takes every decision for these very inputs."""
-        given = [replace(x, open_axes=frozenset()) for x in examples.real(self._description, request, arrays)]
+        given = [
+            replace(x, dynamic_axes=frozenset()) for x in examples.real(self._description, request, arrays)
+        ]
         traced = examples.import_graph(self._model, request, given, Assumptions(is_eager=True))
         with traced.assumptions.active():
             results = example_contents(traced.graph.outputs)
@@ -141,7 +143,7 @@ class Compilation:
             Example(
                 e.dtype,
                 e.shape,
-                e.open_axes,
+                e.dynamic_axes,
                 content=np.full(e.shape, "1" if e.dtype.hasobject else 1, e.dtype),
             )
             for e in given
@@ -194,7 +196,8 @@ def compile_graph(
     lists = _take_lists(graph, flat_names(request.outputs, traced.structure))
     shapes = [
         tuple(
-            dims.symbol(input_symbol(i, axis)) if axis in e.open_axes else n for axis, n in enumerate(e.shape)
+            dims.symbol(input_symbol(i, axis)) if axis in e.dynamic_axes else n
+            for axis, n in enumerate(e.shape)
         )
         for i, e in enumerate(given)
     ]

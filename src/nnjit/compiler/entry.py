@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from nnjit.abi import Slot, Status, Word
 from nnjit.compiler.graph import Dim, Expr, Guard, dims
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.function import Register
@@ -39,7 +40,6 @@ from nnjit.compiler.program import (
 )
 from nnjit.compiler.scheduler import Private
 from nnjit.compiler.words import WordTable
-from nnjit.runtime.abi import Slot, Status, Word
 
 _LARGEST_TERM = 1 << 44
 """No sum of as many such terms as a program can have overflows."""

@@ -40,7 +40,7 @@ def real(description: Description, request: Request, arrays: Sequence[Any]) -> l
 def guessed(description: Description, *, blind: bool = False) -> list[Example] | None:
     """Return likely inputs, with no content; `None` if not even their ranks are known.
 
-    With `blind`, every open size counts as made up, so that no result's shape comes to rest on one.
+    With `blind`, every dynamic dimension counts as made up, so that no result's shape comes to rest on one.
     """
     if any(info.shape is None or info.kind == "sequence" for info in description.inputs):
         return None
@@ -173,5 +173,5 @@ def _guess(info: TensorInfo, labelled: dict[str, int], blind: bool) -> Example:
             if size != likely:
                 guessed.add(axis)
         shape.append(size)
-    open_axes = frozenset(axis for axis, size in enumerate(pattern) if size is None)
-    return Example(info.dtype, tuple(shape), open_axes, frozenset(guessed))
+    dynamic_axes = frozenset(axis for axis, size in enumerate(pattern) if size is None)
+    return Example(info.dtype, tuple(shape), dynamic_axes, frozenset(guessed))

@@ -43,7 +43,7 @@ class Lowering(ABC):
 
     @abstractmethod
     def emit_node(self, node: Node, graph: Graph) -> None:
-        """Any other node, such as a product or a window, whose result is not empty."""
+        """Any other node, such as a matmul or a window, whose result is not empty."""
 
     def view(self, value: Value) -> View:
         if value not in self._views:

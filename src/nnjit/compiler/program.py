@@ -14,7 +14,7 @@ from nnjit.compiler.graph import Array, Assumptions, Dim, DType, Guard, Origin, 
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.library import Library
 from nnjit.compiler.views import Storage, View
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 from nnjit.runtime.image import ImageWriter
 from nnjit.runtime.memory import HOST
 

@@ -7,12 +7,12 @@ and returns them by name. For anything unusual it returns `None`, and Python tak
 from __future__ import annotations
 
 from nnjit import limits
+from nnjit.abi import NUMPY_FUNCTIONS, OBJECT_HEADER_BYTES, PYTHON_FUNCTIONS, CallWord, PortWord, Word
 from nnjit.compiler.builtins import copy_bytes
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import Condition, Index, Size, differs, equals, less
 from nnjit.compiler.llvm.memory import Words
 from nnjit.compiler.scheduler import Private
-from nnjit.runtime.abi import NUMPY_FUNCTIONS, OBJECT_HEADER_BYTES, PYTHON_FUNCTIONS, CallWord, PortWord, Word
 
 _TYPE, _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = -1, 0, 1, 2, 5, 6
 """The words of a NumPy array, counted from the end of the header that all Python objects have."""

@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from nnjit.abi import MOST_THREADS, PoolWord, Status, Word
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import Condition, Index, Size, differs, divide, larger, less, smaller
 from nnjit.compiler.llvm.memory import Words
-from nnjit.runtime.abi import MOST_THREADS, PoolWord, Status, Word
 
 _HALF = 1 << 32
 _SPINS_PER_YIELD = 256

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
+from nnjit.abi import Slot, Word
 from nnjit.compiler import arena
 from nnjit.compiler.graph import Dim, Expr, dims
 from nnjit.compiler.program import SCRATCH, SCRATCH_EACH, SCRATCH_GAP, THREADS, Address, Program
 from nnjit.compiler.scheduler import Private
 from nnjit.compiler.views import Storage
-from nnjit.runtime.abi import Slot, Word
 from nnjit.runtime.memory import ALIGNMENT, Memory
 
 

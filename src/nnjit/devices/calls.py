@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from nnjit.abi import Slot
 from nnjit.devices.device import MOST_ELEMENTS
 from nnjit.errors import BackendError
-from nnjit.runtime.abi import Slot
 
 T = TypeVar("T")
 

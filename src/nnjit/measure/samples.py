@@ -16,14 +16,14 @@ _PLACEHOLDERS = {"O": "text", "f": 1.0}
 
 
 def sample_shape(info: TensorInfo, wanted: Sequence[int] | None = None) -> tuple[int, ...]:
-    """`wanted`, or else the declared shape with its open axes filled in. Refuses one that is too large."""
+    """Return `wanted`, or the declared shape with sizes filled in. Refuse one that is too large."""
     shape = _filled_shape(info) if wanted is None else tuple(wanted)
     check_tensor(shape, info.dtype.itemsize, f"input {info.name!r}")
     return shape
 
 
 def _filled_shape(info: TensorInfo) -> tuple[int, ...]:
-    """An open axis gets the file's own size, or else 1 if it is the first, or 64."""
+    """A dynamic dimension gets the file's own size, or else 1 if it is the first, or 64."""
     if info.shape is None or info.kind != "tensor":
         raise InputError(f"cannot make up input {info.name!r}, as the model does not give its shape")
     sizes = (size if size is not None else _OPEN_SIZE if axis else 1 for axis, size in enumerate(info.shape))

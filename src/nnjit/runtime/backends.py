@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nnjit.errors import BackendError, InputError, expect, warn
+from nnjit.host import SYSTEM, Caches, choose_target, typical_caches
 from nnjit.lazy import importing
-from nnjit.runtime.host import SYSTEM, Caches, choose_target, typical_caches
 from nnjit.runtime.memory import HOST, Memory
 from nnjit.runtime.profiling import Counters
 from nnjit.runtime.threads import reset_after_fork

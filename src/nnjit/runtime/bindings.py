@@ -88,7 +88,7 @@ class Binding:
             return "it is quantised or dequantised"
         if isinstance(content, Resident):
             return "" if content.dtype == self.info.dtype else f"it is {content.dtype}, not {self.info.dtype}"
-        return why_not_in_place(content, self.info.dtype)
+        return copy_reason(content, self.info.dtype)
 
     def input_shape(self, content: Array | Resident) -> tuple[int, ...]:
         """In the model's layout."""
@@ -175,7 +175,7 @@ def overlap(a: Array | Resident, b: Array | Resident) -> bool:
         return True
 
 
-def why_not_in_place(array: Array, dtype: DType) -> str:
+def copy_reason(array: Array, dtype: DType) -> str:
     """Empty if a kernel can use `array` as it is."""
     if array.dtype != dtype:
         return f"it is {array.dtype}, not {dtype}" if array.dtype.isnative else "its byte order is not native"

@@ -14,10 +14,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnjit import deadline, limits
+from nnjit import abi, deadline, limits
+from nnjit.abi import CallWord, PortWord, Status, Word
 from nnjit.errors import InputError, OversizeError
-from nnjit.runtime import abi
-from nnjit.runtime.abi import CallWord, PortWord, Status, Word
 from nnjit.runtime.inputs import Feed, holds_strings
 from nnjit.runtime.memory import (
     HOST,

@@ -21,6 +21,7 @@ from nnjit.errors import (
     warn,
     wrap_errors,
 )
+from nnjit.host import SYSTEM, TARGETS, usable_cores
 from nnjit.runtime.backends import (
     Backend,
     BackendInfo,
@@ -33,7 +34,6 @@ from nnjit.runtime.backends import (
     search_path,
 )
 from nnjit.runtime.cache import Cache
-from nnjit.runtime.host import SYSTEM, TARGETS, usable_cores
 from nnjit.runtime.memory import HOST, Allocator, Memory
 from nnjit.runtime.network import Network
 from nnjit.runtime.profiling import Message, Timeline, message

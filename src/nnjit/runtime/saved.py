@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 from nnjit.errors import InputError, ModelError, UnsupportedError, expect
+from nnjit.host import SYSTEM, TARGETS, choose_target, runnable_targets, usable_cores
+from nnjit.mapping import page_out
 from nnjit.runtime.backends import Registry, Targets, canonical_name
 from nnjit.runtime.cache import Cache
-from nnjit.runtime.host import SYSTEM, TARGETS, choose_target, runnable_targets, usable_cores
-from nnjit.runtime.image import MAGIC, Image, ImageWriter, page_out
+from nnjit.runtime.image import MAGIC, Image, ImageWriter
 from nnjit.runtime.inputs import Feed
 from nnjit.runtime.memory import HOST, Memory
 from nnjit.runtime.source import LoadOptions, Source

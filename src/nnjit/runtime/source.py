@@ -16,8 +16,9 @@ import numpy as np
 from nnjit import limits, progress
 from nnjit.errors import InputError, ModelError, StateError, expect, require
 from nnjit.lazy import importing
+from nnjit.mapping import map_file, page_out
 from nnjit.runtime.cache import Cache, digest_of, key_of, source_stamps, stamp_of, status_of, unsettled_ns
-from nnjit.runtime.image import ImageWriter, map_file, page_out
+from nnjit.runtime.image import ImageWriter
 from nnjit.runtime.inputs import checked_shape
 from nnjit.runtime.memory import rare_collections
 from nnjit.runtime.threads import map_on_threads

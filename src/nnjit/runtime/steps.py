@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nnjit.abi import Slot, Status, Word
 from nnjit.errors import wrap_errors
 from nnjit.lazy import importing
-from nnjit.runtime.abi import Slot, Status, Word
 from nnjit.runtime.backends import Targets
 from nnjit.runtime.image import Image
 from nnjit.runtime.memory import HOST, Buffers, Memory

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, g
 
 import numpy as np
 
+from nnjit.abi import MOST_THREADS, PoolWord
 from nnjit.errors import StateError, expect
-from nnjit.runtime.abi import MOST_THREADS, PoolWord
-from nnjit.runtime.host import usable_cores
-from nnjit.runtime.image import Code
+from nnjit.host import usable_cores
+from nnjit.mapping import Code
 from nnjit.types import Array
 
 if TYPE_CHECKING:

@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nnjit import progress
+from nnjit.abi import MOST_THREADS, Word
 from nnjit.errors import BackendError, InputError, ModelError, warn, wrap_errors
+from nnjit.host import SYSTEM, TARGETS, Target, convention_of, runnable_targets
 from nnjit.lazy import cached_property, importing
+from nnjit.mapping import Code, page_out
 from nnjit.runtime import threads
-from nnjit.runtime.abi import MOST_THREADS, Word
 from nnjit.runtime.backends import Targets
 from nnjit.runtime.cache import Cache, key_of
-from nnjit.runtime.host import SYSTEM, TARGETS, Target, convention_of, runnable_targets
-from nnjit.runtime.image import Code, Image, ImageWriter, page_out
+from nnjit.runtime.image import Image, ImageWriter
 from nnjit.runtime.inputs import Feed
 from nnjit.runtime.memory import HOST, Allocation, Memory, address_of, give_back_memory, rare_collections
 from nnjit.runtime.source import Source

@@ -9,7 +9,7 @@ from nnjit.compiler.cpu import amx, integers
 from nnjit.compiler.graph import constant
 from nnjit.compiler.llvm import dots
 from nnjit.compiler.llvm.vector import I32
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.windows import Conv, Window
 from nnjit.compiler.views import View
 
@@ -69,7 +69,7 @@ def tiles(compiler, monkeypatch):
 def test_any_number_of_rows(check, rng, tiles, dtype):
     w = constant(rng.integers(-128, 128, (192, 75), np.int8))
     x = rng.integers(0, 256, (300, 192)).astype(dtype)
-    guarded = check(lambda x: MatMul.of(x, w) + 5, x[:40], open_axes=(0,), threads=2)
+    guarded = check(lambda x: MatMul.of(x, w) + 5, x[:40], dynamic_axes=(0,), threads=2)
     assert tiles
     for rows in (1, 15, 16, 17, 33, 300):
         guarded.check(x[:rows])

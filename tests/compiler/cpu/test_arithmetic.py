@@ -3,7 +3,7 @@ import pytest
 
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import relu
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.windows import Conv, Window
 
 
@@ -12,7 +12,7 @@ def test_integer_products_serve_any_number_of_rows(check, rng, depth, columns):
     """An instruction may take two rows and two words at a time."""
     w = constant(rng.integers(-128, 128, (depth, columns), np.int8))
     x = rng.integers(-128, 128, (23, depth), np.int8)
-    guarded = check(lambda x: MatMul.of(x, w), x, open_axes=(0,))
+    guarded = check(lambda x: MatMul.of(x, w), x, dynamic_axes=(0,))
     for rows in (1, 2, 7):
         guarded.check(x[:rows])
 
@@ -29,7 +29,7 @@ def test_integer_windows_with_one_word_in_each_tap(check, rng):
 )
 def test_few_columns_take_vectors_along_the_depth(check, conv, normal, depth, columns, window):
     layer, x = conv(depth, columns, *window), normal(2, 6, 81, depth)
-    guarded = check(lambda x: relu(layer(x)), x, open_axes=(1, 2), threads=2)
+    guarded = check(lambda x: relu(layer(x)), x, dynamic_axes=(1, 2), threads=2)
     guarded.check(normal(2, 5, 70, depth))
     if columns == 1:  # Panels would be padded to whole vectors.
         assert max(blob.nbytes for blob in guarded.program.weights) == 4 * depth * window[0][1]

@@ -21,8 +21,8 @@ from nnjit.compiler.ops.elementwise import apply, cast, relu
 from nnjit.compiler.ops.fourier import Fourier
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.maths import EXPANSIONS
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import narrow, pad, select, transpose
-from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.quantization import Quantize
 from nnjit.compiler.ops.reduction import softmax
 from nnjit.compiler.ops.regions import RoiAlign
@@ -32,7 +32,7 @@ from nnjit.compiler.optimize import fuse
 from nnjit.compiler.program import Program
 from nnjit.compiler.views import Storage, View
 from nnjit.errors import BackendError
-from nnjit.runtime.host import TARGETS, Caches
+from nnjit.host import TARGETS, Caches
 from nnjit.runtime.image import ImageWriter
 from tests.guarded import traced
 
@@ -58,14 +58,14 @@ def weights(*shape, dtype="f", largest=100):
     return constant(np.random.default_rng(0).uniform(-largest, largest, shape).astype(dtype))
 
 
-def jobs_of(target, function, *types, precision=None, label="", open_axes=()):
+def jobs_of(target, function, *types, precision=None, label="", dynamic_axes=()):
     """Return the modules for a function of values, whose (dtype, shape) are `types`.
 
     A step must have `label`.
     """
     jobs, inputs = [], [np.zeros(shape, dtype) for dtype, shape in types]
     recorder = SimpleNamespace(add=lambda function: jobs.append(job_for(function)))
-    trace, _ = traced(function, inputs, open_axes)
+    trace, _ = traced(function, inputs, dynamic_axes)
     with trace.assumptions.active():
         fuse(graph := trace.graph)
         ends = [
@@ -123,7 +123,7 @@ def test_product_of_blocks(name, instruction, share):
     def layer(x):
         return [BlockMatMul.of(x, *matrix, bits=4, may_round=True)]
 
-    jobs = jobs_of(TARGETS[name], layer, ("f", (5, 256)), open_axes=(0,))
+    jobs = jobs_of(TARGETS[name], layer, ("f", (5, 256)), dynamic_axes=(0,))
     assert_tight(TARGETS[name], jobs, instruction, 16, share)
 
 
@@ -142,7 +142,7 @@ def test_integer_product(name):
 def test_no_division_enters_the_hot_loop_of_a_product_with_open_rows():
     """The rate at which a tile prefetches is a quotient of run-time sizes."""
     target, w = TARGETS["avx2"], weights(384, 1152)
-    jobs = jobs_of(target, lambda x: [MatMul.of(x, w)], ("f", (1, 96, 384)), open_axes=(0, 1))
+    jobs = jobs_of(target, lambda x: [MatMul.of(x, w)], ("f", (1, 96, 384)), dynamic_axes=(0, 1))
     assert_tight_float_product(target, jobs)
 
 

@@ -8,8 +8,8 @@ from nnjit.compiler.formats.onnx.microsoft.grouped_attention import group_query_
 from nnjit.compiler.formats.onnx.operators.attention import attend, attention
 from nnjit.compiler.graph import constant, size_tensor
 from nnjit.compiler.ops.elementwise import cast
+from nnjit.compiler.ops.matmuls import Attention
 from nnjit.compiler.ops.movement import reshape
-from nnjit.compiler.ops.products import Attention
 from tests.compiler.optimize.support import optimized
 from tests.guarded import Guarded
 

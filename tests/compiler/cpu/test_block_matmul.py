@@ -54,7 +54,7 @@ def labels(guarded):
 def test_one_program_serves_any_rows(check, matrix, steps, columns, depth, bits, block, scales, zeros):
     weights, run = matrix(columns, depth, bits, block, scales, zeros), min(block, 32)
     x = steps(3, depth, run=run)
-    guarded = check(lambda x: product(x, weights, bits), x, open_axes=(0,), threads=2)
+    guarded = check(lambda x: product(x, weights, bits), x, dynamic_axes=(0,), threads=2)
     for rows in (1, 2, 64, 135):
         guarded.check(steps(rows, depth, run=run))
     assert labels(guarded) == ["round to int8", "int8 BlockMatMul"]
@@ -85,7 +85,7 @@ def test_a_gated_pair_and_its_residual_are_one_step(check, matrix, steps, normal
         opening = product(x, gate) + bias
         return opening * apply("sigmoid", opening) * product(x, up) + residual
 
-    guarded = check(layer, steps(2, 3, 128), normal(2, 3, 300), open_axes=(1,), threads=2)
+    guarded = check(layer, steps(2, 3, 128), normal(2, 3, 300), dynamic_axes=(1,), threads=2)
     guarded.check(steps(2, 35, 128), normal(2, 35, 300))
     assert len(labels(guarded)) == 2 and "gated" in labels(guarded)[1]
 
@@ -127,7 +127,7 @@ def test_tied_embeddings_are_stored_once(check, matrix, steps, bits, block, zero
 @pytest.mark.parametrize(("bits", "block", "zeros"), [(4, 32, None), (8, 64, "u1"), (2, 32, "f4")])
 def test_rows_stay_float_unless_they_may_be_rounded(check, matrix, normal, bits, block, zeros):
     weights = matrix(37, 70, bits, block, zeros=zeros)
-    guarded = check(lambda x: product(x, weights, bits, may_round=False), normal(1, 70), open_axes=(0,))
+    guarded = check(lambda x: product(x, weights, bits, may_round=False), normal(1, 70), dynamic_axes=(0,))
     x = normal(71, 70)
     x[5, 69] = np.nan
     guarded.check(x)

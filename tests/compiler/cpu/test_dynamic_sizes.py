@@ -7,8 +7,8 @@ import numpy as np
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, cast
 from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import flip, narrow, transpose
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.reduction import normalize, reduce, softmax
 from nnjit.compiler.ops.selection import arg_extreme
 
@@ -17,7 +17,7 @@ def test_rows_that_are_shorter_than_a_vector_reduce_side_by_side(check, normal):
     def nests(x):
         return [arg_extreme("maximum", x, 1), softmax(x, 1), reduce("mean", x, [1])]
 
-    guarded = check(nests, normal(3, 50), open_axes=(0, 1), threads=2)
+    guarded = check(nests, normal(3, 50), dynamic_axes=(0, 1), threads=2)
     for rows, columns in [(1, 1), (37, 2), (9001, 3), (16, 7), (5, 8), (21, 15), (21, 16)]:
         guarded.check(normal(rows, columns))
 
@@ -37,7 +37,7 @@ def test_loop_nests_end_in_partial_vectors(check, normal, rng):
     def inputs(rows, columns):
         return normal(rows, columns), rng.integers(0, min(rows, columns), columns + 2)
 
-    guarded = check(nests, *inputs(2, 3), open_axes=[(0, 1), (0,)])
+    guarded = check(nests, *inputs(2, 3), dynamic_axes=[(0, 1), (0,)])
     for shape in [(1, 1), (17, 15), (16, 64), (70, 83), (3, 40001), (9001, 5)]:
         guarded.check(*inputs(*shape))
 
@@ -53,13 +53,13 @@ def test_few_long_reductions_are_shared_out(check, normal):
             reduce("minimum", x, [0, 1, 2]),
         ]
 
-    guarded = check(reductions, normal(2, 2, 5), open_axes=(0, 1), threads=3)
+    guarded = check(reductions, normal(2, 2, 5), dynamic_axes=(0, 1), threads=3)
     for shape in [(1, 1), (7, 9), (300, 211)]:
         guarded.check(normal(*shape, 5) + 1)
 
 
 def test_small_layers_of_many_sizes_share_a_kernel(check, normal, monkeypatch):
-    monkeypatch.setattr("nnjit.compiler.cpu.matmuls._MOST_SPECIALISED", 0)
+    monkeypatch.setattr("nnjit.compiler.cpu.matmul_lowering._MOST_SPECIALISED", 0)
     widths = [1, 17, 64, 9, 131, 48, 70]
     layers = [(constant(normal(a, b) / a**0.5), constant(normal(b))) for a, b in itertools.pairwise(widths)]
 
@@ -68,7 +68,7 @@ def test_small_layers_of_many_sizes_share_a_kernel(check, normal, monkeypatch):
             x = apply("tanh", MatMul.of(x, w) + bias)
         return x
 
-    guarded = check(perceptron, normal(3, 1), open_axes=(0,), threads=2)
+    guarded = check(perceptron, normal(3, 1), dynamic_axes=(0,), threads=2)
     assert len({step.kernel for step in guarded.program.steps[1:]}) == 1
     for rows in (1, 13, 150):
         guarded.check(normal(rows, 1))

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from nnjit.compiler.graph import constant
+from nnjit.compiler.ops.matmuls import GatherMatMul
 from nnjit.compiler.ops.movement import move_axis, reshape
-from nnjit.compiler.ops.products import GatherMatMul
 from nnjit.compiler.ops.quantization import Dequantize
 from nnjit.errors import InputError
 
@@ -27,7 +27,7 @@ def test_each_row_meets_its_own_matrix(check, normal, rng, stored):
     def inputs(tokens, lowest=-EXPERTS):
         return normal(tokens, 1, DEPTH), rng.integers(lowest, EXPERTS, (tokens, 2)), floats
 
-    guarded = check(layer, *inputs(3), open_axes=[(0,), (0,), ()], threads=2)
+    guarded = check(layer, *inputs(3), dynamic_axes=[(0,), (0,), ()], threads=2)
     for given in [inputs(1), inputs(19), inputs(131, lowest=EXPERTS - 2)]:
         guarded.check(*given)
     if "bits" in stored:

@@ -18,7 +18,7 @@ def test_overlapping_frames_of_a_real_signal(check, normal):
     def spectrogram(x):
         return transform(2, onesided=True)(frames(x, 1, 120, 7))
 
-    guarded = check(spectrogram, normal(2, 250, 1), optimized=True, open_axes=(1,), threads=2)
+    guarded = check(spectrogram, normal(2, 250, 1), optimized=True, dynamic_axes=(1,), threads=2)
     guarded.check(normal(2, 121, 1))
 
 
@@ -50,7 +50,7 @@ def test_float64(check, rng):
 
 @on_the_best_target
 def test_one_build_serves_every_length(check, normal):
-    guarded = check(transform(1, inverse=True), normal(3, 10, 2), optimized=True, open_axes=(1,))
+    guarded = check(transform(1, inverse=True), normal(3, 10, 2), optimized=True, dynamic_axes=(1,))
     assert is_native(guarded)
     for length in (2, 3, 16, 17, 1000):
         guarded.check(normal(3, length, 2))

@@ -21,7 +21,7 @@ def matrices(rng):
 
 
 def test_one_build_serves_matrices_of_any_size(check, matrices):
-    guarded = check(both, matrices(2, 3, 5), open_axes=range(4), threads=2)
+    guarded = check(both, matrices(2, 3, 5), dynamic_axes=range(4), threads=2)
     for shape in [(1, 1, 1), (300, 2, 3), (1, 2, 16), (2, 1, 83)]:
         guarded.check(matrices(*shape))
 

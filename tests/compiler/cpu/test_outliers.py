@@ -4,9 +4,9 @@ import pytest
 from nnjit.compiler.cpu import algorithms, integers
 from nnjit.compiler.cpu.outliers import with_outliers
 from nnjit.compiler.graph import constant
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.windows import Conv, Window
-from nnjit.runtime.host import TARGETS
+from nnjit.host import TARGETS
 
 
 @pytest.fixture(params=[0, 1], ids=["single words", "runs of two"])
@@ -30,7 +30,7 @@ def extremes(rng, shape, dtype):
 def test_products_never_saturate(check, forced, rng, depth, columns, largest):
     w = rng.choice([-largest, largest, -128, 127, 3], (depth, columns)).astype(np.int16)
     x = extremes(rng, (23, depth), np.uint8)
-    guarded = check(lambda x: MatMul.of(x, constant(w)), x, open_axes=(0,), threads=3)
+    guarded = check(lambda x: MatMul.of(x, constant(w)), x, dynamic_axes=(0,), threads=3)
     guarded.check(np.full((2, depth), 255, np.uint8))
 
 

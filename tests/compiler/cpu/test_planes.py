@@ -31,7 +31,7 @@ def test_volumes_of_any_size_with_weights_that_come_at_run_time(check, normal):
         return Pool.of(Conv.of(x, w, window=window), window=window, function="maximum")
 
     w = normal(3, 1, 2, 5, 6)
-    guarded = check(layers, normal(2, 4, 3, 9, 5), w, open_axes=[(0, 1, 2, 3), ()])
+    guarded = check(layers, normal(2, 4, 3, 9, 5), w, dynamic_axes=[(0, 1, 2, 3), ()])
     guarded.check(normal(3, 2, 7, 4, 5), w)
 
 

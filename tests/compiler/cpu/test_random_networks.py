@@ -10,8 +10,8 @@ import pytest
 
 import nnjit
 from nnjit.compiler.formats.onnx import OnnxModel
+from nnjit.host import Caches, runnable_targets
 from nnjit.runtime.backends import CpuBackend
-from nnjit.runtime.host import Caches, runnable_targets
 from tests.guarded import Guarded
 from tests.onnx_writer import parse, run
 
@@ -128,7 +128,7 @@ def test_kernels_keep_to_their_buffers(seed, monkeypatch):
 
     axes = (0, 2, 3) if network.is_open else ()
     guarded = Guarded(
-        compiler, emit, network.feeds[0], open_axes=axes, threads=network.threads, optimized=True
+        compiler, emit, network.feeds[0], dynamic_axes=axes, threads=network.threads, optimized=True
     )
     for x in filter(guarded.serves, network.feeds):
         guarded.check(x, tolerance=0 if network.narrow else 1e-4)

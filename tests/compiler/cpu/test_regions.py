@@ -36,7 +36,7 @@ def test_the_maximum_of_whole_pixels(check, normal):
 @on_the_best_target
 def test_dynamic_sizes_and_bad_inputs(check, normal):
     op, x = RoiAlign((2, 2), 1.0, 0, True, False), normal(2, 5, 4, 21)
-    guarded = check(applying(op), x, BOXES, IMAGES, open_axes=[(1, 2, 3), (0,), (0,)])
+    guarded = check(applying(op), x, BOXES, IMAGES, dynamic_axes=[(1, 2, 3), (0,), (0,)])
     guarded.check(normal(2, 1, 7, 3), BOXES[:3], IMAGES[:3])
     (result,) = guarded.run(x, np.float32([[-np.inf, 0, np.inf, 1e30], [0, 0, np.inf, 3]]), IMAGES[:2])
     assert not result.any()

@@ -50,7 +50,7 @@ def assert_same_bits(guarded, *inputs):
 
 @pytest.mark.parametrize("dtype", ["f4", "i8", slow("f2"), slow("u1"), slow("u4")])
 def test_rows_sort_by_their_first_difference(compiler, rng, dtype):
-    guarded = Guarded(compiler, SortRows.of, np.zeros((2, 9), dtype), open_axes=[(0, 1)])
+    guarded = Guarded(compiler, SortRows.of, np.zeros((2, 9), dtype), dynamic_axes=[(0, 1)])
     for count, width in [(1, 1), (2, 3), (7, 16), (64, 2), (101, 37)]:
         for x in samples(rng, dtype, (count, width)):
             alike = np.where(rng.random(x.shape) < 1 / width, x, x[0])
@@ -66,7 +66,7 @@ def test_top_k_of_any_count_and_length(compiler, rng, monkeypatch, dtype, larges
         lambda x, count: [*top_k(x, count.size, largest=largest)],
         np.zeros((2, 9), dtype),
         counted(3),
-        open_axes=[(0, 1), (0,)],
+        dynamic_axes=[(0, 1), (0,)],
         threads=2,
     )
     for length, count in [(1, 1), (7, 7), (65, 2), (333, 333), (700, 40), (2999, 301), (4801, 5)]:
@@ -108,7 +108,7 @@ def test_nonzero_of_any_shape(compiler, rng):
             flags, accumulate("add", CountNonZero.of(flags), 0), shape=x.shape, count=count.size
         )
 
-    guarded = Guarded(compiler, coordinates, np.ones((2, 3, 4), bool), counted(24), open_axes=(0, 1, 2))
+    guarded = Guarded(compiler, coordinates, np.ones((2, 3, 4), bool), counted(24), dynamic_axes=(0, 1, 2))
     for shape, share in [((1, 1, 1), 1), ((3, 1, 49), 0.5), ((2, 128, 128), 0.01), ((7, 2001, 5), 0.9)]:
         x = rng.random(shape) < share
         guarded.check(x, counted(x.sum()))
@@ -132,7 +132,7 @@ def test_suppression_of_any_number_of_boxes(compiler, rng, decay):
         return random_boxes(rng, 2, count), scores, np.float32(limit), np.float32(least), counted(most)
 
     guarded = Guarded(
-        compiler, suppress, *feed(9, 4, 0.5, 0), open_axes=[(0, 1), (0, 1, 2), (), (), (0,)], threads=2
+        compiler, suppress, *feed(9, 4, 0.5, 0), dynamic_axes=[(0, 1), (0, 1, 2), (), (), (0,)], threads=2
     )
     for settings in [
         (1, 3, 0.5, -9),
@@ -159,7 +159,9 @@ def test_scatters_of_rows_and_of_elements(compiler, rng, dtype, combination):
         rows, anywhere = (rng.integers(-height, height, (count, n)) for n in (1, width))
         return x, rows.astype("i4"), anywhere, updates
 
-    guarded = Guarded(compiler, scatters, *feed(4, 3, 2), open_axes=[(0, 1), (0,), (0, 1), (0, 1)], threads=3)
+    guarded = Guarded(
+        compiler, scatters, *feed(4, 3, 2), dynamic_axes=[(0, 1), (0,), (0, 1), (0, 1)], threads=3
+    )
     for sizes in [(1, 1, 1), (5, 9, 23), (11, 400, 133)]:
         guarded.check(*feed(*sizes), tolerance=0)
 
@@ -228,7 +230,7 @@ def test_running_totals_of_any_shape(compiler, rng, dtype, function, exclusive, 
     def totals(x):
         return accumulate(function, x, 1, exclusive=exclusive, reverse=reverse)
 
-    guarded = Guarded(compiler, totals, np.zeros((2, 3, 4), dtype), open_axes=(0, 1, 2), threads=2)
+    guarded = Guarded(compiler, totals, np.zeros((2, 3, 4), dtype), dynamic_axes=(0, 1, 2), threads=2)
     for shape in [(1, 1, 1), (3, 37, 1), (2, 5, 19), (2, 11, 1100), (1, 50_001, 1)]:
         guarded.check(
             rng.integers(-99, 99, shape).astype(dtype) * np.array(0.7 if "f" in dtype else 1, dtype),

@@ -34,7 +34,7 @@ def ensemble(rng, count, depth, targets=1, width=1, function="SUM", modes=COMPAR
 )
 def test_any_number_of_rows(compiler, rng, dtype, settings):
     x = rng.choice(VALUES, (215, 4)).astype(dtype)
-    guarded = Guarded(compiler, ensemble(rng, *settings), x, open_axes=(0,))
+    guarded = Guarded(compiler, ensemble(rng, *settings), x, dynamic_axes=(0,))
     for rows in (215, 1, 16, 7):
         guarded.check(x[:rows], tolerance=1e-7)
 
@@ -51,7 +51,7 @@ def test_threads_share_rows_and_trees_and_change_no_bit(compiler, rng, monkeypat
     monkeypatch.setattr(trees, "_STEPS_PER_TASK", 30)
     monkeypatch.setattr(trees, "_MOST_PARTIAL_TOTALS", 700)
     function, x = ensemble(rng, 45, 3, 2, modes=ORDERED), rng.choice(VALUES, (400, 4)).astype("f4")
-    alone, together = (Guarded(compiler, function, x, open_axes=(0,), threads=n) for n in (1, 3))
+    alone, together = (Guarded(compiler, function, x, dynamic_axes=(0,), threads=n) for n in (1, 3))
     assert [step.label for step in together.program.steps][-2:] == ["TreeEnsemble", "sum+cast"]
     for rows in (1, 150, 400):
         assert alone.run(x[:rows])[0].tobytes() == together.check(x[:rows], tolerance=1e-7)[0].tobytes()

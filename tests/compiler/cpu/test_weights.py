@@ -4,8 +4,8 @@ import pytest
 
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import cast, relu
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import reshape, transpose
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.quantization import Dequantize
 from tests.guarded import Guarded
 
@@ -35,7 +35,7 @@ def dequantized(rng, dtype, low, high, blocks):
 )
 def test_quantised_weights_stay_narrow(check, rng, normal, dtype, low, high, blocks, bytes_each):
     w = dequantized(rng, dtype, low, high, blocks)
-    guarded = check(lambda x: MatMul.of(x, w) + 1, normal(1, DEPTH), open_axes=(0,), threads=2)
+    guarded = check(lambda x: MatMul.of(x, w) + 1, normal(1, DEPTH), dynamic_axes=(0,), threads=2)
     guarded.check(normal(29, DEPTH))
     assert weight_bytes(guarded) < bytes_each * DEPTH * WIDTH
     check(lambda x: MatMul.of(x, w), normal(1, DEPTH))

@@ -10,11 +10,11 @@ from nnjit.compiler.cpu.toom_cook import transforms
 from nnjit.compiler.formats.tracing import input_symbol
 from nnjit.compiler.graph import constant, dims
 from nnjit.compiler.ops.elementwise import apply, clip, relu
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import concat, transpose
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.windows import Conv, Pool, Window
+from nnjit.host import Caches
 from nnjit.runtime.backends import CpuBackend
-from nnjit.runtime.host import Caches
 from tests.guarded import Guarded
 
 SAME = [(1, 1), (1, 1)]
@@ -93,7 +93,7 @@ def block(conv):
 
 
 def test_chains_serve_any_picture_size(check, block, normal):
-    guarded = check(block, normal(1, 96, 96, 3), open_axes=(0, 1, 2), threads=2)
+    guarded = check(block, normal(1, 96, 96, 3), dynamic_axes=(0, 1, 2), threads=2)
     assert any(">" in step.label for step in guarded.program.steps)
     for shape in [(1, 5, 3), (2, 33, 70), (1, 301, 41)]:
         guarded.check(normal(*shape, 3))
@@ -124,7 +124,7 @@ def test_a_feed_forward_pair_keeps_its_hidden_layer_in_cache(check, normal):
     guarded = check(
         lambda x: MatMul.of(apply("gelu", MatMul.of(x, up)), down),
         normal(2, 2000, 21),
-        open_axes=(1,),
+        dynamic_axes=(1,),
         threads=2,
     )
     assert not guarded.program.temporaries
@@ -137,15 +137,17 @@ def test_products_of_variable_matrices_chain_only_if_they_are_sure_to_be_small(c
         return normal(3, rows, 5), normal(3, 5, hidden), normal(3, hidden, 9)
 
     is_small = hidden == 300
-    open_axes = [(1,), (), ()] if is_small else [(1,), (2,), (1,)]
-    guarded = check(lambda x, a, b: MatMul.of(MatMul.of(x, a), b), *inputs(900, 300), open_axes=open_axes)
+    dynamic_axes = [(1,), (), ()] if is_small else [(1,), (2,), (1,)]
+    guarded = check(
+        lambda x, a, b: MatMul.of(MatMul.of(x, a), b), *inputs(900, 300), dynamic_axes=dynamic_axes
+    )
     assert (">" in guarded.program.steps[0].label) == is_small
     guarded.check(*inputs(13, hidden))
 
 
 def test_scratch_follows_the_height_where_rows_have_any_length(check, conv, normal):
     """A band that suits the example's short rows would be far taller than this picture."""
-    guarded = check(conv(4, 16, (3, 2), None, None, SAME), normal(1, 4, 4, 4), open_axes=(1, 2))
+    guarded = check(conv(4, 16, (3, 2), None, None, SAME), normal(1, 4, 4, 4), dynamic_axes=(1, 2))
     wide = normal(1, 2, 5000, 4)
     sizes = {input_symbol(0, axis): size for axis, size in enumerate(wide.shape)}
     sizes = defaultdict(lambda: 1, sizes)  # One thread takes all rows as one part.

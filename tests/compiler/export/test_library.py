@@ -78,7 +78,7 @@ def test_a_saved_model_exports(tmp_path):
 def test_the_best_target_that_runs_here_is_chosen(tmp_path, monkeypatch):
     model, runs, _ = SHIPPED["convolutional"]()
     names = ["baseline", "amx", "avx2", "avx2-vnni"]
-    runnable = [target.name for target in nnjit.runtime.host.runnable_targets() if target.name in names]
+    runnable = [target.name for target in nnjit.host.runnable_targets() if target.name in names]
     if "avx2" not in runnable:
         pytest.skip("needs AVX2")
     driver = Driver(model, tmp_path, targets=names)

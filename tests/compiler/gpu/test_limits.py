@@ -54,7 +54,7 @@ def test_refusals_give_the_reason(compiler, function, x, reason):
 
 
 def test_sizes_beyond_32_bits_are_an_error(check, normal, monkeypatch):
-    guarded = check(lambda x: -x, normal(5), open_axes=(0,))
+    guarded = check(lambda x: -x, normal(5), dynamic_axes=(0,))
     monkeypatch.setattr("nnjit.devices.calls.MOST_ELEMENTS", 10)
     with pytest.raises(BackendError, match="smaller batch"):
         guarded.run(normal(11))

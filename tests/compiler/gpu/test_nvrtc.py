@@ -9,8 +9,8 @@ from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, cast
 from nnjit.compiler.ops.functions import FUNCTIONS
 from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import reshape
-from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import normalize, reduce
 from nnjit.compiler.ops.windows import Pool, Window
 from nnjit.devices.backend import GpuBackend
@@ -59,7 +59,7 @@ def test_each_kind_of_kernel(conv, normal, capability, precision):
         return [Attention.of(x, x, x, scale=0.5), MatMul.of(steps, constant(np.ones((9, 5), "int8")))]
 
     inputs = normal(2, 9, 9, 3), np.arange(20), np.zeros((4, 9), "uint8")
-    compiled = Guarded(OfflineCompiler(capability), model, *inputs, open_axes=(0,), precision=precision)
+    compiled = Guarded(OfflineCompiler(capability), model, *inputs, dynamic_axes=(0,), precision=precision)
     assert_compiled(compiled, {"nest", "product", "sliding", *["pad", "attention"] * bool(precision)})
 
 

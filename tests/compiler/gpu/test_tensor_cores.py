@@ -7,8 +7,8 @@ import pytest
 from nnjit.compiler.gpu import lowering, tiling
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, relu
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import concat, slice_axis, transpose
-from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import normalize, reduce, softmax
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from tests.compiler.gpu.emulator import EmulatedCompiler
@@ -106,7 +106,7 @@ def test_a_network_keeps_its_activations_narrow(check, conv, normal, precision):
 def test_open_rows_have_a_kernel_for_few_and_for_many(check, whole):
     w = constant(whole(256, 256))
     guarded = check(
-        lambda x: MatMul.of(x, w), whole(96, 256), open_axes=(0,), precision="float16", tolerance=0
+        lambda x: MatMul.of(x, w), whole(96, 256), dynamic_axes=(0,), precision="float16", tolerance=0
     )
     assert kinds(guarded).count("product") == 2
     for rows in (1, 575, 576):
@@ -155,7 +155,7 @@ def test_attention_with_open_lengths_and_masked_rows(check, whole, zero_nan):
 
     tolerance = ROUNDING["float16"]
     guarded = check(
-        attend, *inputs(5, 7), open_axes=[(0,), (0,), (0, 1)], precision="float16", tolerance=tolerance
+        attend, *inputs(5, 7), dynamic_axes=[(0,), (0,), (0, 1)], precision="float16", tolerance=tolerance
     )
     for lengths in [(1, 1), (1, 64), (70, 200)]:
         guarded.check(*inputs(*lengths), tolerance=tolerance)

@@ -7,8 +7,8 @@ from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.looping import scan
 from nnjit.compiler.ops.maths import EXPANSIONS
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import Iota, concat, flip, narrow, pad, reshape, slice_axis, transpose
-from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import normalize, reduce, softmax
 from nnjit.errors import InputError
 
@@ -102,7 +102,7 @@ def test_reductions_with_open_sizes(check, normal, axes):
         return [*(reduce(name, x, axes) for name in ("sum", "mean", "minimum")), normalize(x, axes, 1e-3) * x]
 
     check(reduced, normal(3, 45, 77) + 1, threads=2)
-    guarded = check(reduced, normal(3, 45, 77) + 1, open_axes=(0, 1, 2), threads=2)
+    guarded = check(reduced, normal(3, 45, 77) + 1, dynamic_axes=(0, 1, 2), threads=2)
     for shape in [(2, 2, 2), (70, 9, 130)]:
         guarded.check(normal(*shape) + 1)
 
@@ -133,7 +133,7 @@ def test_sizes_become_tensors(check, normal):
             cast(Iota.of(length=x.shape[1]), "f") * x.shape[0],
         ]
 
-    check(sizes, normal(2, 3), open_axes=(0, 1), tolerance=0).check(normal(4, 50))
+    check(sizes, normal(2, 3), dynamic_axes=(0, 1), tolerance=0).check(normal(4, 50))
 
 
 def test_scan_repeats_its_steps(check, normal):
@@ -147,7 +147,7 @@ def test_scan_repeats_its_steps(check, normal):
         states, sequences = scan(step, [h, h * h], [flip(x, 0)], [scale])
         return [*states, *sequences]
 
-    guarded = check(model, normal(5, 2, 9), normal(2, 9), normal(9), open_axes=[(0,), (), ()])
+    guarded = check(model, normal(5, 2, 9), normal(2, 9), normal(9), dynamic_axes=[(0,), (), ()])
     for length in (1, 8):
         guarded.check(normal(length, 2, 9), normal(2, 9), normal(9))
 
@@ -159,7 +159,7 @@ def test_transposes_with_open_sizes(check, normal, dtype):
 
     check(lambda x: transpose(x, (0, 2, 1)), data(2, 35, 51), tolerance=0)
     guarded = check(
-        lambda x: transpose(x + x, (1, 0)), data(64, 64), open_axes=(0, 1), tolerance=0, threads=2
+        lambda x: transpose(x + x, (1, 0)), data(64, 64), dynamic_axes=(0, 1), tolerance=0, threads=2
     )
     for shape in [(1, 1), (3, 70), (49, 18)]:
         guarded.check(data(*shape), tolerance=0)
@@ -175,8 +175,8 @@ def test_the_mean_of_integers_does_not_wrap(check, dtype):
     check(lambda x: reduce("mean", x, [1]), np.full((2, 300), np.iinfo(dtype).max - 1, dtype))
 
 
-@pytest.mark.parametrize("open_axes", [(), (0, 1)])
-def test_long_sums_keep_their_small_terms(check, open_axes):
+@pytest.mark.parametrize("dynamic_axes", [(), (0, 1)])
+def test_long_sums_keep_their_small_terms(check, dynamic_axes):
     def means(x):
         return [
             reduce("mean", x, [0, 1]),
@@ -184,7 +184,7 @@ def test_long_sums_keep_their_small_terms(check, open_axes):
             reduce("sum", x, [0, 1, 2]),
         ]
 
-    check(means, np.full((40_001, 3, 9), 0.7, "f"), open_axes=open_axes, tolerance=1e-4)
+    check(means, np.full((40_001, 3, 9), 0.7, "f"), dynamic_axes=dynamic_axes, tolerance=1e-4)
 
 
 def test_reductions_over_one_element_of_a_transposed_tensor(check, normal):
@@ -202,7 +202,7 @@ def test_a_few_rows_of_wide_elements_interleave(check, normal, rows):
 
 def test_an_axis_stretches_whose_size_is_one_by_arithmetic(check, normal):
     inputs = normal(2, 4), normal(5, 4)
-    check(lambda x, y: slice_axis(x, 0, None, None, 2) + y, *inputs, open_axes=[(0,), ()])
+    check(lambda x, y: slice_axis(x, 0, None, None, 2) + y, *inputs, dynamic_axes=[(0,), ()])
 
 
 def test_products_over_nothing(check, normal):
@@ -210,7 +210,7 @@ def test_products_over_nothing(check, normal):
         return MatMul.of(x, cast(Iota.of(length=x.shape[0] - 1), "f") + np.ones((3, 1), "f"))
 
     check(lambda q, k, v: Attention.of(q, k, v, scale=1.0), normal(2, 3, 4), normal(2, 0, 4), normal(2, 0, 5))
-    check(product, normal(1, 3), open_axes=(0,), threads=2).check(normal(40, 3))
+    check(product, normal(1, 3), dynamic_axes=(0,), threads=2).check(normal(40, 3))
 
 
 def test_nested_scans_that_span_the_same_steps(check, normal):
@@ -220,5 +220,5 @@ def test_nested_scans_that_span_the_same_steps(check, normal):
     def step(states, items, shared):
         return scan(row, [], states, [reshape(narrow(states[0], 0, 2, 1), [4])])[1], []
 
-    guarded = check(lambda h, x: scan(step, [h], [x])[0], normal(3, 4), normal(5), open_axes=[(), (0,)])
+    guarded = check(lambda h, x: scan(step, [h], [x])[0], normal(3, 4), normal(5), dynamic_axes=[(), (0,)])
     guarded.check(normal(3, 4), normal(20))

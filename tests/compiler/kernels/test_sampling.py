@@ -36,7 +36,7 @@ def test_wild_points_and_a_nan_at_the_edge_give_zeros_outside(check, normal, pla
         return Sample.of(move_axis(x, 1, -1), constant(np.float32(1)), *coordinates)
 
     x, (rows, columns) = normal(1, channels, 4, 5), places((4, 5), 1, 40)
-    guarded = check(sample, x, rows, columns, open_axes=[(2, 3), (1,), (1,)])
+    guarded = check(sample, x, rows, columns, dynamic_axes=[(2, 3), (1,), (1,)])
     x[:, :, 0], rows[0, :6] = np.nan, [*WILD, -3]
     (result,) = guarded.check(x[:, :, :3], rows[:, :21], columns[:, :21])
     assert not result[0, :6].any()

@@ -6,8 +6,8 @@ import pytest
 from nnjit.compiler.cpu import winograd
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, relu, where
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import move_axis
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.reduction import softmax
 from nnjit.compiler.ops.windows import Conv, Pool, Window, conv_transpose
 from tests.guarded import Guarded
@@ -51,7 +51,7 @@ def check_each_result(guarded, layer, x, w):
 
 
 @pytest.mark.parametrize(
-    ("tile", "shape", "columns", "groups", "pads", "open_axes"),
+    ("tile", "shape", "columns", "groups", "pads", "dynamic_axes"),
     [
         (4, (2, 14, 21, 19), 21, 1, SAME, ()),
         (2, (1, 11, 12, 10), 32, 2, [(0, 0), (3, 2)], ()),
@@ -59,7 +59,7 @@ def check_each_result(guarded, layer, x, w):
     ],
 )
 def test_3x3_windows_keep_to_themselves(
-    compiler, rng, normal, monkeypatch, tile, shape, columns, groups, pads, open_axes
+    compiler, rng, normal, monkeypatch, tile, shape, columns, groups, pads, dynamic_axes
 ):
     def layer(x, w):
         return Conv.of(x, w, window=Window.of((3, 3), pads=pads), groups=groups)
@@ -68,7 +68,7 @@ def test_3x3_windows_keep_to_themselves(
     w = normal(3, 3, shape[-1] // groups, columns)
     w[rng.random(w.shape) < 0.1] = 0
     guarded = Guarded(
-        compiler, lambda x: layer(x, constant(w)), normal(*shape), threads=2, open_axes=open_axes
+        compiler, lambda x: layer(x, constant(w)), normal(*shape), threads=2, dynamic_axes=dynamic_axes
     )
     for x in hard_feature_maps(rng, shape, groups):
         check_each_result(guarded, layer, x, w)

@@ -5,8 +5,8 @@ import pytest
 
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.library import machine_code
-from nnjit.runtime.host import runnable_targets
-from nnjit.runtime.image import Code
+from nnjit.host import runnable_targets
+from nnjit.mapping import Code
 
 
 @pytest.fixture(params=runnable_targets(), ids=lambda target: target.name)

@@ -5,8 +5,8 @@ import pytest
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import divide, larger, less, smaller
 from nnjit.compiler.llvm.library import Library
+from nnjit.host import TARGETS
 from nnjit.runtime.cache import Cache
-from nnjit.runtime.host import TARGETS
 
 EXPRESSIONS = {
     "linear": lambda a, b: 3 * (a - 2) - (5 - b) + a,

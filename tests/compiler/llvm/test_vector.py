@@ -5,7 +5,7 @@ from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.shuffles import fold, interleave, join, transposed
 from nnjit.compiler.llvm.vector import F32, I32
-from nnjit.runtime.host import TARGETS
+from nnjit.host import TARGETS
 from tests.guarded import fenced
 
 

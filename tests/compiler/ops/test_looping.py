@@ -4,8 +4,8 @@ import pytest
 from nnjit.compiler.graph import Assumptions, Graph, TensorType, Value, constant, size_tensor
 from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.looping import Trip, loop, scan
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import concat, select
-from nnjit.compiler.ops.products import MatMul
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import pytest
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import Map, apply, clip, relu
 from nnjit.compiler.ops.fused import Fused
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import broadcast, concat, reshape, transpose
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.reduction import normalize, reduce, softmax
 from nnjit.compiler.ops.windows import Window, conv_transpose
 from tests.compiler.optimize.support import conv, fused, pool, weights

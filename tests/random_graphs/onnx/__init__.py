@@ -13,8 +13,8 @@ from tests.random_graphs.format import Format, Theme
 from tests.random_graphs.onnx import (
     control,
     elementwise,
+    matmuls,
     movement,
-    products,
     quantization,
     selection,
     windows,
@@ -24,7 +24,7 @@ from tests.random_graphs.onnx.writing import to_model
 _BASIC = [*elementwise.PIECES, *movement.PIECES]
 _IMAGES = {"ranks": (3, 4, 4, 4, 4, 4, 5), "channel_axis": 1}
 _TOKENS = {"ranks": (2, 3, 3, 3, 4), "channel_axis": -1}
-_ALL = [*_BASIC, *windows.PIECES, *products.PIECES, *quantization.PIECES, *selection.PIECES, *control.PIECES]
+_ALL = [*_BASIC, *windows.PIECES, *matmuls.PIECES, *quantization.PIECES, *selection.PIECES, *control.PIECES]
 _INTEGER_PRODUCTS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger")
 
 
@@ -33,12 +33,12 @@ class Onnx(Format):
     themes = (
         Theme([*_BASIC, *windows.PIECES * 4], **_IMAGES),
         Theme([*_BASIC, *windows.PIECES * 8], **_IMAGES),
-        Theme([*_BASIC, *products.PIECES * 4], **_TOKENS),
+        Theme([*_BASIC, *matmuls.PIECES * 4], **_TOKENS),
         Theme([*_BASIC, *quantization.PIECES * 8], **_IMAGES),
         Theme([*_BASIC, *quantization.PIECES * 8], **_TOKENS),
         Theme([*_BASIC, *movement.PIECES], ranks=(1, 2, 3, 4, 5), channel_axis=-1),
-        Theme([*_BASIC, *products.PIECES, *selection.PIECES * 4], ranks=(1, 2, 2, 3), channel_axis=-1),
-        Theme([*_BASIC, *products.PIECES, *selection.PIECES, *control.PIECES * 6], **_TOKENS),
+        Theme([*_BASIC, *matmuls.PIECES, *selection.PIECES * 4], ranks=(1, 2, 2, 3), channel_axis=-1),
+        Theme([*_BASIC, *matmuls.PIECES, *selection.PIECES, *control.PIECES * 6], **_TOKENS),
         Theme(_ALL, **_IMAGES),
         Theme(_ALL, **_TOKENS),
     )

@@ -6,8 +6,8 @@ import numpy as np
 
 from tests.random_graphs.growing import require
 from tests.random_graphs.onnx import elementwise, movement, windows
+from tests.random_graphs.onnx.matmuls import dense
 from tests.random_graphs.onnx.operands import cast, either_way, is_never_empty, static_size
-from tests.random_graphs.onnx.products import dense
 
 _BETWEEN = [*elementwise.ACTIVATIONS, elementwise.binary, elementwise.reduce, elementwise.softmax]
 _BETWEEN += [movement.concat, movement.pad, movement.transpose, movement.gather, movement.strided_slice]

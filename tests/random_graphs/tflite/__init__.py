@@ -7,12 +7,12 @@ import numpy as np
 
 from tests.litert import KERNEL_SETS, REFERENCE, litert
 from tests.random_graphs.format import Format, Theme
-from tests.random_graphs.tflite import control, elementwise, movement, products, selection, windows
+from tests.random_graphs.tflite import control, elementwise, matmuls, movement, selection, windows
 from tests.random_graphs.tflite.operands import quantize
 from tests.random_graphs.tflite.writing import to_bytes
 
 _BASIC = [*elementwise.PIECES, *movement.PIECES]
-_ALL = [*_BASIC, *windows.PIECES, *products.PIECES, *selection.PIECES, *control.PIECES]
+_ALL = [*_BASIC, *windows.PIECES, *matmuls.PIECES, *selection.PIECES, *control.PIECES]
 _IMAGES = {"ranks": (4,), "channel_axis": -1}
 _TOKENS = {"ranks": (2, 3, 3, 3, 4), "channel_axis": -1}
 _INT16_TABLES = {"EXP", "GELU", "LOG", "LOGISTIC", "RSQRT", "SOFTMAX", "TANH"}
@@ -25,10 +25,10 @@ class TFLite(Format):
     themes = (
         Theme([*_BASIC, *windows.PIECES * 4], **_IMAGES),
         Theme([*_BASIC, *windows.PIECES * 8], **_IMAGES),
-        Theme([*_BASIC, *products.PIECES * 4], **_TOKENS),
+        Theme([*_BASIC, *matmuls.PIECES * 4], **_TOKENS),
         Theme([*_BASIC, *movement.PIECES], ranks=(1, 2, 3, 4, 5), channel_axis=-1),
-        Theme([*_BASIC, *products.PIECES, *selection.PIECES * 4], ranks=(1, 2, 2, 3), channel_axis=-1),
-        Theme([*_BASIC, *products.PIECES, *control.PIECES * 6], **_TOKENS),
+        Theme([*_BASIC, *matmuls.PIECES, *selection.PIECES * 4], ranks=(1, 2, 2, 3), channel_axis=-1),
+        Theme([*_BASIC, *matmuls.PIECES, *control.PIECES * 6], **_TOKENS),
         Theme(_ALL, **_IMAGES),
         Theme(_ALL, **_TOKENS),
     )

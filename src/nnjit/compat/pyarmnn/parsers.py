@@ -32,7 +32,7 @@ class _Parser:
     _network: INetwork | None = None
 
     def CreateNetworkFromBinaryFile(self, graphFile: str | os.PathLike[str]) -> INetwork:
-        """An open axis takes the size that the file stores for it, or else 1."""
+        """A dynamic dimension takes the size that the file stores for it, or else 1."""
         with (
             as_runtime_error(),
             nnjit.load(graphFile, None if is_saved_model(graphFile) else ["reference"]) as network,

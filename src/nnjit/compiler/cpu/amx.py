@@ -1,4 +1,4 @@
-"""The matrix product on tile registers. It reads the same panels as the vector kernel, and finishes alike.
+"""The matmul on tile registers. It reads the same panels as the vector kernel, and finishes alike.
 
 A block is two tiles of rows times one panel. While the tile unit multiplies one, the vector unit finishes
 the one before.
@@ -43,7 +43,7 @@ class TileArithmetic(Arithmetic):
 
 @dataclass(frozen=True)
 class EvenRows:
-    """A tile register loads evenly spaced rows. So the product's lines lie `pitch` rows apart here, and rows
+    """A tile register loads evenly spaced rows. So the matmul's lines lie `pitch` rows apart here, and rows
     between them may be multiplied to no purpose.
     """
 

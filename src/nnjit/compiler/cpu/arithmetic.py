@@ -17,8 +17,8 @@ from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import Size
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import Vector
+from nnjit.host import Target
 from nnjit.lazy import importing
-from nnjit.runtime.host import Target
 
 Right = Callable[[int, int], Vector]
 """Loads the right operand: takes a step along the depth, and which of the tile's vectors."""
@@ -37,7 +37,7 @@ class Arithmetic:
     _: KW_ONLY
     run: int = 1
     """The words that are multiplied together."""
-    excess_cycles: float = 0
+    outlier_cycles: float = 0
     """What the weights that it does not keep add to `cycles`."""
     shuffles_per_row: ClassVar[float] = 0
     """The instructions that prepare a word of one row, which a wider tile makes better use of."""
@@ -81,7 +81,7 @@ class Arithmetic:
     @property
     def cycles(self) -> float:
         """About what one word times one vector takes."""
-        return self.own_cycles + self.excess_cycles
+        return self.own_cycles + self.outlier_cycles
 
     @property
     def own_cycles(self) -> float:

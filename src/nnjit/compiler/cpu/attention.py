@@ -20,7 +20,7 @@ from nnjit.compiler.graph import Dim, Graph, Node, TensorType, dims, product
 from nnjit.compiler.llvm.index import Size, larger, less, smaller
 from nnjit.compiler.llvm.shuffles import fold, join
 from nnjit.compiler.llvm.vector import BOOL, F32, I32, Vector
-from nnjit.compiler.ops.products import Attention
+from nnjit.compiler.ops.matmuls import Attention
 from nnjit.compiler.ops.terms import input_term, literal
 from nnjit.compiler.views import View
 

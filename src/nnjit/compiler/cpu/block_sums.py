@@ -12,7 +12,7 @@ from nnjit.compiler.cpu.block_weights import U8, BlockLayout
 from nnjit.compiler.llvm import dots
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import I16, I32, Vector
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 _I8 = np.dtype(np.int8)
 

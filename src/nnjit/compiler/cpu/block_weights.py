@@ -18,7 +18,7 @@ from nnjit.compiler.llvm.vector import F32, Vector
 from nnjit.compiler.lowering import indexing_origin
 from nnjit.compiler.ops.blockwise import GatherBlocks
 from nnjit.compiler.views import Lookup, View
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 U8, _F16, _BFLOAT16 = map(np.dtype, (np.uint8, np.float16, np.uint16))
 _LONGEST_RUN = 32

@@ -188,11 +188,11 @@ class _Tiles:
                 first = k.dim(k.select(less(self.step, k.size(depth)), row, 0))
                 sums = self.sums.narrow(0, first, strip[1])
                 lefts = self._rows(left.narrow(0, *strip).narrow(1, *block))
-                ending = epilogue.with_views([view.narrow(0, *strip) for view in epilogue.views])
+                finishing = epilogue.with_views([view.narrow(0, *strip) for view in epilogue.views])
                 is_last = less(k.size(depth) - 1, start + self.step)
-                self._multiply(lefts, panels, Tensor(k, sums), ending.target, less(0, start), is_last)
+                self._multiply(lefts, panels, Tensor(k, sums), finishing.target, less(0, start), is_last)
                 with k.when(is_last):
-                    _finish(k, ending, sums)
+                    _finish(k, finishing, sums)
 
     def _multiply(
         self, rows: Rows, panels: _Panels, sums: Tensor, target: View, adds: Condition, is_last: Condition

@@ -14,8 +14,8 @@ from nnjit.compiler.optimize.rules.attention import read_float16_cache
 from nnjit.compiler.partition import Partition
 from nnjit.compiler.program import Program
 from nnjit.compiler.views import View
+from nnjit.host import host_caches
 from nnjit.runtime.backends import CpuBackend
-from nnjit.runtime.host import host_caches
 
 
 class CpuCompiler(Compiler):

@@ -1,4 +1,4 @@
-"""DenseConv convolution and MatMul as a kernel: each pixel's window is one row of a matrix product."""
+"""DenseConv convolution and MatMul as a kernel: each pixel's window is one row of a matmul."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from nnjit.compiler.ops.windows import Window
 from nnjit.compiler.views import View, coalesce, reshape_all
 
 _FEW_CHANNELS = 8
-_FEWEST_ROWS = 16  # for which a product with an open number of rows still prefetches all its weights
+_FEWEST_ROWS = 16  # for which a matmul with a dynamic number of rows still prefetches all its weights
 _LONGEST_PREFETCH = 8 * LINE
 
 
@@ -130,7 +130,7 @@ class DenseConv(LayerKernel):
 
 
 class _Pixels:
-    """A region's pixels as `lines` runs of `count` rows of the product.
+    """A region's pixels as `lines` runs of `count` rows of the matmul.
 
     Tiles keep to one line, where addresses differ by constants. So lines are joined where all views allow
     it, and tiles wrap from line to line only where those are too short.

@@ -19,10 +19,10 @@ from nnjit.compiler.graph import Dim, TensorType, dims, product
 from nnjit.compiler.llvm.index import Size, divide, equals, larger, less, smaller
 from nnjit.compiler.llvm.shuffles import fold, join, padded, sum_each
 from nnjit.compiler.llvm.vector import BOOL, F32, I32, Vector
-from nnjit.compiler.ops.products import Attention
+from nnjit.compiler.ops.matmuls import Attention
 from nnjit.compiler.ops.terms import call, input_term, literal
 from nnjit.compiler.views import View
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 _CHUNK = 128
 """The keys of one task. It is fixed, so the rounding depends neither on the threads nor on the batch."""

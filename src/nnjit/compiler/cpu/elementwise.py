@@ -15,7 +15,7 @@ from nnjit.compiler.llvm.vector import Vector
 from nnjit.compiler.ops.functions import REDUCTIONS, extremes
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.views import View, coalesce
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 _COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "minimum": "min"}
 _LONGEST_INTERLEAVED = 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nnjit.abi import Word
 from nnjit.compiler.cpu.kernel import KernelBuilder
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.graph import Dim, Graph, Node
@@ -10,7 +11,6 @@ from nnjit.compiler.llvm.vector import I64
 from nnjit.compiler.ops.random import Entropy
 from nnjit.compiler.scheduler import Private, read_clock
 from nnjit.compiler.views import View
-from nnjit.runtime.abi import Word
 
 _MULTIPLIER = 0x5851F42D4C957F2D
 

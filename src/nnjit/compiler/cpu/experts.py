@@ -18,8 +18,8 @@ from nnjit.compiler.cpu.weights import Blockwise, Narrow, Packed, Strided, Weigh
 from nnjit.compiler.graph import Array, Dim, Graph, Node, Origin, TensorType, Value, dims, product
 from nnjit.compiler.llvm.index import Size, less, smaller
 from nnjit.compiler.llvm.vector import F32, I64, Vector
+from nnjit.compiler.ops.matmuls import GatherMatMul
 from nnjit.compiler.ops.movement import reshape, transpose
-from nnjit.compiler.ops.products import GatherMatMul
 from nnjit.compiler.optimize.weights import block_weights
 from nnjit.compiler.views import View
 

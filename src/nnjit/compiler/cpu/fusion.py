@@ -20,7 +20,7 @@ from nnjit.compiler.ops.terms import Term, input_term, literal
 from nnjit.compiler.views import View
 
 _NO_ROW = -(1 << 40)
-_OVERREAD = 4  # A product's last word may reach this many bytes past a row, with weights of zero.
+_OVERREAD = 4  # A matmul's last word may reach this many bytes past a row, with weights of zero.
 
 
 @dataclass(frozen=True)

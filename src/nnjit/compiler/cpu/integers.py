@@ -24,7 +24,7 @@ from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import Size
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import I16, I32, I64, Vector
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 _CAP = 128  # 255 times this still fits int16.
 

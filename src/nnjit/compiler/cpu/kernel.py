@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnjit.abi import Status, Word
 from nnjit.compiler.graph import Dim, DType, Expr, Origin, TensorType, dims
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.index import Size, divide, equals, larger, less, of_atom, smaller
@@ -15,8 +16,7 @@ from nnjit.compiler.llvm.memory import Pointer, Words, has_masks
 from nnjit.compiler.llvm.shuffles import can_pick, fold, join, pick
 from nnjit.compiler.llvm.vector import BOOL, F32, I32, I64, Vector
 from nnjit.compiler.views import Lookup, Storage, View
-from nnjit.runtime.abi import Status, Word
-from nnjit.runtime.host import Caches, Target
+from nnjit.host import Caches, Target
 from nnjit.types import Precision
 
 LINE = 64

@@ -35,7 +35,7 @@ from nnjit.compiler.ops.fourier import FastFourier
 from nnjit.compiler.ops.linalg import Determinant, Inverse
 from nnjit.compiler.ops.linear_attention import LinearAttention
 from nnjit.compiler.ops.lookup import FindStrings
-from nnjit.compiler.ops.products import Attention, GatherMatMul, MatMul
+from nnjit.compiler.ops.matmuls import Attention, GatherMatMul, MatMul
 from nnjit.compiler.ops.random import Entropy
 from nnjit.compiler.ops.regions import RoiAlign, RoiPool
 from nnjit.compiler.ops.sampling import Sample
@@ -45,7 +45,7 @@ from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.ops.trees import TreeEnsemble
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.support import VIEWS_AND_COPIES, Support
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 KERNELS: dict[type[Op], Kernel] = {
     Accumulate: Kernel(cumulative.lower_accumulate, cumulative.accumulate_reason),

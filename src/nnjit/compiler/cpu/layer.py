@@ -1,4 +1,4 @@
-"""Products, convolutions and pools of any rank, as work on feature maps."""
+"""Matmuls, convolutions and pools of any rank, as work on feature maps."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nnjit.compiler.cpu.layer_kernel import POINTWISE
 from nnjit.compiler.graph import Array, Dim, Node, Op, Shape, Value, product
 from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.fused import core_of
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.views import View
 
@@ -46,7 +46,7 @@ class Layer:
             outer = window.along(slice(-2))
             is_plain = outer == Window.of([1] * len(outer.kernel))
             return replace(layer, window=window.along(slice(-2, None)), outer=None if is_plain else outer)
-        # A lone axis is a row for sliding windows, and a column for products, whose tiles span rows.
+        # A lone axis is a row for sliding windows, and a column for matmuls, whose tiles span rows.
         axis = 0 if layer.is_channelwise else 1
 
         def widened(items: tuple[Any, ...], unit: Any) -> tuple[Any, ...]:
@@ -121,7 +121,7 @@ class Layer:
 
     @property
     def rows(self) -> Dim:
-        """The pixels that one matrix product can span."""
+        """The pixels that one matmul can span."""
         spans_images = self.window == POINTWISE and not self.is_batched and not self.is_stacked
         return product(self.shape[:-1] if spans_images else self.shape[-3:-1])
 

@@ -9,14 +9,14 @@ from nnjit.compiler.cpu.fusion import FusedLayer, FusionGroup, Tiling, emit_grou
 from nnjit.compiler.cpu.grouping import cut
 from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.lowering import CpuLowering
-from nnjit.compiler.cpu.matmuls import lower_blocked, needs_blocks
+from nnjit.compiler.cpu.matmul_lowering import lower_blocked, needs_blocks
 from nnjit.compiler.cpu.planes import stacking_layer
 from nnjit.compiler.cpu.precision import stored_type
 from nnjit.compiler.cpu.select import KernelSelector
 from nnjit.compiler.cpu.specification import Specification
 from nnjit.compiler.graph import Graph, Node, Op, TensorType, Value, product
 from nnjit.compiler.ops.fused import core_of
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.views import View
 

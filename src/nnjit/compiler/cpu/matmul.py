@@ -1,4 +1,4 @@
-"""The register-tiled matrix product behind MatMul, dense convolution, Winograd and attention.
+"""The register-tiled matmul behind MatMul, dense convolution, Winograd and attention.
 
 The left operand is read in place, one word at a time, so its rows may lie anywhere and be windows. The
 right operand is read in vectors, from packed panels if it is constant.

@@ -35,7 +35,7 @@ def with_outliers(arithmetic: Arithmetic, weights: Array) -> Arithmetic:
     sample = _padded(chosen.reshape(-1, chosen.shape[-1]), arithmetic)
     entries = len(_split(sample, arithmetic)[1].words) / (sample.shape[1] // arithmetic.lanes)
     cycles = entries * _PER_ENTRY + min(entries, 1) * _PER_LIST
-    return replace(arithmetic, excess_cycles=cycles / (len(sample) // arithmetic.group))
+    return replace(arithmetic, outlier_cycles=cycles / (len(sample) // arithmetic.group))
 
 
 class WithOutliers(Packed):
@@ -63,10 +63,14 @@ class WithOutliers(Packed):
     def _pack(self, matrices: Array) -> Array:
         groups, depth, width = matrices.shape
         side_by_side = _padded(matrices, self.arithmetic).swapaxes(0, 1).reshape(depth, -1)
-        kept, excess = _split(side_by_side, self.arithmetic)
-        entries = np.hstack([excess.weights.view(np.uint8), excess.words[:, None].astype(I64).view(np.uint8)])
+        kept, outliers = _split(side_by_side, self.arithmetic)
+        entries = np.hstack(
+            [outliers.weights.view(np.uint8), outliers.words[:, None].astype(I64).view(np.uint8)]
+        )
         across = -(-width // self.arithmetic.lanes)
-        bounds = np.searchsorted(excess.vectors, np.arange(groups)[:, None] * across + np.arange(across + 1))
+        bounds = np.searchsorted(
+            outliers.vectors, np.arange(groups)[:, None] * across + np.arange(across + 1)
+        )
         self._bounds = View.of_array(bounds.astype(I64) * entries.shape[1])
         self._entries = View.of_array(entries)
         return super()._pack(kept.reshape(depth, groups, -1).swapaxes(0, 1)[..., :width])

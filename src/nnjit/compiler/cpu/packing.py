@@ -13,12 +13,12 @@ from nnjit.compiler.cpu.skinny import SkinnyMatMul
 from nnjit.compiler.cpu.weights import Blockwise, Narrow, Packed
 from nnjit.compiler.graph import Array, dims
 from nnjit.compiler.llvm.vector import F32
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.terms import input_term
 from nnjit.compiler.optimize.driver import Declined
 from nnjit.compiler.optimize.weights import block_weights, integer_weights
 
-_FEW_ROWS = 12  # With so few, a product waits for its weights.
+_FEW_ROWS = 12  # With so few, a matmul waits for its weights.
 
 
 def pack(

@@ -1,4 +1,4 @@
-"""Which results are stored as bfloat16, where the products that read them would round them anyway."""
+"""Which results are stored as bfloat16, where the matmuls that read them would round them anyway."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.graph import DType, Graph, Value
 from nnjit.compiler.llvm.vector import F32
 from nnjit.compiler.ops.fused import core_of
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.windows import Conv
 
 

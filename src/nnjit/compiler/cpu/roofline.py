@@ -15,8 +15,8 @@ from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.library import machine_code
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import F32
-from nnjit.runtime.host import SYSTEM, Target, choose_target, host_caches
-from nnjit.runtime.image import Code
+from nnjit.host import SYSTEM, Target, choose_target, host_caches
+from nnjit.mapping import Code
 
 _SUMS, _ROUNDS = 12, 1 << 18
 

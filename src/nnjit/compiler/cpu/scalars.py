@@ -15,7 +15,7 @@ from nnjit.compiler.llvm.vector import BOOL, F32, Vector
 from nnjit.compiler.ops.functions import REDUCTIONS
 from nnjit.compiler.ops.maths import EXPANSIONS, expand
 from nnjit.compiler.ops.terms import Term
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min"}
 _COMPARISONS = {"eq", "ne", "lt", "le"}

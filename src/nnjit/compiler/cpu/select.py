@@ -1,4 +1,4 @@
-"""Chooses the kernels that compute a product, a convolution or a pool."""
+"""Chooses the kernels that compute a matmul, a convolution or a pool."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class KernelSelector:
         return DepthwiseOrPool(self.machine, layer, dtype, "fma", weights)
 
     def _strided(self) -> LayerKernel:
-        """A product with weights that are not packed."""
+        """A matmul with weights that are not packed."""
         layer, w = self.layer, self.layer.w
         arithmetic = algorithms.plain_arithmetic(self.machine, layer)
         if isinstance(layer.core, Conv):

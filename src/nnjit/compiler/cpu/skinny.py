@@ -1,4 +1,4 @@
-"""Products with too few columns to fill a vector. Lanes run along the depth, and are summed at the end."""
+"""Matmuls with too few columns to fill a vector. Lanes run along the depth, and are summed at the end."""
 
 from __future__ import annotations
 

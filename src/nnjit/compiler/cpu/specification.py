@@ -12,7 +12,7 @@ import numpy as np
 from nnjit.compiler.graph import Dim, Expr, Origin, dims
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.views import Storage, View
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 _PLAIN = frozenset({int, bool, str, type(None), type, Expr, Term, Target})
 

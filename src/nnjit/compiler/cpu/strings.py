@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnjit.abi import NO_CATEGORY
 from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.graph import Dim, Graph, Node, Origin
 from nnjit.compiler.llvm.index import smaller
 from nnjit.compiler.ops.lookup import FindStrings
 from nnjit.compiler.views import Lookup, View
-from nnjit.runtime.abi import NO_CATEGORY
 
 
 def lower_find_strings(lowering: CpuLowering, op: FindStrings, node: Node, graph: Graph) -> None:

@@ -147,7 +147,7 @@ class TransformTiles(LayerKernel):
 
 
 class MultiplyTiles(LayerKernel):
-    """For one panel at a time: a matrix product at each position, then the transform back to pixels."""
+    """For one panel at a time: a matmul at each position, then the transform back to pixels."""
 
     needs_place = True
 

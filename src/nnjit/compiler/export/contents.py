@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnjit.abi import Word
 from nnjit.compiler.export.ports import states_of, visible_ports
-from nnjit.runtime.abi import Word
-from nnjit.runtime.host import TARGETS
+from nnjit.host import TARGETS
 from nnjit.runtime.image import Image
 from nnjit.runtime.memory import ALIGNMENT
 from nnjit.runtime.saved import Stored

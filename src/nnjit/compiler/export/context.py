@@ -9,13 +9,13 @@ import math
 from typing import Any
 
 from nnjit import limits
+from nnjit.abi import PoolWord, Slot, Status, Word
 from nnjit.compiler.builtins import copy_bytes
 from nnjit.compiler.export.contents import Contents, PortWord, ProgramWord
 from nnjit.compiler.export.module import LibraryFunction
 from nnjit.compiler.export.systems import SEMAPHORE_WORDS
 from nnjit.compiler.llvm.index import Index, Size, differs, equals, larger, less, smaller
 from nnjit.compiler.llvm.memory import Words
-from nnjit.runtime.abi import PoolWord, Slot, Status, Word
 from nnjit.runtime.memory import ALIGNMENT
 
 CONTEXT_ALIGNMENT = 128

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from nnjit.abi import MOST_THREADS, Status, Word
 from nnjit.compiler.export import context as own
 from nnjit.compiler.export.contents import PortWord, ProgramWord
 from nnjit.compiler.export.context import CONTEXT_ALIGNMENT, Context, Field, Layout, Result, round_up
@@ -12,7 +13,6 @@ from nnjit.compiler.export.module import Generator, LibraryFunction, Module
 from nnjit.compiler.export.processor import choose_target
 from nnjit.compiler.llvm.index import Index, differs, equals, is_below, larger, less, smaller
 from nnjit.compiler.llvm.memory import Words
-from nnjit.runtime.abi import MOST_THREADS, Status, Word
 
 
 def add_functions(module: Module, name: str) -> None:

@@ -12,7 +12,7 @@ from nnjit.compiler.llvm.index import Index, Size
 from nnjit.compiler.llvm.library import object_for
 from nnjit.compiler.llvm.memory import Words
 from nnjit.compiler.llvm.worker import Job
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 
 class LibraryFunction(Caller):

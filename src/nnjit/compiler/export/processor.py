@@ -6,10 +6,10 @@ from collections.abc import Set
 
 import numpy as np
 
+from nnjit import host
 from nnjit.compiler.export.module import LibraryFunction
 from nnjit.compiler.llvm.index import Size, differs, less
 from nnjit.compiler.llvm.memory import Words
-from nnjit.runtime import host
 
 _X86_64_V2 = [((1, 0), 2, bit, 0) for bit in (0, 9, 19, 20, 23)]
 """What even the baseline needs: SSE3, SSSE3, SSE4.1, SSE4.2 and POPCNT."""

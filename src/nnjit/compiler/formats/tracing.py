@@ -24,10 +24,10 @@ class Example:
 
     dtype: DType
     shape: tuple[int, ...]
-    open_axes: frozenset[int] = frozenset()
+    dynamic_axes: frozenset[int] = frozenset()
     """The axes that get a symbol, so that the build serves other sizes too."""
     guessed_axes: frozenset[int] = frozenset()
-    """The open axes whose size here is made up. A build that must fix one raises `NeedsInputs`."""
+    """The dynamic dimensions whose size here is made up. A build that must fix one raises `NeedsInputs`."""
     content: Array | None = None
     state_labels: Mapping[int, str] | None = None
     """For a carried input, which may start empty: the names of its axes. Those of one name share a symbol."""
@@ -40,7 +40,7 @@ Examples: TypeAlias = "Example | list[Example] | None"
 class Trace:
     """An imported graph. Its inputs and outputs are flat: a sequence gives one for each item.
 
-    Input `i` is named `str(i)`, and its open axis `a` has the symbol `input_symbol(i, a)`.
+    Input `i` is named `str(i)`, and its dynamic dimension `a` has the symbol `input_symbol(i, a)`.
     The variables' new contents are the last outputs.
     """
 
@@ -82,7 +82,7 @@ def trace(
     values += emitted.variables.values()
     with assumptions.active():
         graph = Graph(flat, values, assumptions.needed_checks(values))
-    _check_open_sizes(graph, assumptions)
+    _check_dynamic_sizes(graph, assumptions)
     return Trace(graph, assumptions, structure)
 
 
@@ -117,7 +117,7 @@ def _make_inputs(
     def tensor(example: Example) -> Value:
         index = len(flat)
         shape = tuple(
-            dimension(example, input_symbol(index, axis), axis) if axis in example.open_axes else size
+            dimension(example, input_symbol(index, axis), axis) if axis in example.dynamic_axes else size
             for axis, size in enumerate(example.shape)
         )
         value = Value(TensorType(example.dtype, shape), str(index))
@@ -133,7 +133,7 @@ def _make_inputs(
     return flat, items
 
 
-def _check_open_sizes(graph: Graph, assumptions: Assumptions) -> None:
+def _check_dynamic_sizes(graph: Graph, assumptions: Assumptions) -> None:
     """An operator checks only its fixed sizes against the limits. Made-up sizes prove nothing."""
     producers = {value.type: node for node in graph.nodes for value in node.outputs}
     for type, node in producers.items():

@@ -12,7 +12,7 @@ from nnjit.compiler.gpu.scalars import F32, literal
 from nnjit.compiler.gpu.tensors import Tensor
 from nnjit.compiler.gpu.tiles import Loader, Matrix, Tile
 from nnjit.compiler.graph import Dim, dims, product
-from nnjit.compiler.ops.products import Attention
+from nnjit.compiler.ops.matmuls import Attention
 from nnjit.compiler.views import View
 from nnjit.devices.device import WARP
 

@@ -25,7 +25,7 @@ class Sums(NamedTuple):
 
 
 class Cores:
-    """The product's loop calls `receive`, `start` and `multiply` in each step. A kind uses those it needs."""
+    """The matmul's loop calls `receive`, `start` and `multiply` in each step. A kind uses those it needs."""
 
     slice: Index
     """The part of each tile's depth that this thread sums."""

@@ -1,4 +1,4 @@
-"""How a product's sums reach its epilogue: straight from the registers, or through shared memory."""
+"""How a matmul's sums reach its epilogue: straight from the registers, or through shared memory."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Corner:
     columns: Dim
 
 
-class Ending(ABC):
+class TileEpilogue(ABC):
     """Make it before the multiplication: the epilogue's operands then arrive meanwhile, if they are few."""
 
     def __init__(self, cores: Cores, writer: Writer, corner: Corner) -> None:
@@ -59,7 +59,7 @@ class Ending(ABC):
             self.writer.finish([corner.batch, row, column], values, fetched)
 
 
-class InRegisters(Ending):
+class InRegisters(TileEpilogue):
     def __init__(self, cores: Cores, writer: Writer, corner: Corner) -> None:
         super().__init__(cores, writer, corner)
         self._pieces = list(cores.results())
@@ -74,7 +74,7 @@ class InRegisters(Ending):
                 self._finish(*piece, operands)
 
 
-class ThroughShared(Ending):
+class ThroughShared(TileEpilogue):
     """The sums take the place of the tiles. Then each thread adds the slices of some pieces of rows."""
 
     def __init__(self, cores: Cores, writer: Writer, corner: Corner) -> None:

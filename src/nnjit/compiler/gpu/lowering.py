@@ -25,7 +25,7 @@ from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.fused import Fused, core_of
-from nnjit.compiler.ops.products import Attention
+from nnjit.compiler.ops.matmuls import Attention
 from nnjit.compiler.ops.regions import RoiAlign
 from nnjit.compiler.ops.sampling import Sample
 from nnjit.compiler.ops.scatter import Scatter
@@ -40,7 +40,7 @@ from nnjit.devices.device import Device
 from nnjit.runtime.memory import HOST
 
 _SIZE_CLASS = 32
-"""An open number of rows gets a second kernel, tiled for this many times more, or fewer."""
+"""A dynamic number of rows gets a second kernel, tiled for this many times more, or fewer."""
 
 
 class GpuLowering(Lowering):

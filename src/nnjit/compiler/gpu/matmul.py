@@ -1,4 +1,4 @@
-"""The matrix product, which is also every dense convolution: its windows are gathered as tiles load."""
+"""The matmul, which is also every dense convolution: its windows are gathered as tiles load."""
 
 from __future__ import annotations
 
@@ -68,9 +68,9 @@ class _Product:
         self.k.line("await_inputs();")
         self._fill_pipeline([x for x in self.loaders if x not in constant], commit=True)
         kind = InRegisters if self.tiling.ends_in_registers else ThroughShared
-        ending = kind(self.cores, self.writer, self.corner)
+        finishing = kind(self.cores, self.writer, self.corner)
         self._multiply()
-        ending.emit()
+        finishing.emit()
 
     def _load(self, loaders: Sequence[Loader], step: Index, slot: Index) -> None:
         k, tiling = self.k, self.tiling

@@ -1,4 +1,4 @@
-"""A product's or a convolution's inputs as two matrices, in the types and layouts that tiles load best."""
+"""A matmul's or a convolution's inputs as two matrices, in the types and layouts that tiles load best."""
 
 from __future__ import annotations
 

@@ -7,8 +7,8 @@ import numpy as np
 from nnjit.compiler.graph import DType, Value
 from nnjit.compiler.ops.fused import core_of
 from nnjit.compiler.ops.indexing import Gather
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.lazy import importing
 from nnjit.types import Precision
@@ -24,7 +24,7 @@ def narrow_type(precision: Precision | None) -> DType | None:
 
 
 def is_activation(value: Value) -> bool:
-    """Whether `value` comes from a layer with weights, or goes into a product.
+    """Whether `value` comes from a layer with weights, or goes into a matmul.
 
     Only those are narrowed. Masks, coordinates and statistics often need the range or the digits.
     """

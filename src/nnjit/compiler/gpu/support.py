@@ -8,7 +8,7 @@ from nnjit.compiler.gpu.scalars import term_reason
 from nnjit.compiler.graph import Node, Op, Value, dims
 from nnjit.compiler.ops.control import Control, Loop
 from nnjit.compiler.ops.cumulative import Accumulate
-from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.reduction import Softmax
 from nnjit.compiler.ops.regions import RoiAlign
 from nnjit.compiler.ops.sampling import Sample

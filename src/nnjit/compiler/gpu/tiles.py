@@ -1,4 +1,4 @@
-"""Matrices as a product reads them, and their way into shared memory, tile by tile."""
+"""Matrices as a matmul reads them, and their way into shared memory, tile by tile."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LARGEST_CACHED = 32 << 10
 
 @dataclass(frozen=True)
 class Matrix:
-    """A view of [*batch, *rows, depth]. Both operands of a product have the summed axis last.
+    """A view of [*batch, *rows, depth]. Both operands of a matmul have the summed axis last.
 
     With a window, the view is [*batch, image, *space, channels], and a row is all that one window meets.
     """

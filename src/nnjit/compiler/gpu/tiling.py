@@ -1,4 +1,4 @@
-"""How a product is cut among groups and threads: the candidates, and an estimate of each one's time."""
+"""How a matmul is cut among groups and threads: the candidates, and an estimate of each one's time."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ _WARP_GROUP = _Costs(0.00042, 0.008, 0.00065)
 
 
 class Problem(NamedTuple):
-    """A product at typical sizes. `pieces` are the elements of one load from each operand."""
+    """A matmul at typical sizes. `pieces` are the elements of one load from each operand."""
 
     dtype: DType
     batches: int
@@ -169,7 +169,7 @@ def _unsplit(device: Device, dtype: DType) -> list[Tiling]:
 def cycles(device: Device, problem: Problem, tiling: Tiling) -> float:
     """An estimate: the work of a unit's groups, and the waits that each wave of them cannot hide.
 
-    The constants are fitted to the times of many tilings of many products on an H100.
+    The constants are fitted to the times of many tilings of many matmuls on an H100.
     """
     t, steps, area = tiling, int(tiling.steps(problem.depth)), tiling.rows * tiling.columns
     costs = _WARP_GROUP if t.in_warp_groups else _WARP if t.on_tensor_cores else _PLAIN
@@ -177,8 +177,8 @@ def cycles(device: Device, problem: Problem, tiling: Tiling) -> float:
     lines = (t.rows + t.columns) * -(-t.depth * t.dtype.itemsize // 128)
     reads = (t.rows * t.across + t.columns * t.down / (4 if t.in_warp_groups else 1)) * t.depth
     loading, multiplying = 0.047 * pieces + 0.98 * lines, area * t.depth * costs.product + reads * costs.read
-    ending = area * (0.068 + (0 if t.ends_in_registers else 0.11 * t.slices))
-    work = 37 + steps * (max(loading, multiplying) + 0.51 * min(loading, multiplying)) + ending
+    finishing = area * (0.068 + (0 if t.ends_in_registers else 0.11 * t.slices))
+    work = 37 + steps * (max(loading, multiplying) + 0.51 * min(loading, multiplying)) + finishing
 
     refilling = 250 / (t.stages - 1 - t.lag) if steps > t.stages else 0
     waits = 1800 + steps * (49 + refilling) + area / t.threads * (8.4 + steps * t.depth * costs.latency)

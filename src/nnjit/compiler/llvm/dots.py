@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnjit.compiler.llvm.vector import I16, I32, Element, Vector
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 _U8, _I8 = map(np.dtype, (np.uint8, np.int8))
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self, TypeVar
 
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 1000000}'
 

@@ -18,9 +18,9 @@ from nnjit.compiler.llvm import link, worker
 from nnjit.compiler.llvm.function import Function
 from nnjit.compiler.llvm.worker import Job
 from nnjit.errors import BackendError, InputError
+from nnjit.host import usable_cores
 from nnjit.lazy import calling_llvm
 from nnjit.runtime.cache import Cache, digest_of
-from nnjit.runtime.host import usable_cores
 
 _CHARACTERS_PER_PROCESS = 100_000
 """The waiting IR for which another process starts. LLVM takes about as long for it as a process does to

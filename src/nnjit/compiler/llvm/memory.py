@@ -10,7 +10,7 @@ from nnjit.compiler.llvm.function import Function, Register
 from nnjit.compiler.llvm.index import Index, Size, register_of
 from nnjit.compiler.llvm.shuffles import join
 from nnjit.compiler.llvm.vector import BOOL, I32, Element, Vector, element_type
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 _BYTE = np.dtype(np.uint8)
 _WIDEST_SHUFFLED_STRIDE = 4

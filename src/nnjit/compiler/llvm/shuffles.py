@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from nnjit.compiler.llvm.vector import Element, Vector
-from nnjit.runtime.host import Target
+from nnjit.host import Target
 
 
 def join(parts: Sequence[Vector]) -> Vector:

@@ -4,7 +4,7 @@ Classes are operators. Lower-case functions build nodes, and skip those that wou
 Import each from the module of its family.
 
 - The scalar language of `Map`: `functions`, `terms` and `maths`.
-- What backends compile: `elementwise`, `movement`, `indexing`, `reduction`, `products`, `windows`, `fused`,
+- What backends compile: `elementwise`, `movement`, `indexing`, `reduction`, `matmuls`, `windows`, `fused`,
   `quantization`, `scan` and `loop`.
 - Layers that are spelt in those: `activations`, `detection`, `einsum`, `recurrent` and `resize`.
 - The rest are rarer operators, which a backend decomposes or leaves to the reference.

@@ -15,8 +15,8 @@ from nnjit.compiler.graph import Array, Op, TensorType, Value, constant, equal, 
 from nnjit.compiler.ops.bits import narrowed, unpack
 from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.indexing import checked_indices, gather
+from nnjit.compiler.ops.matmuls import matmul
 from nnjit.compiler.ops.movement import narrow, reshape, transpose, unsqueeze
-from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.quantization import Dequantize
 from nnjit.errors import require
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from nnjit.compiler.graph import Assumptions, Dim, Graph, Node, Sizes, Value, dims, known_sizes, size_tensor
 from nnjit.compiler.graph.values import dependency_order, node_numbers
 from nnjit.compiler.ops.elementwise import Map
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 
 
 class Body:

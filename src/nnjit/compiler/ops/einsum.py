@@ -1,4 +1,4 @@
-"""Einstein summation, as transposes, sums and matrix products."""
+"""Einstein summation, as transposes, sums and matmuls."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from nnjit.compiler.graph import Shape, Value, broadcast_shapes, equal, product
 from nnjit.compiler.ops.elementwise import cast
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import broadcast, narrow, reshape, transpose
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.errors import require
 

@@ -11,8 +11,8 @@ from nnjit.compiler.graph import Dim, Expr, Node, Sizes, Value, dims, originatin
 from nnjit.compiler.graph.guards import isolate
 from nnjit.compiler.ops.bodies import Body
 from nnjit.compiler.ops.indexing import Gather
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import Reshape, Slice
-from nnjit.compiler.ops.products import MatMul
 
 _MOST_GROWTH = 16  # of a sequence's memory
 

@@ -1,6 +1,6 @@
 """Recurrent layers on `scan`. Sequences are [time, batch, features], and states [batch, features].
 
-One product projects the inputs of all time steps. Each step then needs only the product with its state.
+One matmul projects the inputs of all time steps. Each step then needs only the matmul with its state.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import numpy as np
 from nnjit.compiler.graph import Value
 from nnjit.compiler.ops.elementwise import apply, cast, clip_magnitude, where
 from nnjit.compiler.ops.looping import scan
+from nnjit.compiler.ops.matmuls import matmul
 from nnjit.compiler.ops.movement import Iota, flip, narrow, reshape, split
-from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.reduction import normalize
 from nnjit.errors import require
 

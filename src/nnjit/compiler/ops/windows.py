@@ -12,8 +12,8 @@ import numpy as np
 from nnjit.compiler.graph import Array, Dim, Op, Shape, TensorType, Value, ceil_div, equal, product
 from nnjit.compiler.ops import functions
 from nnjit.compiler.ops.elementwise import cast, clip
+from nnjit.compiler.ops.matmuls import exact_operand, matmul_dtype
 from nnjit.compiler.ops.movement import Iota, concat, full, narrow, pad, reshape, transpose
-from nnjit.compiler.ops.products import exact_operand, product_dtype
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.errors import require
 
@@ -106,7 +106,7 @@ class Conv(Op):
         _check_groups(w.shape[-1], self.groups)
         needed = w.shape[-2] * self.groups
         require(equal(x.shape[-1], needed), f"its weights need {needed} input channels, got {x.shape[-1]}")
-        return TensorType(product_dtype(x, w), (x.shape[0], *space, w.shape[-1]))
+        return TensorType(matmul_dtype(x, w), (x.shape[0], *space, w.shape[-1]))
 
     def reference(self, x: Array, w: Array) -> Array:
         depth, width = w.shape[-2], w.shape[-1] // self.groups
@@ -182,7 +182,7 @@ def conv_transpose(x: Value, w: Value, window: Window, groups: int = 1) -> Value
             return concat([join_phases(*chosen, run) for run in runs], rank + 2 + axis)
         shape = (batch, *space, groups, *(len(run.phases) for run in chosen), width)
         if not all(run.lags for run in chosen):
-            return full(shape, 0, product_dtype(x.type, w.type))
+            return full(shape, 0, matmul_dtype(x.type, w.type))
         return reshape(_convolve_phases(x, w, chosen), shape)
 
     y = join_phases()

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from nnjit.compiler.graph import Node, Origin
 from nnjit.compiler.ops.blockwise import BlockMatMul
 from nnjit.compiler.ops.fused import Fused
-from nnjit.compiler.ops.products import Attention, MatMul
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.quantization import Dequantize, Quantize
 from nnjit.compiler.ops.windows import Conv, Pool
 

@@ -64,7 +64,7 @@ def decoder(shape):
     return writer
 
 
-def test_open_axes_follow_the_input(load):
+def test_dynamic_axes_follow_the_input(load):
     writer = decoder((None, None, None, 2))
     net, judge = load(writer), litert(writer.to_bytes())
     for x in (reals(1, 6, 9, 2), reals(2, 7, 4, 2)):

@@ -4,8 +4,8 @@ import pytest
 
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, cast, where
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import broadcast, reshape
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.reduction import reduce
 from tests.compiler.optimize.support import optimized, weights
 

@@ -3,8 +3,8 @@ import pytest
 
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, where
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import broadcast, move_axis, reshape, unsqueeze
-from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import softmax
 from tests.compiler.optimize.support import optimized, weights
 

@@ -5,8 +5,8 @@ import pytest
 
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.blockwise import BlockMatMul, GatherBlocks
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import reshape
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.quantization import Dequantize
 from nnjit.compiler.optimize import choose_block_operators
 from tests.compiler.optimize.support import Rewritten, sample, weights

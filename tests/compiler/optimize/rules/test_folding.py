@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from nnjit.compiler.ops.elementwise import cast, relu
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import broadcast, concat
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.windows import Window, conv_transpose
 from tests.compiler.optimize.support import conv, dequantize, optimized, weights
 

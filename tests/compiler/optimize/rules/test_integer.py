@@ -5,8 +5,8 @@ from nnjit.compiler.graph import Origin, constant, originating_from
 from nnjit.compiler.ops.elementwise import Map, apply, cast, clip, relu
 from nnjit.compiler.ops.fused import Fused
 from nnjit.compiler.ops.indexing import Gather
+from nnjit.compiler.ops.matmuls import MatMul, less_zero_point
 from nnjit.compiler.ops.movement import concat, pad, reshape, transpose
-from nnjit.compiler.ops.products import MatMul, less_zero_point
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.resize import Sampling, resize
 from nnjit.compiler.ops.windows import Conv, Window, average_pool, conv_transpose

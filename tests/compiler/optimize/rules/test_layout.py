@@ -4,6 +4,7 @@ import pytest
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, relu
 from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import (
     Concat,
     Transpose,
@@ -18,7 +19,6 @@ from nnjit.compiler.ops.movement import (
     transpose,
     unsqueeze,
 )
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.quantization import Dequantize, Quantize
 from nnjit.compiler.ops.reduction import normalize, reduce, softmax
 from nnjit.compiler.ops.resize import Sampling, resize

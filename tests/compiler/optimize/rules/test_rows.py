@@ -3,8 +3,8 @@ import pytest
 
 from nnjit.compiler.ops.blockwise import BlockMatMul
 from nnjit.compiler.ops.elementwise import apply
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import narrow, select
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.reduction import normalize, softmax
 from tests.compiler.optimize import support
 from tests.compiler.optimize.support import optimized, weights

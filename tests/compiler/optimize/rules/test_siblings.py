@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nnjit.compiler.ops.elementwise import apply, cast, relu
-from nnjit.compiler.ops.products import MatMul, less_zero_point
+from nnjit.compiler.ops.matmuls import MatMul, less_zero_point
 from tests.compiler.optimize.support import conv, fused, weights
 
 

@@ -75,7 +75,7 @@ class Body:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """A function's attributes that have a default."""
     when_empty: Mapping[str, TensorType] = field(default_factory=dict)
-    """The recorded type of each output, with 0 for an open size: for a loop that makes no trip."""
+    """The recorded type of each output, with 0 for a dynamic dimension: for a loop that makes no trip."""
 
     def walk(self) -> Iterator[Call]:
         """Its nodes, and those of the graphs inside them."""
@@ -219,7 +219,7 @@ def _trimmed(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _recorded_types(infos: Iterable[onnx.ValueInfoProto]) -> Iterator[tuple[str, TensorType]]:
-    """The tensors that have an element type, with 0 for each open size."""
+    """The tensors that have an element type, with 0 for each dynamic dimension."""
     for info in infos:
         tensor = info.type.tensor_type
         if tensor.elem_type:

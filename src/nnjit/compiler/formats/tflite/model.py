@@ -106,7 +106,7 @@ class TFLiteModel(Model):
 
 
 def _input_info(tensor: Tensor) -> TensorInfo:
-    """An open axis with no recorded size has size 1 until it is resized."""
+    """A dynamic dimension with no recorded size has size 1 until it is resized."""
     for shape in (tensor.shape, tensor.signature):
         limits.check_tensor(shape, tensor.dtype.itemsize, f"input {tensor.name!r}")
     return dataclasses.replace(tensor.info, default_shape=tuple(1 if n < 0 else n for n in tensor.shape))

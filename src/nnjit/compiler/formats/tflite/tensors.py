@@ -50,7 +50,7 @@ class Tensor:
     shape: tuple[int, ...]
     """As recorded. Only an input's, a variable's and a constant's can be trusted."""
     signature: tuple[int, ...]
-    """The shape with -1 for each open axis."""
+    """The shape with -1 for each dynamic dimension."""
     has_rank: bool
     quantization: Quantization | None
     is_variable: bool

@@ -1,4 +1,4 @@
-"""Element-wise work after a convolution, a product or a pool becomes its epilogue."""
+"""Element-wise work after a convolution, a matmul or a pool becomes its epilogue."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from nnjit.compiler.graph import Graph, Node, Op
 from nnjit.compiler.ops.blockwise import BlockMatMul
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import Fused
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.terms import input_term
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.optimize.driver import Outcome, rule

@@ -10,8 +10,8 @@ import numpy as np
 from nnjit.compiler.graph import DType, Graph, Node, Value, constant, integer_range, is_float, is_integer
 from nnjit.compiler.ops.elementwise import Map, apply, cast, where
 from nnjit.compiler.ops.functions import extremes
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import broadcast
-from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import Reduce
 from nnjit.compiler.ops.trees import TreeEnsemble
 from nnjit.compiler.ops.windows import Conv

@@ -1,4 +1,4 @@
-"""Recognising attention, from its last product back to its first."""
+"""Recognising attention, from its last matmul back to its first."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, Shape, Value, constant
 from nnjit.compiler.ops.elementwise import where
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import Broadcast, Reshape, Slice, Transpose
-from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.reduction import Softmax
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
 from nnjit.compiler.optimize.matching import (

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, constant
 from nnjit.compiler.ops.blockwise import BlockMatMul, GatherBlocks, is_usual_block
-from nnjit.compiler.ops.products import MatMul
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.optimize.driver import Declined, Outcome, Rule, rule
 from nnjit.compiler.optimize.weights import block_weights
 from nnjit.types import Precision

@@ -1,4 +1,4 @@
-"""The work beside a convolution or a product folds into its weights and its bias."""
+"""The work beside a convolution or a matmul folds into its weights and its bias."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, Value, is_float
 from nnjit.compiler.ops.elementwise import Map
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import (
     Concat,
     Reshape,
@@ -16,7 +17,6 @@ from nnjit.compiler.ops.movement import (
     split,
     transpose,
 )
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.windows import Conv, Window
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
 from nnjit.compiler.optimize.matching import (
@@ -35,7 +35,7 @@ _LARGEST_FOLDED_SCALE = 2.0**32
 
 
 def _biased_product(graph: Graph, value: Value) -> tuple[Node, Value | None] | None:
-    """The float product and the constant bias that make up `value`, if nothing else needs them."""
+    """The float matmul and the constant bias that make up `value`, if nothing else needs them."""
     bias = None
     if is_private(graph, value) and (found := with_constant(value, "add")):
         value, bias = found

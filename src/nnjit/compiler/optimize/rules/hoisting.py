@@ -5,8 +5,8 @@ from __future__ import annotations
 from nnjit.compiler.graph import Dim, Graph, Node, Value
 from nnjit.compiler.ops.blockwise import BlockMatMul
 from nnjit.compiler.ops.elementwise import Map
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import Broadcast, Concat, Slice, Transpose, narrow
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
 from nnjit.compiler.optimize.matching import (

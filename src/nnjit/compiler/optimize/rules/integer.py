@@ -1,4 +1,4 @@
-"""Products and sums of quantised tensors become exact integer operators, scaled once at the end."""
+"""Matmuls and sums of quantised tensors become exact integer operators, scaled once at the end."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, Op, Value, constant, is_float, product
 from nnjit.compiler.ops.elementwise import Map, cast
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import pad
-from nnjit.compiler.ops.products import Attention, MatMul
 from nnjit.compiler.ops.quantization import Dequantize
 from nnjit.compiler.ops.reduction import Reduce, reduce
 from nnjit.compiler.ops.windows import Conv, Pool

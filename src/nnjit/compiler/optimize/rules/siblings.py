@@ -1,12 +1,12 @@
-"""Products that read one input become a single wider product, as for attention's Q, K and V."""
+"""Matmuls that read one input become a single wider matmul, as for attention's Q, K and V."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from nnjit.compiler.graph import Dim, Graph, Node, Value, constant
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import broadcast, concat, reshape, split
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.windows import Conv
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
 from nnjit.compiler.optimize.matching import is_elementwise, is_per_channel, stretches, with_constant
@@ -29,7 +29,7 @@ def _is_mergeable(node: Node) -> bool:
 
 
 class _Joiner:
-    """Computes values of several branches side by side along the last axis, from the joined product."""
+    """Computes values of several branches side by side along the last axis, from the joined matmul."""
 
     def __init__(self, cores: Sequence[Node]) -> None:
         self.widths: list[Dim] = [core.output.shape[-1] for core in cores]
@@ -64,7 +64,7 @@ class _Joiner:
 
 @rule(MatMul, Conv)
 def merge_siblings(graph: Graph, node: Node, op: MatMul | Conv) -> Outcome:
-    """Only products with the same epilogue merge, so that none loses its own."""
+    """Only matmuls with the same epilogue merge, so that none loses its own."""
     x, w = node.inputs
     if not 1 < len(x.uses) <= _MOST_READERS or not _is_mergeable(node):
         return None

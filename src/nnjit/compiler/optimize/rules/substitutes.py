@@ -8,7 +8,7 @@ from nnjit.compiler.graph import Graph, Node, Op, is_float
 from nnjit.compiler.ops.caches import UpdateSlice, WriteCache
 from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.fourier import Fourier
-from nnjit.compiler.ops.products import Attention, GatherMatMul, MatMul
+from nnjit.compiler.ops.matmuls import Attention, GatherMatMul, MatMul
 from nnjit.compiler.ops.random import Random
 from nnjit.compiler.ops.regions import RoiAlign
 from nnjit.compiler.ops.windows import Conv, Pool

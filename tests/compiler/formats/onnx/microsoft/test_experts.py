@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import nnjit
-from nnjit.compiler.ops.products import GatherMatMul
+from nnjit.compiler.ops.matmuls import GatherMatMul
 from nnjit.compiler.optimize.weights import block_weights
 from tests.compiler.formats.onnx.microsoft.support import Case, each, f, f16, f32, scales, u8
 from tests.onnx_writer import run, traced

@@ -23,6 +23,7 @@ from nnjit.compiler.formats.onnx.registry import MICROSOFT, Ints, onnx_op
 from nnjit.compiler.graph import Dim, Value, dims, equal
 from nnjit.compiler.ops.elementwise import cast, where
 from nnjit.compiler.ops.indexing import positions
+from nnjit.compiler.ops.matmuls import matmul
 from nnjit.compiler.ops.movement import (
     Iota,
     broadcast,
@@ -36,7 +37,6 @@ from nnjit.compiler.ops.movement import (
     stack,
     unsqueeze,
 )
-from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.scatter import gather_nd
 from nnjit.errors import UnsupportedError, require
 

@@ -14,8 +14,8 @@ from nnjit.compiler.ops.bits import unpack, words
 from nnjit.compiler.ops.blockwise import BlockMatMul, GatherBlocks, is_usual_block, real_weights
 from nnjit.compiler.ops.elementwise import cast, where
 from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.matmuls import matmul
 from nnjit.compiler.ops.movement import flip, full, narrow, pad, reshape, split, transpose, unsqueeze
-from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.selection import top_k
 from nnjit.errors import require
 

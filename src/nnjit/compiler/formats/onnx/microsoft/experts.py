@@ -16,8 +16,8 @@ from nnjit.compiler.ops.bits import unpack
 from nnjit.compiler.ops.blockwise import real_weights
 from nnjit.compiler.ops.elementwise import apply, clip, relu, where
 from nnjit.compiler.ops.indexing import gather, positions
+from nnjit.compiler.ops.matmuls import GatherMatMul, matmul
 from nnjit.compiler.ops.movement import flip, move_axis, reshape, slice_axis, split, unsqueeze
-from nnjit.compiler.ops.products import GatherMatMul, matmul
 from nnjit.compiler.ops.reduction import reduce, softmax
 from nnjit.compiler.ops.scatter import gather_elements
 from nnjit.compiler.ops.selection import top_k as largest

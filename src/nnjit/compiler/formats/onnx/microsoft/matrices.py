@@ -14,6 +14,7 @@ from nnjit.compiler.ops.elementwise import apply, cast, relu, where
 from nnjit.compiler.ops.indexing import gather, positions
 from nnjit.compiler.ops.linalg import Inverse
 from nnjit.compiler.ops.looping import scan
+from nnjit.compiler.ops.matmuls import matmul
 from nnjit.compiler.ops.movement import (
     Iota,
     concat,
@@ -25,7 +26,6 @@ from nnjit.compiler.ops.movement import (
     reshape,
     stack,
 )
-from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.scatter import gather_nd
 from nnjit.errors import require

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnjit.compiler.formats.onnx.operators import activations, products, windows
+from nnjit.compiler.formats.onnx.operators import activations, matmuls, windows
 from nnjit.compiler.formats.onnx.operators.arguments import plus
 from nnjit.compiler.formats.onnx.operators.qlinear import conv, integer_matmul
 from nnjit.compiler.formats.onnx.operators.quantization import (
@@ -95,7 +95,7 @@ def gemm(
 ) -> Value:
     operands = dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero, axis=0 if transB else 1)
     bias = c and dequantize(c, a_scale * b_scale, axis=-1)
-    y = products.gemm(*operands, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    y = matmuls.gemm(*operands, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
     return _like(a, y, scale, zero) if scale else y
 
 

@@ -18,6 +18,7 @@ from nnjit.compiler.formats.onnx.registry import MICROSOFT, Floats, onnx_op
 from nnjit.compiler.graph import Value
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import positions
+from nnjit.compiler.ops.matmuls import matmul
 from nnjit.compiler.ops.movement import (
     concat,
     full,
@@ -28,7 +29,6 @@ from nnjit.compiler.ops.movement import (
     transpose,
     unsqueeze,
 )
-from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.recurrent import Layer, recur
 from nnjit.compiler.ops.reduction import reduce, softmax
 from nnjit.errors import require

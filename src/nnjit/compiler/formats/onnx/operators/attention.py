@@ -18,6 +18,7 @@ from nnjit.compiler.formats.onnx.tensors import element_type
 from nnjit.compiler.graph import Dim, DType, Value, constant, equal
 from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.indexing import gather, positions
+from nnjit.compiler.ops.matmuls import Attention, MatMul, keys_within
 from nnjit.compiler.ops.movement import (
     broadcast,
     concat,
@@ -28,7 +29,6 @@ from nnjit.compiler.ops.movement import (
     split,
     unsqueeze,
 )
-from nnjit.compiler.ops.products import Attention, MatMul, keys_within
 from nnjit.compiler.ops.reduction import softmax
 from nnjit.compiler.ops.rotary import rotate_pairs
 from nnjit.errors import require

@@ -14,7 +14,7 @@ from nnjit.compiler.formats.onnx.operators.windows import AutoPad
 from nnjit.compiler.formats.onnx.registry import Ints, onnx_op
 from nnjit.compiler.graph import Value
 from nnjit.compiler.ops.elementwise import cast
-from nnjit.compiler.ops.products import less_zero_point, matmul
+from nnjit.compiler.ops.matmuls import less_zero_point, matmul
 from nnjit.errors import require
 
 

@@ -18,8 +18,8 @@ from nnjit.compiler.formats.tflite.tensors import Tensor
 from nnjit.compiler.graph import Array, Value, constant, integer_range
 from nnjit.compiler.ops.elementwise import apply, cast, clip, clip_magnitude
 from nnjit.compiler.ops.indexing import gather
+from nnjit.compiler.ops.matmuls import matmul
 from nnjit.compiler.ops.movement import concat, move_axis, reshape, split
-from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.recurrent import GATES, NORM_EPSILON, Gate, Layer, recur
 from nnjit.compiler.ops.reduction import normalize
 from nnjit.errors import ModelError, require

@@ -9,15 +9,15 @@ from functools import partial
 from nnjit.compiler.formats.tflite.emitter import Call, activate
 from nnjit.compiler.formats.tflite.operators import lstm_slots as slots
 from nnjit.compiler.formats.tflite.operators.integer_lstm import integer_basic_lstm, integer_lstm
-from nnjit.compiler.formats.tflite.operators.products import add_bias, weights_for
+from nnjit.compiler.formats.tflite.operators.matmuls import add_bias, weights_for
 from nnjit.compiler.formats.tflite.quantization import dequantize, stored_as
 from nnjit.compiler.formats.tflite.records import File, Operator
 from nnjit.compiler.formats.tflite.registry import Domain, builtin
 from nnjit.compiler.graph import Value, equal, is_float
 from nnjit.compiler.ops.elementwise import apply, where
 from nnjit.compiler.ops.indexing import positions
+from nnjit.compiler.ops.matmuls import matmul
 from nnjit.compiler.ops.movement import concat, flip, move_axis, narrow, reshape, split, squeeze, unsqueeze
-from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.recurrent import GATES, Layer, LstmCell, lstm, rnn, sigmoid, tanh
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.errors import require

@@ -14,8 +14,8 @@ from nnjit.compiler.graph import Array, Value, constant, dims
 from nnjit.compiler.ops.complex import AsComplex
 from nnjit.compiler.ops.elementwise import apply, cast, clip
 from nnjit.compiler.ops.fourier import Fourier
+from nnjit.compiler.ops.matmuls import MatMul, matmul
 from nnjit.compiler.ops.movement import Iota, frames, move_axis, narrow, reshape, select, transpose, unsqueeze
-from nnjit.compiler.ops.products import MatMul, matmul
 from nnjit.errors import require
 
 _LARGEST_HADAMARD_FACTOR = 64

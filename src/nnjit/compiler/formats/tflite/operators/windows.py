@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from nnjit.compiler.formats.tflite.emitter import Call, activate
 from nnjit.compiler.formats.tflite.operators.arguments import sizes
-from nnjit.compiler.formats.tflite.operators.products import add_bias, weights_for
+from nnjit.compiler.formats.tflite.operators.matmuls import add_bias, weights_for
 from nnjit.compiler.formats.tflite.registry import Domain, builtin, custom
 from nnjit.compiler.graph import Dim, Value, ceil_div, dims, equal
 from nnjit.compiler.ops.elementwise import apply

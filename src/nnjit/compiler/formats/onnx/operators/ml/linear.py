@@ -8,7 +8,7 @@ from nnjit.compiler.formats.onnx.operators.ml import scores
 from nnjit.compiler.formats.onnx.operators.ml.scores import Strings, Transform
 from nnjit.compiler.formats.onnx.registry import ML, Floats, Ints, onnx_op
 from nnjit.compiler.graph import Value, constant
-from nnjit.compiler.ops.products import matmul
+from nnjit.compiler.ops.matmuls import matmul
 from nnjit.errors import require
 
 

@@ -15,8 +15,8 @@ from nnjit.compiler.graph import Array, Dim, Value, constant, read_sizes
 from nnjit.compiler.ops.elementwise import apply, cast, clip, where
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.looping import Trip, loop, scan
+from nnjit.compiler.ops.matmuls import matmul
 from nnjit.compiler.ops.movement import concat, full, transpose, unsqueeze
-from nnjit.compiler.ops.products import matmul
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.errors import require
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from nnjit.runtime import host
+from nnjit import host
 
 V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw,nsdelegate"
 

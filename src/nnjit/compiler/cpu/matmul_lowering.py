@@ -17,8 +17,8 @@ from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.graph import Array, Dim, TensorType, dims, product
 from nnjit.compiler.llvm import dots
 from nnjit.compiler.llvm.vector import F32, I32
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import Transpose
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.optimize.weights import is_stored_narrow
 from nnjit.compiler.program import THREAD_COUNTS
 from nnjit.compiler.views import View, reshape_all
@@ -63,7 +63,7 @@ def _shares_kernel(lowering: CpuLowering, layer: Layer) -> bool:
 
 def lower_blocked(lowering: CpuLowering, layer: Layer) -> None:
     node, w, (*batch, rows, columns) = layer.node, layer.w, layer.node.output.shape
-    arithmetic, ending = _arithmetic(lowering.machine, layer), LayerEpilogue(lowering, layer)
+    arithmetic, fused = _arithmetic(lowering.machine, layer), LayerEpilogue(lowering, layer)
     panel = _panel(arithmetic, layer.rows, columns)
     is_packed = w.is_constant and not layer.is_batched
     if is_shared := is_packed and _shares_kernel(lowering, layer):
@@ -75,7 +75,7 @@ def lower_blocked(lowering: CpuLowering, layer: Layer) -> None:
         right, own = lowering.in_memory(lowering.view(w)), 2
     left = lowering.in_memory(lowering.view(layer.x)).broadcast((*batch, rows, w.shape[-2]))
     kept = [*range(len(batch) + 1), len(batch) + 2]  # all but the unit axis of a feature map
-    views = [left, lowering.destination(node.output), *(view.transpose(kept) for view in ending.operands)]
+    views = [left, lowering.destination(node.output), *(view.transpose(kept) for view in fused.operands)]
     if not layer.is_batched:
         all_rows = product([*batch, rows])
         flat = [reshape_all(part, (all_rows, part[0].shape[-1])) for part in (views[:1], views[1:])]
@@ -84,7 +84,7 @@ def lower_blocked(lowering: CpuLowering, layer: Layer) -> None:
     left, target, *operands = views
     right = right.broadcast((*batch, *right.shape[-own:]))
     parts = lowering.program.by_thread_count([1, *(_TASKS_PER_THREAD * n for n in THREAD_COUNTS[1:])])
-    epilogue = Epilogue(ending.term, tuple(operands), target)
+    epilogue = Epilogue(fused.term, tuple(operands), target)
     matmul = _oriented(BlockedMatMul(arithmetic, panel, left, right, epilogue, parts))
     label = f"int8 {node.op.name}" if layer.has_bytes else node.op.name
     flops = 2 * node.output.size * w.shape[-2]
@@ -93,7 +93,7 @@ def lower_blocked(lowering: CpuLowering, layer: Layer) -> None:
 
 
 def _oriented(matmul: BlockedMatMul) -> BlockedMatMul:
-    """Return the transposed product if a transposed matrix meets a few vectors, which fill no lanes."""
+    """Return the transposed matmul if a transposed matrix meets a few vectors, which fill no lanes."""
     arithmetic, left, (*batch, rows, columns) = matmul.arithmetic, matmul.left, matmul.epilogue.target.shape
     is_thin = isinstance(columns, int) and columns <= _FEW_ROWS and columns < arithmetic.lanes
     is_plain = not matmul.is_packed and left.dtype == matmul.right.dtype == arithmetic.sums

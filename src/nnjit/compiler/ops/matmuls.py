@@ -1,4 +1,4 @@
-"""Matrix products. A bias is a separate addition, which fusion puts into the epilogue."""
+"""Matmuls. A bias is a separate addition, which fusion puts into the epilogue."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from nnjit.errors import require
 _T = TypeVar("_T")
 
 
-def product_dtype(a: TensorType, b: TensorType) -> DType:
+def matmul_dtype(a: TensorType, b: TensorType) -> DType:
     """Products of 8-bit integers sum exactly in int32. Other operands share the result's type.
 
     `b` may be int16, for 8-bit weights that need a ninth bit once their zero point is subtracted.
@@ -54,7 +54,7 @@ class MatMul(Op):
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         require(min(a.rank, b.rank) >= 2 and equal(a.shape[-1], b.shape[-2]), f"cannot multiply {a} by {b}")
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        return TensorType(product_dtype(a, b), (*batch, a.shape[-2], b.shape[-1]))
+        return TensorType(matmul_dtype(a, b), (*batch, a.shape[-2], b.shape[-1]))
 
     def reference(self, a: Array, b: Array) -> Array:
         return np.asarray(exact_operand(a) @ exact_operand(b))

@@ -3,7 +3,7 @@ import pytest
 
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.fused import Fused
-from nnjit.compiler.ops.products import Attention, MatMul, matmul
+from nnjit.compiler.ops.matmuls import Attention, MatMul, matmul
 from nnjit.compiler.ops.terms import call, input_term
 from nnjit.errors import ModelError
 

@@ -1,11 +1,11 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from nnjit.compiler.formats.onnx.operators.activations import named_activation
-from nnjit.compiler.formats.onnx.operators.products import gemm, matmul
+from nnjit.compiler.formats.onnx.operators.matmuls import gemm, matmul
 from nnjit.compiler.formats.onnx.registry import MICROSOFT, onnx_op
 from nnjit.compiler.graph import Value
 from nnjit.compiler.ops.elementwise import cast

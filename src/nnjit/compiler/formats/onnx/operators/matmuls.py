@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from nnjit.compiler.formats.onnx.registry import onnx_op
 from nnjit.compiler.graph import Value, broadcast_shapes, is_float, same_shape
-from nnjit.compiler.ops import einsum, products
+from nnjit.compiler.ops import einsum, matmuls
 from nnjit.compiler.ops.elementwise import cast
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.linalg import Determinant
@@ -16,7 +16,7 @@ from nnjit.errors import require
 
 @onnx_op("MatMul")
 def matmul(a: Value, b: Value) -> Value:
-    return cast(products.matmul(a, b), a.dtype)
+    return cast(matmuls.matmul(a, b), a.dtype)
 
 
 @onnx_op("Gemm")
@@ -53,7 +53,7 @@ def grouped_matmul(
         (x.rank, weights.rank, groups.rank) == (2, 3, 2),
         f"cannot multiply {x.type} by groups of {weights.type}",
     )
-    y = products.GatherMatMul.of(unsqueeze(x, 1), move_axis(weights, 1, 2) if transB else weights, groups)
+    y = matmuls.GatherMatMul.of(unsqueeze(x, 1), move_axis(weights, 1, 2) if transB else weights, groups)
     return y + gather(bias, groups, 0) if bias else y
 
 

@@ -1,4 +1,4 @@
-"""Matrix products, and what they share with convolutions: weights and biases of other types."""
+"""Matmuls, and what they share with convolutions: weights and biases of other types."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from nnjit.compiler.formats.tflite.registry import builtin, custom
 from nnjit.compiler.graph import Value, constant, equal, is_float, is_integer
 from nnjit.compiler.ops.einsum import einsum
 from nnjit.compiler.ops.elementwise import apply, cast, clip
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import full, move_axis, reshape, transpose
-from nnjit.compiler.ops.products import MatMul
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.errors import require
 from nnjit.types import Quantization

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from nnjit.errors import InputError
-from nnjit.runtime.image import Code
+from nnjit.mapping import Code
 
 _PROCESS = Path("/proc/self")
 

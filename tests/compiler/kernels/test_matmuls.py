@@ -3,8 +3,8 @@ import pytest
 
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, cast, relu
+from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import narrow, transpose
-from nnjit.compiler.ops.products import Attention, MatMul
 
 
 @pytest.mark.parametrize("packed", [True, False], ids=["constant", "run-time"])
@@ -24,7 +24,7 @@ def test_matmul_with_bias_residual_and_activation(check, normal, m, k, n, packed
 def test_one_program_serves_any_number_of_rows(check, normal):
     w, bias = constant(normal(200, 260)), constant(normal(260))
     guarded = check(
-        lambda x: apply("gelu", MatMul.of(x, w) + bias), normal(1, 9, 200), open_axes=(0, 1), threads=2
+        lambda x: apply("gelu", MatMul.of(x, w) + bias), normal(1, 9, 200), dynamic_axes=(0, 1), threads=2
     )
     for batch, length in [(1, 1), (1, 5), (3, 7), (2, 700)]:
         guarded.check(normal(batch, length, 200))
@@ -34,7 +34,7 @@ def test_batches_broadcast_and_every_size_may_be_open(check, normal):
     def product(a, b):
         return MatMul.of(a, transpose(b, (0, 2, 1)))
 
-    guarded = check(product, normal(2, 3, 5, 7), normal(3, 9, 7), open_axes=[(0, 2, 3), (1, 2)], threads=2)
+    guarded = check(product, normal(2, 3, 5, 7), normal(3, 9, 7), dynamic_axes=[(0, 2, 3), (1, 2)], threads=2)
     for m, k, n in [(1, 1, 1), (14, 3, 75), (6, 41, 16)]:
         guarded.check(normal(1, 3, m, k), normal(3, n, k))
 
@@ -74,7 +74,7 @@ def test_attention_with_open_lengths_and_masked_rows(check, normal, zero_nan):
     def attend(*values):
         return Attention.of(*values, scale=1.0, zero_nan=zero_nan)
 
-    guarded = check(attend, *inputs(5, 7), open_axes=[(1,), (1,), (1,), (0, 1)])
+    guarded = check(attend, *inputs(5, 7), dynamic_axes=[(1,), (1,), (1,), (0, 1)])
     for lengths in [(1, 1), (1, 40), (3, 531), (70, 33), (9, 1100)]:
         guarded.check(*inputs(*lengths))
 
@@ -102,7 +102,7 @@ def test_attention_within_bounds(compiler, check, normal, rng, group, depth, wid
         masks = [mask] * is_masked
         return Attention.of(q, k, v, *masks, *bounds, scale=0.2, zero_nan=is_masked, is_bounded=True)
 
-    guarded = check(attend, *inputs(5, 7, 9), open_axes=[(2,), (2,), (2,), (1, 2), (2,), (2,)])
+    guarded = check(attend, *inputs(5, 7, 9), dynamic_axes=[(2,), (2,), (2,), (1, 2), (2,), (2,)])
     for sizes in [
         (1, 1, 9),
         (1, 128, 999),
@@ -125,7 +125,7 @@ def test_attention_with_sinks(check, normal, softcap):
     def attend(*values):
         return Attention.of(*values, scale=0.5, softcap=softcap, has_sinks=True, is_bounded=True)
 
-    guarded = check(attend, *inputs(5, 7), open_axes=[(1,), (0,), (0,), (), (0,), (0,)])
+    guarded = check(attend, *inputs(5, 7), dynamic_axes=[(1,), (0,), (0,), (), (0,), (0,)])
     for sizes in [(1, 1), (1, 129), (1, 300), (37, 37), (20, 300)]:
         guarded.check(*inputs(*sizes))
 

@@ -164,6 +164,34 @@ def test_device_buffers_are_used_in_place(make_runtime):
     assert y.tolist() == [*affine_of(x).flat, 0, 0] and {t.strategy for t in ex.transfers} == {"direct"}
 
 
+def test_runs_on_the_same_device_buffers_skip_the_checks(make_runtime, monkeypatch):
+    rt = make_runtime(mock_backend("mock", memories=[Device("device")]))
+    net = rt.load(affine(), ["mock"])
+    x, y, ex = X.copy(), np.zeros_like(X), net.execution()
+    ex.set_input(0, net.import_buffer(Opaque(x)))
+    ex.set_output(0, target := net.import_buffer(Opaque(y)))
+
+    def run_on_new_content():
+        x[...] += 1
+        assert ex.run() == {"y": target}
+        assert_array_equal(y, affine_of(x))
+
+    run_on_new_content()
+    with monkeypatch.context() as patch:
+        patch.setattr("nnjit.runtime.bindings.Ports.feed", None)
+        run_on_new_content()
+        run_on_new_content()
+    net.release_memory()
+    run_on_new_content()
+    ex.set_input(0, net.import_buffer(Opaque(x := X * 3)))
+    run_on_new_content()
+    run_on_new_content()
+    assert rt.counters["inferences"] == 6
+    target.close()
+    with pytest.raises(nnjit.StateError, match="closed"):
+        ex.run()
+
+
 @pytest.mark.parametrize(("skipped", "expected"), [(4, ("direct", "")), (1, ("copy", "it is misaligned"))])
 def test_a_device_tensor_that_its_backend_must_realign_counts_as_copied(make_runtime, skipped, expected):
     device = Device("device")

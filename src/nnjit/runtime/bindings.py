@@ -31,6 +31,7 @@ from nnjit.types import (
     DType,
     Pattern,
     Quantization,
+    Request,
     Strategy,
     TensorInfo,
     flat_names,
@@ -368,6 +369,13 @@ class Ports:
         return [
             binding.source if (binding := self._outputs.get(name)) else None for name in self._output_infos
         ]
+
+    def buffers_in_place(self, request: Request, copies: Copies) -> list[Buffer] | None:
+        """Return the imported buffer of each input and output, if all have one and none was copied."""
+        bound = [*map(self._inputs.get, request.inputs), *map(self._outputs.get, request.outputs)]
+        buffers = [buffer for binding in bound if isinstance(binding, Binding) for buffer in binding.buffers]
+        is_copied = any((*copies.inputs.values(), *copies.outputs.values()))
+        return buffers if len(buffers) == len(bound) and not is_copied else None
 
     def destination(
         self,

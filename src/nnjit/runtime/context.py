@@ -7,7 +7,7 @@ import functools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Any, TypeAlias
@@ -118,6 +118,26 @@ class Context:
             for index, port in variant.placed if is_done else ():
                 outputs[index] = self._collect(port, outputs[index])
             return outputs if is_done else None
+        finally:
+            self.tensors.clear()
+
+    def suits(self, tensors: Sequence[Array | Resident]) -> bool:
+        """Return whether `tensors` are on devices, and are one for each port as the last run had it."""
+        ports = (*self.variant.inputs, *self.variant.outputs)
+        return len(tensors) == len(ports) and all(
+            isinstance(tensor, Resident)
+            and not port.is_late
+            and (tensor.memory.name, tensor.dtype, tensor.shape)
+            == (port.memory, port.dtype, port.shape_in(self._words))
+            for port, tensor in zip(ports, tensors, strict=True)
+        )
+
+    def rerun(self, tensors: Iterable[Array | Resident]) -> bool:
+        """Repeat the last run on tensors that suit it, and return whether its guards held."""
+        try:
+            for port, tensor in zip((*self.variant.inputs, *self.variant.outputs), tensors, strict=True):
+                self._bind(port, tensor)
+            return self._finish(self.variant.run(self._address, 0), None)
         finally:
             self.tensors.clear()
 

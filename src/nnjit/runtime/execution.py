@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from numbers import Real
 from threading import TIMEOUT_MAX, Lock, RLock, get_ident
@@ -42,6 +43,8 @@ class Execution:
         self._last_route: tuple[Sequence[str], Copies, Variant | None] | None = None
         self._steady: list[_Binding] | None = None
         """While runs can repeat natively: two bindings that take turns, so that a state is never copied."""
+        self._rerun: Callable[[], bool] | None = None
+        """Repeats a run whose tensors are all imported buffers on devices, which need no new checks."""
         reset_after_fork(self)
 
     def set_input(
@@ -76,9 +79,8 @@ class Execution:
         """Run on the bound arrays' current content."""
         with self._turn:
             runner, steady, workspace = self._runner, self._steady, self._workspace
-            if steady and not (
-                runner.profiler.enabled or runner.timeline._subscriptions or runner.debug_callback
-            ):
+            is_watched = runner.profiler.enabled or runner.timeline._subscriptions or runner.debug_callback
+            if steady and not is_watched:
                 gate, thread, outputs = runner.gate, get_ident(), None
                 try:  # As in `Network.run`, the gate is written out.
                     self._steady = None
@@ -98,6 +100,16 @@ class Execution:
                     self._state, self._steady, self._last.outputs = steady[0][1], steady, outputs
                     steady.reverse()
                     return outputs.copy()
+            elif not is_watched and (rerun := self._rerun) and self._last and (outputs := self._last.outputs):
+                try:
+                    self._rerun = None
+                    if rerun():
+                        self._rerun = rerun
+                        return outputs.copy()
+                except BaseException as error:
+                    self._last = _Run()
+                    self._last.end(error)
+                    raise
             return self._at_rest(self._run)
 
     def start(self) -> None:
@@ -135,7 +147,7 @@ class Execution:
         self._ports.clear()
         self._carried.by_input.clear()
         self._carried.by_output.clear()
-        self._last_route = self._steady = None
+        self._last_route = self._steady = self._rerun = None
 
     def __enter__(self) -> Self:
         self._gate.check()
@@ -154,7 +166,7 @@ class Execution:
         with self._turn:
             if self._last is not None and not self._last.has_ended:
                 raise StateError("a run of this execution is in flight: wait for it first")
-            self._steady = None
+            self._steady = self._rerun = None
             result: T = self._runner.gate.call(self._gate.call, work, *arguments)
             return result
 
@@ -176,6 +188,9 @@ class Execution:
             outputs = dict(through(feed.gates, self._execute, run, feed, copies))
             if feed.request == self._runner.feeder.plain_request:
                 self._settle(feed, copies)
+            elif feed.request.resident_outputs:
+                with suppress(StateError):  # A buffer has just been closed.
+                    through(feed.gates, self._settle_on_devices, feed, copies)
             return outputs
         except BaseException as error:
             run.end(error)
@@ -192,6 +207,13 @@ class Execution:
             self._steady = [
                 ((*inputs, *old, *outputs, *new), new) for old, new in [(state, spare), (spare, state)]
             ]
+
+    def _settle_on_devices(self, feed: Feed, copies: Copies) -> None:
+        buffers, context = self._ports.buffers_in_place(feed.request, copies), self._workspace.context
+        variant = self._last_route and self._last_route[2]
+        if buffers and context and context.variant is variant and context.suits([b._whole for b in buffers]):
+            gates = [*feed.gates, self._gate, self._runner.gate]
+            self._rerun = partial(through, gates, self._runner.rerun, self._workspace, buffers)
 
     def _start(self) -> None:
         feed, copies = self._ports.feed(self._state)

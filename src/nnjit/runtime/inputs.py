@@ -170,6 +170,12 @@ class Buffer:
     def __repr__(self) -> str:
         return f"<nnjit.Buffer {self.dtype.name}{list(self.shape)}>"
 
+    @property
+    def _whole(self) -> Array | Resident:
+        """Only for a caller inside the gate."""
+        assert self._held
+        return self._held[1]
+
     def _content(self, user: Gate, dtype: DType, pattern: Pattern | None) -> Array | Resident:
         """Plain bytes take the type and the shape that their use calls for."""
         held = self._held

@@ -99,6 +99,19 @@ class Runner:
         self._services.counters._add("inferences")
         return outcome
 
+    def rerun(self, workspace: Workspace, buffers: Sequence[Buffer]) -> bool:
+        """Repeat the last run of an execution on its buffers. If this returns false, `run` must serve."""
+        with workspace.in_use:
+            if not workspace.context or self._hooked:
+                return False
+            try:
+                is_done = workspace.context.rerun([buffer._whole for buffer in buffers])
+            except MemoryError as error:
+                raise failure("the run", error) from error
+        if is_done:
+            self._services.counters._add("inferences")
+        return is_done
+
     def enqueue(
         self, work: Callable[[], Outputs], gates: Iterable[Gate], priority: Priority
     ) -> Future[Outputs]:

@@ -77,7 +77,7 @@ def test_the_manual_names_every_option():
     page = (Path(__file__).parents[2] / "docs/command-line.md").read_text(encoding="utf-8")
     commands = typer.main.get_command(_build_app()).commands.values()
     options = {name for command in commands for p in command.params for name in p.opts if name[0] == "-"}
-    assert "--threads" in options and options <= set(re.findall(r"--?\w+", page))
+    assert "--threads" in options and options <= set(re.findall(r"--?\w[\w-]*", page))
 
 
 def test_a_path_with_spaces_and_another_script(cli, onnx_classifier):

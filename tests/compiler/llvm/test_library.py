@@ -61,7 +61,7 @@ def test_workers_need_nothing_of_the_host_program(tmp_path, ending, processes):
 def test_a_model_with_other_weights_calls_llvm_for_nothing(monkeypatch, options):
     nnjit.load(two_layers(2), **options)
     monkeypatch.setattr(library, "_recent", {})
-    monkeypatch.setattr(library, "_compile", None)
+    monkeypatch.setattr(library, "object_for", None)
     monkeypatch.setattr(library, "_Process", None)
     net = nnjit.load(two_layers(3), **options)
     assert not net.cached and net.run(np.ones((3, 20), np.float32))["y"].min() == 60

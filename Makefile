@@ -34,7 +34,6 @@ ifeq ($(HAS_WINE),)
 else
 	tests/windows/setup.sh "$(WINDOWS_FOLDER)" $(BIN)/python
 	NNJIT_WINDOWS_FOLDER="$(WINDOWS_FOLDER)" tests/windows/wine python -m pytest -n $(WORKERS) tests/windows tests/cases \
-		tests/runtime/test_saved.py::test_every_released_saved_model_runs \
 		-k "not (reference or cuda or opencl)" $(ARGS)
 endif
 

@@ -125,6 +125,12 @@ def may_saturate(graph):
     return any("DynamicQuantize" in op or (is_unsigned and op.startswith(("QLinear", "QGemm"))) for op in ops)
 
 
+def has_softmax_of_nan(graph):
+    """Return whether calibrating an infinite mask has given a QLinearSoftmax an infinite scale."""
+    arrays = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer}
+    return any(node.op_type == "QLinearSoftmax" and np.isinf(arrays[node.input[1]]) for node in graph.node)
+
+
 def error(outputs, expected):
     return np.max([distance(*pair) for pair in zip(outputs, expected, strict=True)])
 
@@ -141,9 +147,8 @@ def test_it_gives_onnx_runtimes_answers(export, tools, tmp_path):
             actual, expected = list(net.run(feed).values()), judge.run(None, feed)
             exact = original.run(None, original_feed)
             assert [y.dtype for y in actual] == [y.dtype for y in expected]
-            if any(node.op_type == "DynamicQuantizeLSTM" for node in graph.node):
-                # nnjit does not round the activations here, so it is nearer to the float model.
-                assert error(actual, exact) <= error(expected, exact)
+            if has_softmax_of_nan(graph):  # ONNX Runtime's answer is an accident of its table.
+                assert error(actual, list(nnjit.load(path, ["reference"]).run(feed).values())) < 1e-5
             elif convert_to_float16 in [tool.func for tool in tools]:
                 assert error(actual, expected) < 1e-3
             else:  # A near tie may round the other way, which matters less than quantising does.

@@ -41,7 +41,8 @@ class Quantize(Op):
         return TensorType(zero_point.dtype, x.shape)
 
     def reference(self, x: Array, scale: Array, zero_point: Array) -> Array:
-        steps = np.rint((x / scale).astype(np.float64)) + zero_point.astype(np.int64)
+        # The formats leave NaN undefined. It counts as 0 here, as it does in the CPU's kernels.
+        steps = np.nan_to_num(np.rint((x / scale).astype(np.float64))) + zero_point.astype(np.int64)
         return convert(np.asarray(np.clip(steps, *integer_range(zero_point.dtype))), zero_point.dtype)
 
     def decompose(self, x: Value, scale: Value, zero_point: Value) -> Value:

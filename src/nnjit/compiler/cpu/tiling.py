@@ -17,8 +17,11 @@ from nnjit.compiler.cpu.kernel import LONGEST_TASK, Machine
 from nnjit.compiler.graph import Array, Dim, dims
 from nnjit.compiler.program import THREAD_COUNTS
 
-_IMPORTANCE = np.array([30, 30, 3, 12, 3, 10, 2, 6, 1, 2, 1]) / 100 * np.array(THREAD_COUNTS) ** 0.75
-"""Of a cycle at each thread count. More threads are rarer, but each of their cycles is more of a run."""
+_IMPORTANCE = np.array([30, 30, 3, 12, 3, 10, 2, 6, 1, 2, 1]) / 100 * np.array(THREAD_COUNTS) ** 0.25
+"""Of a cycle at each thread count. More threads are rarer, but each of their cycles is more of a run.
+
+A greater power cuts bands so short that one or two threads read large weights twice.
+"""
 _PARTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024])
 _BAND_HEIGHTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _TALLEST_OPEN_BAND = 1 << 10

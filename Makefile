@@ -19,7 +19,8 @@ test: $(VENV)/.with-test
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
 
 test-tools: $(VENV)/.with-test
-	NNJIT_SLOW=1 $(BIN)/python -m pytest -n $(WORKERS) tests/tools $(ARGS)
+	NNJIT_SLOW=1 $(BIN)/python -m pytest -n $(WORKERS) tests/tools tests/fuzz tests/test_ray.py \
+		tests/compiler/formats/onnx/test_node_tests.py::test_on_the_reference_backend $(ARGS)
 
 test-random: $(VENV)/.with-test
 	$(BIN)/python -m tests.random_graphs --seconds 60 --first 0

@@ -36,6 +36,7 @@ def test_refusals():
         predictor(graph)({"x": np.ones(3)})
 
 
+@pytest.mark.slow
 def test_every_row_arrives_once_though_an_actor_dies(onnx_classifier, tmp_path, rng):
     images = rng.random((96, 3, 32, 32), np.float32)
     np.save(tmp_path / "images.npy", images)

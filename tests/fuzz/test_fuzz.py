@@ -11,6 +11,7 @@ from tests.onnx_writer import assert_like_peer
 TRIALS = range(250)
 
 
+@pytest.mark.slow
 def test_a_mutant_is_refused_or_runs_safely():
     models = originals(with_onnx_suite=False)
     results = list(campaign(models, TRIALS))

@@ -44,7 +44,8 @@ def lower_attention(lowering: CpuLowering, op: Attention, node: Node, graph: Gra
         tuple(sink.broadcast((*batch, length, 1)) for sink in sinks),
         tuple(bound.broadcast((*batch, length, 1)) for bound in bounds),
     )
-    has_many = dims.minimum(dims.maximum(length - decoding.most_queries(x, lowering.machine.target), 0), 1)
+    few = decoding.most_queries(x, lowering.machine.target)
+    has_many = dims.minimum(dims.maximum(length - few, 0), 1) if few else 1
     if has_many != 1:
         decoding.lower_decoding(lowering, op, x, 1 - has_many)
     if has_many != 0:

@@ -75,6 +75,7 @@ def count_passes(chosen, backends):
     return passed
 
 
+@pytest.mark.slow
 def test_on_the_reference_backend():
     assert count_passes(cases(), ["reference"]) >= 0.95 * len(cases())
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nnjit.compiler.gpu import lowering, tiling
+from nnjit.compiler.gpu import layers, tiling
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, relu
 from nnjit.compiler.ops.matmuls import Attention, MatMul
@@ -48,7 +48,7 @@ def test_every_tile_shape(check, compiler, whole, monkeypatch, number):
     chosen = tiling.Tiling(
         np.dtype("f2"), *shape, depth, 3 + number // 2 % 2, 1 + (number % 5 == 1), in_groups
     )
-    monkeypatch.setattr(lowering, "choose_tiling", lambda *problem: chosen)
+    monkeypatch.setattr(layers, "choose_tiling", lambda *problem: chosen)
     w, bias = constant(whole(3, 3, 40, 136)), constant(whole(136))
 
     def layer(x, residual):

@@ -1,4 +1,4 @@
 """Generates kernels for CUDA and OpenCL, as C source.
 
-`support` accepts nodes and `lowering` makes steps of them. `operands`, `precision` and `tiling` decide how.
+`support` accepts nodes, `kernels` says which module lowers each, and `lowering` makes the steps.
 """

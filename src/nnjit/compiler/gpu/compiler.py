@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from nnjit.compiler.backends import Compiler, Replan
 from nnjit.compiler.gpu.kernel import Source, translation_unit
+from nnjit.compiler.gpu.kernels import OPERATORS
 from nnjit.compiler.gpu.lowering import GpuLowering
 from nnjit.compiler.gpu.precision import narrow_type
 from nnjit.compiler.gpu.support import GpuSupport
@@ -34,7 +35,12 @@ class GpuCompiler(Compiler):
         self, program: Program, partition: Partition, inputs: Sequence[View], outputs: Sequence[View]
     ) -> None:
         lowering = GpuLowering(
-            program, self.name, self.memories[0].name, self._limits, narrow_type(partition.precision)
+            program,
+            self.name,
+            self.memories[0].name,
+            self._limits,
+            narrow_type(partition.precision),
+            OPERATORS,
         )
         lowering.lower(partition._as_graph(), inputs, outputs)
         if not (sources := list(lowering.sources.values())):

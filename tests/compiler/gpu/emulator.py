@@ -61,6 +61,6 @@ class Emulation:
         for call in (call for batch in self.partition.batches(records, words) for call in batch):
             values = [*(bases[base] + offset for base, offset in call.places), *call.sizes]
             arguments = (ctypes.c_int64 * 32)(*values, fault.ctypes.data, call.step + 1)
-            name, threads, shared_bytes, _ = call.kernel
+            name, threads, shared_bytes, *_ = call.kernel
             self.library.launch(self.library[name], arguments, call.groups, threads, shared_bytes)
         return int(fault[0])

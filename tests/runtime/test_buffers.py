@@ -107,12 +107,12 @@ def test_a_buffer_keeps_its_source_until_it_closes(rt):
     assert sources[1]() is None
 
 
-def test_a_closed_or_foreign_buffer(rt):
-    net, other = rt.load(affine()), rt.load(affine())
+def test_a_closed_or_foreign_buffer(rt, make_runtime):
+    net, other = rt.load(affine()), make_runtime().load(affine())
     buffer, ex = net.import_buffer(X), net.execution()
     ex.set_input(0, buffer)
     ex.run()
-    with pytest.raises(nnjit.StateError, match="another network"):
+    with pytest.raises(nnjit.StateError, match="another runtime"):
         other.run(buffer)
     buffer.close()
     buffer.close()
@@ -178,7 +178,7 @@ def test_runs_on_the_same_device_buffers_skip_the_checks(make_runtime, monkeypat
 
     run_on_new_content()
     with monkeypatch.context() as patch:
-        patch.setattr("nnjit.runtime.bindings.Ports.feed", None)
+        patch.setattr("nnjit.runtime.ports.Ports.feed", None)
         run_on_new_content()
         run_on_new_content()
     net.release_memory()
@@ -220,3 +220,20 @@ def test_device_buffers_serve_host_backends_by_copies(make_runtime):
     ex.run()
     assert (where.tolist(), doubled.tolist()) == ([0, 2, 0], [2, 4, 0])
     assert {transfer.strategy for transfer in ex.transfers} == {"copy"}
+
+
+def test_a_pipeline_of_two_networks_copies_nothing(rt):
+    first, second = (rt.load(affine()).execution() for _ in range(2))
+    between = rt.load(affine()).import_buffer(bytearray(4096))
+    first.run(X, out=between)
+    assert_array_equal(second.run(between)["y"], affine_of(affine_of(X)))
+    assert {transfer.strategy for ex in (first, second) for transfer in ex.transfers} == {"direct"}
+
+
+def test_a_buffer_on_a_device_that_a_network_does_not_use_is_copied(make_runtime):
+    rt = make_runtime(mock_backend("mock", memories=[Device("device")]))
+    importer, net, y = rt.load(affine(), ["mock"]), rt.load(affine()), np.zeros_like(X)
+    source, target, ex = importer.import_buffer(Opaque(X)), importer.import_buffer(Opaque(y)), net.execution()
+    ex.run(source, out=target)
+    assert_array_equal([y, net.run(source)["y"]], [affine_of(X)] * 2)
+    assert {t.reason for t in ex.transfers} == {"no backend of this network uses memory 'device'"}

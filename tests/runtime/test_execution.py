@@ -167,10 +167,20 @@ def test_layouts_of_a_tflite_model(rt):
     assert ex.input_shape(0) == IMAGE.shape and not flat[24:].any()
 
 
-@pytest.mark.parametrize("layout", ["NHWC", "HWC"])
-def test_a_layout_that_cannot_apply(rt, layout):
+def test_an_unknown_layout(rt):
     with pytest.raises(nnjit.InputError, match="layout"):
-        rt.load(affine()).execution().set_input(0, X, layout)
+        rt.load(affine()).execution().set_input(0, X, "HWC")
+
+
+@pytest.mark.parametrize("shape", ["[1, 4]", "[]"], ids=["rank 2", "any rank"])
+def test_a_layout_has_no_effect_on_another_rank(rt, shape):
+    net = rt.load(model(f"g (float{shape} x) => (float{shape} y) {{ y = Neg(x) }}"))
+    ex, y = net.execution(), np.zeros((1, 4), np.float32)
+    ex.set_input(0, X, "NHWC")
+    ex.set_output(0, y, "NHWC")
+    ex.run()
+    assert_array_equal(y, -X)
+    assert reasons(ex) == [("x", "direct", ""), ("y", "direct", "")]
 
 
 def test_floats_are_quantised_and_dequantised(rt, backends):
@@ -342,3 +352,56 @@ def test_threads_that_share_an_execution_take_turns(rt, threads):
     ex = rt.load(accumulator()).execution()
     ex.set_input(0, np.ones((1, 4), np.float32))
     assert sorted(threads.map(lambda _: ex.run()["y"][0, 0], range(200))) == list(range(1, 201))
+
+
+def test_threads_that_bring_their_tensors_get_their_own_answers(rt, threads):
+    ex = rt.load(layers()).execution()
+
+    def is_right(number):
+        x = np.full((1 + number % 3, 4), number, np.float64 if number % 7 == 0 else np.float32)
+        y = np.empty(x.shape, np.float32) if number % 2 else None
+        result = ex.run({0: x} if number % 5 == 0 else x, out=y)["y"]
+        return np.array_equal(result, layers_of(x)) and (y is None or result is y)
+
+    assert all(threads.map(is_right, range(1000)))
+
+
+def test_a_runs_own_tensors_leave_the_bindings_as_they_were(rt):
+    ex, y, other = rt.load(layers()).execution(), np.zeros((1, 4), np.float32), np.zeros((2, 4), np.float32)
+    ex.set_input(0, X)
+    ex.set_output(0, y)
+    for _ in range(3):
+        y[...] = 0
+        ex.run(np.repeat(-X, 2, 0), out={"y": other})
+        assert_array_equal(other, layers_of(np.repeat(-X, 2, 0)))
+        assert ex.output(0) is other and not y.any() and ex.input_shape(0) == (1, 4)
+        assert_array_equal(ex.run(2 * X)["y"], layers_of(2 * X))
+        assert ex.run()["y"] is y
+        assert_array_equal(y, layers_of(X))
+
+
+def test_runs_with_their_own_tensors_repeat_natively_and_keep_the_state(rt, monkeypatch):
+    ex, y = rt.load(accumulator()).execution(), np.zeros((1, 4), np.float32)
+    ex.run(X)
+    with monkeypatch.context() as patch:
+        patch.setattr("nnjit.runtime.ports.Ports.feed", None)
+        assert_array_equal(ex.run([X])["y"], 2 * X)
+        ex.run({"x": X}, out=[y])
+    assert_array_equal(y, 3 * X)
+    for inputs, out, words in [(None, None, "no array is bound"), (y, y, "overlaps"), (X, {1: y}, "has no")]:
+        with pytest.raises(nnjit.InputError, match=words):
+            ex.run(inputs, out=out)
+        ex.run(0 * X)
+    assert_array_equal(ex.run(X)["y"], 4 * X)
+    ex.close()
+    with pytest.raises(nnjit.StateError, match="closed"):
+        ex.run(X)
+
+
+def test_a_carried_input_that_a_run_brings_starts_the_state_anew(rt):
+    net = rt.load(model("g (float[2] sum, float[2] x) => (float[2] next) { next = Add(sum, x) }"))
+    ex, one = net.execution(carry={0: 0}), np.ones(2, np.float32)
+    given = [{"x": one}, {1: one}, [5 * one, one], {"x": one}]
+    assert [ex.run(inputs)["next"][0] for inputs in given] == [1, 2, 6, 7]
+    with pytest.raises(nnjit.InputError, match="carried"):
+        ex.run({"x": one}, out=one.copy())

@@ -12,9 +12,10 @@ from typing import Any, Self, TypeAlias, TypeVar
 import numpy as np
 
 from nnjit.errors import StateError, expect
-from nnjit.runtime.bindings import ArrayLayout, Copies, Key, Ports, Transfer, transfers_of
+from nnjit.runtime.bindings import ArrayLayout, Destinations, call_natively
 from nnjit.runtime.carrying import CarriedState
-from nnjit.runtime.inputs import Feed
+from nnjit.runtime.inputs import Feed, Key, accessing
+from nnjit.runtime.ports import Copies, Ports, Transfer, transfers_of
 from nnjit.runtime.runner import Outputs, Runner
 from nnjit.runtime.steps import Control
 from nnjit.runtime.threads import Gate, reset_after_fork, through
@@ -43,8 +44,8 @@ class Execution:
         self._last_route: tuple[Sequence[str], Copies, Variant | None] | None = None
         self._steady: list[_Binding] | None = None
         """While runs can repeat natively: two bindings that take turns, so that a state is never copied."""
-        self._rerun: Callable[[], bool] | None = None
-        """Repeats a run whose tensors are all imported buffers on devices, which need no new checks."""
+        self._rerun: Callable[[Execution, Any, Any], Outputs | None] | None = None
+        """Otherwise, a way around the checks for runs like the last. It returns `None` for any other."""
         reset_after_fork(self)
 
     def set_input(
@@ -75,19 +76,27 @@ class Execution:
         """Give the model's variables and the carried inputs their first content."""
         self._at_rest(self._reset)
 
-    def run(self) -> Outputs:
-        """Run on the bound arrays' current content."""
+    def run(self, inputs: Any = None, *, out: Any = None) -> Outputs:
+        """Run on the bound arrays' current content.
+
+        `inputs` and `out` are as for `Network.run`, and replace their tensors' bindings for this run only.
+        """
         with self._turn:
-            runner, steady, workspace = self._runner, self._steady, self._workspace
-            is_watched = runner.profiler.enabled or runner.timeline._subscriptions or runner.debug_callback
-            if steady and not is_watched:
+            runner, steady, rerun = self._runner, self._steady, self._rerun
+            if (steady or rerun) and not (
+                runner.profiler.enabled or runner.timeline._subscriptions or runner.debug_callback
+            ):
                 gate, thread, outputs = runner.gate, get_ident(), None
                 try:  # As in `Network.run`, the gate is written out.
-                    self._steady = None
+                    self._steady = self._rerun = None
                     gate.tickets.append(thread)
-                    with workspace.in_use:
-                        if not (gate.is_closed or self._gate.is_closed):
-                            outputs = workspace.call(None, steady[0][0])
+                    if rerun:
+                        outputs = None if gate.is_closed else rerun(self, inputs, out)
+                    elif steady and inputs is None and out is None:
+                        with (workspace := self._workspace).in_use:
+                            if not (gate.is_closed or self._gate.is_closed):
+                                call = workspace.call
+                                outputs = call(None, steady[0][0])
                 except BaseException as error:
                     self._last = _Run()
                     self._last.end(error)
@@ -97,20 +106,12 @@ class Execution:
                     if gate.is_closed:
                         gate.wake_closers()
                 if outputs is not None and self._last:
-                    self._state, self._steady, self._last.outputs = steady[0][1], steady, outputs
-                    steady.reverse()
+                    if steady and self._state:
+                        self._state = steady[0][1]
+                        steady.reverse()
+                    self._steady, self._rerun, self._last.outputs = steady, rerun, outputs
                     return outputs.copy()
-            elif not is_watched and (rerun := self._rerun) and self._last and (outputs := self._last.outputs):
-                try:
-                    self._rerun = None
-                    if rerun():
-                        self._rerun = rerun
-                        return outputs.copy()
-                except BaseException as error:
-                    self._last = _Run()
-                    self._last.end(error)
-                    raise
-            return self._at_rest(self._run)
+            return self._at_rest(self._run, inputs, out)
 
     def start(self) -> None:
         """Check the bindings and begin a run in the background."""
@@ -180,21 +181,31 @@ class Execution:
             raise StateError(f"output {name!r} has no content until a run succeeds")
         return self._last.outputs[name]
 
-    def _run(self) -> Outputs:
+    def _run(self, inputs: Any, out: Any) -> Outputs:
         run = _Run()
         try:
             self._last = run
-            feed, copies = self._ports.feed(self._state)
-            outputs = dict(through(feed.gates, self._execute, run, feed, copies))
-            if feed.request == self._runner.feeder.plain_request:
-                self._settle(feed, copies)
-            elif feed.request.resident_outputs:
-                with suppress(StateError):  # A buffer has just been closed.
-                    through(feed.gates, self._settle_on_devices, feed, copies)
-            return outputs
+            if inputs is not None or out is not None:
+                feed, copies = self._ports.with_tensors(inputs, out, partial(self._run_bound, run))
+                is_plain = feed.request == self._runner.feeder.plain_request and not copies.any()
+                if is_plain and not self._ports.has_bindings:
+                    self._rerun = Execution._rerun_with_tensors
+            else:
+                feed, copies = self._run_bound(run)
+                if feed.request == self._runner.feeder.plain_request:
+                    self._settle(feed, copies)
+                elif feed.request.resident_outputs:
+                    with suppress(StateError):  # A buffer has just been closed.
+                        through(feed.gates, self._settle_on_devices, feed, copies)
+            return dict(run.wait(None))
         except BaseException as error:
             run.end(error)
             raise
+
+    def _run_bound(self, run: _Run) -> tuple[Feed, Copies]:
+        feed, bound, copies = self._ports.feed(self._state)
+        through(feed.gates, self._execute, run, feed, bound, copies)
+        return feed, copies
 
     def _settle(self, feed: Feed, copies: Copies) -> None:
         """After a run that used every array in place, let the next ones repeat it natively."""
@@ -212,26 +223,42 @@ class Execution:
         buffers, context = self._ports.buffers_in_place(feed.request, copies), self._workspace.context
         variant = self._last_route and self._last_route[2]
         if buffers and context and context.variant is variant and context.suits([b._whole for b in buffers]):
-            gates = [*feed.gates, self._gate, self._runner.gate]
-            self._rerun = partial(through, gates, self._runner.rerun, self._workspace, buffers)
+            repeat = partial(through, [*feed.gates, self._gate], self._runner.rerun, self._workspace, buffers)
+            outputs = self._last.outputs if self._last else None
+            self._rerun = lambda _, inputs, out: (
+                outputs if inputs is None and out is None and repeat() else None
+            )
+
+    def _rerun_with_tensors(self, inputs: Any, out: Any) -> Outputs | None:
+        state = [*map(np.empty_like, self._state)]
+        with self._workspace.in_use:
+            if self._gate.is_closed:
+                return None
+            outputs = call_natively(
+                self._workspace, inputs, self._ports.outputs_by_name(out), self._state, state
+            )
+        if outputs is not None:
+            self._state = state
+        return outputs
 
     def _start(self) -> None:
-        feed, copies = self._ports.feed(self._state)
+        feed, bound, copies = self._ports.feed(self._state)
         run, cancelled = _Run(), StateError("the run was cancelled")
-        work = partial(self._execute, run, feed, copies)
+        work = partial(self._execute, run, feed, bound, copies)
         future = self._runner.enqueue(work, [self._gate, *feed.gates], "medium")
         future.add_done_callback(lambda f: run.end(cancelled if f.cancelled() else f.exception()))
         self._last = run
 
-    def _execute(self, run: _Run, feed: Feed, copies: Copies) -> Outputs:
-        placed: dict[str, Any] = {}
+    def _execute(self, run: _Run, feed: Feed, bound: Destinations, copies: Copies) -> Outputs:
         control = None
         if copies.outputs or self._carried.by_input:
-            control = Control(destinations=partial(self._ports.destination, copies, placed))
+            control = Control(destinations=partial(self._ports.destination, bound))
             control.prepare = self._carried.prepare if self._carried.by_input else None
         with self._workspace.in_use:
-            finish = partial(self._ports.deliver, placed)
-            outputs, flat, variant = self._runner.run(feed, self._workspace, control, finish)
+            finish = partial(self._ports.deliver, bound)
+            outputs, flat, variant = accessing(
+                feed.buffers, self._runner.run, feed, self._workspace, control, finish
+            )
         self._carried.advance(outputs, variant)
         self._state = flat[len(flat) - len(self._state) :]
         self._last_route = feed.request.outputs, copies, variant

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from nnjit import dlpack
-from nnjit.errors import InputError, StateError, wrap_errors
+from nnjit.errors import InputError, StateError, expect, wrap_errors
 from nnjit.runtime.memory import Memory, Resident
+from nnjit.runtime.raw import MappedDescriptor, plain_bytes, typed
 from nnjit.runtime.threads import Gate
 from nnjit.types import (
     Array,
@@ -26,28 +27,37 @@ from nnjit.types import (
     is_integer,
 )
 
+T = TypeVar("T")
+Direction: TypeAlias = Literal["input", "output"]
+Key: TypeAlias = str | int
+
 
 class Feed:
     """The inputs of one run, in the order and the form that variants take."""
 
-    def __init__(self, request: Request, arrays: list[Any], gates: Sequence[Gate] = ()) -> None:
+    def __init__(self, request: Request, arrays: list[Any], buffers: Sequence[Buffer] = ()) -> None:
         self.request, self.arrays = request, arrays
         """Flat and dense, each of its input's type: an array or a `Resident`."""
         self.shapes = tuple([array.shape for array in arrays])
-        self.gates = gates
-        """Those of the imported buffers that the run uses."""
+        self.buffers = buffers
+        """The imported ones that the run uses."""
+
+    @property
+    def gates(self) -> list[Gate]:
+        return [buffer._gate for buffer in self.buffers]
 
 
 class Feeder:
     """Checks and converts what callers give as a network's inputs."""
 
-    def __init__(self, description: Description, owner: Gate, memories: Collection[Memory]) -> None:
+    def __init__(self, description: Description, owner: object, memories: Collection[Memory]) -> None:
         self.inputs = {info.name: info for info in description.inputs}
         self.overridable = {info.name: info for info in description.overridable}
         self.initial_state = list(description.variables.values())
         self.plain_request = Request.default(description)
         self._variables = tuple(description.variables)
-        self._owner, self._memories = owner, memories
+        self.owner, self.memories = owner, memories
+        """Networks with the same `owner` can use each other's buffers."""
 
     def read(self, inputs: Any, *, copy: bool = False) -> Feed:
         """Return the feed for what a caller gave.
@@ -60,17 +70,15 @@ class Feeder:
             what = f"input {info.name!r}"
             if info.map_types:
                 return as_maps(given, info.kind == "map sequence", what)
-            if isinstance(given, Buffer):
-                buffers.append(given)
-                content = given._content(self._owner, info.dtype, info.shape)
-            else:
-                content = content_of(given, info.dtype, what, self._memories)
+            content = self.content_of(given, info.dtype, info.shape, what)
             check_shape(info, info.shape, content.shape, content.dtype)
-            is_copied = copy and not isinstance(given, Buffer)
-            if isinstance(content, Resident) and content.dtype == info.dtype and not is_copied:
+            own = [given] if isinstance(given, Buffer) else []
+            buffers.extend(own)
+            is_usable = content.dtype == info.dtype and not self.why_copied(content, info.dtype)
+            if is_usable and not info.dtype.hasobject and (own or not copy):
                 return content
-            array = convert(np.asarray(content), info.dtype, what)
-            return array.copy() if is_copied else array
+            array = accessing(own, convert, np.asarray(content), info.dtype, what)
+            return array.copy() if copy and not own else array
 
         items: dict[str, Any] = {}
         for name, given in self._by_name(inputs).items():
@@ -88,24 +96,73 @@ class Feeder:
         request = Request(
             (*items, *self._variables), structure, self.plain_request.outputs, resident_inputs=resident
         )
-        return Feed(request, arrays, [buffer._gate for buffer in buffers])
+        return Feed(request, arrays, buffers)
+
+    def content_of(self, given: Any, dtype: DType, pattern: Pattern | None, what: str) -> Array | Resident:
+        """Return a caller's memory as it is now. Plain bytes take the type and the shape of their use.
+
+        A device's tensor is imported anew for each run, which orders the run after its producer's stream.
+        """
+        if type(given) is np.ndarray:
+            return given
+        if isinstance(given, Buffer):
+            return given._content(self.owner, dtype, pattern, what)
+        if not dtype.hasobject and (raw := plain_bytes(given)) is not None:
+            return typed(raw, dtype, pattern, what)
+        if not isinstance(given, np.ndarray) and hasattr(given, "__dlpack_device__"):
+            with suppress(TypeError, BufferError, RuntimeError):  # Then it may still serve as an array.
+                if given.__dlpack_device__()[0] not in dlpack.HOST:
+                    return _wrap(given, self.memories)
+        return as_array(given, dtype, what)
+
+    def why_copied(self, content: Array | Resident, dtype: DType) -> str:
+        """Return why a kernel cannot use `content` as it is, or an empty string if it can."""
+        if content.dtype != dtype:
+            is_swapped = not content.dtype.isnative
+            return "its byte order is not native" if is_swapped else f"it is {content.dtype}, not {dtype}"
+        if isinstance(content, Resident):
+            is_reached = content.memory in self.memories
+            return "" if is_reached else f"no backend of this network uses memory {content.memory.name!r}"
+        if not content.flags.c_contiguous:
+            return "it is not contiguous"
+        return "" if content.flags.aligned else "it is misaligned"
 
     def _by_name(self, inputs: Any) -> dict[str, Any]:
         names = list(self.inputs)
-        if not isinstance(inputs, Mapping):
-            given = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(given) != len(names):
-                problem = f"the model takes the inputs {names}, got {len(given)} of them."
-                if len(names) == 1:
-                    problem += " A list is the sequence of inputs: wrap nested lists in another."
-                raise InputError(problem)
-            return dict(zip(names, given, strict=True))
+        if not isinstance(inputs, Mapping) or not all(type(key) is str for key in inputs):
+            inputs = by_name(inputs, names, self.inputs | self.overridable, "input")
         missing = [name for name, info in self.inputs.items() if name not in inputs and not info.optional]
         unknown = [name for name in inputs if name not in self.inputs and name not in self.overridable]
         if missing or unknown:
             problems = [f"missing: {missing}"] * bool(missing) + [f"unknown: {unknown}"] * bool(unknown)
             raise InputError(f"the model takes the inputs {names}; {'; '.join(problems)}")
         return {name: inputs.get(name) for name in [*names, *(n for n in self.overridable if n in inputs)]}
+
+
+def name_for(key: Any, indexed: Sequence[str], named: Container[str], side: Direction) -> str:
+    """Return the name of the input or output that a name or an index stands for."""
+    if isinstance(key, str) and key in named:
+        return key
+    if isinstance(key, int | np.integer) and 0 <= key < len(indexed):
+        return indexed[int(key)]
+    raise InputError(f"the model has no {side} {key!r}; its {side}s are {list(indexed)}")
+
+
+def by_name(given: Any, indexed: Sequence[str], named: Container[str], side: Direction) -> dict[str, Any]:
+    """Return the tensors in a mapping by key, in a sequence in the model's order, or the only one."""
+    if isinstance(given, Mapping):
+        found = {name_for(key, indexed, named, side): item for key, item in given.items()}
+        if len(found) < len(given):
+            raise InputError(f"an {side} is given twice, by name and by index: {list(given)}")
+        return found
+    items = given if isinstance(given, list | tuple) else [given]
+    if len(items) != len(indexed):
+        verb = "takes" if side == "input" else "gives"
+        problem = f"the model {verb} the {side}s {list(indexed)}, got {len(items)} of them."
+        if len(indexed) == 1:
+            problem += f" A list is the sequence of {side}s: wrap nested lists in another."
+        raise InputError(problem)
+    return dict(zip(indexed, items, strict=True))
 
 
 def map_item(given: Any, info: TensorInfo, tensor: Callable[[Any, TensorInfo], Any]) -> Any:
@@ -143,12 +200,15 @@ def check_shape(info: TensorInfo, pattern: Pattern | None, shape: tuple[int, ...
 class Buffer:
     """Made by `Network.import_buffer`. It goes wherever an array goes, and keeps its source alive."""
 
-    def __init__(self, source: Any, owner: Gate, memories: Iterable[Memory]) -> None:
-        content = _wrap(source, memories)
+    def __init__(self, source: Any, owner: object, memories: Iterable[Memory]) -> None:
+        is_mapped = isinstance(source, MappedDescriptor)
+        raw = source.content if is_mapped else plain_bytes(source)
+        content = _wrap(source, memories) if raw is None else raw
         self.shape: tuple[int, ...] = content.shape
         self.dtype: DType = content.dtype
         self._held: tuple[Any, Array | Resident] | None = source, content
-        self._is_raw = not hasattr(source, "shape") and content.dtype == np.uint8
+        self._is_raw = raw is not None
+        self._dma_buf: MappedDescriptor | None = source if is_mapped and source.is_dma_buf else None
         self._owner, self._gate = owner, Gate("the buffer")
 
     @property
@@ -158,7 +218,7 @@ class Buffer:
     def close(self) -> None:
         """Wait for the runs that use this buffer, then let go of its source."""
         self._gate.close()
-        self._held = None
+        self._held = self._dma_buf = None
 
     def __enter__(self) -> Self:
         self._gate.check()
@@ -176,32 +236,34 @@ class Buffer:
         assert self._held
         return self._held[1]
 
-    def _content(self, user: Gate, dtype: DType, pattern: Pattern | None) -> Array | Resident:
-        """Plain bytes take the type and the shape that their use calls for."""
+    def _content(self, user: object, dtype: DType, pattern: Pattern | None, what: str) -> Array | Resident:
         held = self._held
         if user is not self._owner:
-            raise StateError("the buffer was imported by another network")
+            raise StateError("the buffer was imported by a network of another runtime")
         if held is None:
             raise StateError("the buffer is closed")
         content = held[1]
-        if not self._is_raw or dtype.hasobject or isinstance(content, Resident):
-            return content
-        shape = [-1] if pattern is None else [-1 if size is None else size for size in pattern]
-        try:
-            return content.view(dtype).reshape(shape)
-        except ValueError:
-            raise InputError(
-                f"a buffer of {self.nbytes} bytes cannot be read as {dtype.name}{shape}"
-            ) from None
+        if self._is_raw and not dtype.hasobject and isinstance(content, np.ndarray):
+            return typed(content, dtype, pattern, what)
+        return content
 
 
-def content_of(given: Any, dtype: DType, what: str, memories: Iterable[Memory]) -> Array | Resident:
-    """A device's tensor is imported anew for each run, which orders the run after its producer's stream."""
-    if not isinstance(given, np.ndarray) and hasattr(given, "__dlpack_device__"):
-        with suppress(TypeError, BufferError, RuntimeError):  # Then it may still serve as an array.
-            if given.__dlpack_device__()[0] not in dlpack.HOST:
-                return _wrap(given, memories)
-    return as_array(given, dtype, what)
+def importable(source: Any, offset: int, size: int | None) -> Any:
+    """Return what a `Buffer` is made of: the mapping of a file descriptor, or else `source` itself."""
+    if type(source) is int:
+        return MappedDescriptor(source, offset, size)
+    expect(
+        (offset, size) == (0, None), "a source with an offset or a size", "a file descriptor", type(source)
+    )
+    return source
+
+
+def accessing(buffers: Iterable[Buffer], work: Callable[..., T], *arguments: Any) -> T:
+    """Do `work`, which reads or writes `buffers`, within the synchronisation that any dma-bufs need."""
+    for dma_buf in {buffer._dma_buf for buffer in buffers}:
+        if dma_buf:
+            work, arguments = dma_buf.access, (work, *arguments)
+    return work(*arguments)
 
 
 def _wrap(source: Any, memories: Iterable[Memory]) -> Array | Resident:

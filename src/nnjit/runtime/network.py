@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Real
-from threading import get_ident
+from threading import Event, get_ident
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from nnjit import deadline
-from nnjit.errors import StateError, expect
+from nnjit.errors import InputError, StateError, expect
 from nnjit.lazy import cached_property, importing
 from nnjit.runtime import saved
-from nnjit.runtime.inputs import Buffer
+from nnjit.runtime.bindings import Destinations, call_natively, output_binding
+from nnjit.runtime.inputs import Buffer, Direction, Feed, Key, accessing, by_name, importable, name_for
 from nnjit.runtime.runner import DebugCallback, Outputs, Runner
 from nnjit.runtime.source import LoadOptions
 from nnjit.runtime.steps import Control
 from nnjit.runtime.threads import Priority, check_priority, through
-from nnjit.types import Request
+from nnjit.types import Request, flat_names
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from nnjit.runtime.context import Workspace
     from nnjit.runtime.execution import Execution
     from nnjit.runtime.reports import Edge, GraphView, MemoryUse, Placement, Reports, VariantInfo
     from nnjit.types import ModelTensor
@@ -41,13 +47,21 @@ class Network:
         self.threads = runner.variants.targets.threads
         self.cached = not self._source.was_parsed
         """Whether the load came from the cache."""
+        self._output_names = [info.name for info in self.outputs]
 
     def run(
-        self, inputs: Any, *, outputs: Sequence[str] | None = None, timeout: float | None = None
+        self,
+        inputs: Any,
+        *,
+        outputs: Sequence[Key] | None = None,
+        out: Any = None,
+        timeout: float | None = None,
+        cancel: Event | None = None,
     ) -> Outputs:
-        """Run on a mapping by name, a sequence in input order, or the one input's array.
+        """Run on a mapping by name or index, a sequence in input order, or the one input's array.
 
-        `outputs` may name any of the model's tensors. After `timeout` seconds, raises `TimeoutError`.
+        `outputs` may name any of the model's tensors. `out` has arrays to write into, in the same forms.
+        After `timeout` seconds, raises `TimeoutError`, and once `cancel` is set, `StateError`.
         """
         # This is `Gate.call` written out, because each call of a Python function costs a tiny model a tenth.
         gate, runner, thread = self._gate, self._runner, get_ident()
@@ -56,40 +70,45 @@ class Network:
             if gate.is_closed:
                 gate.check()
             is_watched = self.profiler.enabled or runner.timeline._subscriptions or runner.debug_callback
-            if outputs is None and timeout is None and not is_watched:
+            if outputs is None and timeout is None and cancel is None and not is_watched:
                 try:
                     workspace = runner.idle.pop()
                 except IndexError:
                     pass
                 else:
                     try:
-                        results = workspace.call(inputs)
+                        call = workspace.call  # Python is slower to look it up as a method.
+                        results = call(inputs) if out is None else self._call_into(workspace, inputs, out)
                     finally:
                         runner.idle.append(workspace)
                     if results is not None:
                         return results
-            return self._run_in_python(inputs, outputs, timeout)
+            feed, work = self._plan_run(inputs, outputs, out, timeout, cancel)
+            return through(feed.gates, work)
         finally:
             gate.tickets.remove(thread)
             if gate.is_closed:
                 gate.wake_closers()
 
-    def submit(self, inputs: Any, priority: Priority = "medium") -> Future[Outputs]:
-        """Check and copy the inputs, and queue a run. It can be cancelled until it begins."""
-        runner = self._runner
+    def submit(
+        self, inputs: Any, priority: Priority = "medium", *, out: Any = None, cancel: Event | None = None
+    ) -> Future[Outputs]:
+        """Check and copy the inputs, and queue a run. Its future can be cancelled until it begins."""
         self._gate.check()
         check_priority(priority)
-        feed = runner.feeder.read(inputs, copy=True)
-        return runner.enqueue(lambda: runner.run(feed)[0], feed.gates, priority)
+        feed, work = self._plan_run(inputs, None, out, None, cancel, copy=True)
+        return self._runner.enqueue(work, feed.gates, priority)
 
-    async def run_async(self, inputs: Any, priority: Priority = "medium") -> Outputs:
+    async def run_async(
+        self, inputs: Any, priority: Priority = "medium", *, out: Any = None, cancel: Event | None = None
+    ) -> Outputs:
         """Await a submitted run. Cancelling the task cancels a run that is still queued."""
         with importing:
             import asyncio
 
-        return await asyncio.wrap_future(self.submit(inputs, priority))
+        return await asyncio.wrap_future(self.submit(inputs, priority, out=out, cancel=cancel))
 
-    def execution(self, carry: Mapping[str, str] | None = None) -> Execution:
+    def execution(self, carry: Mapping[Any, Key] | None = None) -> Execution:
         """Return a new set of working memory, bindings and state.
 
         `carry` names outputs, each with the input that it becomes in the next run.
@@ -99,12 +118,21 @@ class Network:
             from nnjit.runtime.execution import Execution
 
         description = self._runner.description
+        if isinstance(carry, Mapping):
+            inputs = [info.name for info in self.inputs]
+            carry = {
+                _named(a, self._output_names, "output"): _named(b, inputs, "input") for a, b in carry.items()
+            }
         request = Request.default(description)._replace(carried=carried_pairs(description, carry))
         return self._gate.call(Execution, self._runner, self.outputs, self, request)
 
-    def import_buffer(self, source: Any, /) -> Buffer:
-        """Register a NumPy array, a buffer-protocol object or a DLPack tensor, for use in many runs."""
-        return self._gate.call(self._runner.import_buffer, source)
+    def import_buffer(self, source: Any, /, *, offset: int = 0, size: int | None = None) -> Buffer:
+        """Register memory for use in many runs, by any network of this runtime.
+
+        `source` is a NumPy array, a buffer-protocol object, a DLPack tensor, or a file descriptor, of which
+        `size` bytes from `offset` on are mapped.
+        """
+        return self._gate.call(self._runner.import_buffer, importable(source, offset, size))
 
     def set_debug_callback(self, callback: DebugCallback | None, /) -> None:
         """Have each run call `callback(node, slot, array)` for every tensor of the model."""
@@ -177,19 +205,69 @@ class Network:
             raise StateError("this model is compiled in its first run: run it once, and then save it")
         saved.save(path, variants.description, self._source.signature, programs)
 
-    def _run_in_python(self, inputs: Any, names: Sequence[str] | None, timeout: float | None) -> Outputs:
-        """Run what the native call declines: a first run, inputs to convert, options and watched runs."""
-        feed = self._runner.feeder.read(inputs)
-        if names is None and timeout is None:
-            return through(feed.gates, self._runner.run, feed)[0]
-        if names is not None:
-            names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-            expect(all(isinstance(name, str) for name in names), "outputs", "names of tensors", names)
-            if not set(names) <= set(feed.request.outputs):
-                feed.request = feed.request._replace(outputs=tuple(names))
+    def _call_into(self, workspace: Workspace, inputs: Any, out: Any) -> Outputs | None:
+        names, state = self._output_names, self._runner.feeder.initial_state
+        arrays = by_name(out, names, names, "output")
+        return call_natively(workspace, inputs, arrays, state, [*map(np.empty_like, state)])
+
+    def _plan_run(
+        self,
+        inputs: Any,
+        outputs: Any,
+        out: Any,
+        timeout: float | None,
+        cancel: Event | None,
+        *,
+        copy: bool = False,
+    ) -> tuple[Feed, Callable[[], Outputs]]:
+        """Check a run that the native call does not serve, and return its feed and what performs it."""
+        runner, names = self._runner, None if outputs is None else self._tensor_names(outputs)
+        feed = runner.feeder.read(inputs, copy=copy)
+        if names is not None and not set(names) <= set(feed.request.outputs):
+            feed.request = feed.request._replace(outputs=tuple(names))
+        bound = None if out is None else self._destinations(out, feed, names)
         is_valid = timeout is None or (isinstance(timeout, Real) and timeout >= 0)
         expect(is_valid, "timeout", "0 or more seconds", timeout)
-        end = None if timeout is None else time.monotonic() + float(timeout)
-        with deadline.imposed(end):
-            outputs = through(feed.gates, self._runner.run, feed, None, Control(end))[0]
-        return outputs if names is None else {name: outputs[name] for name in names}
+        expect(
+            cancel is None or callable(getattr(cancel, "is_set", None)), "cancel", "a threading.Event", cancel
+        )
+        end = (
+            time.monotonic() + float(timeout) if timeout is not None else None if cancel is None else math.inf
+        )
+        control = Control(end, bound.place if bound else None) if end or bound else None
+        run = partial(
+            accessing, feed.buffers, runner.run, feed, None, control, bound.deliver if bound else None
+        )
+
+        def perform() -> Outputs:
+            if end is None:
+                results = run()[0]
+            else:
+                with deadline.imposed(end, cancel):
+                    results = run()[0]
+            return results if names is None else {name: results[name] for name in names}
+
+        return feed, perform
+
+    def _tensor_names(self, keys: Any) -> list[str]:
+        keys = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+        names = [_named(key, self._output_names, "output") for key in keys]
+        expect(all(isinstance(name, str) for name in names), "outputs", "names of tensors, or indices", keys)
+        return names
+
+    def _destinations(self, out: Any, feed: Feed, wanted: Sequence[str] | None) -> Destinations:
+        infos = {info.name: info for info in self.outputs}
+        bindings = {
+            name: output_binding(source, name, infos[name], self._runner.feeder)
+            for name, source in by_name(out, self._output_names, infos, "output").items()
+            if source is not None
+        }
+        if unwanted := [name for name in bindings if wanted is not None and name not in wanted]:
+            raise InputError(f"out has arrays for {unwanted}, which outputs does not name")
+        fed = [f"input {name!r}" for name in flat_names(feed.request.inputs, feed.request.structure)]
+        return Destinations(bindings, feed, zip(fed, feed.arrays, strict=True))
+
+
+def _named(key: Any, names: Sequence[str], side: Direction) -> Any:
+    """Return the name for an index, and any other key as it is."""
+    return name_for(key, names, (), side) if isinstance(key, int | np.integer) else key

@@ -96,6 +96,7 @@ class Assembler:
             needs.append(self._needs)
         needs[-1] += last_needs
         table.exact.update(last_needs)
+        overlaps = self.encode(program.overlaps)
 
         early_guards, late_guards = entry.place_guards(guards, self._instructions, program.early)
         self.checks = {
@@ -138,6 +139,7 @@ class Assembler:
             "objects": np.fromiter(program.objects, object, len(program.objects)),
             "steps": len(rows),
             "host_steps": host_steps,
+            "overlaps": overlaps,
         }
 
     def _word(self, size: Dim) -> int:

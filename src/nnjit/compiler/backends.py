@@ -30,6 +30,8 @@ class Compiler(ABC):
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.name, self.memories = backend, backend.name, backend.memories
+        self.can_overlap = backend._kind not in ("cpu", "reference")
+        """Whether a partition's work is all done by its last step, which another thread can perform."""
 
     @abstractmethod
     def unsupported_reason(self, node: Node) -> str | None:

@@ -1,4 +1,4 @@
-"""The kernels that serve every backend: reserving memory, copying bytes, and recording GPU launches.
+"""The kernels that serve every backend: reserving memory, copying bytes, recording GPU launches, and waiting.
 
 Like all kernels they take (arguments, words, task, scratch). Address `i` is the sum of the words with the
 numbers `arguments[2i]` and `arguments[2i + 1]`, and size `j` is the word with the number `arguments[-1 - j]`.
@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjit.abi import Slot, Status, Word
 from nnjit.compiler.llvm.builder import IRBuilder
-from nnjit.compiler.llvm.index import Index, Size, less
+from nnjit.compiler.llvm.index import Index, Size, differs, less
 from nnjit.compiler.llvm.memory import Pointer, Words
 
 
@@ -43,6 +43,12 @@ def record(k: IRBuilder) -> None:
     with k.loop(0, 2 * addresses, 2) as index:
         row[sizes + index], row[sizes + index + 1] = arguments[index + 2], words[arguments[index + 3]]
     words[Word.RECORDED] = end
+
+
+def join(k: IRBuilder) -> None:
+    """Return to the caller while size 0 says that it has left a step to another thread."""
+    arguments, words = Words(k.parameter(0)), Words(k.parameter(1))
+    k.leave_if(differs(words[arguments[-1]], 0), Status.HOST)
 
 
 def copy_bytes(k: IRBuilder, source: Size, target: Size, nbytes: Size) -> None:

@@ -208,7 +208,7 @@ def compile_graph(
         inputs, outputs = _ports(traced, request, program)
         carried = carrying.share_memory(traced, request, choices, program, inputs, outputs)
         with suppress(Replan):
-            (planner := Planner(program, targets, choices)).lower_graph(graph, inputs, outputs)
+            (planner := Planner(program, targets, choices)).lower_model(graph, inputs, outputs)
             break
     functions += program.functions
     fed = [

@@ -8,8 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nnjit.compiler.backends import Compiler
-from nnjit.compiler.graph import Graph, Node, Read
+from nnjit.compiler.graph import Graph, Node, Read, dims
+from nnjit.compiler.ops.blockwise import BlockMatMul
+from nnjit.compiler.ops.matmuls import Attention, GatherMatMul, MatMul
+from nnjit.compiler.ops.windows import Conv
 from nnjit.errors import UnsupportedError, wrap_errors
+
+_PRODUCTS_PER_ELEMENT = 16
+"""A matmul does about this many in the time that it takes to read or write an element."""
 
 
 class Choice(NamedTuple):
@@ -98,6 +104,23 @@ def summarize(choices: Mapping[Node, Choice]) -> list[tuple[str, str, str]]:
             reason = f"for {choice.inner[0]!r} in its body: {inner.reason}"
             entries |= {name: (name, inner.compiler.name, reason) for name, _ in node.origins}
     return list(entries.values())
+
+
+def work_of(node: Node) -> int:
+    """Return a rough measure of a node's time at the example sizes, in elements read or written."""
+    if node.op.bodies:
+        return sum(work_of(inner) for body in node.op.bodies for inner in body.nodes)
+    written = sum(dims.example(value.size) for value in node.outputs)
+    if node.op.moves_data:
+        return written
+    if isinstance(node.op, Conv):
+        depth = dims.product(node.inputs[1].shape[:-1])
+    elif isinstance(node.op, Attention):
+        depth = 2 * node.inputs[1].shape[-2]
+    else:
+        depth = node.inputs[0].shape[-1] if isinstance(node.op, MatMul | GatherMatMul | BlockMatMul) else 0
+    read = sum(dims.example(value.size) for value in node.inputs if depth != 0 or not value.is_constant)
+    return written + read + written * dims.example(depth) // _PRODUCTS_PER_ELEMENT
 
 
 def _most_refused(choices: Mapping[Node, Choice]) -> tuple[str, Choice] | None:

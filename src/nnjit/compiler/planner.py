@@ -1,4 +1,4 @@
-"""Lowers a graph across backends: each partition in turn, with the moves between their memories."""
+"""Lowers a graph across backends: each partition in turn, with the moves and the waits between them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nnjit import progress
-from nnjit.compiler import placement
+from nnjit.compiler import overlap, placement
 from nnjit.compiler.backends import Compiler
 from nnjit.compiler.edges import Link, route
 from nnjit.compiler.graph import Graph, Node, Value
@@ -15,7 +15,7 @@ from nnjit.compiler.lowering import Lowering
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.partition import Partition, tensor_name
 from nnjit.compiler.placement import Choice
-from nnjit.compiler.program import Program, Step
+from nnjit.compiler.program import Background, Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.errors import wrap_errors
 from nnjit.runtime.backends import Targets
@@ -47,7 +47,11 @@ class Planner(Lowering):
         return view
 
     def lower_graph(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
-        _GraphPlanner(self, graph, inputs, outputs).lower()
+        _GraphPlanner(self, graph, inputs, outputs, overlaps=False).lower()
+
+    def lower_model(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+        """As `lower_graph`, which serves bodies. Only in the main graph do backends overlap."""
+        _GraphPlanner(self, graph, inputs, outputs, overlaps=self.targets.overlaps).lower()
 
     def lower_control(self, nodes: Sequence[Node], graph: Graph, known: Mapping[Value, View]) -> None:
         self._views.update(known)
@@ -84,18 +88,34 @@ class _Part:
                     self.readers.setdefault(value, node)
         written = (value for node in nodes for value in node.outputs)
         self.outputs = [v for v in written if graph.is_output(v) or not members.issuperset(v.uses)]
+        self.joined_by: int | None = None
+        """If it runs in the background, the number of the first part that waits for it."""
 
 
 class _GraphPlanner:
     """Lowers one graph: the model's, or a body."""
 
     def __init__(
-        self, planner: Planner, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]
+        self,
+        planner: Planner,
+        graph: Graph,
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        *,
+        overlaps: bool,
     ) -> None:
         self.planner, self.program, self.graph = planner, planner.program, graph
         self.memories, self.outputs = planner.targets.memories, outputs
         groups = placement.partition(graph.nodes, planner.choices)
+        groups = overlap.expose(groups, planner.choices) if overlaps else groups
         self.parts = [_Part(graph, x, planner.choices[x[0]].compiler, self.memories[HOST]) for x in groups]
+        for index, end in overlap.joins(groups, planner.choices).items() if overlaps else ():
+            part = self.parts[index]
+            assert part.compiler
+            part.joined_by = end
+            self.program.add_lane(part.compiler.name, part.memories[0].name)
+        self.running: dict[int, list[Background]] = defaultdict(list)
+        """By the part that waits for them."""
         self.readers: dict[Value, list[_Part]] = defaultdict(list)
         for part in self.parts:
             for value in part.readers:
@@ -109,26 +129,57 @@ class _GraphPlanner:
             self._route(value, [self.memories[_memory_of(view)]])
 
     def lower(self) -> None:
-        for part in self.parts:
+        for index, part in enumerate(self.parts):
+            self._join(index)
             inputs = [self._operand(value, part) for value in part.readers]
             outputs = [self._home(value, part) for value in part.outputs]
             if part.compiler:
-                targets = self.planner.targets
-                partition = Partition(
-                    part.nodes, [*part.readers], part.outputs, targets.threads, targets.precision
-                )
-                progress.report(f"compiling {len(part.nodes)} nodes for {part.compiler.name}")
-                name = part.nodes[0].name
-                with wrap_errors(f"compiling {name!r} and its neighbours for backend {part.compiler.name!r}"):
-                    part.compiler.lower(self.program, partition, inputs, outputs)
+                self._compile(part, part.compiler, inputs, outputs)
             else:
                 self.planner.lower_control(
                     part.nodes, self.graph, dict(zip(part.readers, inputs, strict=True))
                 )
                 outputs = [self.planner.view(value) for value in part.outputs]
             self.homes.update(zip(part.outputs, outputs, strict=True))
+        self._join(len(self.parts))
         for value, view in zip(self.graph.outputs, self.outputs, strict=True):
             self._deliver(value, view)
+
+    def _compile(
+        self, part: _Part, compiler: Compiler, inputs: Sequence[View], outputs: Sequence[View]
+    ) -> None:
+        program, targets, shared = self.program, self.planner.targets, [*inputs, *outputs]
+        partition = Partition(part.nodes, [*part.readers], part.outputs, targets.threads, targets.precision)
+        progress.report(f"compiling {len(part.nodes)} nodes for {compiler.name}")
+        with wrap_errors(
+            f"compiling {part.nodes[0].name!r} and its neighbours for backend {compiler.name!r}"
+        ):
+            if part.joined_by is None or any(self._is_in_host_arena(view.storage) for view in shared):
+                compiler.lower(program, partition, inputs, outputs)
+                return
+            before = program.step_count
+            with program.in_lane(compiler.name, shared):
+                compiler.lower(program, partition, inputs, outputs)
+        if program.step_count > before and isinstance(last := program.instructions[-1], Step) and last.action:
+            self.running[part.joined_by].append(Background(program.step_count - 1, shared))
+
+    def _join(self, index: int) -> None:
+        for background in self.running.pop(index, ()):
+            self.program.join(background)
+
+    def _is_in_host_arena(self, storage: Storage) -> bool:
+        root = (storage.imported_from or storage).root
+        return root.space == "temporary" and root.memory == HOST and not self.program.is_late(root)
+
+    def _temporary(self, value: Value, memory: str, writer: _Part | None = None) -> View:
+        """Return a new place for a value.
+
+        What a background partition uses of the host's memory has a buffer of its own. The arena can move
+        meanwhile, and OpenCL may write back all of a buffer that a kernel has used.
+        """
+        users = [*self.readers[value], *filter(None, [writer])]
+        is_apart = memory == HOST and any(part.joined_by is not None for part in users)
+        return View.dense(Storage("temporary", value.type.nbytes, memory=memory, grows=is_apart), value.type)
 
     def _route(self, value: Value, homes: Sequence[Memory]) -> str:
         kept_in = _memory_of(self.wanted[value]) if value in self.wanted else None
@@ -144,7 +195,7 @@ class _GraphPlanner:
 
     def _home(self, value: Value, part: _Part) -> View:
         memory, wanted = self._route(value, part.memories), self.wanted.get(value)
-        return wanted if wanted and _memory_of(wanted) == memory else _temporary(value, memory)
+        return wanted if wanted and _memory_of(wanted) == memory else self._temporary(value, memory, part)
 
     def _operand(self, value: Value, part: _Part) -> View:
         if value.is_constant:
@@ -167,7 +218,7 @@ class _GraphPlanner:
             wanted = self.wanted.get(value)
             is_wanted = wanted and _memory_of(wanted) == link.target and self.program.knows(wanted)
             copy = self.copies[value, link.target] = (
-                wanted if wanted and is_wanted else _temporary(value, link.target)
+                wanted if wanted and is_wanted else self._temporary(value, link.target)
             )
             self.planner.move(value, home, copy)
         return self.copies[value, link.target]
@@ -188,7 +239,3 @@ COPIED = "it is also an input, a constant, another output or a data-dependent re
 
 def _memory_of(view: View) -> str:
     return view.storage.root.memory or HOST
-
-
-def _temporary(value: Value, memory: str) -> View:
-    return View.dense(Storage("temporary", value.type.nbytes, memory=memory), value.type)

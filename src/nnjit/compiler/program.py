@@ -114,6 +114,16 @@ Instruction: TypeAlias = Step | Assign | Load | Check | Label | Jump | Swap
 class Lifetime:
     first: int
     last: int
+    lane: str = ""
+    """The backend that uses the storage in the background, and so later than these times say."""
+
+
+class Background(NamedTuple):
+    """A step that may run on another thread until `Program.join`."""
+
+    step: int
+    shared: Sequence[View]
+    """What it reads and writes of other partitions' tensors."""
 
 
 @dataclass
@@ -143,7 +153,7 @@ class Program:
         self.early = {*early, *THREADS.symbols, *SCRATCH.symbols}
         self.instructions: list[Instruction] = []
         self.step_count = len(memories)
-        """The program will start with a step for each memory, which reserves its arena."""
+        """The program will start with a step for each arena, which reserves it."""
         self.lifetimes: dict[Storage, Lifetime] = {}
         self.tuned: dict[tuple[int, ...], str] = {}
         self.memo: dict[Hashable, Any] = {}
@@ -154,8 +164,11 @@ class Program:
         self._handles: dict[str | bytes, int] = {}
         self.functions: list[Any] = []
         """What an image cannot hold: plug-ins' kernels and custom operators."""
-        self.arenas = {name: Storage("arena", memory=name) for name in memories}
-        self.host_arena = self.arenas[HOST]
+        self.arenas = {(name, ""): Storage("arena", memory=name) for name in memories}
+        """By memory and lane."""
+        self.host_arena = self.arenas[HOST, ""]
+        self.overlaps: list[list[Any]] = []
+        """Each background step, the step that joins it, and the word that is set in between."""
         self.records = Storage("temporary", memory=HOST, grows=True)
         """The GPU launches that wait for the end of their partition."""
         self._scope = _Scope(set(self.early))
@@ -281,6 +294,29 @@ class Program:
             life = self.lifetimes[root]
             if life.first < start or root in roots:
                 life.first, life.last = min(life.first, start), self._time
+
+    def add_lane(self, backend: str, memory: str) -> None:
+        """Give a backend an arena of its own for its background partitions, before any step is added."""
+        assert not self.instructions
+        if (memory, backend) not in self.arenas:
+            self.arenas[memory, backend] = Storage("arena", memory=memory)
+            self.step_count += 1
+
+    @contextmanager
+    def in_lane(self, backend: str, shared: Iterable[View]) -> Iterator[None]:
+        """Add a background partition, whose own temporaries share bytes only with each other."""
+        start, mark, roots = self._time, len(self._touched), {view.storage.root for view in shared}
+        yield
+        for root in set(self._touched[mark:]) - roots:
+            if self.lifetimes[root].first >= start and (root.memory, backend) in self.arenas:
+                self.lifetimes[root].lane = backend
+
+    def join(self, background: Background) -> None:
+        """Wait for a background step. Its inputs and outputs live until then."""
+        addresses = [self.operand(view).address for view in background.shared]
+        is_running = dims.symbol(self.fresh_name("running"))
+        self.overlaps.append([background.step, self.step_count, Word(is_running)])
+        self.add(Step(self.builtin(builtins.join), addresses, [is_running]))
 
     def reserve_arena(self, arena: Storage, nbytes: Dim) -> Step:
         """Return the step that makes an arena large enough, for the start of the program."""

@@ -94,11 +94,15 @@ class WordTable:
 
     def _place_temporaries(self, memories: Mapping[str, Memory]) -> None:
         program = self.program
-        groups: dict[tuple[str, bool], list[Storage]] = defaultdict(list)
-        for storage in program.lifetimes:
-            groups[storage.memory, program.is_late(storage)].append(storage)
-        for memory, whole in program.arenas.items():
-            slot, early, late = self._new_slot(memory), groups[memory, False], groups[memory, True]
+        groups: dict[tuple[str, str, bool], list[Storage]] = defaultdict(list)
+        for storage, life in program.lifetimes.items():
+            groups[storage.memory, life.lane, program.is_late(storage)].append(storage)
+        for (memory, lane), whole in program.arenas.items():
+            slot, early, late = (
+                self._new_slot(memory),
+                groups[memory, lane, False],
+                groups[memory, lane, True],
+            )
             alignment = max(memories[memory].alignment, ALIGNMENT)
             offsets, nbytes = arena.arrange([*map(self._block, early)], alignment, self.define)
             self._places |= {

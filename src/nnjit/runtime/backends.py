@@ -101,6 +101,8 @@ class Targets(NamedTuple):
     threads: int
     precision: Precision | None
     system: str = SYSTEM
+    overlaps: bool = True
+    """Whether backends may run at the same time, which takes threads of Python's."""
 
 
 def call_hook(backend: Backend, hook: str, network: int) -> None:

@@ -10,13 +10,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import repeat
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from nnjit import abi, deadline, limits
 from nnjit.abi import CallWord, PortWord, Status, Word
 from nnjit.errors import InputError, OversizeError
+from nnjit.lazy import importing
 from nnjit.runtime.inputs import Feed, holds_strings
 from nnjit.runtime.memory import (
     HOST,
@@ -31,6 +32,9 @@ from nnjit.runtime.memory import (
 from nnjit.runtime.steps import Action, Control, Port, Tensors, stored_type
 from nnjit.runtime.variants import MOST_VARIANTS, Variant
 from nnjit.types import Array, flat_names
+
+if TYPE_CHECKING:
+    from nnjit.runtime.overlap import Overlap
 
 PAUSE_NS = 50_000_000
 """How often a long run returns to Python, so that Ctrl-C works."""
@@ -94,6 +98,12 @@ class Context:
         self._names = [*flat_names(variant.request.outputs, variant.structure)]
         self._ports_at = Counter(port.base for port in variant.outputs)
         self._call: Any = None
+        self._overlap: Overlap | None = None
+        if spans := variant.program.get("overlaps"):
+            with importing:
+                from nnjit.runtime import overlap
+
+            self._overlap = overlap.Overlap(spans, self.tensors, variant.pool.helpers)
         self._has_objects = any(port.dtype.hasobject for port in (*variant.inputs, *variant.outputs))
 
     def run(self, feed: Feed, control: Control | None) -> list[Any] | None:
@@ -221,6 +231,13 @@ class Context:
 
     def _finish(self, status: int, control: Control | None) -> bool:
         """Serve the run until it ends, and return whether its guards held."""
+        try:
+            return self._serve(status, control)
+        finally:
+            if self._overlap:
+                self._overlap.abandon()
+
+    def _serve(self, status: int, control: Control | None) -> bool:
         words = self._words
         while status:
             if status == Status.HOST:
@@ -254,7 +271,11 @@ class Context:
                 self.tensors.clear()
 
     def _perform(self, step: int, control: Control | None) -> int | None:
+        if (overlap := self._overlap) and step in overlap.joins:
+            return overlap.join(step)
         action = self._actions.get(step) or self._actions.setdefault(step, self.variant.steps[step]())
+        if overlap and step in overlap.starts:
+            return overlap.start(step, action, control)
         start = time.perf_counter_ns()
         try:
             return action(self.tensors, control)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -177,6 +179,32 @@ Action: TypeAlias = Callable[[Tensors, Control | None], int | None]
 """Performs a step. If the run cannot go on, it returns the `Status` that says why."""
 
 
+class Failure(NamedTuple):
+    """Why a run cannot go on."""
+
+    status: int
+    step: int
+    detail: int
+
+    def report(self, words: Any) -> int:
+        words[Word.STEP], words[Word.DETAILS] = self.step, self.detail
+        return self.status
+
+
+Work: TypeAlias = Callable[[], Failure | None]
+
+
+@dataclass(frozen=True)
+class Detachable:
+    """An action whose work another thread may do. `bind` takes from the run all that the run may change."""
+
+    bind: Callable[[Tensors, Control | None], Work]
+
+    def __call__(self, tensors: Tensors, control: Control | None) -> int | None:
+        failure = self.bind(tensors, control)()
+        return failure.report(tensors.words) if failure else None
+
+
 def link_step(
     step: Mapping[str, Any], image: Image, targets: Targets, functions: Sequence[Any]
 ) -> Callable[[], Action]:
@@ -229,11 +257,17 @@ def _numpy_node(step: Mapping[str, Any], functions: Sequence[Any]) -> Action:
 def _plugin_call(step: Mapping[str, Any], kernel: Callable[..., object]) -> Action:
     inputs, outputs = ([*map(Port.of, step[side])] for side in ("inputs", "outputs"))
 
-    def run(tensors: Tensors, control: Control | None) -> None:
-        with wrap_errors(f"a run on backend {step['backend']!r}"):
-            kernel([*map(tensors.get, inputs)], [*map(tensors.get, outputs)])
+    activity = f"a run on backend {step['backend']!r}"
 
-    return run
+    def work(given: Sequence[Any], results: Sequence[Any]) -> None:
+        with wrap_errors(activity):
+            kernel(given, results)
+
+    def bind(tensors: Tensors, control: Control | None) -> Work:
+        with wrap_errors(activity):
+            return partial(work, [*map(tensors.get, inputs)], [*map(tensors.get, outputs)])
+
+    return Detachable(bind)
 
 
 def _move(step: Mapping[str, Any], memories: Mapping[str, Memory]) -> Action:
@@ -264,12 +298,13 @@ def _launch(step: Mapping[str, Any], launch: Callable[..., int | None]) -> Actio
     """Launch the GPU kernels that native code has recorded since the last launch."""
     records = Port.of(step["records"])
 
-    def run(tensors: Tensors, control: Control | None) -> int | None:
+    def work(recorded: bytes, words: Sequence[int], control: Control | None) -> Failure | None:
+        culprit = launch(recorded, words, control) if recorded else None
+        return Failure(Status.BAD_INDEX, culprit - 1, -1) if culprit else None
+
+    def bind(tensors: Tensors, control: Control | None) -> Work:
         words = tensors.words
         count, words[Word.RECORDED] = words[Word.RECORDED], 0
-        if count and (culprit := launch(tensors.get(records, (count,)).tobytes(), words, control)):
-            words[Word.STEP], words[Word.DETAILS] = culprit - 1, -1
-            return Status.BAD_INDEX
-        return None
+        return partial(work, tensors.get(records, (count,)).tobytes() if count else b"", words, control)
 
-    return run
+    return Detachable(bind)

@@ -264,7 +264,9 @@ class Pool:
         self.address: int = self._words.ctypes.data
         self._threads: list[threading.Thread] = []
         self._growing = threading.Lock()
-        self._finalizer = weakref.finalize(self, _stop_pool, stop, self._words, self._threads)
+        self.helpers = Workers(MOST_THREADS)
+        """The threads that perform background steps."""
+        self._finalizer = weakref.finalize(self, _stop_pool, stop, self._words, self._threads, self.helpers)
         self._finalizer.atexit = False
         reset_after_fork(self)
 
@@ -290,6 +292,7 @@ class Pool:
             self._finalizer()
         for thread in alive:
             thread.join()
+        self.helpers.stop()
 
     def _after_fork(self) -> None:
         self._words[: PoolWord.CLOCK] = self._words[PoolWord.QUEUES :] = 0
@@ -317,7 +320,10 @@ def _work(work: Callable[[int, int], int], words: Array, index: int) -> None:
     work(words.ctypes.data, index)
 
 
-def _stop_pool(stop: Callable[[int, int], int], words: Array, threads: Sequence[threading.Thread]) -> None:
+def _stop_pool(
+    stop: Callable[[int, int], int], words: Array, threads: Sequence[threading.Thread], helpers: Workers
+) -> None:
+    helpers.stop(0)
     words[PoolWord.WORKERS] = 0
     for index in range(len(threads)):
         stop(words.ctypes.data, index)

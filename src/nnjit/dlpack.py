@@ -20,7 +20,7 @@ HOST = (1, 3, 11)
 _VERSION = (1, 0)
 _READ_ONLY, _IS_COPIED = 1, 2
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
+_BFLOAT, _BOOL = 4, 6
 
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -110,6 +110,22 @@ def host_array(source: Any) -> Array:
         "typestr": f"|V{dtype.itemsize}",
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+
+
+def capsule(
+    owner: object, address: int, shape: tuple[int, ...], dtype: DType, device: tuple[int, int]
+) -> object:
+    """Return a capsule for a dense tensor on any device, which keeps `owner` alive.
+
+    NumPy makes it, from an array that is never read, and only the device and bfloat16's kind are changed.
+    """
+    is_bfloat = dtype.name == "bfloat16"
+    typestr = "=u2" if is_bfloat else dtype.str
+    interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": typestr}
+    made = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).__dlpack__()
+    tensor = _Tensor.from_address(_pointer_in(made, b"dltensor"))
+    tensor.device[:], tensor.kind = device, _BFLOAT if is_bfloat else tensor.kind
+    return made
 
 
 def _dtype(tensor: _Tensor) -> DType:

@@ -14,6 +14,7 @@ from nnjit.compiler.gpu.scalars import stored_type
 from nnjit.compiler.graph import Dim, Expr, dims, product
 from nnjit.compiler.views import Storage, View
 from nnjit.devices.device import VECTOR_BYTES, Device
+from nnjit.devices.tensor_map import TensorMap
 
 THREAD, GROUP = Code("THREAD"), Code("GROUP")
 
@@ -28,10 +29,13 @@ class Source:
     threads: int
     shared_bytes: int
     checks: bool
+    maps: tuple[TensorMap, ...]
 
 
 class Kernel:
-    """Takes its pointers, then its sizes, and if it `checks` indices, a word to report in and what to say."""
+    """Takes its tensor maps, pointers and sizes, and if it `checks` indices, a word to report in and what to
+    say.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -39,6 +43,9 @@ class Kernel:
         self.groups: Dim = 0
         self.resident = 1
         """How many groups the compiler should leave registers for in each unit."""
+        self.cluster = 1
+        """How many neighbouring groups run together, and can reach each other's shared memory."""
+        self.maps: list[TensorMap] = []
         self.shared_bytes = 0
         self.checks = False
         self.pointers: dict[tuple[Storage, Dim, str], str] = {}
@@ -121,18 +128,19 @@ class Kernel:
             ("CONSTANT" if storage.space == "blob" else "POINTER", f"({type}, {name})")
             for (storage, _, type), name in self.pointers.items()
         ]
-        parameters = [*map("".join, pointers), *(f"i64 {name}" for name in self.sizes.values())]
+        parameters = [f"TENSOR_MAP(m{i}) /* {x} */" for i, x in enumerate(self.maps)]
+        parameters += [*map("".join, pointers), *(f"i64 {name}" for name in self.sizes.values())]
         opening = [f"BIND{pointer};" for _, pointer in pointers]
         if self.checks:
             parameters += ["POINTER(i32, fault)", "i64 culprit"]
             opening.append("BIND(i32, fault);")
         if self.shared_bytes:
             opening.append(f"SHARED({self.shared_bytes});")
-        head = f"KERNEL({self.threads}, {self.resident})"
+        head = f"KERNEL({self.threads}, {self.resident})" + f" CLUSTER({self.cluster})" * (self.cluster > 1)
         rest = "\n".join([f"({', '.join(parameters)}) {{", "    " + " ".join(opening), *self._lines, "}"])
         name = f"{stem}_{_digest(head + rest)}"
-        text = f"{head} {name}{rest}"
-        return Source(name, text, tuple(self._functions), self.threads, self.shared_bytes, self.checks)
+        text, functions = f"{head} {name}{rest}", tuple(self._functions)
+        return Source(name, text, functions, self.threads, self.shared_bytes, self.checks, tuple(self.maps))
 
 
 def translation_unit(dialect: Literal["cuda", "opencl"], sources: Sequence[Source]) -> str:

@@ -22,6 +22,8 @@ class KernelInfo(NamedTuple):
     shared_bytes: int
     checks: bool
     """Whether it also takes a word in which to report a bad index, and the number to put there."""
+    maps: Sequence[Sequence[Any]] = ()
+    """The fields of each `TensorMap` that it takes."""
 
 
 class Call(NamedTuple):

@@ -55,7 +55,7 @@ class Runner:
         self.description, self.memories = variants.description, variants.targets.memories
         self.guid = os.urandom(16).hex()
         self.gate = Gate(f"network {number}")
-        self.feeder = Feeder(self.description, self.gate, self.memories.values())
+        self.feeder = Feeder(self.description, services, self.memories.values())
         self.profiler = Profiler()
         self.debug_callback: DebugCallback | None = None
         self.idle: list[Workspace] = []
@@ -138,7 +138,7 @@ class Runner:
         return future
 
     def import_buffer(self, source: Any) -> Buffer:
-        buffer = Buffer(source, self.gate, self.memories.values())
+        buffer = Buffer(source, self._services, self.memories.values())
         self._buffers.add(buffer)
         return buffer
 

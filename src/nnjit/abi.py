@@ -36,6 +36,8 @@ class Word:
     """Which check of guards on data came last."""
     STARTED = 13
     """Unless it is 0, `run` replaces it with the clock's reading as a run starts."""
+    MESSAGE = 14
+    """The address of the text with which a native plug-in has failed."""
     END = 16
 
 
@@ -70,6 +72,7 @@ class Status:
     """The details are the number of the step's gather, the index, and the size of the axis."""
     BAD_SIZE = 7
     """A size is too large to compute with."""
+    PLUGIN_FAILED = 8
 
 
 class PoolWord:

@@ -15,7 +15,7 @@ from nnjit.errors import BackendError, InputError, UnsupportedError, expect
 from nnjit.host import SYSTEM, SYSTEMS, choose_target, convention_of
 from nnjit.lazy import importing
 from nnjit.runtime import saved
-from nnjit.runtime.backends import Registry, search_path
+from nnjit.runtime.backends import NativeBackend, Registry, search_path
 from nnjit.runtime.cache import Cache, key_of
 from nnjit.runtime.carrying import carried_pairs
 from nnjit.runtime.inputs import Feeder
@@ -93,7 +93,7 @@ def export(
 
     check_name(name)
     expect(capacity is None or is_count(capacity), "capacity", "at least 1, or None", capacity)
-    build = _Build(model, targets, [system], inputs, carry, options)
+    build = _Build(model, targets, [system], inputs, carry, options, is_for_c=True)
     if len({choose_target(target).architecture for target, _ in build.machines}) > 1:
         raise InputError(f"a library is for one architecture, but the targets {list(targets)} have two")
     sizes = Sizes(capacity, build.feeds[0].shapes if build.feeds else None)
@@ -113,7 +113,10 @@ class _Build:
         inputs: Iterable[Any],
         carry: Mapping[str, str] | None,
         options: Mapping[str, Any],
+        *,
+        is_for_c: bool = False,
     ) -> None:
+        self._is_for_c = is_for_c
         targets, systems = ([x] if isinstance(x, str) else list(x) for x in (targets, systems))
         expect(all(system in SYSTEMS for system in systems), "a system", f"one of {SYSTEMS}", systems)
         expect(isinstance(inputs, list | tuple), "inputs", "a list with the inputs of each run", type(inputs))
@@ -140,7 +143,8 @@ class _Build:
     def variants(self, target: str | None, system: str, **changes: Any) -> Iterator[Variants]:
         start, name = time.perf_counter(), choose_target(target).name
         with closing(Registry(search_path(None), target)) as registry, progress.shown(label_of(self._model)):
-            yield open_variants(self._model, self._options._replace(**changes), registry, Pools(), system)
+            options = self._options._replace(**changes)
+            yield open_variants(self._model, options, registry, Pools(), system, overlaps=not self._is_for_c)
         self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start
 
     def programs(self) -> Iterator[Stored]:
@@ -155,12 +159,13 @@ class _Build:
 
     def _compile(self, target: str | None, system: str, **changes: Any) -> Iterator[Stored]:
         with self.variants(target, system, **changes) as variants:
-            saved.check_savable(variants)
+            saved.check_savable(variants, is_for_c=self._is_for_c)
             yield from variants.standalone_programs(self.request, self.feeds)
-        on_host = tuple(backend.name for backend in variants.targets.backends if backend._kind != "gpu")
-        if "cpu" in on_host and len(on_host) < len(
-            variants.targets.backends
-        ):  # For machines without the GPU.
+        backends = variants.targets.backends
+        on_host = tuple(
+            x.library.path if isinstance(x, NativeBackend) else x.name for x in backends if x._kind != "gpu"
+        )
+        if "cpu" in on_host and len(on_host) < len(backends):  # For machines without the GPU.
             yield from self._compile(target, system, backends=on_host, hints={})
 
     def _take(self, model: SavedModel, target: str | None, system: str) -> Iterator[Stored]:

@@ -90,13 +90,13 @@ class Assembler:
             rows.append([0, 8 * len(arguments), self._word(step.tasks), 0, 0])
             arguments += [word for address in step.addresses for word in self._address(address)]
             if step.action:
-                host_steps.append([number, self.encode(step.action)])
+                host_steps.append((number, self.encode(step.action)))
             table.exact.update(self._needs)
             rows[-1][StepWord.FLOPS :] = self._word(step.flops), self._word(step.traffic)
             needs.append(self._needs)
         needs[-1] += last_needs
         table.exact.update(last_needs)
-        overlaps = self.encode(program.overlaps)
+        extras = self.encode({"overlaps": program.overlaps, "plugin_calls": program.plugin_calls})
 
         early_guards, late_guards = entry.place_guards(guards, self._instructions, program.early)
         self.checks = {
@@ -111,12 +111,14 @@ class Assembler:
             entry.emit_prepare(table, early_guards),
         ]
         body, prepare = map(program.library.add, own)
-        keys = list(
-            dict.fromkeys([*support.values(), body, prepare, *filter(None, (x.kernel for x in self.steps))])
-        )
+        callers = [action for _, action in host_steps if "entry" in action]
+        kernels = [*filter(None, (x.kernel for x in self.steps)), *(action["entry"] for action in callers)]
+        keys = list(dict.fromkeys([*support.values(), body, prepare, *kernels]))
         functions = program.library.code_of(keys)
         code, offsets = link.join([*functions, b""])
         start, table_start = dict(zip(keys, offsets, strict=False)), offsets[-1]
+        for action in callers:
+            action["entry"] = start[action["entry"]]
         for row, step in zip(rows, self.steps, strict=True):
             row[StepWord.KERNEL] = start[step.kernel] if step.kernel else StepWord.HOST
             row[StepWord.ARGUMENTS] += table_start + 8 * StepWord.SIZE * len(rows)
@@ -139,7 +141,7 @@ class Assembler:
             "objects": np.fromiter(program.objects, object, len(program.objects)),
             "steps": len(rows),
             "host_steps": host_steps,
-            "overlaps": overlaps,
+            **extras,
         }
 
     def _word(self, size: Dim) -> int:

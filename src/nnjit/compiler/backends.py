@@ -17,6 +17,8 @@ from nnjit.lazy import importing
 from nnjit.runtime.backends import Backend
 from nnjit.runtime.memory import HOST
 
+_MODULES = {"cpu": "cpu.compiler", "gpu": "gpu.compiler", "native": "native"}
+
 
 class Replan(BaseException):
     """A backend has learnt that it cannot keep a promise, so the program must be made again."""
@@ -25,13 +27,13 @@ class Replan(BaseException):
 class Compiler(ABC):
     """Compiles for one backend, during one build."""
 
-    is_native = True
+    generates_code = True
     """Whether it keeps its own constants and lowers control flow itself."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.name, self.memories = backend, backend.name, backend.memories
         self.can_overlap = backend._kind not in ("cpu", "reference")
-        """Whether a partition's work is all done by its last step, which another thread can perform."""
+        """Whether a partition's last step can do all its work, which another thread may then perform."""
 
     @abstractmethod
     def unsupported_reason(self, node: Node) -> str | None:
@@ -48,9 +50,7 @@ def compiler_for(backend: Backend) -> Compiler:
     if backend._kind in ("plugin", "reference"):
         return PluginCompiler(backend) if backend._kind == "plugin" else ReferenceCompiler(backend)
     with importing:
-        module = importlib.import_module(
-            f"nnjit.compiler.{'cpu' if backend._kind == 'cpu' else 'gpu'}.compiler"
-        )
+        module = importlib.import_module(f"nnjit.compiler.{_MODULES[backend._kind]}")
     compiler: Compiler = module.compiler_for(backend)
     return compiler
 
@@ -58,7 +58,7 @@ def compiler_for(backend: Backend) -> Compiler:
 class ReferenceCompiler(Compiler):
     """Makes each node a step that runs its NumPy reference."""
 
-    is_native = False
+    generates_code = False
 
     def unsupported_reason(self, node: Node) -> None:
         return None
@@ -111,7 +111,7 @@ class ReferenceCompiler(Compiler):
 class PluginCompiler(Compiler):
     """Makes each partition a step that calls the function which the plug-in has compiled."""
 
-    is_native = False
+    generates_code = False
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)

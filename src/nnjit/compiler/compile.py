@@ -204,7 +204,9 @@ def compile_graph(
     while True:
         choices = placement.place(graph, compilers, targets.hints)
         early = dims.symbols_in(size for shape in shapes for size in shape)
-        program = Program(TARGETS[targets.target], [*targets.memories], library, writer, early)
+        program = Program(
+            TARGETS[targets.target], [*targets.memories], library, writer, early, targets.system
+        )
         inputs, outputs = _ports(traced, request, program)
         carried = carrying.share_memory(traced, request, choices, program, inputs, outputs)
         with suppress(Replan):

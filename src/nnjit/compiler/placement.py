@@ -7,12 +7,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from nnjit.compiler.backends import Compiler
+from nnjit.compiler.backends import Compiler, compiler_for
 from nnjit.compiler.graph import Graph, Node, Read, dims
 from nnjit.compiler.ops.blockwise import BlockMatMul
+from nnjit.compiler.ops.custom import NativeCall
 from nnjit.compiler.ops.matmuls import Attention, GatherMatMul, MatMul
 from nnjit.compiler.ops.windows import Conv
 from nnjit.errors import UnsupportedError, wrap_errors
+from nnjit.runtime.backends import NativeBackend
 
 _PRODUCTS_PER_ELEMENT = 16
 """A matmul does about this many in the time that it takes to read or write an element."""
@@ -37,11 +39,15 @@ def place(graph: Graph, compilers: Sequence[Compiler], hints: Mapping[str, str])
     """Return the choice for each node, those in the bodies of branches and loops too."""
     choices: dict[Node, Choice] = {}
     homeless: dict[tuple[str, str], list[str]] = defaultdict(list)
-    cpu = next((compiler for compiler in compilers if compiler.name == "cpu"), None)
+    by_name = {compiler.name: compiler for compiler in compilers}
+    cpu = by_name.get("cpu")
 
     def choose(node: Node) -> Choice:
         if isinstance(node.op, Read):
             return Choice(cpu)
+        if isinstance(node.op, NativeCall):
+            library = node.op.library
+            return Choice(by_name.setdefault(library.name, compiler_for(NativeBackend(library))))
         if node.op.bodies:
             inside: dict[Node, Choice] = {}
             for body in node.op.bodies:
@@ -49,7 +55,7 @@ def place(graph: Graph, compilers: Sequence[Compiler], hints: Mapping[str, str])
                     inside |= {inner: visit(inner) for inner in body.nodes}
             used = {choice.compiler for choice in inside.values()}
             only = None if len(used) > 1 else next(iter(used), cpu)
-            is_whole = only and only.is_native and not only.unsupported_reason(node)
+            is_whole = only and only.generates_code and not only.unsupported_reason(node)
             return Choice(only if is_whole else None, inner=_most_refused(inside))
         keys = [origin.name for origin in node.origins] + [origin.op for origin in node.origins]
         hint = next((key for key in keys if key in hints), None)

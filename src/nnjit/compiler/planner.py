@@ -79,7 +79,7 @@ class _Part:
     def __init__(self, graph: Graph, nodes: Sequence[Node], compiler: Compiler | None, host: Memory) -> None:
         self.nodes, self.compiler, members = nodes, compiler, set(nodes)
         self.memories = compiler.memories if compiler else [host]
-        takes_constants = compiler is not None and not compiler.is_native
+        takes_constants = compiler is not None and not compiler.generates_code
         self.readers: dict[Value, Node] = {}
         """Each input, and the first node that reads it."""
         for node in nodes:

@@ -14,7 +14,7 @@ from nnjit.compiler.graph import Array, Assumptions, Dim, DType, Guard, Origin, 
 from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.llvm.library import Library
 from nnjit.compiler.views import Storage, View
-from nnjit.host import Target
+from nnjit.host import SYSTEM, Target
 from nnjit.runtime.image import ImageWriter
 from nnjit.runtime.memory import HOST
 
@@ -61,7 +61,8 @@ class Step:
     gathers: Sequence[Origin] = ()
     """The node behind each index that the kernel checks."""
     action: Mapping[str, Any] | None = None
-    """For `runtime.steps`. Each `Operand` in it becomes a port, and each `Word` a word's number."""
+    """For `runtime.steps`. Each `Operand` in it becomes a port, and each `Word` a word's number. An
+    "entry" is a function's key, which becomes its offset in the code."""
 
 
 @dataclass(frozen=True)
@@ -148,8 +149,9 @@ class Program:
         library: Library,
         writer: ImageWriter,
         early: Iterable[str],
+        system: str = SYSTEM,
     ) -> None:
-        self.target, self.library, self.writer = target, library, writer
+        self.target, self.system, self.library, self.writer = target, system, library, writer
         self.early = {*early, *THREADS.symbols, *SCRATCH.symbols}
         self.instructions: list[Instruction] = []
         self.step_count = len(memories)
@@ -169,6 +171,9 @@ class Program:
         self.host_arena = self.arenas[HOST, ""]
         self.overlaps: list[list[Any]] = []
         """Each background step, the step that joins it, and the word that is set in between."""
+        self.is_in_background = False
+        self.plugin_calls: list[list[Any]] = []
+        """For each call of a native plug-in: its name, and the words for its address and for the state."""
         self.records = Storage("temporary", memory=HOST, grows=True)
         """The GPU launches that wait for the end of their partition."""
         self._scope = _Scope(set(self.early))
@@ -183,7 +188,7 @@ class Program:
 
     def builtin(self, generate: Callable[[IRBuilder], None]) -> str:
         if generate not in self._builtins:
-            generate(k := IRBuilder(self.target, 4))
+            generate(k := IRBuilder(self.target, 4, self.system))
             self._builtins[generate] = self.library.add(k)
         return self._builtins[generate]
 
@@ -306,7 +311,9 @@ class Program:
     def in_lane(self, backend: str, shared: Iterable[View]) -> Iterator[None]:
         """Add a background partition, whose own temporaries share bytes only with each other."""
         start, mark, roots = self._time, len(self._touched), {view.storage.root for view in shared}
+        self.is_in_background = True
         yield
+        self.is_in_background = False
         for root in set(self._touched[mark:]) - roots:
             if self.lifetimes[root].first >= start and (root.memory, backend) in self.arenas:
                 self.lifetimes[root].lane = backend

@@ -7,12 +7,13 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,9 @@ from nnjit.runtime.memory import HOST, Memory
 from nnjit.runtime.profiling import Counters
 from nnjit.runtime.threads import reset_after_fork
 from nnjit.types import VERSION, Array, Precision
+
+if TYPE_CHECKING:
+    from nnjit.runtime.native import NativeLibrary
 
 BACKEND_API = (1, 0)
 
@@ -90,6 +94,28 @@ class CpuBackend(Backend):
         self.device = self._fingerprint = f"{self.target.name} {self.target.architecture}"
 
 
+class NativeBackend(Backend):
+    """A plug-in that is a native library."""
+
+    _kind = "native"
+
+    def __init__(self, library: NativeLibrary) -> None:
+        self.name, self.library = library.name, library
+
+
+def library_path(given: object) -> str | None:
+    """Return the absolute path, if a caller has named a native library. No folder is searched for one."""
+    path = os.fsdecode(given) if isinstance(given, str | os.PathLike) else ""
+    return os.path.abspath(path) if re.search(r"\.(so|dylib|dll)(\.\d+)*$", path) else None
+
+
+def load_library(path: str, needs: str) -> NativeLibrary:
+    with importing:
+        from nnjit.runtime.native import NativeLibrary
+
+    return NativeLibrary(path, needs)
+
+
 class Targets(NamedTuple):
     """Where and how a network may run."""
 
@@ -103,6 +129,8 @@ class Targets(NamedTuple):
     system: str = SYSTEM
     overlaps: bool = True
     """Whether backends may run at the same time, which takes threads of Python's."""
+    libraries: Mapping[str, NativeLibrary] = {}
+    """The native plug-ins by name, those of custom operators too."""
 
 
 def call_hook(backend: Backend, hook: str, network: int) -> None:
@@ -152,7 +180,10 @@ class Registry:
 
     def choose(self, names: Sequence[str], optional: Sequence[str] = ()) -> tuple[Backend, ...]:
         """Those of `optional` and then of `names` that work here. Only the latter are missed aloud."""
-        found = {name: self.get(name) for name in [*optional, *names]}
+        found = {name: self.get(name) for name in optional}
+        found |= {
+            name: self._load(path) if (path := library_path(name)) else self.get(name) for name in names
+        }
         chosen = tuple(dict.fromkeys(backend for backend in found.values() if backend))
         missing = [
             f"{name!r} is unavailable: {self.unavailable[canonical_name(name)]}"
@@ -213,6 +244,17 @@ class Registry:
                 except (BackendError, ImportError, OSError) as error:
                     self.unavailable[name] = str(error)
             return self._usable[name][0] if name in self._usable else None
+
+    def _load(self, path: str) -> Backend:
+        library = load_library(path, "supports")
+        with self._lock:
+            self.find_plugins()
+            if not self._is_taken(library.name):
+                self._register(NativeBackend(library), path)
+            known, origin = self._usable.get(library.name, (None, "built-in"))
+        if not isinstance(known, NativeBackend) or known.library.address != library.address:
+            raise BackendError(f"the plug-in {path} has the name {library.name!r}, which is taken ({origin})")
+        return known
 
     def _make(self, name: str) -> Backend:
         if name == "reference":

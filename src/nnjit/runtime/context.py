@@ -6,6 +6,7 @@ import ctypes
 import functools
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ import numpy as np
 
 from nnjit import abi, deadline, limits
 from nnjit.abi import CallWord, PortWord, Status, Word
-from nnjit.errors import InputError, OversizeError
+from nnjit.errors import BackendError, InputError, OversizeError
 from nnjit.lazy import importing
 from nnjit.runtime.inputs import Feed, holds_strings
 from nnjit.runtime.memory import (
@@ -34,6 +35,7 @@ from nnjit.runtime.variants import MOST_VARIANTS, Variant
 from nnjit.types import Array, flat_names
 
 if TYPE_CHECKING:
+    from nnjit.runtime.native import NativeLibrary
     from nnjit.runtime.overlap import Overlap
 
 PAUSE_NS = 50_000_000
@@ -104,6 +106,11 @@ class Context:
                 from nnjit.runtime import overlap
 
             self._overlap = overlap.Overlap(spans, self.tensors, variant.pool.helpers)
+        if calls := variant.program.get("plugin_calls"):
+            for name, address, _ in calls:
+                self._words[address] = variant.targets.libraries[name].address
+            states = [(variant.targets.libraries[name], state) for name, _, state in calls]
+            weakref.finalize(self, _release_states, self._words, states).atexit = False
         self._has_objects = any(port.dtype.hasobject for port in (*variant.inputs, *variant.outputs))
 
     def run(self, feed: Feed, control: Control | None) -> list[Any] | None:
@@ -251,6 +258,8 @@ class Context:
                 self.variant.pool.grow(words[Word.DETAILS])
             if status == Status.GUARD:
                 return False
+            if status == Status.PLUGIN_FAILED:
+                raise self._plugin_failure()
             if status > Status.GUARD:
                 raise self._bad_index() if status == Status.BAD_INDEX else self._bad_size("a size")
             if control:
@@ -310,6 +319,11 @@ class Context:
             string = self.tensors.decode(np.array(index)).item()
             return InputError(f"{node}: {string!r} is none of the model's categories")
         return InputError(f"index {index} is out of range for an axis of size {size} in {node}")
+
+    def _plugin_failure(self) -> BackendError:
+        step = self.variant.report["steps"][self._words[Word.STEP]]
+        message = ctypes.string_at(self._words[Word.MESSAGE]).decode(errors="replace")
+        return BackendError(f"the plug-in {step['backend']!r} failed in {_named(step['nodes'])}: {message}")
 
     def _bad_size(self, amount: str) -> InputError:
         nodes = self.variant.report["steps"][self._words[Word.STEP]]["nodes"]
@@ -379,6 +393,11 @@ def _with_handles(
             tensors.clear()
 
     return call_with_handles
+
+
+def _release_states(words: Sequence[int], states: Iterable[tuple[NativeLibrary, int]]) -> None:
+    for library, word in states:
+        library.release(words[word])
 
 
 def _padded(length: int, *parts: Sequence[int]) -> list[int]:

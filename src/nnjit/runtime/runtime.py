@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
 
 from nnjit import progress
 from nnjit.errors import (
+    BackendError,
     InputError,
     ModelError,
     StateError,
@@ -27,6 +28,7 @@ from nnjit.runtime.backends import (
     BackendInfo,
     CpuBackend,
     Folders,
+    NativeBackend,
     Registry,
     Targets,
     call_hook,
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from nnjit.builder.graph import Graph
+    from nnjit.runtime.native import NativeLibrary
 
 
 ModelLike: TypeAlias = (
@@ -106,12 +109,12 @@ class Runtime:
     def load(
         self,
         model: ModelLike,
-        backends: Sequence[str] | None = None,
+        backends: Sequence[str | os.PathLike[str]] | None = None,
         threads: int | None = None,
         precision: Precision | None = None,
         *,
         hints: Mapping[str, str] | None = None,
-        custom_ops: Mapping[str, CustomOp] | None = None,
+        custom_ops: Mapping[str, CustomOp | str | os.PathLike[str]] | None = None,
         signature: str | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> Network:
@@ -210,7 +213,13 @@ def _structure(network: Network) -> Message:
 
 
 def open_variants(
-    model: object, options: LoadOptions, registry: Registry, pools: Pools, system: str = SYSTEM
+    model: object,
+    options: LoadOptions,
+    registry: Registry,
+    pools: Pools,
+    system: str = SYSTEM,
+    *,
+    overlaps: bool = True,
 ) -> Variants:
     """Read and describe the model, and choose its backends. Compile nothing yet."""
     if saved := SavedModel.at(model):
@@ -231,8 +240,19 @@ def open_variants(
     target = next((b.target for b in backends if isinstance(b, CpuBackend)), TARGETS["baseline"])
     threads = options.threads or settings.threads or usable_cores()
     hints, precision = _usable_hints(description, options, backends), options.precision or settings.precision
-    targets = Targets(backends, memories, hints, target.name, threads, precision, system)
+    libraries = _libraries(source, backends)
+    targets = Targets(backends, memories, hints, target.name, threads, precision, system, overlaps, libraries)
     return Variants(source, description, targets, cache, pools)
+
+
+def _libraries(source: Source, backends: Sequence[Backend]) -> dict[str, NativeLibrary]:
+    """Return the native plug-ins by name, which is how a program refers to them."""
+    found = {backend.name: backend.library for backend in backends if isinstance(backend, NativeBackend)}
+    others = [backend.name for backend in backends if backend.name not in found]
+    for library in (x for x in source.custom_ops.values() if not callable(x)):
+        if library.name in others or found.setdefault(library.name, library).address != library.address:
+            raise BackendError(f"the plug-in {library.path} has the name {library.name!r}, which is taken")
+    return found
 
 
 def _adjusted(description: Description, options: LoadOptions) -> Description:
@@ -303,7 +323,7 @@ class _DefaultRuntime(Runtime):
 
     def _add(self, network: Network) -> None:
         super()._add(network)
-        if any(backend._fingerprint is None for backend in network._runner.variants.targets.backends):
+        if any(backend._kind == "plugin" for backend in network._runner.variants.targets.backends):
             self._with_plugins[network.id] = network
 
     def _remove(self, runner: Runner) -> None:
@@ -317,12 +337,12 @@ _default: dict[None, Runtime] = {}
 
 def load(
     model: ModelLike,
-    backends: Sequence[str] | None = None,
+    backends: Sequence[str | os.PathLike[str]] | None = None,
     threads: int | None = None,
     precision: Precision | None = None,
     *,
     hints: Mapping[str, str] | None = None,
-    custom_ops: Mapping[str, CustomOp] | None = None,
+    custom_ops: Mapping[str, CustomOp | str | os.PathLike[str]] | None = None,
     signature: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Network:

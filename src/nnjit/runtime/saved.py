@@ -55,8 +55,13 @@ def save(path: Any, description: Description, signature: str | None, programs: I
     return Path(path)
 
 
-def check_savable(variants: Variants) -> None:
-    """Refuse a network whose runs call Python code of the user's."""
+def check_savable(variants: Variants, *, is_for_c: bool = False) -> None:
+    """Refuse a network whose runs call code of the user's. A C library may call native plug-ins."""
+    if variants.targets.libraries and not is_for_c:
+        raise UnsupportedError(
+            f"a saved model cannot call the native plug-ins {[*variants.targets.libraries]}: "
+            "leave them out, or export a C library"
+        )
     if plugins := [backend.name for backend in variants.targets.backends if backend._kind == "plugin"]:
         raise UnsupportedError(f"a file cannot hold the code of the plug-ins {plugins}: leave them out")
     if custom := variants.source.custom_nodes():

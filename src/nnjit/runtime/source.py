@@ -17,6 +17,7 @@ from nnjit import limits, progress
 from nnjit.errors import InputError, ModelError, StateError, expect, require
 from nnjit.lazy import importing
 from nnjit.mapping import map_file, page_out
+from nnjit.runtime.backends import library_path, load_library
 from nnjit.runtime.cache import Cache, digest_of, key_of, source_stamps, stamp_of, status_of, unsettled_ns
 from nnjit.runtime.image import ImageWriter
 from nnjit.runtime.inputs import checked_shape
@@ -47,7 +48,8 @@ class LoadOptions(NamedTuple):
     threads: int | None = None
     precision: Precision | None = None
     hints: Mapping[str, str] = {}
-    custom_ops: Mapping[str, CustomOp] = {}
+    custom_ops: Mapping[str, CustomOp | str] = {}
+    """Functions, and the paths of native libraries."""
     signature: str | None = None
     shapes: Mapping[str, tuple[int, ...]] = {}
     quantizations: Mapping[str, Quantization] = {}
@@ -67,7 +69,10 @@ class LoadOptions(NamedTuple):
     ) -> LoadOptions:
         """Check and copy what a caller gave."""
         if backends is not None:
-            backends = (backends,) if isinstance(backends, str) else backends
+            backends = (backends,) if isinstance(backends, str | os.PathLike) else backends
+            backends = (
+                [library_path(x) or x for x in backends] if isinstance(backends, Sequence) else backends
+            )
             is_list = isinstance(backends, Sequence) and all(isinstance(name, str) for name in backends)
             expect(is_list and backends, "backends", "a list of at least one name", backends)
         expect(threads is None or is_count(threads), "threads", "at least 1, or None", threads)
@@ -77,9 +82,13 @@ class LoadOptions(NamedTuple):
         for name, given in [("hints", hints), ("custom_ops", custom_ops), ("shapes", shapes)]:
             is_named = isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
             expect(given is None or is_named, name, "a mapping by name", given)
-        hints, custom_ops = dict(hints or {}), dict(custom_ops or {})
+        hints, custom_ops = (
+            dict(hints or {}),
+            {name: library_path(x) or x for name, x in (custom_ops or {}).items()},
+        )
         expect(all(isinstance(name, str) for name in hints.values()), "hints", "names of backends", hints)
-        expect(all(map(callable, custom_ops.values())), "custom_ops", "functions", custom_ops)
+        are_usable = all(callable(x) or library_path(x) for x in custom_ops.values())
+        expect(are_usable, "custom_ops", "functions, or paths of native libraries", custom_ops)
         shapes = {name: checked_shape(shape, name) for name, shape in (shapes or {}).items()}
         backends, threads = backends and tuple(backends), threads and int(threads)
         return LoadOptions(backends, threads, precision, hints, custom_ops, signature, shapes)
@@ -221,7 +230,11 @@ class Source:
     def __init__(self, files: Files, options: LoadOptions, cache: Cache) -> None:
         self.label, self.main, self._path = files.label, files.main, files.path
         self.external = dict(files.external or {})
-        self.signature, self.custom_ops, self._cache = options.signature, options.custom_ops, cache
+        self.signature, self._cache = options.signature, cache
+        self.custom_ops: Mapping[str, Any] = {
+            name: load_library(x, "infer") if isinstance(x, str) else x
+            for name, x in options.custom_ops.items()
+        }
         self._model: Model | None = None
         self.was_parsed = False
         version = _own_digest(cache) if cache.capacity else ""
@@ -266,8 +279,9 @@ class Source:
         )
 
     def custom_nodes(self) -> list[str]:
-        """Return the names of the nodes that the caller's functions run."""
-        supplied = {*self.custom_ops, *(name.rpartition(".")[2] for name in self.custom_ops)}
+        """Return the names of the nodes that the caller's Python functions run."""
+        names = [name for name, function in self.custom_ops.items() if callable(function)]
+        supplied = {*names, *(name.rpartition(".")[2] for name in names)}
         return [node.name for node in self.description.nodes if node.op in supplied] if supplied else []
 
     def check_unchanged(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,7 @@ from nnjit.errors import wrap_errors
 from nnjit.lazy import importing
 from nnjit.runtime.backends import Targets
 from nnjit.runtime.image import Image
-from nnjit.runtime.memory import HOST, Buffers, Memory
+from nnjit.runtime.memory import HOST, Buffers, Memory, address_of
 from nnjit.types import Array, DType, dtype_named, read_only
 
 _HANDLE = np.dtype(np.int64)
@@ -218,6 +219,8 @@ def link_step(
             return lambda: _numpy_node(step, functions)
         case "plugin":
             return lambda: _plugin_call(step, functions[step["function"]])
+        case "native":
+            return lambda: _native_calls(step)
         case "move":
             return lambda: _move(step, targets.memories)
     backend = next(backend for backend in targets.backends if backend.name == step["backend"])
@@ -268,6 +271,20 @@ def _plugin_call(step: Mapping[str, Any], kernel: Callable[..., object]) -> Acti
             return partial(work, [*map(tensors.get, inputs)], [*map(tensors.get, outputs)])
 
     return Detachable(bind)
+
+
+def _native_calls(step: Mapping[str, Any]) -> Action:
+    """Call a function of the image that runs the steps of a native plug-in's partition."""
+    steps, signature = (
+        np.array([len(step["steps"]), *step["steps"]], np.int64),
+        ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3),
+    )
+
+    def work(words: Any) -> Failure | None:
+        culprit = signature(words[Word.CODE] + step["entry"])(address_of(words.obj), address_of(steps))
+        return Failure(Status.PLUGIN_FAILED, culprit - 1, 0) if culprit else None
+
+    return Detachable(lambda tensors, control: partial(work, tensors.words))
 
 
 def _move(step: Mapping[str, Any], memories: Mapping[str, Memory]) -> Action:

@@ -27,8 +27,10 @@ class ProgramWord:
     WEIGHTS, WEIGHT_COUNT = 7, 8
     """The numbers of the words that hold an offset into the data, and must become an address."""
     SLOTS, SLOT_COUNT = 9, 10
-    PORTS = 11
-    SIZE = 12
+    CALLS, CALL_COUNT = 11, 12
+    """For each call of a native plug-in: its number, and the words for its address and the state."""
+    PORTS = 13
+    SIZE = 14
 
 
 class PortWord:
@@ -108,6 +110,7 @@ class Contents:
         self.most_axes = max([1, *(len(port.shape) for port in self.ports)])
         self.most_words = max(image.blobs[x["words"]].nbytes // 8 for image, x in programs)
         self.most_slots = max(len(x["buffers"]) for x in manifests)
+        self.plugins = sorted({name for x in manifests for name, *_ in x.get("plugin_calls", ())})
         self.target_names = [name for name in TARGETS if any(x["target"] == name for x in manifests)]
         self.choices = [
             self._add_target([x for x in programs if x[1]["target"] == name]) for name in self.target_names
@@ -161,6 +164,7 @@ class Contents:
             words,
             [base for base, *_ in program["weights"]],
             [slot for slot, _ in program["buffers"]],
+            [[self.plugins.index(name), *call] for name, *call in program.get("plugin_calls", ())],
         ):
             row += self.data.add_words(table), len(table)
         return [*row, self.data.add_words(ports)]

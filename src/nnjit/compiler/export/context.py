@@ -6,6 +6,7 @@ It does for a C program what `runtime.context` and `runtime.threads` do for Pyth
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from nnjit import limits
@@ -17,6 +18,7 @@ from nnjit.compiler.export.systems import SEMAPHORE_WORDS
 from nnjit.compiler.llvm.index import Index, Size, differs, equals, larger, less, smaller
 from nnjit.compiler.llvm.memory import Words
 from nnjit.runtime.memory import ALIGNMENT
+from nnjit.runtime.native import PluginWord
 
 CONTEXT_ALIGNMENT = 128
 """Cores fetch cache lines in pairs."""
@@ -34,6 +36,10 @@ class Result:
     TOO_LARGE = 6
     NOT_KNOWN_YET = 7
     STATE_FULL = 8
+    PLUGIN_VERSION = 9
+    BAD_PLUGIN = 10
+    PLUGIN_NOT_SET = 11
+    PLUGIN_FAILED = 12
 
 
 class Field:
@@ -68,7 +74,8 @@ class Layout:
     """The offsets of a context's parts, in bytes. The pool comes last, since it grows with the threads."""
 
     def __init__(self, contents: Contents) -> None:
-        self.buffers = 8 * (Field.SHAPES + contents.first_output * contents.most_axes)
+        self.plugins = 8 * (Field.SHAPES + contents.first_output * contents.most_axes)
+        self.buffers = self.plugins + 8 * len(contents.plugins)
         self.words = round_up(self.buffers + 8 * _Buffer.SIZE * contents.most_slots, CONTEXT_ALIGNMENT)
         end = round_up(self.words + 8 * contents.most_words, CONTEXT_ALIGNMENT)
         self.states: list[tuple[int, int]] = []
@@ -98,7 +105,7 @@ class Context:
         self.k, self.layout = k, Layout(k.contents)
         self.address = k.parameter(0) if address is None else k.variable(address)
         self.fields, self.words = Words(self.address), Words(self.address + self.layout.words)
-        self.pool = Words(self.address + self.layout.pool)
+        self.pool, self.plugins = (Words(self.address + x) for x in (self.layout.pool, self.layout.plugins))
 
     @property
     def program(self) -> Words:
@@ -192,6 +199,7 @@ def select_program(k: LibraryFunction) -> None:
 
 def _load_program(k: LibraryFunction, context: Context, row: Size) -> None:
     program, words = Words(row), context.words
+    forget_program(k, context)
     context.fields[Field.PROGRAM] = row
     k.call_own(
         copy, k.data(program[ProgramWord.WORDS]).address, words.address, 8 * program[ProgramWord.WORD_COUNT]
@@ -205,6 +213,29 @@ def _load_program(k: LibraryFunction, context: Context, row: Size) -> None:
         slot = Words(words.at(k.data(program[ProgramWord.SLOTS])[number]).address)
         slot[Slot.NUMBER] = number
         _bind(slot, context.buffer(number))
+    for plugin, address, _ in _plugin_calls(k, context):
+        words[address] = context.plugins[plugin]
+
+
+def forget_program(k: LibraryFunction, context: Context) -> None:
+    """Release the states that plug-ins keep in the words, which then belong to no program."""
+    for _, address, word in _plugin_calls(k, context):
+        with k.when(differs(state := context.words[word], 0)):
+            release = Words(context.words[address])[PluginWord.RELEASE]
+            with k.when(differs(release, 0)):
+                k.call_system(release, state)
+    context.fields[Field.PROGRAM] = 0
+
+
+def _plugin_calls(k: LibraryFunction, context: Context) -> Iterator[tuple[Index, Index, Index]]:
+    """Emit a loop over the rows of `ProgramWord.CALLS`, if there are plug-ins and a loaded program."""
+    if k.contents.plugins:
+        with (
+            k.when(differs(context.fields[Field.PROGRAM], 0)),
+            k.loop(0, context.program[ProgramWord.CALL_COUNT]) as index,
+        ):
+            call = k.data(context.program[ProgramWord.CALLS] + index * 24)
+            yield call[0], call[1], call[2]
 
 
 def _bind(slot: Words, buffer: Words) -> None:
@@ -268,6 +299,7 @@ def release(k: LibraryFunction) -> None:
         context.call_program(ProgramWord.STOP, context.pool.address, index)
         k.system.join_thread(k, context.worker(index)[_Worker.THREAD])
         k.system.destroy_semaphore(k, context.queue(index)[0])
+    forget_program(k, context)
     with k.when(differs(context.fields[Field.BLOCK], 0)):
         with k.loop(0, k.contents.most_slots) as number:
             k.call_import("free", context.buffer(number)[_Buffer.BLOCK])

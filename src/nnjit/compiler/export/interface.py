@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from nnjit.abi import MOST_THREADS, Status, Word
 from nnjit.compiler.export import context as own
 from nnjit.compiler.export.contents import PortWord, ProgramWord
@@ -12,12 +14,15 @@ from nnjit.compiler.export.context import CONTEXT_ALIGNMENT, Context, Field, Lay
 from nnjit.compiler.export.module import Generator, LibraryFunction, Module
 from nnjit.compiler.export.processor import choose_target
 from nnjit.compiler.llvm.index import Index, differs, equals, is_below, larger, less, smaller
-from nnjit.compiler.llvm.memory import Words
+from nnjit.compiler.llvm.memory import Pointer, Words
+from nnjit.runtime import native
+from nnjit.runtime.native import PluginWord
 
 
 def add_functions(module: Module, name: str) -> None:
     for function, (generate, parameters) in FUNCTIONS.items():
-        module.define(f"{name}_{function}", generate, parameters)
+        if module.contents.plugins or "plugin" not in function:
+            module.define(f"{name}_{function}", generate, parameters)
 
 
 def _is_supported(k: LibraryFunction) -> None:
@@ -67,6 +72,41 @@ def _memory_used(k: LibraryFunction) -> None:
     k.leave_if(True, Context(k).fields[Field.USED])
 
 
+def _set_plugin(k: LibraryFunction) -> None:
+    context, plugin, (major, minor) = Context(k), Words(k.parameter(1)), native.VERSION
+    for address in (context.address, plugin.address):
+        k.leave_if(equals(address, 0), Result.BAD_ARGUMENT)
+    version = plugin[PluginWord.VERSION]
+    k.leave_if(differs(k.from_int(version), major), Result.PLUGIN_VERSION)
+    k.leave_if(less(minor, version // (1 << 32)), Result.PLUGIN_VERSION)
+    for field in (PluginWord.NAME, PluginWord.RUN):
+        k.leave_if(equals(plugin[field], 0), Result.BAD_PLUGIN)
+    for number, name in enumerate(k.contents.plugins):
+        text = k.data(k.contents.data.add(native.text_of(name))).address
+        with k.when(differs(k.call_own(_are_equal, text, plugin[PluginWord.NAME]), 0)):
+            own.forget_program(k, context)
+            context.plugins[number] = plugin.address
+            context.words[Word.IS_PREPARED] = context.fields[Field.HAS_RUN] = 0
+            k.leave_if(True, Result.OK)
+    k.leave_if(True, Result.BAD_PLUGIN)
+
+
+def _are_equal(k: LibraryFunction) -> None:
+    """`are_equal(a, b)`: return 1 if two C strings are equal."""
+    at = [k.variable(0)]
+    with k.repeat(at) as again:
+        a, b = ((Pointer.to(k.parameter(i)) + at[0]).load(np.dtype(np.uint8), 1).lane(0) for i in (0, 1))
+        k.leave_if(differs(a, b), 0)
+        at[0] = k.variable(at[0] + 1)
+        again.append(differs(a, 0))
+    k.leave_if(True, 1)
+
+
+def _plugin_error(k: LibraryFunction) -> None:
+    k.leave_if(equals(k.parameter(0), 0), 0)
+    k.leave_if(True, Context(k).words[Word.MESSAGE])
+
+
 def _set_input_shape(k: LibraryFunction) -> None:
     contents, given = k.contents, Words(k.parameter(2))
     context, index = _indexed(k, contents.input_count, Result.BAD_ARGUMENT)
@@ -103,7 +143,9 @@ def _run(k: LibraryFunction) -> None:
     context = Context(k)
     fields = context.fields
     k.leave_if(equals(context.address, 0), Result.BAD_ARGUMENT)
-    fields[Field.HAS_RUN] = 0
+    fields[Field.HAS_RUN] = context.words[Word.MESSAGE] = 0
+    for number in range(len(k.contents.plugins)):
+        k.leave_if(equals(context.plugins[number], 0), Result.PLUGIN_NOT_SET)
     _prepare(k, context)
     is_first_try = [k.variable(1)]
     with k.repeat(is_first_try) as again:
@@ -116,6 +158,7 @@ def _run(k: LibraryFunction) -> None:
             k.leave_if(True, Result.OK)
         k.leave_if(equals(status, Status.BAD_INDEX), Result.BAD_INDEX)
         k.leave_if(equals(status, Status.BAD_SIZE), Result.TOO_LARGE)
+        k.leave_if(equals(status, Status.PLUGIN_FAILED), Result.PLUGIN_FAILED)
         # A guard on data has failed, which another program may not have.
         following = fields[Field.PROGRAM] + 8 * ProgramWord.SIZE
         row = k.select(differs(is_first_try[0], 0), fields[Field.FIRST], following)
@@ -196,5 +239,7 @@ FUNCTIONS: dict[str, tuple[Generator, int]] = {
     "output_shape": (_output_shape, 3),
     "output_data": (_output_data, 2),
     "memory_used": (_memory_used, 1),
+    "set_plugin": (_set_plugin, 2),
+    "plugin_error": (_plugin_error, 1),
 }
 """By what follows the library's name, each function's generator and its number of parameters."""

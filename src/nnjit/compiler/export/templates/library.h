@@ -78,7 +78,7 @@ const void *@{name}_output_data(@{name}_context *context, int index);
 /* Returns the bytes that the context takes now. After the largest runs in a generous @{name}_create_in, it is the
    size that those same runs need there. */
 size_t @{name}_memory_used(const @{name}_context *context);
-
+@plugins
 static inline const char *@{name}_error_text(int result) {
     switch (result) {
     case @{NAME}_OK: return "no error";
@@ -90,6 +90,10 @@ static inline const char *@{name}_error_text(int result) {
     case @{NAME}_TOO_LARGE: return "with these inputs a tensor would be too large";
     case @{NAME}_NOT_KNOWN_YET: return "the output's shape depends on data, and is known after a run";
     case @{NAME}_STATE_FULL: return "a state would outgrow the capacity that it was exported with";
+    case @{NAME}_PLUGIN_VERSION: return "the plug-in was built for another version of nnjit_plugin.h";
+    case @{NAME}_BAD_PLUGIN: return "the model calls no plug-in of that name, or it lacks a run function";
+    case @{NAME}_PLUGIN_NOT_SET: return "a plug-in that the model calls has not been set";
+    case @{NAME}_PLUGIN_FAILED: return "a plug-in has failed";
     default: return "unknown error";
     }
 }

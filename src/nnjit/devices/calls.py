@@ -12,7 +12,7 @@ from nnjit.errors import BackendError
 T = TypeVar("T")
 
 _CALLS_PER_BATCH = 1024
-_FLOPS_PER_BATCH = 1 << 40
+FLOPS_PER_BATCH = 1 << 40
 _SHAPES_KEPT = 64
 
 
@@ -60,20 +60,23 @@ class GpuPartition:
         self._positions = {base.word: position for position, base in enumerate(self.bases)}
         self._extents: Sequence[int] = step["extents"]
 
-    def batches(self, records: bytes, words: Sequence[int]) -> list[list[Call]]:
-        """Return the recorded calls. A run can stop between two batches, and most have one."""
+    def check_extents(self, words: Sequence[int]) -> None:
         if (largest := max((words[word] for word in self._extents), default=0)) > MOST_ELEMENTS:
             raise BackendError(
                 f"a tensor has {largest:,} elements, and a GPU kernel can index {MOST_ELEMENTS:,}. "
                 "Use a smaller batch, or the 'cpu' backend."
             )
+
+    def batches(self, records: bytes, words: Sequence[int]) -> list[list[Call]]:
+        """Return the recorded calls. A run can stop between two batches, and most have one."""
+        self.check_extents(words)
         row, at, total = memoryview(records).cast("q").tolist(), 0, 0
         batches: list[list[Call]] = []
         while at < len(row):
             sizes, addresses, step, kernel, groups, flops = row[at : at + 6]
             pairs = row[at + sizes : at + sizes + 2 * addresses]
             places = tuple(zip(map(self._positions.__getitem__, pairs[::2]), pairs[1::2], strict=True))
-            if not batches or len(batches[-1]) >= _CALLS_PER_BATCH or total >= _FLOPS_PER_BATCH:
+            if not batches or len(batches[-1]) >= _CALLS_PER_BATCH or total >= FLOPS_PER_BATCH:
                 batches.append([])
                 total = 0
             batches[-1].append(

@@ -7,27 +7,30 @@ import math
 from collections.abc import Iterator, Sequence
 
 from nnjit.compiler.gpu import scalars
-from nnjit.compiler.gpu.index import Code, Index, all_of, common_width, power_of_two
+from nnjit.compiler.gpu.index import Code, Index, all_of, common_width, is_positive, power_of_two
 from nnjit.compiler.gpu.kernel import GROUP, THREAD, Kernel
+from nnjit.compiler.gpu.teams import Team, accumulate
 from nnjit.compiler.gpu.tensors import Lanes, Tensor, evaluate, lanes_for
-from nnjit.compiler.graph import DType, dims, product
+from nnjit.compiler.graph import Dim, Expr, dims, product
 from nnjit.compiler.ops.functions import REDUCTIONS, extremes
 from nnjit.compiler.ops.maths import expand
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.views import View, coalesce
-from nnjit.devices.device import WARP
+from nnjit.devices.device import WARP, Device
 
 _COMBINE = {"sum": "add", "mean": "add", "product": "mul", "maximum": "max", "minimum": "min"}
 _THREADS_PER_UNIT = 512  # enough to hide the latency of memory
 _LONGEST_UNROLLED = 4
-_RADIX = 16
+_FEWEST_TRIPS_SPLIT = 32
+"""A team that needs fewer ends sooner than two more kernels would."""
+_GROUPS_PER_UNIT = 8
 
 
 def emit_nest(k: Kernel, term: Term, axes: Sequence[int], sources: Sequence[View], target: View) -> None:
     """The sources have one shape. So has the target, but for 1 on `axes` if the term is reduced."""
     term, views = expand(term), [target.broadcast(sources[0].shape), *sources]
     if any(t.function in REDUCTIONS for t in term.walk()):
-        _Reduction(k, term, axes, views).emit()
+        _Reduction(k, axes, views).emit(term)
         return
     views, _ = coalesce([view.transpose(_outermost_first(target)) for view in views], [0] * target.rank)
     shape = views[0].shape
@@ -36,6 +39,28 @@ def emit_nest(k: Kernel, term: Term, axes: Sequence[int], sources: Sequence[View
     result, *tensors = (Tensor(k, view, [len(shape)]) for view in views)
     leaves = {leaf: tensors[leaf.value].load([item * lanes], lanes) for leaf in scalars.leaves_of(term)}
     result.store([item * lanes], evaluate(k, term, leaves, lanes))
+
+
+def choose_parts(
+    device: Device, axes: Sequence[int], sources: Sequence[View], target: View
+) -> tuple[int, Dim]:
+    """Return into how many parts to cut a reduction of too few rows, and a size that is 1 where that pays."""
+    plan = _Reduction(k := Kernel(device), axes, [target.broadcast(sources[0].shape), *sources])
+    is_image = isinstance(plan.count, Expr) and any(len(factors) > 1 for factors in plan.count.terms)
+    if isinstance(plan.count, Expr) and isinstance(plan.rows, Expr) and not is_image:
+        return 1, 0  # As in a softmax, whose rows grow with their length.
+    parts = max(4, device.units * _GROUPS_PER_UNIT // max(dims.example(k.groups), 1))
+    is_long = is_positive(plan.trips + 1 - _FEWEST_TRIPS_SPLIT)
+    parts = min(parts, plan.trips // _LONGEST_UNROLLED) if isinstance(plan.trips, int) else parts
+    return parts, is_long * is_positive(device.units - k.groups)
+
+
+def emit_parts(
+    k: Kernel, reduction: Term, axes: Sequence[int], sources: Sequence[View], target: View
+) -> None:
+    """The target has a further first axis. Each of its items gets the result of another part of a row."""
+    views = [view.broadcast((target.shape[0], *sources[0].shape)) for view in (target, *sources)]
+    _Reduction(k, [axis + 1 for axis in axes], views, int(target.shape[0])).emit(expand(reduction))
 
 
 def emit_padded_copy(k: Kernel, source: View, target: View) -> None:
@@ -54,17 +79,19 @@ class _Reduction:
 
     Where memory runs *across* a reduced axis, so do the lanes, and a team's members are neighbours.
     Otherwise each lane has a row of its own, and neighbours belong to different teams.
+    With several `parts`, the first axis counts those, and they take the trips along a row by turns.
     """
 
-    def __init__(self, k: Kernel, term: Term, axes: Sequence[int], views: Sequence[View]) -> None:
+    def __init__(self, k: Kernel, axes: Sequence[int], views: Sequence[View], parts: int = 1) -> None:
         guide = max(views[1:], key=lambda view: sum(map(view.varies_along, range(view.rank))))
         order = _outermost_first(guide)
-        self.k, self.term, self.across = k, term, bool(order) and order[-1] in axes
+        self.k, self.parts, self.across = k, parts, bool(order) and order[-1] in axes
         order.sort(key=lambda axis: axis in axes)
         views, kinds = coalesce([view.transpose(order) for view in views], [axis in axes for axis in order])
         kept, shape = kinds.count(False), views[0].shape
         fastest = shape[kept:] if self.across else shape[:kept]
-        self.lanes = common_width(_lanes(views), fastest[-1]) if fastest else 1
+        apart = [] if self.across else [product(fastest) // parts]  # No access spans two parts.
+        self.lanes = common_width(_lanes(views), fastest[-1], *apart) if fastest else 1
         self.count = product(shape[kept:])
         self.rows = product(shape[:kept]) // (1 if self.across else self.lanes)
         self.pieces = self.count // (self.lanes if self.across else 1)
@@ -72,44 +99,44 @@ class _Reduction:
         self.known: dict[Term, Lanes] = {}
         self.held: dict[tuple[Index, Term], Lanes] = {}
 
-        self.team = self._team_size()
-        trips = dims.ceil_div(self.pieces, self.team)
+        size = self._team_size()
+        self.trips = trips = dims.ceil_div(self.pieces, size * parts)
         self.unrolled = range(trips) if isinstance(trips, int) and trips <= _LONGEST_UNROLLED else None
-        k.threads = max(k.threads, self.team) if self.across else min(k.device.threads, 256)
-        teams = k.threads // self.team
-        k.groups = dims.ceil_div(self.rows, teams)
-        self.spacing = 1 if self.across else teams
-        self.member = k.index(THREAD // self.spacing % self.team, "member")
-        row = k.index(GROUP * teams + (THREAD // self.team if self.across else THREAD % teams))
+        k.threads = max(k.threads, size) if self.across else min(k.device.threads, 256)
+        teams = k.threads // size
+        k.groups, self.team = dims.ceil_div(self.rows, teams), Team(k, size, 1 if self.across else teams)
+        row = k.index(GROUP * teams + (THREAD // size if self.across else THREAD % teams))
         # A team beyond the end repeats the last row, since every thread must reach the barriers.
         self.is_wanted = f"{row} < {k.size(self.rows)}"
         row = k.index(Code(f"min({row}, {k.size(self.rows - 1)})"), "row")
         self.row = row if self.across else row * self.lanes
+        part = row // k.size(self.rows // parts) if parts > 1 else 0
+        self.first = k.index(part * size + self.team.member, "first")
 
-    def emit(self) -> None:
-        k, leaves = self.k, scalars.leaves_of(self.term)
+    def emit(self, term: Term) -> None:
+        k, leaves = self.k, scalars.leaves_of(term)
         constant = [x for x in leaves if _is_constant(self.sources[x.value].view)]
         self._hold(constant)
         k.line("await_inputs();")
         self._hold([x for x in leaves if x not in constant])
-        for term in self.term.walk():
-            if term.function in REDUCTIONS:
-                self.known[term] = self._reduce(term)
-        if self.term.is_reduced:
-            with k.when(all_of(self.is_wanted, f"{self.member} == 0")):
-                results = self._evaluate(self.term, 0, 1 if self.across else self.lanes)
+        for inner in term.walk():
+            if inner.function in REDUCTIONS:
+                self.known[inner] = self._reduce(inner)
+        if term.is_reduced:
+            with k.when(all_of(self.is_wanted, f"{self.team.member} == 0")):
+                results = self._evaluate(term, 0, 1 if self.across else self.lanes)
                 self.target.store([self.row, 0], results)
         else:
             with k.when(self.is_wanted):
                 for trip in self._pass():
-                    self.target.store(
-                        [self.row, self._index(trip)], self._evaluate(self.term, trip, self.lanes)
-                    )
+                    self.target.store([self.row, self._index(trip)], self._evaluate(term, trip, self.lanes))
 
     def _team_size(self) -> int:
         device, rows, pieces = self.k.device, max(dims.example(self.rows), 1), dims.example(self.pieces)
         pieces = pieces if isinstance(self.pieces, int) else max(pieces, WARP)
         wanted = power_of_two(device.units * _THREADS_PER_UNIT // rows)
+        if self.parts > 1:
+            wanted, pieces, rows = device.threads, 4 * device.threads, rows // self.parts
         if self.across:
             # A team within a warp needs no barrier, which pays for a few more trips.
             useful = WARP if WARP < pieces <= WARP * _LONGEST_UNROLLED else power_of_two(pieces)
@@ -130,17 +157,21 @@ class _Reduction:
             with self.k.when(self._is_inside(number)):
                 yield number
         if self.unrolled is None:
-            trips = self.k.size(dims.ceil_div(self.pieces, self.team))
-            with self.k.loop(trips, unroll=False) as trip, self.k.when(self._is_inside(trip)):
+            with (
+                self.k.loop(self.k.size(self.trips), unroll=False) as trip,
+                self.k.when(self._is_inside(trip)),
+            ):
                 yield trip
 
+    def _piece(self, trip: Index) -> Index:
+        return trip * (self.team.size * self.parts) + self.first
+
     def _index(self, trip: Index) -> Index:
-        return (trip * self.team + self.member) * (self.lanes if self.across else 1)
+        return self._piece(trip) * (self.lanes if self.across else 1)
 
     def _is_inside(self, trip: Index) -> str:
-        return f"{trip * self.team + self.member} < {self.k.size(self.pieces)}" * (
-            self.pieces % self.team != 0
-        )
+        is_ragged = self.pieces % (self.team.size * self.parts) != 0
+        return f"{self._piece(trip)} < {self.k.size(self.pieces)}" * is_ragged
 
     def _evaluate(self, term: Term, trip: Index, lanes: int) -> Lanes:
         leaves = {
@@ -158,37 +189,14 @@ class _Reduction:
         totals = [k.variable(scalars.computed_type(dtype), identity, "total") for _ in range(self.lanes)]
         for trip in self._pass():
             for total, value in zip(totals, self._evaluate(reduction.args[0], trip, self.lanes), strict=True):
-                self._combine(function, dtype, total, value)
+                accumulate(k, function, dtype, total, value)
         while self.across and len(totals) > 1:
-            self._combine(function, dtype, totals[0], totals.pop())
-        self._share(function, dtype, totals)
+            accumulate(k, function, dtype, totals[0], totals.pop())
+        self.team.combine(function, dtype, totals)
         if reduction.function == "mean":
             count = f"({scalars.computed_type(dtype)}){k.size(self.count)}"
             k.line(*(f"{total} = {scalars.apply('div', dtype, total, count)};" for total in totals))
         return totals * self.lanes if self.across else totals
-
-    def _share(self, function: str, dtype: DType, totals: Lanes) -> None:
-        """Give every member the team's result: by shuffles within a warp, then through shared memory."""
-        k, type, done = self.k, scalars.computed_type(dtype), 1
-        while k.device.has_warps and self.across and done < min(self.team, WARP):
-            self._combine(function, dtype, totals[0], k.variable(type, f"exchange({totals[0]}, {done})"))
-            done *= 2
-        if done < self.team:
-            board = k.shared(type, k.threads * len(totals) * dtype.itemsize, start=0)
-        while done < self.team:
-            radix, step = min(_RADIX, self.team // done), done * self.spacing
-            k.line(*(f"{board}[{THREAD + i * k.threads}] = {total};" for i, total in enumerate(totals)))
-            k.line("sync_group();")
-            first = k.index(THREAD - THREAD // step % radix * step)
-            k.line(*(f"{total} = {board}[{first + i * k.threads}];" for i, total in enumerate(totals)))
-            with k.loop(radix, 1) as other:
-                for i, total in enumerate(totals):
-                    self._combine(function, dtype, total, f"{board}[{first + other * step + i * k.threads}]")
-            k.line("sync_group();")
-            done *= radix
-
-    def _combine(self, function: str, dtype: DType, total: str, value: str) -> None:
-        self.k.line(f"{total} = {scalars.apply(function, dtype, total, value)};")
 
 
 def _outermost_first(view: View) -> list[int]:

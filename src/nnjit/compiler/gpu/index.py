@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from nnjit.compiler.graph import Dim, Expr
+from nnjit.compiler.graph import Dim, Expr, dims
 
 Index: TypeAlias = "int | Code"
 
@@ -75,3 +75,8 @@ def common_width(limit: int, *dims: Dim) -> int:
 
 def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
+
+
+def is_positive(dim: Dim) -> Dim:
+    """Return a size that is 1 if `dim` is positive, and else 0. It adds no guard."""
+    return dims.maximum(dim, 0) - dims.maximum(dim - 1, 0)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Literal
 
-from nnjit.compiler.gpu.index import Code, Index, unravel
+from nnjit.compiler.gpu.index import Code, Index, all_of, unravel
 from nnjit.compiler.gpu.scalars import stored_type
 from nnjit.compiler.graph import Dim, Expr, dims, product
 from nnjit.compiler.views import Storage, View
@@ -100,6 +100,14 @@ class Kernel:
         indices = self.digits(item, sizes)
         self.line("await_inputs();", f"if ({item} >= {self.size(product(sizes))}) return;")
         return indices
+
+    def checked(self, index: str, bound: Dim, valid: str = "") -> tuple[Code, str]:
+        """Return a model's index from the start, and whether it is in range. If not, the run fails."""
+        self.checks, limit = True, self.wide_size(bound)
+        found = self.variable("const i64", f"(i64){index} + ((i64){index} < 0 ? {limit} : 0)")
+        is_inside = self.variable("const bool", f"(u64){found} < (u64){limit}")
+        self.line(f"if ({all_of(valid, f'!{is_inside}')}) *fault = (i32)culprit;")
+        return Code(f"({is_inside} ? (i32){found} : 0)"), is_inside
 
     def size(self, dim: Dim) -> Index:
         return Code(f"(i32){self.wide_size(dim)}") if isinstance(dim, Expr) else int(dim)

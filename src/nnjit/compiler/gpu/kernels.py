@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-from nnjit.compiler.gpu import layers
+from nnjit.compiler.gpu import cumulative, fourier, layers, nonzero, scatter, sort, suppression
 from nnjit.compiler.gpu.lowering import Operator
 from nnjit.compiler.graph import Op
 from nnjit.compiler.ops.cumulative import Accumulate
+from nnjit.compiler.ops.detection import NonMaxSuppression
+from nnjit.compiler.ops.fourier import FastFourier
 from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.regions import RoiAlign
 from nnjit.compiler.ops.sampling import Sample
 from nnjit.compiler.ops.scatter import Scatter
+from nnjit.compiler.ops.selection import CountNonZero, NonZero, TopK
 from nnjit.compiler.ops.windows import Conv, Pool
 
 _DECOMPOSED = Operator(decomposes=lambda lowering, op, node: True)
 
 OPERATORS: dict[type[Op], Operator] = {
-    Accumulate: _DECOMPOSED,
+    Accumulate: Operator(cumulative.lower_accumulate),
     Attention: Operator(layers.lower_attention, layers.attention_decomposes),
     Conv: Operator(layers.lower_convolution),
+    CountNonZero: Operator(nonzero.lower_count),
+    FastFourier: Operator(fourier.lower_fourier),
     MatMul: Operator(layers.lower_matmul),
+    NonMaxSuppression: Operator(suppression.lower_suppression),
+    NonZero: Operator(nonzero.lower_nonzero),
     Pool: Operator(layers.lower_pool),
     RoiAlign: _DECOMPOSED,
     Sample: _DECOMPOSED,
-    Scatter: _DECOMPOSED,
+    Scatter: Operator(scatter.lower_scatter, lambda lowering, op, node: op.is_gather(*node.inputs)),
+    TopK: Operator(sort.lower_top_k),
 }

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,15 +11,16 @@ import numpy as np
 
 from nnjit.compiler import builtins
 from nnjit.compiler.epilogue import Epilogue
-from nnjit.compiler.gpu.elementwise import emit_nest, emit_padded_copy
+from nnjit.compiler.gpu.elementwise import choose_parts, emit_nest, emit_padded_copy, emit_parts
 from nnjit.compiler.gpu.kernel import Kernel, Source
 from nnjit.compiler.gpu.precision import is_activation
-from nnjit.compiler.gpu.scalars import is_narrow
+from nnjit.compiler.gpu.scalars import is_narrow, summed_as
 from nnjit.compiler.graph import Dim, DType, Graph, Node, Op, TensorType, Value, dims, product
 from nnjit.compiler.lowering import Lowering
 from nnjit.compiler.ops.elementwise import Map
+from nnjit.compiler.ops.functions import REDUCTIONS
 from nnjit.compiler.ops.fused import Fused, core_of
-from nnjit.compiler.ops.terms import Term, input_term
+from nnjit.compiler.ops.terms import Term, call, input_term
 from nnjit.compiler.optimize import fuse
 from nnjit.compiler.optimize.driver import Outcome, rewrite, rule
 from nnjit.compiler.optimize.rules import duplicates
@@ -26,6 +28,8 @@ from nnjit.compiler.program import Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.devices.device import Device
 from nnjit.runtime.memory import HOST
+
+_COUNTING = Storage("counting")
 
 
 class Operator(NamedTuple):
@@ -53,6 +57,7 @@ class GpuLowering(Lowering):
         self.extents: set[Dim] = set()
         """The number of elements of each tensor that a kernel indexes."""
         self.storages: dict[Storage, None] = {}
+        self._is_on: Dim = 1
 
     def lower(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
         @rule(*self._operators)
@@ -68,7 +73,21 @@ class GpuLowering(Lowering):
 
     def temporary(self, value: Value) -> View:
         dtype = self.narrow if self.narrow and is_activation(value) else value.dtype
-        return View.temporary(TensorType(dtype, value.shape))
+        return self.memory_for(TensorType(dtype, value.shape))
+
+    def memory_for(self, type: TensorType) -> View:
+        """New working memory. Within `only_if`, it takes no room in the runs that skip its kernels."""
+        return View.dense(Storage("temporary", type.nbytes * self._is_on), type)
+
+    @contextmanager
+    def only_if(self, is_on: Dim) -> Iterator[None]:
+        """Add kernels that are launched only in the runs in which this size is 1, and not 0."""
+        outer, copies = self._is_on, dict(self._copies)
+        self._is_on = outer * is_on
+        yield
+        self._is_on = outer
+        if is_on != 1:
+            self._copies = copies
 
     def tensor_core_type(self, dtype: DType) -> DType | None:
         """The type in which tensor cores may multiply what is stored as `dtype`."""
@@ -79,7 +98,7 @@ class GpuLowering(Lowering):
     def padded_copy(self, view: View, dtype: DType, channels: Dim) -> View:
         """A dense copy, made once for all readers, whose last axis is filled up with zeros."""
         if (view, dtype, channels) not in self._copies:
-            target = View.temporary(TensorType(dtype, (*view.shape[:-1], channels)))
+            target = self.memory_for(TensorType(dtype, (*view.shape[:-1], channels)))
             if channels == view.shape[-1]:
                 self.copy(view, target)
             else:
@@ -94,7 +113,13 @@ class GpuLowering(Lowering):
             bits = np.dtype(f"u{target.dtype.itemsize}")  # These can be copied, whatever they mean.
             term, sources = input_term(0, bits), [replace(source, dtype=bits)]
             target = replace(target, dtype=bits)
-        self.add_nest(term, axes, sources, target, Map(term).name)
+        reduces = any(t.function in REDUCTIONS for t in term.walk())
+        parts, is_split = choose_parts(self.device, axes, sources, target) if reduces else (1, 0)
+        if is_split != 1:
+            self.add_nest(term, axes, sources, target, Map(term).name, 1 - is_split)
+        if is_split != 0:
+            with self.only_if(is_split):
+                self._reduce_in_parts(term, axes, [*sources], target, parts)
 
     def emit_node(self, node: Node, graph: Graph) -> None:
         core = core_of(node)
@@ -123,6 +148,8 @@ class GpuLowering(Lowering):
     def add_kernel(
         self, k: Kernel, stem: str, label: str, flops: Dim, views: Sequence[View], is_on: Dim = 1
     ) -> None:
+        if (is_on := is_on * self._is_on) == 0:
+            return
         source = k.finish(stem)
         self.sources[source.name] = source
         self.extents.update(view.type.size * is_on for view in views)
@@ -137,6 +164,47 @@ class GpuLowering(Lowering):
         program.add(
             Step(program.builtin(builtins.record), [records, *addresses], sizes, tasks, *about, 0, gathers)
         )
+
+    def _reduce_in_parts(
+        self, term: Term, axes: Sequence[int], sources: list[View], target: View, parts: int
+    ) -> None:
+        """Give each reduction a kernel over parts of its rows and one over their results, then finish."""
+        label, shape, is_reduced = Map(term).name, sources[0].shape, term.is_reduced
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+        count = size_view(product(shape[axis] for axis in axes)).broadcast((parts, *kept))
+        while reduction := next((t for t in term.walk() if t.function in REDUCTIONS), None):
+            dtype, function = summed_as(reduction.dtype), reduction.function.replace("mean", "sum")
+            partials = self.memory_for(TensorType(dtype, (parts, *kept)))
+            emit_parts(
+                k := Kernel(self.device),
+                call(function, reduction.args[0].cast(dtype)),
+                axes,
+                sources,
+                partials,
+            )
+            self.add_kernel(k, "parts", label, product(shape), [*sources, partials])
+            total = call(function, input_term(0, dtype))
+            if reduction.function == "mean":
+                total /= call("maximum", input_term(1, count.dtype)).cast(dtype)
+            result = target if term is reduction else self.memory_for(TensorType(reduction.dtype, kept))
+            self.add_nest(
+                total.cast(reduction.dtype), (0,), [partials, count], result.broadcast((1, *kept)), label
+            )
+            if term is reduction:
+                return
+            term = _replaced(term, reduction, input_term(len(sources), reduction.dtype))
+            sources.append(result.broadcast(shape))
+        firsts = [view.slice([0] * len(kept), [1] * len(kept), kept) for view in sources]
+        self.add_nest(term, (), firsts if is_reduced else sources, target, label)
+
+
+def size_view(size: Dim) -> View:
+    """Return a size as an int64 scalar."""
+    return View(_COUNTING, np.dtype(np.int64), (), (), size)
+
+
+def _replaced(term: Term, old: Term, new: Term) -> Term:
+    return term.rewrite(lambda t: new if t is old else t)
 
 
 def _with_bodies(graph: Graph) -> list[Graph]:

@@ -26,17 +26,19 @@ from nnjit.types import Quantization, TensorInfo
 if typing.TYPE_CHECKING:
     from nnjit.ahead import compile, export
     from nnjit.builder.graph import Graph
+    from nnjit.runtime.batcher import Batcher
     from nnjit.runtime.execution import Execution
 
 __version__ = _VERSION
 
 __all__ = [
-    "BACKEND_API", "Backend", "BackendError", "Buffer", "Error", "Execution", "Graph", "InputError", "Memory",
-    "ModelError", "Network", "OutputSizeError", "Quantization", "Runtime", "StateError", "TensorInfo",
-    "UnsupportedError", "Warning", "compile", "empty", "export", "load",
+    "BACKEND_API", "Backend", "BackendError", "Batcher", "Buffer", "Error", "Execution", "Graph",
+    "InputError", "Memory", "ModelError", "Network", "OutputSizeError", "Quantization", "Runtime",
+    "StateError", "TensorInfo", "UnsupportedError", "Warning", "compile", "empty", "export", "load",
 ]  # fmt: skip
 
 _ON_DEMAND = {
+    "Batcher": "nnjit.runtime.batcher",
     "Execution": "nnjit.runtime.execution",
     "Graph": "nnjit.builder.graph",
     "compile": "nnjit.ahead",

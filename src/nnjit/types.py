@@ -156,6 +156,7 @@ class Description:
         for name, shape in zip(flat_names(request.inputs, request.structure), shapes, strict=True):
             pattern = declared.get(name, ())
             pattern = (None,) * len(shape) if pattern is None else pattern
+            pattern = (None, *pattern[1:]) if request.opens_batch and pattern[:1] == (1,) else pattern
             is_dynamic = (
                 [size is None for size in pattern] if len(pattern) == len(shape) else [False] * len(shape)
             )
@@ -216,6 +217,8 @@ class Request(NamedTuple):
     """The outputs of which only the last index of the second last axis is wanted."""
     carries_float16: bool = False
     """Whether the carried tensors, which are floats, are kept as float16."""
+    opens_batch: bool = False
+    """Whether a first axis that the model fixes at 1 is dynamic all the same."""
 
     @staticmethod
     def default(description: Description) -> Request:

@@ -29,6 +29,7 @@ from nnjit.types import Request, flat_names
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from nnjit.runtime.batcher import Batcher
     from nnjit.runtime.context import Workspace
     from nnjit.runtime.execution import Execution
     from nnjit.runtime.reports import Edge, GraphView, MemoryUse, Placement, Reports, VariantInfo
@@ -125,6 +126,17 @@ class Network:
             }
         request = Request.default(description)._replace(carried=carried_pairs(description, carry))
         return self._gate.call(Execution, self._runner, self.outputs, self, request)
+
+    def batcher(self, *, max_batch: int = 32, max_wait: float = 0.002, max_queue: int = 1024) -> Batcher:
+        """Return a queue that joins requests of equal shapes into runs of up to `max_batch` rows.
+
+        A request waits up to `max_wait` seconds for others. Raises `UnsupportedError`, with the node at
+        fault, unless the graph proves that rows cannot affect each other.
+        """
+        with importing:
+            from nnjit.runtime.batcher import Batcher
+
+        return self._gate.call(Batcher, self._runner, self, max_batch, max_wait, max_queue)
 
     def import_buffer(self, source: Any, /, *, offset: int = 0, size: int | None = None) -> Buffer:
         """Register memory for use in many runs, by any network of this runtime.

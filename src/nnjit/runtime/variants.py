@@ -14,7 +14,7 @@ import numpy as np
 
 from nnjit import progress
 from nnjit.abi import MOST_THREADS, Word
-from nnjit.errors import BackendError, InputError, ModelError, warn, wrap_errors
+from nnjit.errors import BackendError, InputError, ModelError, UnsupportedError, warn, wrap_errors
 from nnjit.host import SYSTEM, TARGETS, Target, convention_of, runnable_targets
 from nnjit.lazy import cached_property, importing
 from nnjit.mapping import Code, page_out
@@ -29,6 +29,7 @@ from nnjit.runtime.steps import FallbackWatch, Port, link_step
 from nnjit.types import Array, Description, Pattern, Request, Structure, TensorInfo, fits, nest
 
 if TYPE_CHECKING:
+    from nnjit.compiler.batching.proof import Proof as Proof
     from nnjit.compiler.compile import Compilation
 
 MOST_VARIANTS = 16
@@ -223,6 +224,23 @@ class Variants:
         """Return a variant that is linked, else one from the cache, else a new one, and whether it is new."""
         variant = self._untried(feed, tried, latest)
         return (variant, False) if variant else self._obtain(feed, tried, observed)
+
+    def link_for(self, feed: Feed) -> None:
+        """Do now any compile that a run on inputs of these shapes would wait for."""
+        tried = [variant for variant in self.linked if variant.request == feed.request]
+        if not any(variant.sizes_for(feed.shapes) for variant in tried):
+            self._obtain(feed, tried, {})
+
+    def prove_independent_rows(self, shapes: Sequence[tuple[int, ...]] | None, most: int) -> Proof:
+        """Return the proof that up to `most` rows of these shapes, or of likely ones, can run as a batch."""
+        with self.compiling():
+            with importing:
+                from nnjit.compiler.batching.proof import prove
+
+            try:
+                return prove(self.source.model(), self.description, shapes, most)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"requests cannot be batched: {error}") from error
 
     def evaluate(self, feed: Feed) -> tuple[list[Array], Structure]:
         """Return the results of a run that no variant can serve."""

@@ -19,7 +19,7 @@ from nnjit.runtime.backends import NativeBackend, Registry, search_path
 from nnjit.runtime.cache import Cache, key_of
 from nnjit.runtime.carrying import carried_pairs
 from nnjit.runtime.inputs import Feeder
-from nnjit.runtime.runtime import ModelLike, as_file, label_of, open_variants
+from nnjit.runtime.runtime import ModelLike, as_file, label_of, open_variants, quickest
 from nnjit.runtime.saved import SavedModel, Stored
 from nnjit.runtime.source import LoadOptions, is_count
 from nnjit.runtime.threads import Gate, Pools
@@ -130,10 +130,14 @@ class _Build:
         }
         self.machines: list[tuple[str | None, str]] = [*by_code.values()]
         """Each target and system that needs code of its own. `None` is this very machine."""
+        if self._options.placement == "measured" and self.machines != [(None, SYSTEM)]:
+            raise InputError(
+                'placement="measured" times this machine, so it takes no targets and no other system'
+            )
         if self.saved:
             self.description, self.signature = self.saved.description, self.saved.signature
         else:
-            with self.variants(*self.machines[0]) as variants:
+            with self.variants(*self.machines[0], placement="ordered") as variants:
                 self.description, self.signature = variants.description, self._options.signature
         self.feeds = [*map(Feeder(self.description, Gate("the compile"), []).read, inputs)]
         carried = carried_pairs(self.description, carry)
@@ -144,7 +148,11 @@ class _Build:
         start, name = time.perf_counter(), choose_target(target).name
         with closing(Registry(search_path(None), target)) as registry, progress.shown(label_of(self._model)):
             options = self._options._replace(**changes)
-            yield open_variants(self._model, options, registry, Pools(), system, overlaps=not self._is_for_c)
+            pools = Pools()
+            variants = open_variants(
+                self._model, options, registry, pools, system, overlaps=not self._is_for_c
+            )
+            yield quickest(variants, pools, {}, 0) if options.placement == "measured" else variants
         self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start
 
     def programs(self) -> Iterator[Stored]:

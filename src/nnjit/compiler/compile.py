@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -42,6 +42,9 @@ from nnjit.runtime.cache import Cache, key_of
 from nnjit.runtime.image import ImageWriter
 from nnjit.runtime.memory import HOST
 from nnjit.types import Description, Pattern, Request, Structure, TensorInfo, flat_names, nest
+
+if TYPE_CHECKING:
+    from nnjit.runtime.trials import CopyTime, Proposals, StepTime
 
 _TRIAL_SECONDS = 5.0
 """Made-up inputs may keep a loop from ending."""
@@ -137,27 +140,47 @@ class Compilation:
 
     def foresee_placement(self) -> list[tuple[str, str, str]] | None:
         """Return where inputs of ones would take the nodes, if they are valid inputs."""
-        if (given := examples.guessed(self._description)) is None:
+        if (filled := self._ones()) is None:
             return None
-        filled = [
-            Example(
-                e.dtype,
-                e.shape,
-                e.dynamic_axes,
-                content=np.full(e.shape, "1" if e.dtype.hasobject else 1, e.dtype),
-            )
-            for e in given
-        ]
         try:
-            with deadline.imposed(time.monotonic() + _TRIAL_SECONDS):
-                traced = examples.import_graph(self._model, Request.default(self._description), filled)
-            with traced.assumptions.active():
-                self._optimize(traced.graph)
+            traced = self._optimized(filled)
         except (Error, NeedsInputs, TimeoutError):
             return None
         with traced.assumptions.active():
             compilers = [*map(compiler_for, self._targets.backends)]
             return placement.summarize(placement.place(traced.graph, compilers, self._targets.hints))
+
+    def made_up_inputs(self) -> dict[str, Any] | None:
+        """Return inputs of ones with likely shapes, unless not even their ranks are known."""
+        if (filled := self._ones()) is None:
+            return None
+        return {info.name: x.content for info, x in zip(self._description.inputs, filled, strict=False)}
+
+    def propose_placements(
+        self, steps: Mapping[str, Sequence[StepTime]], copies: Mapping[str, CopyTime]
+    ) -> Proposals:
+        """Return the plans that times on `made_up_inputs` suggest."""
+        with importing:
+            from nnjit.compiler import cheapest
+
+        traced = self._optimized(self._ones() or ())
+        with traced.assumptions.active():
+            return cheapest.propose(traced.graph, self._targets, steps, copies)
+
+    def _ones(self) -> list[Example] | None:
+        if (given := examples.guessed(self._description)) is None:
+            return None
+        contents = (np.full(x.shape, "1" if x.dtype.hasobject else 1, x.dtype) for x in given)
+        return [
+            Example(x.dtype, x.shape, x.dynamic_axes, content=y) for x, y in zip(given, contents, strict=True)
+        ]
+
+    def _optimized(self, filled: Sequence[Example]) -> Trace:
+        with deadline.imposed(time.monotonic() + _TRIAL_SECONDS):
+            traced = examples.import_graph(self._model, Request.default(self._description), filled)
+        with traced.assumptions.active():
+            self._optimize(traced.graph)
+        return traced
 
     def _examples(self, request: Request, arrays: Sequence[Any] | None) -> list[Example] | None:
         if arrays is None:

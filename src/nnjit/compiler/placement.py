@@ -96,6 +96,15 @@ def partition(nodes: Sequence[Node], choices: Mapping[Node, Choice]) -> list[lis
     return groups
 
 
+def isolate(groups: Sequence[list[Node]], choices: Mapping[Node, Choice], backend: str) -> list[list[Node]]:
+    """Return the groups, with each node of that backend in one of its own."""
+    result: list[list[Node]] = []
+    for group in groups:
+        compiler = choices[group[0]].compiler
+        result += [[node] for node in group] if compiler and compiler.name == backend else [group]
+    return result
+
+
 def summarize(choices: Mapping[Node, Choice]) -> list[tuple[str, str, str]]:
     """Return the name, backend and reason of each of the model's nodes.
 

@@ -107,6 +107,8 @@ class _GraphPlanner:
         self.planner, self.program, self.graph = planner, planner.program, graph
         self.memories, self.outputs = planner.targets.memories, outputs
         groups = placement.partition(graph.nodes, planner.choices)
+        if isolated := planner.targets.isolated:
+            groups = placement.isolate(groups, planner.choices, isolated)
         groups = overlap.expose(groups, planner.choices) if overlaps else groups
         self.parts = [_Part(graph, x, planner.choices[x[0]].compiler, self.memories[HOST]) for x in groups]
         for index, end in overlap.joins(groups, planner.choices).items() if overlaps else ():

@@ -131,6 +131,10 @@ class Targets(NamedTuple):
     """Whether backends may run at the same time, which takes threads of Python's."""
     libraries: Mapping[str, NativeLibrary] = {}
     """The native plug-ins by name, those of custom operators too."""
+    reasons: Mapping[str, str] = {}
+    """If measurements chose the order and the hints, what they say of each node."""
+    isolated: str = ""
+    """A backend whose nodes each form a partition, so that they can be timed."""
 
 
 def call_hook(backend: Backend, hook: str, network: int) -> None:

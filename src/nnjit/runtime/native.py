@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjit.errors import BackendError, UnsupportedError
+from nnjit.runtime.cache import stamp_of
 from nnjit.runtime.memory import address_of
 from nnjit.types import Array, DType, dtype_named
 
@@ -84,7 +86,7 @@ class NativeLibrary:
         if missing := [field for field in ("name", needs, "run") if not getattr(info, field)]:
             raise BackendError(f"the plug-in {path} does not set {' and '.join(missing)} in its {SYMBOL}")
         self.name: str = _decoded(info.name)
-        self.address = ctypes.addressof(info)
+        self.address, self.stamp = ctypes.addressof(info), stamp_of(os.stat(path))
 
     def refusal(self, node: Node) -> str | None:
         answer = self._info.supports(_Node.of(node))

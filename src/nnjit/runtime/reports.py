@@ -105,6 +105,8 @@ class Reports:
                 readers = (read_on[name] for name in node.outputs if name in read_on)
                 placed[node.name] = next(readers, self._variants.targets.backends[0].name), ""
             read_on.update(dict.fromkeys(node.inputs, placed[node.name][0]))
+        measured = self._variants.targets.reasons
+        placed |= {name: (placed[name][0], reason) for name, reason in measured.items()}
         return tuple(Placement(node.name, node.op, *placed[node.name]) for node in nodes)
 
     def memory_use(self, workspaces: Iterable[Workspace]) -> dict[str, MemoryUse]:

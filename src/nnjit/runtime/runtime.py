@@ -23,6 +23,7 @@ from nnjit.errors import (
     wrap_errors,
 )
 from nnjit.host import SYSTEM, TARGETS, usable_cores
+from nnjit.lazy import importing
 from nnjit.runtime.backends import (
     Backend,
     BackendInfo,
@@ -41,7 +42,7 @@ from nnjit.runtime.network import Network
 from nnjit.runtime.profiling import Message, Timeline, message
 from nnjit.runtime.runner import Runner, Services
 from nnjit.runtime.saved import SavedModel, SavedVariants
-from nnjit.runtime.source import Files, LoadOptions, Source, is_count
+from nnjit.runtime.source import Files, LoadOptions, PlacementRule, Source, is_count
 from nnjit.runtime.threads import Gate, Pools, Workers, is_worker
 from nnjit.runtime.variants import Variants
 from nnjit.types import CustomOp, Description, Precision
@@ -117,12 +118,15 @@ class Runtime:
         custom_ops: Mapping[str, CustomOp | str | os.PathLike[str]] | None = None,
         signature: str | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
+        placement: PlacementRule = "ordered",
     ) -> Network:
         """Load a model from a path, bytes, a `ModelProto` or a `Graph`. The content decides the format.
 
         Only a path that ends in `.nnjit` can be a saved model.
         """
-        options = LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes)
+        options = LoadOptions.of(
+            backends, threads, precision, hints, custom_ops, signature, shapes, placement
+        )
         return self._load(model, options)
 
     def unload(self, network: Network | int, /) -> None:
@@ -185,6 +189,9 @@ class Runtime:
                 with wrap_errors(f"before_load of backend {backend.name!r}"):
                     backend.before_load(runner.number)
                 told.append(backend)
+            if options.placement == "measured":
+                variants = quickest(runner.variants, self._pools, self._services.allocators, runner.number)
+                runner = Runner(runner.number, variants, self._services)
             _link_first_variant(runner.variants, options)
             for backend in told:
                 with wrap_errors(f"after_load of backend {backend.name!r}"):
@@ -243,6 +250,14 @@ def open_variants(
     libraries = _libraries(source, backends)
     targets = Targets(backends, memories, hints, target.name, threads, precision, system, overlaps, libraries)
     return Variants(source, description, targets, cache, pools)
+
+
+def quickest(variants: Variants, pools: Pools, allocators: Mapping[str, Allocator], number: int) -> Variants:
+    """Return the model's variants under the placement that measures quickest."""
+    with importing:
+        from nnjit.runtime.trials import Trials
+
+    return Trials(variants, pools, allocators, number).quickest()
 
 
 def _libraries(source: Source, backends: Sequence[Backend]) -> dict[str, NativeLibrary]:
@@ -345,9 +360,10 @@ def load(
     custom_ops: Mapping[str, CustomOp | str | os.PathLike[str]] | None = None,
     signature: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    placement: PlacementRule = "ordered",
 ) -> Network:
     """`Runtime.load` on a runtime that is made on first use."""
-    options = LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes)
+    options = LoadOptions.of(backends, threads, precision, hints, custom_ops, signature, shapes, placement)
     return load_with(model, options)
 
 

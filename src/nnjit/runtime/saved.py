@@ -150,6 +150,8 @@ class SavedVariants(Variants):
     ) -> None:
         if options.hints or options.custom_ops:
             raise InputError(f"{model.label} is compiled already, so it takes no hints and no custom_ops")
+        if options.placement != "ordered":
+            raise InputError(f"{model.label} is placed already: measure when you compile it")
         if options.signature not in (None, model.signature):
             raise _lacking(model, f"the signature {options.signature!r}", f"--signature {options.signature}")
         self._programs = _best_programs(model, options, registry)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 _LARGEST_COPIED = 4 << 20
 _LONGEST_WAIT_NS = 50_000_000
 
+PlacementRule: TypeAlias = Literal["ordered", "measured"]
+
 
 class LoadOptions(NamedTuple):
     backends: tuple[str, ...] | None = None
@@ -56,6 +58,7 @@ class LoadOptions(NamedTuple):
     """Of the inputs of an `nnjit.Graph`, which its ONNX form cannot hold."""
     first_request: Callable[[Description], Request] = Request.default
     """Tells what the load compiles for."""
+    placement: PlacementRule = "ordered"
 
     @staticmethod
     def of(
@@ -66,6 +69,7 @@ class LoadOptions(NamedTuple):
         custom_ops: Any = None,
         signature: Any = None,
         shapes: Any = None,
+        placement: Any = "ordered",
     ) -> LoadOptions:
         """Check and copy what a caller gave."""
         if backends is not None:
@@ -78,6 +82,8 @@ class LoadOptions(NamedTuple):
         expect(threads is None or is_count(threads), "threads", "at least 1, or None", threads)
         precisions = get_args(Precision)
         expect(precision in (None, *precisions), "precision", f"one of {precisions}", precision)
+        rules = get_args(PlacementRule)
+        expect(placement in rules, "placement", f"one of {rules}", placement)
         expect(signature is None or isinstance(signature, str), "signature", "a name", signature)
         for name, given in [("hints", hints), ("custom_ops", custom_ops), ("shapes", shapes)]:
             is_named = isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
@@ -91,7 +97,9 @@ class LoadOptions(NamedTuple):
         expect(are_usable, "custom_ops", "functions, or paths of native libraries", custom_ops)
         shapes = {name: checked_shape(shape, name) for name, shape in (shapes or {}).items()}
         backends, threads = backends and tuple(backends), threads and int(threads)
-        return LoadOptions(backends, threads, precision, hints, custom_ops, signature, shapes)
+        return LoadOptions(
+            backends, threads, precision, hints, custom_ops, signature, shapes, placement=placement
+        )
 
 
 def is_count(number: object) -> bool:

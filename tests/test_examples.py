@@ -81,6 +81,38 @@ def test_serve_asyncio(onnx_classifier, rng):
 
 
 @pytest.mark.slow
+def test_serve_embeddings():
+    pytest.importorskip("uvicorn")
+    pytest.importorskip("tokenizers")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(texts):
+        body, headers = json.dumps(texts).encode(), {"Content-Type": "application/json"}
+        try:
+            with direct.open(
+                urllib.request.Request(f"http://127.0.0.1:{port}/embed", body, headers)
+            ) as reply:
+                return json.load(reply)
+        except urllib.error.URLError as error:
+            return getattr(error, "code", None)
+
+    texts = ["How do I bake bread?", "Knead the dough.", "The train is late, as it has been all week."]
+    with subprocess.Popen([sys.executable, EXAMPLES / "serve_embeddings.py", f"--port={port}"]) as server:
+        try:
+            while (refusal := post([])) is None:
+                assert server.poll() is None
+                time.sleep(0.2)
+            with ThreadPoolExecutor(4) as pool:
+                together, *apart = map(np.array, pool.map(post, [texts, *([text] for text in texts)]))
+        finally:
+            server.terminate()
+    assert refusal == 422 and together[0] @ together[1] > together[0] @ together[2] + 0.2
+    np.testing.assert_allclose(np.concatenate(apart), together, atol=1e-5)
+
+
+@pytest.mark.slow
 def test_ray_dataset():
     with ray_program(EXAMPLES / "ray_dataset.py", DIGITS) as job:
         assert "seven.png 7" in job.stdout.read().splitlines()

@@ -6,11 +6,12 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
 ARM_FOLDER ?= $(CACHE)/nnjit-arm
 WINDOWS_FOLDER ?= $(CACHE)/nnjit-windows
 NEWEST_PYTHON ?= 3.15
+LIBRARIES ?=
 HAS_WINE := $(and $(shell command -v micromamba),$(filter amd64,$(shell dpkg --print-architecture 2>/dev/null)))
 BIN := $(VENV)/bin
 DEMO := run examples/digits/digits.onnx examples/digits/seven.png --labels examples/digits/labels.txt --top 3
 
-.PHONY: demo test test-tools test-random test-arm test-windows test-export test-lowest test-newest lint format bench
+.PHONY: demo test test-tools test-libraries test-random test-arm test-windows test-export test-lowest test-newest lint format bench
 
 demo: $(VENV)/.with-nnjit
 	$(BIN)/nnjit $(DEMO)
@@ -20,7 +21,13 @@ test: $(VENV)/.with-test
 
 test-tools: $(VENV)/.with-test
 	NNJIT_SLOW=1 $(BIN)/python -m pytest -n $(WORKERS) tests/tools tests/fuzz tests/test_ray.py \
+		tests/compat/test_install.py::test_the_quantisation_tools_write_the_same_models \
+		tests/compat/test_pyarmnn.py::test_one_program_on_both_with_a_trained_model \
 		tests/compiler/formats/onnx/test_node_tests.py::test_on_the_reference_backend $(ARGS)
+
+# All of them take several GB, most of it PyTorch. LIBRARIES="magika or piper" chooses some.
+test-libraries: $(VENV)/.with-test
+	NNJIT_SLOW=1 $(BIN)/python -m pytest -s tests/compat/test_libraries.py -k "$(LIBRARIES)" $(ARGS)
 
 test-random: $(VENV)/.with-test
 	$(BIN)/python -m tests.random_graphs --seconds 60 --first 0

@@ -21,5 +21,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     extras = (PROJECT["optional-dependencies"][name] for name in arguments.extras)
     for requirement in sum(extras, PROJECT["dependencies"]):
-        if not requirement.startswith(PROJECT["name"]):
+        # One with a marker is optional, and the shell would split it at its spaces.
+        if not requirement.startswith(PROJECT["name"]) and ";" not in requirement:
             print(lowest(requirement) if arguments.lowest else requirement)

@@ -1,10 +1,16 @@
-"""Real work in a library: `library_jobs.py LIBRARY onnxruntime|nnjit CORPUS RESULT`."""
+"""Real work in a library: `library_jobs.py JOB CORPUS RESULT`. Nothing here knows of nnjit.
+
+A job loads its models and returns a function, which gives texts and numbers. Exported models are kept in the
+working folder.
+"""
 
 import json
-import statistics
 import sys
 import time
+import wave
 from pathlib import Path
+
+import numpy as np
 
 SENTENCES = [
     "The quick brown fox jumps over the lazy dog.",
@@ -13,8 +19,30 @@ SENTENCES = [
 ]
 
 
+def speech(corpus):
+    """Eleven seconds at 16 kHz, as 16-bit samples."""
+    with wave.open(str(corpus / "inputs/jfk.wav")) as file:
+        return np.frombuffer(file.readframes(file.getnframes()), np.int16)
+
+
+def downloaded(name):
+    from huggingface_hub import snapshot_download
+
+    files = ["config.json", "*_config.json", "*token*.json", "*.txt", "vocab.json", "normalizer.json"]
+    files += ["modules.json", "1_Pooling/config.json", "model.safetensors"]
+    return snapshot_download(name, allow_patterns=files, ignore_patterns=["onnx/*", "coreml/*"])
+
+
+def exported(name, task):
+    from optimum.exporters.onnx import main_export
+
+    if not (folder := Path(name.replace("/", "--"))).is_dir():
+        main_export(downloaded(name), "partial", task, do_validation=False)
+        Path("partial").rename(folder)
+    return folder
+
+
 def rapidocr(corpus):
-    import numpy as np
     from PIL import Image, ImageDraw
     from rapidocr import RapidOCR
 
@@ -82,19 +110,98 @@ def piper(corpus):
     )
 
 
-if __name__ == "__main__":
-    library, runtime, corpus, result = sys.argv[1:]
-    if runtime == "nnjit":
-        import nnjit.compat
+def sentence_transformers(corpus):
+    """It exports the model as it loads, which runs the model too."""
+    from sentence_transformers import SentenceTransformer
 
-        nnjit.compat.install()
-    work = globals()[library](Path(corpus))
+    model = SentenceTransformer(downloaded("sentence-transformers/all-MiniLM-L6-v2"), backend="onnx")
+    return lambda: ([], model.encode(SENTENCES * 4))
+
+
+def optimum(corpus, use_io_binding=False):
+    from optimum.onnxruntime import ORTModelForCausalLM
+    from transformers import AutoTokenizer
+
+    folder = exported("distilbert/distilgpt2", "text-generation-with-past")
+    model = ORTModelForCausalLM.from_pretrained(folder, use_io_binding=use_io_binding)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer(SENTENCES[1], return_tensors="pt")
+
+    def work():
+        result = model.generate(
+            **prompt, max_new_tokens=16, pad_token_id=0, output_logits=True, return_dict_in_generate=True
+        )
+        return tokenizer.batch_decode(result.sequences), result.logits[-1]
+
+    return work
+
+
+def optimum_with_io_binding(corpus):
+    return optimum(corpus, use_io_binding=True)
+
+
+def faster_whisper(corpus):
+    from faster_whisper.vad import VadOptions, get_speech_timestamps, get_vad_model
+
+    sound, options = np.float32(speech(corpus) / 32768), VadOptions(min_silence_duration_ms=100)
+    return lambda: (
+        [str(get_speech_timestamps(sound, options))],
+        get_vad_model()(sound[: len(sound) // 512 * 512].copy()),
+    )
+
+
+def silero_vad(corpus):
+    import torch
+    from silero_vad import get_speech_timestamps, load_silero_vad
+
+    sound, model = torch.from_numpy(np.float32(speech(corpus) / 32768)), load_silero_vad(onnx=True)
+    return lambda: ([str(get_speech_timestamps(sound, model))], model.audio_forward(sound, 16000))
+
+
+def openwakeword(corpus):
+    """The models are those of an older release, which had them in its wheel. Nothing is downloaded."""
+    from openwakeword import Model
+
+    models = Path(sys.prefix, "openwakeword-0.4/openwakeword/resources/models")
+    model = Model(
+        [str(models / f"{word}_v0.1.onnx") for word in ("alexa", "hey_jarvis", "timer")],
+        inference_framework="onnx",
+        melspec_model_path=str(models / "melspectrogram.onnx"),
+        embedding_model_path=str(models / "embedding_model.onnx"),
+    )
+
+    def work():
+        np.random.seed(0)  # It fills its buffers from noise.
+        model.reset()
+        scores = [[*frame.values()] for frame in model.predict_clip(speech(corpus))]
+        features = model.preprocessor.get_features()
+        return [], np.concatenate([np.ravel(scores), features.ravel() / abs(features).max()])
+
+    return work
+
+
+def onnx_asr(corpus):
+    from onnx_asr import load_model
+    from onnx_asr.preprocessors.resampler import Resampler
+
+    folder = exported("openai/whisper-tiny", "automatic-speech-recognition-with-past")
+    model, sound = load_model("whisper", folder), np.float32(speech(corpus) / 32768)
+    resampler, lengths = Resampler(16000, {}), np.int64([len(sound[::2])])
+    return lambda: (
+        [model.recognize(sound), model.recognize(sound[::2], sample_rate=8000)],
+        resampler(sound[None, ::2], lengths, 8000)[0],
+    )
+
+
+if __name__ == "__main__":
+    job, corpus, result = sys.argv[1:]
+    work = globals()[job](Path(corpus))
     texts, numbers = work()
     seconds = []
-    for _ in range(5):
+    while len(seconds) < 3 or sum(seconds) < 3:
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)
     session = sys.modules["onnxruntime"].InferenceSession.__module__
-    report = {"texts": texts, "numbers": numbers, "seconds": statistics.median(seconds), "session": session}
-    Path(result).write_text(json.dumps(report))
+    report = {"texts": texts, "numbers": np.asarray(numbers).ravel().tolist(), "session": session}
+    Path(result).write_text(json.dumps({**report, "seconds": min(seconds)}))

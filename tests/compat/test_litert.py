@@ -5,6 +5,7 @@ import pytest
 from ai_edge_litert import interpreter as real
 
 from nnjit.compat import litert as ours
+from tests import tflite_programs
 from tests.sample_models import assert_classified
 from tests.tflite_writer import Writer, options
 
@@ -66,6 +67,71 @@ def test_tensor_views(interpreter, rng):
         image()[...] = images
         interpreter.invoke()
         assert_classified(scores(), images.transpose(0, 3, 1, 2))
+
+
+def test_a_view_that_is_kept_follows_later_runs(tflite_classifier, rng):
+    """LiteRT refuses to run while one is kept."""
+    interpreter = ours.Interpreter(tflite_classifier)
+    interpreter.allocate_tensors()
+    image, scores = (interpreter.tensor(index)() for index in ends(interpreter))
+    for images in rng.random((2, 1, 32, 32, 3), np.float32):
+        image[...] = images
+        interpreter.invoke()
+        assert_classified(scores, images.transpose(0, 3, 1, 2))
+
+
+def test_strings_are_bytes(litert):
+    writer = Writer()
+    x, order = writer.input("x", (2,), "object"), np.int32([1, 0])
+    constant = np.array(["é", "bc"], object)
+    swapped, stored = (
+        writer.op("GATHER", source, order, options=options("Gather"), shape=(2,), dtype="object")
+        for source in (x, constant)
+    )
+    same = writer.op("EQUAL", x, constant, shape=(2,), dtype="bool")
+    writer.output(swapped, stored, same)
+    writer.signature("swap", writer, {"x": x}, {"swapped": swapped, "stored": stored, "same": same})
+    interpreter, accented = litert.Interpreter(model_content=writer.to_bytes()), "é".encode()
+    interpreter.allocate_tensors()
+    outputs = [details["index"] for details in interpreter.get_output_details()]
+    for given, second in [
+        (np.array(["é", "q"]), b"q"),
+        (np.array([accented, b"q"]), b"q"),
+        (np.array([accented, b"\xff\0"], object), b"\xff\0"),
+    ]:
+        interpreter.set_tensor(0, given)
+        interpreter.invoke()
+        found = [interpreter.get_tensor(index).tolist() for index in (0, *outputs)]
+        assert found == [[accented, second], [second, accented], [b"bc", accented], [True, False]]
+        assert interpreter.get_signature_runner()(x=given)["swapped"].tolist() == [second, accented]
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental_preserve_all_tensors")
+def test_the_tensors_of_a_signature_s_subgraph(litert):
+    writer = Writer()
+    writer.output(writer.op("NEG", writer.input("unused", (1,)), shape=(1,)))
+    other = writer.subgraph()
+    x = other.input("x", (None,))
+    other.output(y := other.op("ADD", other.op("SQUARE", x, shape=(None,)), np.float32([3]), shape=(None,)))
+    writer.signature("other", other, {"x": x}, {"y": y})
+    interpreter = litert.Interpreter(model_content=writer.to_bytes(), experimental_preserve_all_tensors=True)
+    assert interpreter.get_tensor(3, 1).tolist() == [3]
+    for index, subgraph in [(0, 1), (4, 1), (0, 2)]:
+        with pytest.raises(ValueError):
+            interpreter.get_tensor(index, subgraph)
+    interpreter.get_signature_runner()(x=np.float32([2, 3]))
+    assert [interpreter.get_tensor(index, 1).tolist() for index in range(3)] == [[2, 3], [4, 9], [7, 12]]
+    assert interpreter.get_tensor_details(1)[2]["shape"].tolist() == [2]
+    with pytest.raises(ValueError):
+        interpreter.get_tensor_details(2)
+
+
+def test_a_loop_s_subgraphs_are_described_as_litert_does():
+    content = tflite_programs.loop(3).to_bytes()
+    theirs, mine = (module.Interpreter(model_content=content) for module in (real, ours))
+    assert mine.num_subgraphs() == theirs.num_subgraphs() == 3
+    for subgraph in range(3):
+        np.testing.assert_equal(mine.get_tensor_details(subgraph), theirs.get_tensor_details(subgraph))
 
 
 def test_errors(litert, interpreter, tmp_path):

@@ -12,6 +12,8 @@ import pytest
         ("onnxruntime", "onnxruntime"),
         ("onnxruntime.errors", "onnxruntime.capi.onnxruntime_pybind11_state"),
         ("litert", "ai_edge_litert.interpreter"),
+        ("onert.errors", "onert.native.libnnfw_api_pybind.exception"),
+        ("onert.native", "onert.native.libnnfw_api_pybind"),
     ],
 )
 def test_no_name_is_invented(ours, real):

@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 import queue
+import threading
 import weakref
 from pathlib import Path
 
@@ -148,6 +149,61 @@ def test_terminate(ort, errors, session):
     assert listed(session.run(["sum"], {"x": X}, options)) == [[[11, 22]]]
 
 
+def test_terminate_ends_a_run_in_flight(ort, errors):
+    model = onnx_model("""g (int64 trips, float[1] x) => (float[1] y) {
+        y = Loop(trips, , x) <body = b (int64 i, bool on, float[1] a) => (bool more, float[1] c) {
+            more = Identity(on)  c = Sin(a)
+        }>
+    }""")
+    session, options = ort.InferenceSession(model.SerializeToString()), ort.RunOptions()
+    feed = {"trips": np.array(1), "x": np.float32([0])}
+    assert listed(session.run(None, feed, options)) == [[0]]
+    threading.Timer(0.1, setattr, (options, "terminate", True)).start()
+    with pytest.raises(errors.Fail, match="terminate"):
+        session.run(None, {**feed, "trips": np.array(2**62)}, options)
+
+
+WEIGHTED = "g (float[n, 2] x) => (float[n, 2] y) { s = Add(x, w)  y = Mul(s, v) }"
+
+
+@pytest.fixture
+def external(tmp_path):
+    """The path of a model whose weights w and v lie in weights.bin."""
+    model = onnx_model(WEIGHTED)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.float32([1, 2]), name) for name in "wv")
+    onnx.save(
+        model, tmp_path / "m.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0
+    )
+    return tmp_path / "m.onnx"
+
+
+def test_add_initializer(ort, external):
+    options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.float32([5, 6]))
+    options.add_initializer("w", value)
+    options.add_initializer("of another model", value)
+    assert listed(ort.InferenceSession(external, options).run(None, {"x": X})) == [[[15, 52]]]
+    assert listed(ort.InferenceSession(external).run(None, {"x": X})) == [[[11, 44]]]
+
+
+def test_external_initializers_from_memory(ort, external):
+    weights, model = np.float32([3, 4, 5, 6]), external.read_bytes()
+    external.with_name("weights.bin").unlink()
+    by_name, by_file = ort.SessionOptions(), ort.SessionOptions()
+    values = [*map(ort.OrtValue.ortvalue_from_numpy, weights.reshape(2, 2))]
+    by_name.add_external_initializers(["w", "v"], values)
+    by_file.add_external_initializers_from_files_in_memory(["weights.bin"], [weights], [weights.nbytes])
+    for options in (by_name, by_file):
+        assert listed(ort.InferenceSession(model, options).run(None, {"x": X})) == [[[65, 144]]]
+
+
+def test_an_initializer_that_is_wrong_or_missing_is_named(external):
+    for name, array, problem in [("w", X, r"'w' must be float32\[2\]"), ("w", X[0], "'v' lies in 'weights")]:
+        options = ours.SessionOptions()
+        options.add_initializer(name, ours.OrtValue.ortvalue_from_numpy(array))
+        with pytest.raises(nnjit.ModelError, match=problem):
+            ours.InferenceSession(external.read_bytes(), options)
+
+
 def test_a_missing_provider_warns_and_falls_back(ort, onnx_classifier):
     with pytest.warns(Warning, match="TensorrtExecutionProvider"):
         session = ort.InferenceSession(onnx_classifier, providers=["TensorrtExecutionProvider"])
@@ -197,6 +253,37 @@ def test_io_binding(ort, session):
         session.run_with_iobinding(binding)
 
 
+def test_a_bound_output_is_not_copied(monkeypatch):
+    session, total = ours.InferenceSession(onnx_model(TWO_WAYS).SerializeToString()), np.zeros_like(X)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_ortvalue_output("sum", ours.OrtValue.ortvalue_from_numpy(total))
+    monkeypatch.delattr(ours.OrtValue, "update_inplace")
+    session.run_with_iobinding(binding)
+    assert total.tolist() == [[11, 22]] and binding.get_outputs()[0].numpy() is total
+
+
+@pytest.mark.parametrize("wrong", [np.zeros(4, "f"), np.zeros((1, 1), "f"), np.zeros((1, 2), "d")])
+def test_a_bound_output_has_the_result_s_shape_and_type(ort, errors, session, wrong):
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    with pytest.raises((RuntimeError, errors.InvalidArgument)):
+        binding.bind_ortvalue_output("sum", ort.OrtValue.ortvalue_from_numpy(wrong))
+        session.run_with_iobinding(binding)
+
+
+def test_a_bound_output_may_overlap_an_input(ort):
+    model = onnx_model(
+        "g (float[2, 2] x) => (float[4] y) <int64[1] s = {4}> { n = Neg(x)  y = Reshape(n, s) }"
+    )
+    session, memory = ort.InferenceSession(model.SerializeToString()), np.float32([1, 2, 3, 4])
+    binding = session.io_binding()
+    binding.bind_input("x", "cpu", 0, np.float32, (2, 2), memory.ctypes.data)
+    binding.bind_output("y", "cpu", 0, np.float32, (4,), memory.ctypes.data)
+    session.run_with_iobinding(binding)
+    assert memory.tolist() == [-1, -2, -3, -4]
+
+
 def test_profiling(ort, session, tmp_path):
     assert session.end_profiling() == ""
     options = ort.SessionOptions()
@@ -210,9 +297,8 @@ def test_profiling(ort, session, tmp_path):
 def test_what_cannot_be_honoured_is_never_silent(onnx_classifier):
     options = ours.SessionOptions()
     for refused in (
-        lambda: options.add_initializer("w", ours.OrtValue.ortvalue_from_numpy(X)),
         lambda: options.register_custom_ops_library("ops.so"),
-        lambda: ours.OrtValue.ortvalue_from_numpy(X, "cuda"),
+        lambda: ours.OrtValue.ortvalue_from_numpy(X, "dml"),
     ):
         with pytest.raises(nnjit.UnsupportedError):
             refused()

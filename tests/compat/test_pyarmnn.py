@@ -1,12 +1,63 @@
-"""PyArmNN is built from source with Arm NN, so this program runs against the drop-in alone."""
+"""One program for Debian's PyArmNN and for the drop-in, and then what that release of PyArmNN lacks."""
 
 import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nnjit.compat.pyarmnn as ann
 from tests.sample_models import assert_classified
+from tests.tflite_writer import RELU, SAME, Writer, options
+
+DEBIAN_PYTHON = "/usr/bin/python3"
+
+
+@pytest.fixture(scope="module")
+def side_by_side():
+    """A function that runs the program both ways, compares what it found, and returns both ways' outputs."""
+    command = [DEBIAN_PYTHON, "-c", "import pyarmnn"]
+    if not Path(DEBIAN_PYTHON).exists() or subprocess.run(command, capture_output=True).returncode:
+        assert "pyarmnn" not in os.environ.get("NNJIT_REQUIRE", "").split(",")
+        pytest.skip("Debian's python3-pyarmnn is not installed")
+
+    def run(model):
+        program = Path(__file__).with_name("pyarmnn_program.py"), model
+        theirs, ours = (
+            json.loads(subprocess.check_output([*python, *program]).splitlines()[-1])
+            for python in ([DEBIAN_PYTHON], [sys.executable, "-m", "nnjit.compat"])
+        )
+        assert theirs["runtime"].startswith("pyarmnn") and ours["runtime"].startswith("nnjit")
+        assert ours["facts"] == theirs["facts"] and all(ours["facts"]["failures"])
+        assert np.ptp(theirs["outputs"]) > 0
+        return ours["outputs"], theirs["outputs"]
+
+    return run
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_one_program_on_both(side_by_side, is_quantised, rng, tmp_path):
+    writer, weights, bias = Writer(), rng.integers(0, 256, (4, 3, 3, 3)), rng.integers(-99, 99, 4)
+    if is_quantised:
+        kind = {"dtype": "uint8", "quantization": (1 / 64, 3)}
+        weights = writer.constant(np.uint8(weights), (1 / 512, 120))
+        bias = writer.constant(np.int32(bias), (1 / 64 / 512, 0))
+    else:
+        kind, weights, bias = {}, np.float32(weights / 256 - 0.5), np.float32(bias / 99)
+    window = options("Conv2D", padding=SAME, strideW=1, strideH=1, fusedActivationFunction=RELU)
+    image = writer.input("image", (1, 7, 9, 3), **kind)
+    writer.output(writer.op("CONV_2D", image, weights, bias, options=window, shape=(1, 7, 9, 4), **kind))
+    (tmp_path / "model.tflite").write_bytes(writer.to_bytes())
+    np.testing.assert_allclose(*side_by_side(tmp_path / "model.tflite"), atol=1 if is_quantised else 1e-5)
+
+
+@pytest.mark.slow
+def test_one_program_on_both_with_a_trained_model(side_by_side, corpus):
+    np.testing.assert_allclose(*side_by_side(corpus / "tflite/mlperf_resnet8_f32.tflite"), atol=1e-5)
 
 
 def load(network, backends=("CpuAcc", "CpuRef")):
@@ -95,6 +146,71 @@ def test_errors(program, onnx_classifier, tmp_path):
     runtime.UnloadNetwork(0)
     with pytest.raises(RuntimeError):
         runtime.UnloadNetwork(0)
+
+
+def test_threads_execute_in_their_own_working_memory_or_take_turns(program, rng):
+    runtime, image, scores = program
+
+    def work(handle, images):
+        inputs, outputs = ann.make_input_tensors([image], [images]), ann.make_output_tensors([scores])
+        runtime.Execute(handle, inputs, outputs)
+        return ann.workload_tensors_to_ndarray(outputs)[0]
+
+    handles = [runtime.CreateWorkingMemHandle(0) for _ in range(2)]
+    images = rng.random((40, 3, 32, 32), np.float32)
+    with ThreadPoolExecutor(4) as pool:
+        assert_classified(np.concatenate([*pool.map(work, handles * 20, images)]), images)
+    runtime.UnloadNetwork(handles[0].GetNetworkId())
+    with pytest.raises(RuntimeError, match="no network"):
+        work(handles[0], images[0])
+
+
+def test_imported_tensors(program, rng):
+    runtime, image, scores = program
+    handle, images = runtime.CreateWorkingMemHandle(0), np.zeros((1, 3, 32, 32), np.float32)
+    inputs, outputs = ann.make_input_tensors([image], [images]), ann.make_output_tensors([scores])
+    input_ids = runtime.ImportInputs(0, inputs, ann.MemorySource_Malloc)
+    output_ids = runtime.ImportOutputs(0, outputs)
+    for run, where in [(runtime.Execute, handle), (runtime.EnqueueWorkload, 0)]:
+        images[...] = rng.random(images.shape)
+        run(where, [], [], input_ids, output_ids)
+        assert_classified(*ann.workload_tensors_to_ndarray(outputs), images)
+    with pytest.raises(RuntimeError, match="twice"):
+        runtime.Execute(handle, inputs, outputs, input_ids)
+    with pytest.raises(RuntimeError, match="'scores' must be"):
+        runtime.ImportOutputs(0, inputs)
+    runtime.ClearImportedInputs(0, input_ids)
+    runtime.ClearImportedOutputs(0, output_ids)
+    for wrong in (
+        lambda: runtime.Execute(handle, [], outputs, input_ids),
+        lambda: runtime.Execute(handle, inputs, [], [], output_ids),
+        lambda: runtime.ClearImportedInputs(0, input_ids),
+    ):
+        with pytest.raises(RuntimeError, match="is imported with the id 0"):
+            wrong()
+
+
+def test_the_debug_callback(program):
+    (runtime, image, scores), seen = program, []
+    inputs = ann.make_input_tensors([image], [np.ones(3072, np.float32)])
+    runtime.RegisterDebugCallback(0, lambda *arguments: seen.append(arguments))
+    runtime.EnqueueWorkload(0, inputs, outputs := ann.make_output_tensors([scores]))
+    assert len(seen) > 1 and all(layer.name and layer.op and slot == 0 for layer, slot, _ in seen)
+    np.testing.assert_equal([seen[-1][2]], ann.workload_tensors_to_ndarray(outputs))
+
+
+def test_backend_options(onnx_classifier):
+    cpu, runtime = ann.BackendOptions(ann.BackendId("CpuAcc")), ann.IRuntime(ann.CreationOptions())
+    cpu.AddOption(ann.BackendOption("NumberOfThreads", 1))
+    copy = ann.BackendOptions(cpu)
+    cpu.AddOption(ann.BackendOption("FastMathEnabled", True))
+    assert (len(copy), cpu.GetOptionCount(), cpu[1].GetName()) == (1, 2, "FastMathEnabled")
+    settings = ann.OptimizerOptions(False, False, False, ann.ShapeInferenceMethod_ValidateOnly, True, [cpu])
+    network = ann.IOnnxParser().CreateNetworkFromBinaryFile(onnx_classifier)
+    optimized, messages = ann.Optimize(network, [copy.GetBackendId()], runtime.GetDeviceSpec(), settings)
+    assert messages == ("the option FastMathEnabled of CpuAcc is ignored",)
+    net_id, _ = runtime.LoadNetwork(optimized)
+    assert runtime._runtime.networks[net_id].threads == 1
 
 
 def test_profiling(program):

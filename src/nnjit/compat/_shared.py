@@ -9,9 +9,19 @@ import nnjit
 
 
 @cache
-def usable_backends() -> frozenset[str]:
+def _survey() -> tuple[frozenset[str], dict[str, str]]:
+    """Return the usable backends, and the reason for each other one."""
     with nnjit.Runtime() as runtime:
-        return frozenset(runtime.backends)
+        return frozenset(runtime.backends), dict(runtime.unavailable)
+
+
+def usable_backends() -> frozenset[str]:
+    return _survey()[0]
+
+
+def require_backend(name: str) -> None:
+    if name not in usable_backends():
+        raise nnjit.UnsupportedError(f"{name!r} is not available: {_survey()[1][name]}")
 
 
 @contextmanager

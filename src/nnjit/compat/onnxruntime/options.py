@@ -1,10 +1,13 @@
 """Options of sessions and runs. Those that only tune ONNX Runtime's insides are kept, and do nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NoReturn
+from threading import Event
+from typing import Any, NoReturn
 
-from nnjit import UnsupportedError
+from nnjit import InputError, UnsupportedError
+from nnjit.compat.onnxruntime.values import OrtValue
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -44,10 +47,19 @@ class _Options:
 
 @dataclass(slots=True)
 class RunOptions(_Options):
-    terminate: bool = False
     only_execute_path_to_fetches: bool = False
+    _cancel: Event = field(default_factory=Event)
 
     add_run_config_entry, get_run_config_entry = _Options._add_entry, _Options._get_entry
+
+    @property
+    def terminate(self) -> bool:
+        """Setting it, from any thread, ends the runs that were given these options."""
+        return self._cancel.is_set()
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self._cancel.set() if value else self._cancel.clear()
 
     def add_active_adapter(self, adapter: object) -> NoReturn:
         raise UnsupportedError("nnjit has no LoRA adapters. Merge the adapter into the model")
@@ -69,6 +81,8 @@ class SessionOptions(_Options):
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _sizes: dict[str, int] = field(default_factory=dict)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict)
+    _files: dict[str, memoryview] = field(default_factory=dict)
 
     add_session_config_entry, get_session_config_entry = _Options._add_entry, _Options._get_entry
 
@@ -81,7 +95,18 @@ class SessionOptions(_Options):
     def register_custom_ops_library(self, library_name: str) -> NoReturn:
         raise UnsupportedError("nnjit loads no native operators. See nnjit.load(..., custom_ops=...)")
 
-    def add_initializer(self, *arguments: object) -> NoReturn:
-        raise UnsupportedError("nnjit takes weights only from the model and its external data files")
+    def add_initializer(self, name: str, ort_value: OrtValue) -> None:
+        """Use this tensor for the model's initializer `name`. A session reads it once, as it starts."""
+        if name in self._initializers:
+            raise InputError(f"an initializer {name!r} has already been added")
+        self._initializers[name] = ort_value
 
-    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+    def add_external_initializers(self, names: Sequence[str], ort_values: Sequence[OrtValue]) -> None:
+        for name, value in zip(names, ort_values, strict=True):
+            self.add_initializer(name, value)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._files[name] = memoryview(buffer).cast("B")[:length]

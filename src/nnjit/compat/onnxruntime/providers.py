@@ -42,8 +42,10 @@ def choose_providers(providers: ProviderList, options: OptionList) -> Providers:
     return chosen
 
 
+def device_for(providers: Providers) -> int | None:
+    """Return the number of the CUDA device that they use, if any."""
+    return int(providers[_CUDA].get("device_id", 0)) if _CUDA in providers else None
+
+
 def backends_for(providers: Providers) -> list[str]:
-    names = (
-        "cpu" if name == _CPU else f"cuda:{given.get('device_id', 0)}" for name, given in providers.items()
-    )
-    return [*names, "reference"]
+    return [*("cpu" if name == _CPU else f"cuda:{device_for(providers)}" for name in providers), "reference"]

@@ -21,8 +21,10 @@ from nnjit.compat.onnxruntime.providers import (
     Providers,
     backends_for,
     choose_providers,
+    device_for,
 )
 from nnjit.compat.onnxruntime.values import NodeArg, OrtValue
+from nnjit.lazy import cached_property
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class InferenceSession:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, got {type(path_or_bytes).__name__}")
         self._model, self._options = path_or_bytes, sess_options or SessionOptions()
+        # Libraries read ONNX Runtime's `_model_path`, `_providers` and `_provider_options`.
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         if self._options.optimized_model_filepath:
             message = "optimized_model_filepath is not written: nnjit keeps compiled models in its own cache"
             warnings.warn(message, nnjit.Warning, stacklevel=2)
@@ -55,28 +59,30 @@ class InferenceSession:
 
     def set_providers(self, providers: ProviderList = None, provider_options: OptionList = None) -> None:
         chosen = choose_providers(providers, provider_options)
-        network = nnjit.load(
-            self._model, backends_for(chosen), max(self._options.intra_op_num_threads, 0) or None
-        )
+        threads = max(self._options.intra_op_num_threads, 0) or None
+        network = nnjit.load(self._complete_model(), backends_for(chosen), threads)
         network.profiler.enabled = self._options.enable_profiling
-        self._providers, self._network = chosen, network
+        self._providers, self._provider_options = list(chosen), chosen
+        self._network, self._device = network, device_for(chosen)
+        self._inputs, self._outputs = self._describe(network.inputs), self._describe(network.outputs)
         self._output_names = [info.name for info in network.outputs]
+        self._output_types = {info.name: info.dtype for info in network.outputs}
         self._string_inputs = [i.name for i in network.inputs if i.dtype.hasobject and i.kind == "tensor"]
 
     def get_providers(self) -> list[str]:
         return list(self._providers)
 
     def get_provider_options(self) -> Providers:
-        return self._providers
+        return self._provider_options
 
     def get_session_options(self) -> SessionOptions:
         return self._options
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._describe(self._network.inputs)
+        return list(self._inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._describe(self._network.outputs)
+        return list(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return self._describe(self._network.graph.overridable)
@@ -101,8 +107,7 @@ class InferenceSession:
             if len(results) == len(self._output_names):  # A model may list an output twice.
                 return [*results.values()]
             return [results[name] for name in self._output_names]
-        names, results = self._check(output_names, run_options), self._network.run(input_feed)
-        _check_not_terminated(run_options)
+        names, results = self._check(output_names, run_options), self._run(input_feed, run_options)
         return [results[name] for name in names]
 
     def run_async(
@@ -124,7 +129,8 @@ class InferenceSession:
                 callback([results[name] for name in names], user_data, "")
 
         try:
-            self._network.submit(self._unwrap(input_feed)).add_done_callback(finish)
+            cancel = run_options._cancel if run_options else None
+            self._network.submit(self._unwrap(input_feed), cancel=cancel).add_done_callback(finish)
         except nnjit.InputError as error:
             callback([], user_data, str(error))
 
@@ -140,11 +146,7 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        if not iobinding._targets:
-            raise RuntimeError("no output is bound")
-        names = self._check(list(iobinding._targets), run_options)
-        results = iobinding._run_in_place(self._network)
-        iobinding._deliver(results or self.run_with_ort_values(names, iobinding._inputs, run_options))
+        iobinding._run(run_options)
 
     def end_profiling(self) -> str:
         """The path of the Chrome trace that this writes, or "" if profiling is off."""
@@ -162,13 +164,34 @@ class InferenceSession:
 
     enable_fallback = disable_fallback
 
+    @cached_property
+    def _input_names(self) -> list[str]:
+        return [arg.name for arg in (*self._inputs, *self.get_overridable_initializers())]
+
+    def _complete_model(self) -> Any:
+        """Return the model, with any weights that the options supply."""
+        if not (self._options._initializers or self._options._files):
+            return self._model
+        from nnjit.compat.onnxruntime.initializers import with_initializers  # It imports `onnx`, slowly.
+
+        arrays = {name: value.numpy() for name, value in self._options._initializers.items()}
+        return with_initializers(self._model, arrays, self._options._files)
+
+    def _run(self, feed: Mapping[str, Any], options: RunOptions | None, out: Any = None) -> dict[str, Any]:
+        try:
+            return self._network.run(feed, out=out, cancel=options._cancel if options else None)
+        except nnjit.StateError:
+            _check_not_terminated(options)
+            raise
+
     def _describe(self, infos: Sequence[nnjit.TensorInfo]) -> list[NodeArg]:
         return [NodeArg._of(info, self._options._sizes) for info in infos]
 
     def _unwrap(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The feed as `Network.run` takes it. Any object counts as its text, as a NaN from pandas does."""
         items = {
-            name: value._content if isinstance(value, OrtValue) else value for name, value in feed.items()
+            name: value._usable_on(self._device) if isinstance(value, OrtValue) else value
+            for name, value in feed.items()
         }
         for name in self._string_inputs:
             if isinstance(array := items.get(name), np.ndarray) and array.dtype.hasobject:

@@ -23,13 +23,29 @@ class TensorShape(tuple[int, ...]):
         return math.prod(self)
 
 
-@dataclass
+@dataclass(init=False)
 class TensorInfo:
-    _shape: Iterable[int]
+    """Made from a shape and the other fields, or as a copy of another."""
+
+    _shape: TensorShape
     _type: int
-    _scale: float = 1.0
-    _offset: int = 0
-    _is_constant: bool = False
+    _scale: float
+    _offset: int
+    _is_constant: bool
+
+    def __init__(
+        self,
+        shape: Iterable[int] | TensorInfo = (),
+        dataType: int = _DTYPES.index("float32"),
+        quantizationScale: float = 1.0,
+        quantizationOffset: int = 0,
+        isConstant: bool = False,
+    ) -> None:
+        if isinstance(shape, TensorInfo):
+            vars(self).update(vars(shape))
+            return
+        self._shape, self._type, self._is_constant = TensorShape(shape), dataType, isConstant
+        self._scale, self._offset = quantizationScale, quantizationOffset
 
     @staticmethod
     def _of(info: nnjit.TensorInfo, shape: Sequence[int]) -> TensorInfo:
@@ -45,7 +61,10 @@ class TensorInfo:
         return np.dtype(_DTYPES[self._type])
 
     def GetShape(self) -> TensorShape:
-        return TensorShape(self._shape)
+        return self._shape
+
+    def SetShape(self, newShape: Iterable[int]) -> None:
+        self._shape = TensorShape(newShape)
 
     def GetNumDimensions(self) -> int:
         return self.GetShape().GetNumDimensions()
@@ -59,14 +78,27 @@ class TensorInfo:
     def GetDataType(self) -> int:
         return self._type
 
+    def SetDataType(self, type: int) -> None:
+        self._type = type
+
     def GetQuantizationScale(self) -> float:
         return self._scale
+
+    def SetQuantizationScale(self, scale: float) -> None:
+        self._scale = scale
 
     def GetQuantizationOffset(self) -> int:
         return self._offset
 
+    def SetQuantizationOffset(self, offset: int) -> None:
+        self._offset = offset
+
     def IsQuantized(self) -> bool:
         return self._dtype.name in ("uint8", "int8", "int16")
+
+    def IsTypeSpaceMatch(self, other: TensorInfo) -> bool:
+        is_same_scale = (self._scale, self._offset) == (other._scale, other._offset)
+        return self._type == other._type and (is_same_scale or not self.IsQuantized())
 
     def SetConstant(self, IsConstant: bool = True) -> None:
         self._is_constant = IsConstant
@@ -78,7 +110,7 @@ class TensorInfo:
 Binding = tuple[int, TensorInfo]
 
 
-class _BaseTensor:
+class BaseTensor:
     def __init__(self, info: TensorInfo, memory: Array) -> None:
         self._info, self._memory = info, memory
 
@@ -98,6 +130,9 @@ class _BaseTensor:
     def GetDataType(self) -> int:
         return self._info.GetDataType()
 
+    def GetNumDimensions(self) -> int:
+        return self._info.GetNumDimensions()
+
     def GetNumElements(self) -> int:
         return self._info.GetNumElements()
 
@@ -105,10 +140,15 @@ class _BaseTensor:
         return self._info.GetNumBytes()
 
 
-class ConstTensor(_BaseTensor):
-    """An input. The array may have any shape with the right number of elements."""
+class ConstTensor(BaseTensor):
+    """An input. The array may have any shape with the right number of elements.
 
-    def __init__(self, info: TensorInfo, array: Array) -> None:
+    Made from another tensor, it shares that one's memory.
+    """
+
+    def __init__(self, info: TensorInfo | BaseTensor, array: Array | None = None) -> None:
+        if isinstance(info, BaseTensor):
+            array, info = info._memory, info._info
         if not isinstance(array, np.ndarray) or array.dtype != info._dtype:
             raise TypeError(
                 f"the data must be an array of {info._dtype}, got {getattr(array, 'dtype', type(array))}"
@@ -120,11 +160,14 @@ class ConstTensor(_BaseTensor):
         super().__init__(info, np.ascontiguousarray(array))
 
 
-class Tensor(_BaseTensor):
-    """An output, which each run fills in place."""
+class Tensor(BaseTensor):
+    """An output, which each run fills in place. Made from another, it shares that one's memory."""
 
-    def __init__(self, info: TensorInfo) -> None:
-        super().__init__(info, np.zeros(info.GetNumElements(), info._dtype))
+    def __init__(self, info: TensorInfo | Tensor) -> None:
+        if isinstance(info, Tensor):
+            super().__init__(info._info, info._memory)
+        else:
+            super().__init__(info, np.zeros(info.GetNumElements(), info._dtype))
 
 
 def make_input_tensors(
@@ -142,5 +185,5 @@ def make_output_tensors(outputs_binding_info: Sequence[Binding]) -> list[tuple[i
     return [(id, Tensor(info)) for id, info in outputs_binding_info]
 
 
-def workload_tensors_to_ndarray(workload_tensors: Sequence[tuple[int, _BaseTensor]]) -> list[Array]:
+def workload_tensors_to_ndarray(workload_tensors: Sequence[tuple[int, BaseTensor]]) -> list[Array]:
     return [tensor._shaped for _, tensor in workload_tensors]

@@ -41,6 +41,9 @@ class Code:
     def __mod__(self, other: Index) -> Index:
         return 0 if other in (0, 1) else Code(f"(i32)((u32){self} % {other})")
 
+    def __rsub__(self, other: int) -> Index:
+        return Code(f"({other} - {self})")
+
     def __rfloordiv__(self, other: int) -> Index:
         return other and Code(str(other)) // self
 

@@ -101,9 +101,9 @@ class Kernel:
         self.line("await_inputs();", f"if ({item} >= {self.size(product(sizes))}) return;")
         return indices
 
-    def checked(self, index: str, bound: Dim, valid: str = "") -> tuple[Code, str]:
+    def checked(self, index: str, bound: Dim | Code, valid: str = "") -> tuple[Code, str]:
         """Return a model's index from the start, and whether it is in range. If not, the run fails."""
-        self.checks, limit = True, self.wide_size(bound)
+        self.checks, limit = True, bound if isinstance(bound, Code) else self.wide_size(bound)
         found = self.variable("const i64", f"(i64){index} + ((i64){index} < 0 ? {limit} : 0)")
         is_inside = self.variable("const bool", f"(u64){found} < (u64){limit}")
         self.line(f"if ({all_of(valid, f'!{is_inside}')}) *fault = (i32)culprit;")

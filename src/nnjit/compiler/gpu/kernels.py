@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
-from nnjit.compiler.gpu import cumulative, fourier, layers, nonzero, scatter, sort, suppression
+from nnjit.compiler.gpu import (
+    blockwise,
+    cumulative,
+    decoding,
+    fourier,
+    layers,
+    nonzero,
+    scatter,
+    sort,
+    suppression,
+)
 from nnjit.compiler.gpu.lowering import Operator
 from nnjit.compiler.graph import Op
+from nnjit.compiler.ops.appending import AppendRows
+from nnjit.compiler.ops.blockwise import BlockMatMul, GatherBlocks
 from nnjit.compiler.ops.cumulative import Accumulate
 from nnjit.compiler.ops.detection import NonMaxSuppression
 from nnjit.compiler.ops.fourier import FastFourier
@@ -19,10 +31,13 @@ _DECOMPOSED = Operator(decomposes=lambda lowering, op, node: True)
 
 OPERATORS: dict[type[Op], Operator] = {
     Accumulate: Operator(cumulative.lower_accumulate),
-    Attention: Operator(layers.lower_attention, layers.attention_decomposes),
+    AppendRows: Operator(decoding.lower_append),
+    Attention: decoding.with_decoding(Operator(layers.lower_attention, layers.attention_decomposes)),
+    BlockMatMul: Operator(blockwise.lower_block_matmul),
     Conv: Operator(layers.lower_convolution),
     CountNonZero: Operator(nonzero.lower_count),
     FastFourier: Operator(fourier.lower_fourier),
+    GatherBlocks: _DECOMPOSED,
     MatMul: Operator(layers.lower_matmul),
     NonMaxSuppression: Operator(suppression.lower_suppression),
     NonZero: Operator(nonzero.lower_nonzero),

@@ -15,7 +15,18 @@ from nnjit.compiler.gpu.elementwise import choose_parts, emit_nest, emit_padded_
 from nnjit.compiler.gpu.kernel import Kernel, Source
 from nnjit.compiler.gpu.precision import is_activation
 from nnjit.compiler.gpu.scalars import is_narrow, summed_as
-from nnjit.compiler.graph import Dim, DType, Graph, Node, Op, TensorType, Value, dims, product
+from nnjit.compiler.graph import (
+    Dim,
+    DType,
+    Graph,
+    Node,
+    Op,
+    TensorType,
+    Value,
+    dims,
+    originating_from,
+    product,
+)
 from nnjit.compiler.lowering import Lowering
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.functions import REDUCTIONS
@@ -70,6 +81,18 @@ class GpuLowering(Lowering):
         fuse(graph)
         self.extents.update(x.size for node in graph.nodes for x in (*node.inputs, *node.outputs))
         self.lower_graph(graph, inputs, outputs)
+
+    def lower_aside(
+        self, op: Op, inputs: Sequence[Value], target: View, operators: Mapping[type[Op], Operator] = {}
+    ) -> None:
+        """Compute an operator that is no node of the graph. `operators` replace those of the table for it."""
+        own, origins = self._operators, self.origins
+        copies = [x if x.is_constant else Value(x.type) for x in inputs]
+        with originating_from(*origins):
+            graph = Graph([x for x in copies if not x.is_constant], op.apply(*copies))
+        self._operators = {**own, **operators}
+        self.lower(graph, [self.view(x) for x in inputs if not x.is_constant], [target])
+        self._operators, self.origins = own, origins
 
     def temporary(self, value: Value) -> View:
         dtype = self.narrow if self.narrow and is_activation(value) else value.dtype

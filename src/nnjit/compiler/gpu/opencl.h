@@ -51,6 +51,7 @@ TYPE(f64, double)
 
 INLINE f32 max_f32(f32 a, f32 b) { return a > b || a != a ? a : b; }
 INLINE f32 min_f32(f32 a, f32 b) { return a < b || a != a ? a : b; }
+INLINE f32 quick_exp2(f32 x) { return exp2(x); }
 
 INLINE f32 from_float16(u16 h) { return vload_half(0, (const half*)&h); }
 INLINE u16 to_float16(f32 x) {

@@ -219,6 +219,8 @@ class Request(NamedTuple):
     """Whether the carried tensors, which are floats, are kept as float16."""
     opens_batch: bool = False
     """Whether a first axis that the model fixes at 1 is dynamic all the same."""
+    hides_carried: bool = False
+    """Whether no caller reads the carried tensors, so that they may stay in a GPU's memory."""
 
     @staticmethod
     def default(description: Description) -> Request:

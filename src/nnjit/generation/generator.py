@@ -26,6 +26,8 @@ from nnjit.types import Array, Description, Precision, Request
 
 _LONGEST_RUN = 256
 """A longer prompt is read in parts, whose activations stay in the cache."""
+_LONGEST_GPU_RUN, _MOST_GPU_SCORES = 1024, 1 << 23
+"""A GPU needs longer parts, as far as the scores of a head's attention stay below this number."""
 
 
 @dataclass
@@ -67,7 +69,7 @@ class Generator:
 
         def first_request(description: Description) -> Request:
             request = Roles(description, self._folder.config, self._folder.label).request
-            return request._replace(carries_float16=bool(cache_dtype))
+            return request._replace(carries_float16=bool(cache_dtype), hides_carried=True)
 
         options = LoadOptions.of(backends, threads, precision)._replace(first_request=first_request)
         self._network = network = load_with(self._folder.model(file), options)
@@ -79,6 +81,7 @@ class Generator:
             self._execution.set_input(info.name, roles.empty_past(info))
         declared = roles.logits.shape and roles.logits.shape[-1]
         self._vocabulary = declared or self._folder.config.get("vocab_size") or sys.maxsize
+        self._is_on_gpu = network._runner.variants.targets.backends[0]._kind == "gpu"
         self._tokens: list[int] = []
         self._is_cache_longer = False
         self._changes, self._turn = 0, threading.Lock()
@@ -96,8 +99,10 @@ class Generator:
             if self._is_cache_longer:
                 self._execution._carried.truncate(len(self._tokens))
             self._is_cache_longer = True
-            for start in range(0, len(tokens), _LONGEST_RUN):
-                inputs = self._roles.feed(tokens[start : start + _LONGEST_RUN], len(self._tokens) + start)
+            fitting = min(_MOST_GPU_SCORES // (len(self._tokens) + len(tokens)), _LONGEST_GPU_RUN)
+            part = max(fitting, 16) if self._is_on_gpu else _LONGEST_RUN
+            for start in range(0, len(tokens), part):
+                inputs = self._roles.feed(tokens[start : start + part], len(self._tokens) + start)
                 for name, array in inputs.items():
                     self._execution.set_input(name, array)
                 logits = self._execution.run()[self._roles.logits.name]

@@ -12,7 +12,7 @@ import numpy as np
 from nnjit import limits
 from nnjit.errors import InputError, OutputSizeError, expect
 from nnjit.runtime.inputs import Feed
-from nnjit.runtime.memory import address_of, empty
+from nnjit.runtime.memory import HOST, Allocation, Memory, Resident, address_of, empty
 from nnjit.runtime.variants import Variant
 from nnjit.types import Array, Description, DType, Request, TensorInfo, fits, flat_names
 
@@ -42,13 +42,42 @@ def carried_pairs(description: Description, carry: Any) -> tuple[tuple[str, str]
     return tuple((name, carry[name]) for name in outputs if name in (carry or {}))
 
 
+class _OnDevice:
+    """The first elements along each axis of a tensor in a device's memory."""
+
+    __slots__ = ("_allocation", "_whole", "address", "dtype", "memory", "shape")
+
+    def __init__(self, allocation: Allocation, whole: Resident, shape: tuple[int, ...]) -> None:
+        self._allocation, self._whole, self.shape = allocation, whole, shape
+        self.address, self.memory, self.dtype = allocation.address, whole.memory, whole.dtype
+
+    @staticmethod
+    def holding(array: Array, memory: Memory) -> _OnDevice:
+        allocation = Allocation(memory, memory, max(array.nbytes, 1))
+        whole = Resident(memory, allocation.buffer, array.shape, array.dtype)
+        memory.upload(array, whole.tensor)
+        return _OnDevice(allocation, whole, array.shape)
+
+    def first(self, axis: int, count: int) -> _OnDevice:
+        shape = self.shape
+        return _OnDevice(
+            self._allocation, self._whole, (*shape[:axis], min(count, shape[axis]), *shape[axis + 1 :])
+        )
+
+    def corner(self, shape: tuple[int, ...]) -> _OnDevice:
+        return _OnDevice(self._allocation, self._whole, shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return _corner(np.asarray(self._whole), self.shape)
+
+
 class _Carried:
     """One tensor. `content` is a part of `store`, which may have room for more."""
 
     def __init__(self, info: TensorInfo, output: str) -> None:
         self.info, self.output = info, output
-        self.content: Array | None = None
-        self.store: Array | None = None
+        self.content: Array | _OnDevice | None = None
+        self.store: Array | _OnDevice | None = None
         self.home: Array | None = None
         """The caller's array, if it is bound to both ends."""
         self.spare: Array | None = None
@@ -60,7 +89,7 @@ class _Carried:
         """Take a first value. Memory from before is used again, if it is large enough."""
         if first is not self.home:
             if (
-                self.store is None
+                not isinstance(self.store, np.ndarray)
                 or self.store.ndim != first.ndim
                 or any(map(int.__gt__, first.shape, self.store.shape))
             ):
@@ -76,18 +105,22 @@ class _Carried:
             return int(self.store.shape[axis])
         return length if self.home is not None else max(2 * length, _LEAST_CAPACITY)
 
-    def lay_out(self, shape: tuple[int, ...]) -> Array:
-        """Make `store` have this shape, and return the content in it."""
+    def lay_out(self, shape: tuple[int, ...], device: Memory | None = None) -> Any:
+        """Make `store` have this shape, in the host's memory or a device's, and return the content in it."""
         assert self.content is not None and self.store is not None
-        if self.store.shape != shape:
+        if self.store.shape != shape or getattr(self.store, "memory", None) is not device:
             if self.home is not None:
                 has = f"shares an array of {list(self.home.shape)} with its input"
                 problem = f"output {self.output!r} needs the shape {list(shape)}, but {has}"
                 raise OutputSizeError(problem, self.output, shape, math.prod(shape) * self.home.itemsize)
-            limits.check_tensor(shape, self.store.itemsize, f"the state {self.output!r}")
+            limits.check_tensor(shape, self.store.dtype.itemsize, f"the state {self.output!r}")
             store = empty(shape, self.store.dtype)
-            _corner(store, self.content.shape)[...] = self.content
-            self.store, self.content = store, _corner(store, self.content.shape)
+            (content := _corner(store, self.content.shape))[...] = np.asarray(self.content)
+            if device:
+                moved = _OnDevice.holding(store, device)
+                self.store, self.content = moved, moved.corner(content.shape)
+            else:
+                self.store, self.content = store, content
         return self.content
 
 
@@ -119,14 +152,14 @@ class CarriedState:
 
     def contents(
         self, items: Mapping[str, Any], first_value: Callable[[str], Array | None]
-    ) -> dict[str, Array]:
+    ) -> dict[str, Any]:
         """Return each carried input of the next run, given the other inputs."""
         for number, (name, tensor) in enumerate(self.by_input.items()):
             if tensor.content is None:
                 first, self._words = first_value(name), None
                 shape = self._first_shape(number, tensor.info, items) if first is None else first.shape
                 tensor.start(np.zeros(shape, tensor.info.dtype) if first is None else first)
-        return {name: tensor.content for name, tensor in self.by_input.items()}  # type: ignore[misc]
+        return {name: tensor.content for name, tensor in self.by_input.items()}
 
     def prepare(self, variant: Variant, words: Any, feed: Feed) -> bool:
         """Do `Variant.set_shapes`, and bind the tensors that stay in place. Put the others into `feed`."""
@@ -143,8 +176,10 @@ class CarriedState:
                 needed = variant.outputs[plan["output"]].shape[axis]
                 self._capacities[needed] = values.setdefault(word, tensor.capacity_for(words[needed], axis))
                 shape = (*shape[:axis], values[word], *shape[axis + 1 :])
-            tensor.axis, feed.arrays[plan["input"]] = axis, tensor.lay_out(shape)
-            words[variant.inputs[plan["input"]].base] = address_of(feed.arrays[plan["input"]])
+            port = variant.inputs[plan["input"]]
+            device = None if port.memory == HOST else variant.targets.memories[port.memory]
+            tensor.axis, feed.arrays[plan["input"]] = axis, (content := tensor.lay_out(shape, device))
+            words[port.base] = content.address if device else address_of(content)
         self._words = words
         return variant.set_words(words, values)
 
@@ -212,7 +247,9 @@ class CarriedState:
         return tuple(sizes)
 
 
-def _first(array: Array, axis: int, count: int) -> Array:
+def _first(array: Array | _OnDevice, axis: int, count: int) -> Array | _OnDevice:
+    if isinstance(array, _OnDevice):
+        return array.first(axis, count)
     return array[(slice(None),) * axis + (slice(count),)]
 
 

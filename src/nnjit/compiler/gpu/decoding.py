@@ -207,12 +207,7 @@ def _emit_merge(
     k.line(*(f"{top} = max_f32({top}, {part[0]});" for part in parts), f"if ({top} == {_LOWEST}) {top} = 0;")
     for highest, *own in parts:
         factor = k.variable("const f32", _exp(highest, top))
-        k.line(
-            *(
-                f"{x} = fma({factor}, {y}, {x});"
-                for x, y in zip([total, *results], own, strict=True)
-            )
-        )
+        k.line(*(f"{x} = fma({factor}, {y}, {x});" for x, y in zip([total, *results], own, strict=True)))
     is_void = f"{total} == 0" if op.is_bounded else f"{k.size(is_positive(length))} == 0"
     is_void = f"!({total} > 0)" if op.zero_nan else is_void
     Tensor(k, target, ranks).store(

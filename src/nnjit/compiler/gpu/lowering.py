@@ -35,6 +35,7 @@ from nnjit.compiler.ops.terms import Term, call, input_term
 from nnjit.compiler.optimize import fuse
 from nnjit.compiler.optimize.driver import Outcome, rewrite, rule
 from nnjit.compiler.optimize.rules import duplicates
+from nnjit.compiler.optimize.rules.attention import read_float16_cache
 from nnjit.compiler.program import Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.devices.device import Device
@@ -77,7 +78,7 @@ class GpuLowering(Lowering):
             return op.decompose(*node.inputs) if is_spelled_out else None
 
         for body in _with_bodies(graph):
-            rewrite(body, [spell_out, *duplicates.fresh_rules()])
+            rewrite(body, [read_float16_cache, spell_out, *duplicates.fresh_rules()])
         fuse(graph)
         self.extents.update(x.size for node in graph.nodes for x in (*node.inputs, *node.outputs))
         self.lower_graph(graph, inputs, outputs)

@@ -13,12 +13,15 @@ from nnjit.compiler.ops.scatter import Scatter
 
 @dataclass(frozen=True)
 class AppendRows(Op):
-    """`WriteCache.in_place` as one operator: the new rows on the past, which zeros pad to `length`."""
+    """`WriteCache.in_place` as one operator: the new rows on the past, which zeros pad to `length`.
+
+    The new rows may have a wider type than the past, and are then rounded.
+    """
 
     length: Dim
 
     def infer(self, past: TensorType, new: TensorType, starts: TensorType) -> TensorType:
-        return WriteCache(self.length).infer(past, new, starts)
+        return WriteCache(self.length).infer(past, TensorType(past.dtype, new.shape), starts)
 
     def reference(self, past: Array, new: Array, starts: Array) -> Array:
         padded = np.pad(past, [(0, 0), (0, 0), (0, int(self.length) - past.shape[2]), (0, 0)])

@@ -51,6 +51,23 @@ def always(monkeypatch):
     monkeypatch.setattr(overlap, "_LEAST_NS", 0)
 
 
+@pytest.fixture
+def late(monkeypatch):
+    """A background step begins only once the run has reached its join."""
+    gates, join, perform = {}, overlap.Overlap.join, overlap._Span.perform
+
+    def open_gate(self, step):
+        gates.setdefault(self.joins[step], threading.Semaphore(0)).release()
+        return join(self, step)
+
+    def wait_at_gate(self, *others):
+        assert gates.setdefault(self, threading.Semaphore(0)).acquire(timeout=PATIENCE)
+        return perform(self, *others)
+
+    monkeypatch.setattr(overlap.Overlap, "join", open_gate)
+    monkeypatch.setattr(overlap._Span, "perform", wait_at_gate)
+
+
 @pytest.mark.parametrize("join", ["Add(left, right)", "Add(right, left)"])
 @pytest.mark.parametrize("ends", ["aa", "ab", "ba", "bb", "cc"])
 def test_two_plugins_meet(make_runtime, always, ends, join):
@@ -78,19 +95,10 @@ def test_opencl_meets_a_plugin(make_runtime, always, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["a", "opencl"])
 def test_the_calling_thread_reuses_no_memory_of_a_late_partition(
-    make_runtime, always, monkeypatch, backend, tmp_path
+    make_runtime, always, late, backend, tmp_path
 ):
-    """The background partition reads its inputs only once the CPU has reached the join."""
     if backend == "opencl":
         gpu_compiler("opencl").close()
-    at_join, join, perform = threading.Semaphore(0), overlap.Overlap.join, overlap._Span.perform
-    monkeypatch.setattr(overlap.Overlap, "join", lambda *given: (at_join.release(), join(*given))[1])
-
-    def late(*given):
-        assert at_join.acquire(timeout=PATIENCE)
-        return perform(*given)
-
-    monkeypatch.setattr(overlap._Span, "perform", late)
     text = """g (float[n, 512, 64] x) => (float[n, 512, 64] y) {
         shared = Softmax(x)
         [first] hidden = MatMul(shared, w)
@@ -191,3 +199,26 @@ def test_short_steps_stay_on_the_calling_thread(make_runtime, monkeypatch):
     assert [thread is threading.current_thread() for thread in threads] == [False, True]
     rt.close()
     assert not threads[0].is_alive()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_graphs_on_random_backends(make_runtime, always, late, monkeypatch, seed):
+    monkeypatch.setattr("nnjit.compiler.overlap._LEAST_WORK", 0)
+    rng, names = np.random.default_rng(seed), ["cpu", "a", "b", "c", "reference"]
+    chip, shared = Device("chip"), Device("shared", ["host pointer"], ["host pointer"])
+    rt = make_runtime(
+        mock_backend("a"), mock_backend("b", memories=[chip]), mock_backend("c", memories=[shared, chip])
+    )
+    values, lines = [np.float32(rng.integers(-3, 4, (3, 5)))], []
+    for index in range(1, 40):
+        op, (a, b) = rng.choice(["Add", "Max", "Neg"]), rng.integers(max(0, index - 6), index, 2)
+        values.append(
+            {"Add": values[a] + values[b], "Max": np.maximum(values[a], values[b]), "Neg": -values[a]}[op]
+        )
+        lines.append(f"[n{index}] v{index} = {op}(v{a}{f', v{b}' * (op != 'Neg')})")
+    wanted = [11, 23, *range(35, 40)]
+    text = f"g (float[3, 5] v0) => ({', '.join(f'float[3, 5] v{i}' for i in wanted)}) {{ {' '.join(lines)} }}"
+    net = rt.load(model(text), names, hints={f"n{i}": str(rng.choice(names)) for i in range(1, 40)})
+    assert net._runner.variants.main().program["overlaps"]
+    for _ in range(2):
+        assert_array_equal([*net.run(values[0]).values()], [values[i] for i in wanted])

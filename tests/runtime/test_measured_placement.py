@@ -140,6 +140,17 @@ def test_the_cache_keeps_the_measurements(make_runtime, clock):
     assert has_run and load("1") == (placement, False) and load("2")[1]
 
 
+def test_numpy_is_given_up_when_it_is_far_behind(rt, monkeypatch):
+    from nnjit.compiler.ops import stored
+
+    def run_node(*given):
+        raise TimeoutError
+
+    monkeypatch.setattr(stored, "run_node", run_node)
+    net = rt.load(CHAIN, placement="measured")
+    assert backends_of(net) == "cccc" and "reference over " in net.placement[0].reason
+
+
 def test_what_cannot_be_timed_gives_a_warning(make_runtime):
     rt = make_runtime(mock_backend("a", compile=lambda self, partition: lambda *tensors: 1 / 0))
     with pytest.warns(nnjit.Warning, match="without one of its timings.*'a' gave.*ZeroDivisionError"):
@@ -169,7 +180,7 @@ def test_real_backends(rt, tmp_path):
     gpu_compiler("opencl").close()
     options = {"backends": ["opencl", "cpu", "reference"], "placement": "measured"}
     net = rt.load(layers(), **options)
-    assert all({"opencl", "cpu", "reference"} <= seconds_in(entry.reason).keys() for entry in net.placement)
+    assert all({"opencl", "cpu"} <= seconds_in(entry.reason).keys() for entry in net.placement)
     again = rt.load(layers(), **options)
     assert again.cached and again.placement == net.placement
     saved = nnjit.compile(layers(), tmp_path / "m.nnjit", **options).path

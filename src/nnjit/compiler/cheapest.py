@@ -10,6 +10,7 @@ from nnjit.compiler import placement
 from nnjit.compiler.backends import Compiler, compiler_for
 from nnjit.compiler.edges import route
 from nnjit.compiler.graph import Graph, Node, Value, dims
+from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.placement import Choice
 from nnjit.runtime.backends import Targets
 from nnjit.runtime.memory import HOST
@@ -17,6 +18,8 @@ from nnjit.runtime.trials import CopyTime, Proposals, StepTime, duration_text
 
 _HANDOVER_NS = 20_000
 """About what it takes to stop a run and start another backend's partition."""
+_FUSED_SHARE = 0.1
+"""Element-wise work in another node's step reads and writes no memory of its own."""
 _BEAM = 16
 
 
@@ -54,15 +57,16 @@ def propose(
 
 def _node_times(works: Mapping[Node, int], steps: Sequence[StepTime]) -> dict[Node, float]:
     """Share each step's time among the nodes behind it, in proportion to their work."""
+    shares = {node: work * (_FUSED_SHARE if isinstance(node.op, Map) else 1) for node, work in works.items()}
     named: dict[str, list[Node]] = defaultdict(list)
     for node in works:
         named[node.name].append(node)
     times = dict.fromkeys(works, 0.0)
     for names, ns in steps:
         nodes = [node for name in set(names) for node in named[name]]
-        total = sum(works[node] for node in nodes)
+        total = sum(shares[node] for node in nodes)
         for node in nodes:
-            times[node] += ns * works[node] / total
+            times[node] += ns * shares[node] / total
     return times
 
 

@@ -34,6 +34,7 @@ _MARGIN = 0.95
 _ROUNDS, _SAMPLE_NS, _MOST_REPEATS = 5, 20_000_000, 20
 _PATIENCE = 30.0
 """Made-up inputs may keep a loop from ending."""
+_FAR_BEHIND = 10
 _COPIED_BYTES = 4 << 20
 
 
@@ -73,7 +74,10 @@ class Trials:
             return self._variants
         image, label = self._cache.read(key := self._key()), self._variants.source.label
         if not (plan := image.manifest if image else self._measure()):
-            warn(f"{label} is placed in the backends' order, since it cannot be timed: {self._problems[0]}")
+            warn(
+                f"{label} is placed in the backends' order, since it cannot be timed: {self._problems[0]}\n"
+                "If it has dynamic dimensions, give their sizes with shapes=."
+            )
             return self._variants
         for problem in self._problems:
             warn(f"{label} was placed without one of its timings: {problem}")
@@ -96,13 +100,10 @@ class Trials:
         if inputs is None:
             self._problems.append("an input is a sequence, or has no known rank")
             return None
-        race, steps = _Race(), {}
+        race, steps = _Race(), dict[str, list[StepTime]]()
         for backend in self._targets.backends:
             with self._attempt(repr(backend.name)):
-                trial = self._trial(self._planned(backend.name, {}), inputs)
-                steps[backend.name] = self._step_times(trial, backend, inputs)
-                race.enter(backend.name, trial)
-                del trial  # A loser's memory is free for the next.
+                steps |= self._time_backend(backend, race, inputs)
         if not (first := race.winner):
             return None
         plans, reasons = dict[str, Mapping[str, str]](), dict[str, str]()
@@ -135,30 +136,45 @@ class Trials:
     def _under(self, targets: Targets) -> Variants:
         return Variants(self._variants.source, self._variants.description, targets, self._cache, self._pools)
 
-    def _trial(self, targets: Targets, inputs: Mapping[str, Any]) -> _Trial:
+    def _trial(self, targets: Targets, inputs: Mapping[str, Any], patience: float = _PATIENCE) -> _Trial:
         variants = self._under(targets)
         variants.warn_once = partial(_ignore)
         variants.first_for(Request.default(variants.description))
         progress.report(f"timing {targets.backends[0].name}")
-        return _Trial(Runner(self._number, variants, self._services), inputs)
+        return _Trial(Runner(self._number, variants, self._services), inputs, patience)
 
-    def _step_times(self, trial: _Trial, backend: Backend, inputs: Mapping[str, Any]) -> list[StepTime]:
-        """A plug-in's partition may be one step, so another trial times its nodes singly."""
+    def _time_backend(
+        self, backend: Backend, race: _Race, inputs: Mapping[str, Any]
+    ) -> dict[str, list[StepTime]]:
+        """Enter the plan that asks a backend first, and return its steps' times by the backend's name.
+
+        NumPy is given up once it is far behind, since timing it in full would take most of the load.
+        """
+        name, may_give_up = backend.name, backend.name == "reference" and bool(race.winner)
+        patience = max(_FAR_BEHIND * race.times[race.winner] / 1e9, 0.1) if may_give_up else _PATIENCE
+        try:
+            trial = self._trial(self._planned(name, {}), inputs, patience)
+        except TimeoutError:
+            if not may_give_up:
+                raise
+            race.times[f"{name} over"] = patience * 1e9
+            return {}
         steps = trial.profile()
         total = min(sum(step.ns for step in steps), trial.sample())  # Timing a step slows it.
-        if backend._kind in ("plugin", "native"):
-            targets = self._planned(backend.name, {})._replace(isolated=backend.name, overlaps=False)
+        if backend._kind in ("plugin", "native"):  # Its partitions may be single steps.
+            targets = self._planned(name, {})._replace(isolated=name, overlaps=False)
             steps = self._trial(targets, inputs).profile()
         scale = total / max(sum(step.ns for step in steps), 1)
-        return [step._replace(ns=step.ns * scale) for step in steps]
+        race.enter(name, trial)
+        return {name: [step._replace(ns=step.ns * scale) for step in steps]}
 
 
 class _Trial:
     """A model that is compiled under one plan, and has run once."""
 
-    def __init__(self, runner: Runner, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, runner: Runner, inputs: Mapping[str, Any], patience: float) -> None:
         self._runner, self._feed = runner, runner.feeder.read(inputs)
-        runner.run(self._feed, None, Control(time.monotonic() + _PATIENCE))
+        runner.run(self._feed, None, Control(time.monotonic() + patience))
 
     def sample(self) -> float:
         return _typical_ns(partial(self._runner.run, self._feed))
@@ -194,8 +210,12 @@ class _Race:
         rounds: list[tuple[float, float]] = []
         while len(rounds) < _ROUNDS and not (rounds and all(a > 4 * b or b > 4 * a for a, b in rounds)):
             rounds.append((self._leader.sample(), trial.sample()))
-        self.times[self.winner], self.times[label] = map(median, zip(*rounds, strict=True))
-        if self.times[label] < _MARGIN * self.times[self.winner]:
+        leader, newcomer = map(median, zip(*rounds, strict=True))
+        # Only times of one round compare. All are scaled to the quietest moment that the leader has had.
+        quietest = min(leader, earlier := self.times[self.winner])
+        self.times = {name: ns * quietest / earlier for name, ns in self.times.items()}
+        self.times[label] = newcomer * quietest / leader
+        if newcomer < _MARGIN * leader:
             self.winner, self._leader = label, trial
 
 

@@ -55,6 +55,7 @@ def from_tasks(call, requests, seconds):
 def ways_to_call(net, batcher):
     """Return each way by whether it is batched, and by its callers."""
     return {
+        (False, "one thread"): lambda requests, seconds: from_threads(net.run, requests[:1], seconds),
         (False, "threads"): partial(from_threads, net.run),
         (False, "tasks"): partial(from_tasks, net.run_async),
         (True, "threads"): partial(from_threads, lambda inputs: batcher.submit(inputs).result()),

@@ -21,6 +21,8 @@ import numpy as np
 
 from benchmarks.report import Table, describe_machine
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 ENGINES = {
     "nnjit, batcher": ("batcher", 0),
     "nnjit, batcher, 1 thread a run": ("batcher", 1),
@@ -105,7 +107,7 @@ def serve(engine, threads, model, listener):
 class Server:
     def __init__(self, port, pid):
         self.port, self.pid = port, pid
-        self.latencies, self.seconds = [], 0.0
+        self.latencies, self.seconds, self.spent = [], 0.0, 0.0
 
     def connect(self):
         return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=300))
@@ -125,9 +127,14 @@ class Server:
                     self.latencies.append(time.perf_counter() - sent)
 
         with ThreadPoolExecutor(clients) as pool:
-            start = time.perf_counter()
+            start, spent = time.perf_counter(), self.cpu_seconds()
             list(pool.map(client, range(clients)))
             self.seconds += time.perf_counter() - start
+            self.spent += self.cpu_seconds() - spent
+
+    def cpu_seconds(self):
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def peak_megabytes(self):
         status = Path(f"/proc/{self.pid}/status").read_text()
@@ -175,11 +182,15 @@ def main():
         for part in range(ROUNDS):
             for server in servers.values():
                 server.replay(bodies[part::ROUNDS], args.clients)
-        table = Table("engine", "requests/s", "p50 ms", "p99 ms", "peak MB", "compiles", "difference")
+        table = Table(
+            "engine", "requests/s", "p50 ms", "p99 ms", "CPU ms", "peak MB", "compiles", "difference"
+        )
         for name, x in servers.items():
             p50, p99 = np.percentile(x.latencies, [50, 99]) * 1e3
-            rate = len(x.latencies) / x.seconds
-            table.row(name, rate, p50, p99, x.peak_megabytes(), x.ask("/compiles"), f"{errors[name]:.0e}")
+            rate, cpu = len(bodies) / x.seconds, x.spent / len(bodies) * 1e3
+            table.row(
+                name, rate, p50, p99, cpu, x.peak_megabytes(), x.ask("/compiles"), f"{errors[name]:.0e}"
+            )
 
 
 if __name__ == "__main__":

@@ -17,9 +17,10 @@ parser.add_argument("sentences", nargs="+")
 sentences = parser.parse_args().sentences
 
 tokenizer = Tokenizer.from_pretrained(REPOSITORY)
-tokenizer.enable_padding()
+tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From version 1.0 on.
 encodings = tokenizer.encode_batch(sentences)
 ids, mask = np.array([e.ids for e in encodings]), np.array([e.attention_mask for e in encodings])
+ids, mask = ids[:, mask.any(axis=0)], mask[:, mask.any(axis=0)]  # The tokenizer pads to 128.
 
 net = nnjit.load(f"hf://{REPOSITORY}/onnx/model.onnx")  # One compilation serves every batch and length.
 outputs = net.run({"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})

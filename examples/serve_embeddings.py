@@ -39,15 +39,15 @@ async def embed_apart(batcher, sentences):
 def make_app(encode):
     """Return the server. `encode` is a coroutine function from lists of tokens to their vectors."""
     app, tokenizer = FastAPI(), Tokenizer.from_pretrained(REPOSITORY)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(256)
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From version 1.0 on.
 
     @app.post("/embed")
     async def answer(texts: list[str]):
         if not 0 < len(texts) <= 256:
             raise HTTPException(422, "send 1 to 256 texts")
+        sentences = [x.ids[: sum(x.attention_mask)] for x in map(tokenizer.encode, texts)]  # It pads to 128.
         try:
-            return JSONResponse((await encode([tokenizer.encode(text).ids for text in texts])).tolist())
+            return JSONResponse((await encode(sentences)).tolist())
         except nnjit.StateError as error:  # The queue is full.
             raise HTTPException(503, str(error)) from error
 

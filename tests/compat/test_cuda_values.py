@@ -3,6 +3,7 @@
 import ctypes
 import gc
 from types import SimpleNamespace
+from unittest import mock
 
 import cuda.bindings
 import ml_dtypes
@@ -13,6 +14,7 @@ import nnjit
 import nnjit.compat.onnxruntime as ort
 from nnjit import dlpack
 from nnjit.compat.onnxruntime import cuda as values_on_cuda
+from nnjit.compat.onnxruntime.cuda import CudaTensor
 from tests.compilers import gpu_compiler
 from tests.sample_models import onnx_model
 
@@ -48,17 +50,27 @@ def mock_driver(monkeypatch):
     return live
 
 
-@pytest.fixture(params=["mock", "device with a CPU session", "device"])
-def providers(request):
+@pytest.fixture(params=["mock", "device"])
+def device(request):
     request.getfixturevalue("mock_driver") if request.param == "mock" else gpu_compiler("cuda")
-    return ["CUDAExecutionProvider" if request.param == "device" else "CPUExecutionProvider"]
+    return request.param
+
+
+@pytest.fixture(params=["CPUExecutionProvider", "CUDAExecutionProvider"])
+def session(request, device, monkeypatch):
+    if device == "device" or request.param == "CPUExecutionProvider":
+        return ort.InferenceSession(MODEL, providers=[request.param])
+    session = ort.InferenceSession(MODEL)  # The `cpu` backend acts as the device, and takes its tensors.
+    session._device = 0
+    monkeypatch.setattr(dlpack, "CUDA", dlpack.HOST[0])
+    return session
 
 
 def on_cuda(array):
     return ort.OrtValue.ortvalue_from_numpy(array, "cuda", 0)
 
 
-def test_a_value(providers):
+def test_a_value(device):
     value, zeros = on_cuda(X), ort.OrtValue.ortvalue_from_shape_and_type([2, 2], np.float32, "cuda", 0)
     assert (value.device_name(), value.shape(), value.data_type()) == ("cuda", [2, 2], "tensor(float)")
     assert value.numpy().tolist() == X.tolist() and not zeros.numpy().any()
@@ -69,8 +81,7 @@ def test_a_value(providers):
     assert ort.OrtValue.from_dlpack(on_cuda(X[:0])).numpy().shape == (0, 2)
 
 
-def test_a_run(providers):
-    session = ort.InferenceSession(MODEL, providers=providers)
+def test_a_run(session):
     assert session.run(["negated"], {"x": on_cuda(X)})[0].tolist() == (-X).tolist()
     binding = session.io_binding()
     for x in (X, X[:1], X):
@@ -79,15 +90,16 @@ def test_a_run(providers):
         binding.bind_output("negated", "cuda")
         binding.bind_output("doubled", "cuda", 0, np.float32, x.shape, doubled.data_ptr())
         binding.bind_output("where", "cuda")
-        session.run_with_iobinding(binding)
+        with mock.patch.object(CudaTensor, "fill", autospec=True, side_effect=CudaTensor.fill) as fill:
+            session.run_with_iobinding(binding)
+        assert fill.call_count == (3 if session._device is None else 1)  # Data decides the size of `where`.
         assert [value.device_name() for value in binding.get_outputs()] == ["cuda"] * 3
         np.testing.assert_equal(binding.copy_outputs_to_cpu(), [-x, 2 * x, np.array(x.nonzero())])
         assert doubled.numpy().tolist() == (2 * x).tolist()
 
 
-def test_an_output_may_be_bound_to_its_input(providers):
-    session, value = ort.InferenceSession(MODEL, providers=providers), on_cuda(X)
-    binding = session.io_binding()
+def test_an_output_may_be_bound_to_its_input(session):
+    value, binding = on_cuda(X), session.io_binding()
     binding.bind_ortvalue_input("x", value)
     binding.bind_ortvalue_output("doubled", value)
     for _ in range(2):

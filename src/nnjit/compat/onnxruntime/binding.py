@@ -116,7 +116,7 @@ class IOBinding:
         out = {
             name: value._content
             for name, value in bound.items()
-            if value._place() and value._is_usable_on(session._device)
+            if value._place and value._is_usable_on(session._device)
             if value._tensor().dtype == session._output_types[name]
         }
         try:
@@ -127,7 +127,8 @@ class IOBinding:
             # ONNX Runtime lets an output overlap an input. Any other fault shows again.
             return session._run(feed, options), set()
         for name in out:
-            _check_fit(name, OrtValue(results[name]), bound[name])
+            if results[name] is not out[name]:
+                _check_fit(name, OrtValue(results[name]), bound[name])
         return results, set(out)
 
     def _allocate_on_device(self, feed: Mapping[str, Any]) -> dict[str, OrtValue]:
@@ -156,14 +157,14 @@ class IOBinding:
         """Return the outputs that are bound to an input's tensor, each with that input."""
         if not bound:
             return {}
-        inputs = {value._place(): name for name, value in self._inputs.items()}
-        carry = {name: inputs[place] for name, value in bound.items() if (place := value._place()) in inputs}
+        inputs = {value._place: name for name, value in self._inputs.items()}
+        carry = {name: inputs[place] for name, value in bound.items() if (place := value._place) in inputs}
         is_plain = None not in inputs and len({*carry.values()}) == len(carry)
         return carry if is_plain and all(bound[name]._is_usable_on(None) for name in carry) else {}
 
     def _run_carrying(self, feed: Mapping[str, Any], carry: dict[str, str]) -> dict[str, Any]:
         network = self._session._network
-        key = network, carry, [self._inputs[name]._place() for name in carry.values()], [*feed]
+        key = network, carry, [self._inputs[name]._place for name in carry.values()], [*feed]
         if not self._carrying or self._carrying[0] != key:
             execution = network.execution(carry=carry)
             for result, given in carry.items():

@@ -13,6 +13,7 @@ import numpy as np
 
 from nnjit import InputError, TensorInfo, UnsupportedError, dlpack
 from nnjit.compat.onnxruntime.cuda import CudaTensor
+from nnjit.lazy import cached_property
 from nnjit.types import Array, DType
 
 _DEFAULT_STREAM = 1
@@ -200,8 +201,9 @@ class OrtValue:
     def _usable_on(self, device: int | None) -> Any:
         return self._content if self._is_usable_on(device) else self.numpy()
 
+    @cached_property
     def _place(self) -> tuple[Any, ...] | None:
-        """Return what two values have in common if they are the same tensor of numbers."""
+        """What two values have in common if they are the same tensor of numbers."""
         if not self.is_tensor() or (tensor := self._tensor()).dtype.hasobject:
             return None
         return self.data_ptr(), tensor.shape, tensor.dtype

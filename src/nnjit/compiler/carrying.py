@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nnjit.compiler.formats.tracing import Trace
 from nnjit.compiler.graph import Assumptions, Dim, Graph, Node, Value, dims, originating_from
+from nnjit.compiler.ops.appending import AppendRows
 from nnjit.compiler.ops.caches import UpdateSlice, WriteCache
 from nnjit.compiler.ops.elementwise import Map, cast
 from nnjit.compiler.ops.movement import Concat, Pad, Reshape
@@ -14,6 +17,7 @@ from nnjit.compiler.ops.scatter import Scatter
 from nnjit.compiler.placement import Choice
 from nnjit.compiler.program import Program, Word
 from nnjit.compiler.views import Storage, View
+from nnjit.runtime.backends import Backend
 from nnjit.types import Request, flat_names
 
 
@@ -24,11 +28,13 @@ class _Pair(NamedTuple):
     output: int
 
 
-def simplify_updates(traced: Trace, request: Request) -> None:
-    """Turn the updates of carried caches into scatters, which the CPU can do in place."""
+def simplify_updates(traced: Trace, request: Request, backend: Backend) -> None:
+    """Turn the updates of carried caches into writes that `backend` can do in place."""
     graph = traced.graph
+    if not _updates_in_place(backend, request):
+        return
     for pair in _pairs(traced, request):
-        if request.carries_float16:
+        if graph.inputs[pair.input].dtype == np.float16:
             _update_narrow_cache(graph, graph.inputs[pair.input], graph.outputs[pair.output])
         result = graph.outputs[pair.output]
         if (
@@ -37,7 +43,10 @@ def simplify_updates(traced: Trace, request: Request) -> None:
             and node.inputs[0] is graph.inputs[pair.input]
         ):
             with originating_from(*node.origins):
-                graph.rewire(result, node.op.in_place(*node.inputs))
+                if isinstance(node.op, WriteCache) and backend._kind == "gpu":
+                    graph.rewire(result, _append_rows(node.op, *node.inputs))
+                else:
+                    graph.rewire(result, node.op.in_place(*node.inputs))
 
 
 def share_memory(
@@ -60,22 +69,27 @@ def share_memory(
         changed = [
             axis for axis, sizes in enumerate(zip(old.shape, new.shape, strict=False)) if sizes[0] != sizes[1]
         ]
+        compiler, *others = {
+            choices[node].compiler for node in (*old.uses, *new.uses, new.producer) if node
+        } or {None}
         is_shared = (
             not program.is_late(outputs[pair.output].storage)
             and graph.outputs.count(new) == 1
             and old not in graph.outputs
             and _updates_a_part(graph, old, new)
-            and all(_is_on_cpu(choices[node]) for node in (*old.uses, *new.uses, new.producer) if node)
+            and not others
+            and compiler is not None
+            and _updates_in_place(compiler.backend, request)
         )
         capacity = None
-        if is_shared:
+        if compiler and is_shared:
             whole = [*old.shape]
             for axis in changed:  # Tensors that grow alike share the symbol, and so their kernels.
                 if (key := (old.shape[axis], new.shape[axis])) not in capacities:
                     capacities[key] = _new_capacity(program, new.shape[axis])
                 capacity = whole[axis] = capacities[key]
             type = old.type.with_shape(whole)
-            memory = View.dense(Storage("input", type.nbytes, memory=inputs[pair.input].storage.memory), type)
+            memory = View.dense(Storage("output", type.nbytes, memory=compiler.memories[0].name), type)
             inputs[pair.input], outputs[pair.output] = (
                 memory.slice([0] * old.rank, [1] * old.rank, x.shape) for x in (old, new)
             )
@@ -89,6 +103,13 @@ def share_memory(
             }
         )
     return manifests
+
+
+def _append_rows(op: WriteCache, past: Value, new: Value, starts: Value) -> Value:
+    """The kernel rounds the new rows itself."""
+    wide = new.producer.inputs[0] if new.producer else new
+    is_rounded = wide.dtype == np.float32 != new.dtype and new.op == cast(wide, new.dtype).op
+    return AppendRows.of(past, wide if is_rounded else new, starts, length=op.length)
 
 
 def _update_narrow_cache(graph: Graph, old: Value, new: Value) -> None:
@@ -120,6 +141,8 @@ def _updates_a_part(graph: Graph, old: Value, new: Value) -> bool:
     """Whether `new` can be computed in the memory of `old`, without any reader of that seeing a change."""
     if new.producer and isinstance(new.op, Concat):
         return new.producer.inputs[0] is old
+    if new.producer and isinstance(new.op, AppendRows):
+        return new.producer.inputs[0] is old and len(old.uses) == 1
     kinds, value = [], new
     while value is not old:
         node = value.producer
@@ -137,9 +160,9 @@ def _only_appends(op: Pad) -> bool:
     return all(before == 0 for before, _ in op.pads) and sum(after != 0 for _, after in op.pads) == 1
 
 
-def _is_on_cpu(choice: Choice) -> bool:
+def _updates_in_place(backend: Backend, request: Request) -> bool:
     """Other backends take dense tensors."""
-    return choice.compiler is not None and choice.compiler.name == "cpu"
+    return backend._kind == "cpu" or (backend._kind == "gpu" and request.hides_carried)
 
 
 def _new_capacity(program: Program, length: Dim) -> Dim:

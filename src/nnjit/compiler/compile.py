@@ -89,8 +89,7 @@ class Compilation:
                     if (signature := _signature(traced)) in known:
                         continue
                     with traced.assumptions.active():
-                        if self._targets.backends[0].name == "cpu":
-                            carrying.simplify_updates(traced, request)
+                        carrying.simplify_updates(traced, request, self._targets.backends[0])
                         in_float = self._optimize(traced.graph, keeps_nodes=request.debugged is not None)
                         writer.after_blob = self._release
                         manifest = compile_graph(
@@ -196,8 +195,11 @@ class Compilation:
 
         progress.report("optimising")
         targets = self._targets
-        is_on_cpu = {targets.backends[0].name, *targets.hints.values()} <= {"cpu", "reference"}
-        choose_block_operators(graph, targets.precision, has_kernels=is_on_cpu)
+        built_in = {
+            backend.name for backend in targets.backends if backend._kind in ("cpu", "gpu", "reference")
+        }
+        has_kernels = {targets.backends[0].name, *targets.hints.values()} <= built_in
+        choose_block_operators(graph, targets.precision, has_kernels=has_kernels)
         if keeps_nodes:
             return {}
         optimize(graph)

@@ -10,7 +10,9 @@ import pytest
 import nnjit
 from nnjit.compiler.gpu import compiler
 from nnjit.devices.opencl import backend as opencl
+from nnjit.generation import Generator
 from tests.compilers import gpu_compiler
+from tests.generation.decoders import WORDS, logits_after, write_folder
 from tests.runtime.support import OFFERED, Device, Opaque, layers, layers_of, mock_backend, model, run_script
 
 GATHER = model("pick (float[5, 4] x, int64[2] i) => (float[2, 4] y) { [pick] y = Gather(x, i) }")
@@ -118,6 +120,34 @@ def test_a_plugin_can_import_a_tensor_with_no_copy(backend, tmp_path):
         net = runtime.load(layers(), backends=["reader", backend])
         np.testing.assert_array_equal(net.run(rows(9))["y"], layers_of(rows(9)))
         assert [edge.strategy for edge in net.edges] == ["export", "copy"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "cache_dtype"),
+    [
+        ("genai", None),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [("optimum", None), ("genai", "float16")]),
+    ],
+)
+def test_a_generator_keeps_its_cache_on_the_device(backend, tmp_path, monkeypatch, rng, layout, cache_dtype):
+    monkeypatch.setattr("nnjit.runtime.runtime._default", {})  # It would keep an earlier test's backend.
+    with Generator(write_folder(tmp_path, layout), backends=[backend], cache_dtype=cache_dtype) as generator:
+        for kept, count in [
+            (0, 5),
+            (5, 1),
+            (6, 70),
+            (76, 2),
+            (3, 1),
+            (0, 1),
+        ]:  # The third outgrows the cache.
+            generator.rewind(kept)
+            logits = generator.step(rng.integers(0, len(WORDS), count))
+            wanted = logits_after(list(generator.tokens))
+            np.testing.assert_allclose(logits, wanted, rtol=0, atol=5e-3 if cache_dtype else 1e-4)
+        (variant,) = generator._network._runner.variants.linked
+    assert all(plan["is_shared"] for plan in variant.carried)
+    (memory,) = gpu_compiler(backend).memories
+    assert {variant.inputs[plan["input"]].memory for plan in variant.carried} == {memory.name}
 
 
 def test_the_profiler_has_device_times(runtime, backend):

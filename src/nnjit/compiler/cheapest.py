@@ -102,7 +102,7 @@ def _reasons(
     reasons, merged = dict[str, str](), dict[str, str]()
     for node in sorted(works, key=works.__getitem__):
         hints = [own[node].reason for own in choices.values() if own[node].hint][:1]
-        reasons[node.name] = ", ".join(filter(None, [*hints, *(verdict(node, first) for first in choices)]))
+        reasons[node.name] = "; ".join(filter(None, [*hints, *(verdict(node, first) for first in choices)]))
         merged |= {origin.name: f"timed with {node.name!r}" for origin in node.origins[1:]}
     return merged | reasons
 

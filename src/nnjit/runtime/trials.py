@@ -220,7 +220,7 @@ class _Race:
 
 
 def duration_text(ns: float) -> str:
-    return f"{ns / 1e6:.{3 if ns < 1e6 else 2 if ns < 1e7 else 1}f} ms"
+    return np.format_float_positional(ns / 1e6, 3, fractional=False, trim="-") + " ms"
 
 
 def _typical_ns(work: Callable[[], object]) -> float:

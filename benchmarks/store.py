@@ -99,6 +99,12 @@ class Store:
         source = self.timm(name)
         return self._keep(f"{source.stem}_qdq", False, lambda path: _quantize_static(source, path))
 
+    def large(self, name: str) -> Path:
+        """A model with `inputs.npz` and the float64 `answers.npz` beside it."""
+        corpus_file("inputs")  # The export reads its photo and its speech there.
+        export = partial(_run_exporter, "benchmarks.export_large", name)
+        return self._keep(name, False, export, "large") / "model.onnx"
+
     def family(self, model: Model) -> Path:
         export = partial(_run_exporter, "benchmarks.families", model.name)
         return self._keep(model.name, True, export, model.format)

@@ -22,8 +22,18 @@ class Case:
     """For the inputs with open axes, at batch 1."""
     values: Callable[[int], Arrays] = lambda batch: {}
     """The inputs that cannot be random, for a batch size."""
+    is_recorded: bool = False
+    """Whether real inputs and their float64 answers lie beside the model."""
+
+    def recorded(self, name: str) -> Arrays:
+        """Return its `inputs` or its `answers`."""
+        return dict(np.load(self.find(Store()).with_name(f"{name}.npz")))
 
     def inputs(self, infos: Sequence[TensorInfo], batch: int = 1) -> Arrays:
+        if self.is_recorded:
+            if batch != 1:
+                raise Unavailable("its batch size is fixed")
+            return self.recorded("inputs")
         shapes = {info.name: self.shapes.get(info.name) or sample_shape(info) for info in infos}
         first = infos[0]
         if batch != 1 and first.shape[0] not in (None, batch):
@@ -51,6 +61,10 @@ def _written(name: str, graph: str, **shapes: tuple[int, ...]) -> Case:
 
 def _timm(name: str) -> Case:
     return Case(name.partition(".")[0], lambda store: store.timm(name))
+
+
+def _large(name: str) -> Case:
+    return Case(name, lambda store: store.large(name), is_recorded=True)
 
 
 def _sentences(name: str, find: Callable[[Store], Path], length: int) -> Case:
@@ -91,6 +105,11 @@ SUITES = {
         _corpus("mediapipe_face_landmark_fp16.tflite"),
         _corpus("mlperf_resnet8_f32.tflite"),
     ],
+    "large": [
+        *map(_large, ["bert_base", "vit_b16", "whisper_base_encoder", "wav2vec2_base", "detr"]),
+        *map(_large, ["lstm_1", "lstm_16", "unet"]),
+    ],
+    "encoders": [*map(_large, ["minilm_text", "bert_base", "vit_b16"])],
     "int8": [
         Case("resnet50_qdq", lambda store: store.timm_qdq("resnet50.a1_in1k")),
         _sentences("minilm_q_128", Store.minilm_quantized, 128),

@@ -100,7 +100,7 @@ def unet():
         "timestep": torch.tensor([500.0]),
         "encoder_hidden_states": torch.randn(1, 77, 768),
     }
-    return picked(model, inputs, "sample")[:2] + (["noise"],)
+    return Picked(model, list(inputs), ["sample"]), inputs, ["noise"]
 
 
 MODELS = {

@@ -132,9 +132,13 @@ def test_attention_with_sinks(check, normal, softcap):
 
 @pytest.mark.parametrize("zero_nan", [False, True])
 def test_a_nan_in_one_chunk_of_keys_reaches_only_its_head(check, normal, zero_nan):
+    def attend(*values):
+        return Attention.of(*values, scale=0.3, zero_nan=zero_nan)
+
     keys, values = normal(3, 300, 8), normal(3, 300, 8)
     keys[0, 200, 1], values[1, 299, 2] = np.nan, np.inf
-    check(lambda *x: Attention.of(*x, scale=0.3, zero_nan=zero_nan), normal(3, 1, 8), keys, values, threads=2)
+    guarded = check(attend, normal(3, 1, 8), keys, values, dynamic_axes=[(1,), (), ()], threads=2)
+    guarded.check(normal(3, 599, 8), keys, values)
 
 
 def test_few_queries_do_not_see_hidden_keys(check, normal, rng):

@@ -1,8 +1,9 @@
-"""Attention as one kernel. A task takes a block of one head's queries, and its scores never leave the cache.
+"""Attention as one kernel, with a running softmax, so that its scores never leave the first cache.
 
-The scores lie transposed, with the queries along the lanes. So keys and values are read in place however
-long the sequence is, and the softmax needs no sum across lanes. Keys that no query of the block sees are
-skipped. The very few queries of a decoder's step would leave the lanes empty, and go to `decoding.py`.
+A task takes a few blocks of one head's queries, and goes through the keys in chunks. The scores lie
+transposed, with the queries along the lanes, so the softmax needs no sum across lanes. Keys that no query
+of a block sees are skipped. The very few queries of a decoder's step would leave the lanes empty, and go to
+`decoding.py`.
 """
 
 from __future__ import annotations
@@ -10,22 +11,26 @@ from __future__ import annotations
 import math
 
 from nnjit.compiler.cpu import decoding
-from nnjit.compiler.cpu.arithmetic import Arithmetic
-from nnjit.compiler.cpu.attention_operands import Operands, capped, exp
+from nnjit.compiler.cpu.arithmetic import TALLEST, Arithmetic
+from nnjit.compiler.cpu.attention_operands import Operands, capped, exp, shift_for
 from nnjit.compiler.cpu.elementwise import LoopNest
-from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
+from nnjit.compiler.cpu.kernel import LONGEST_TASK, KernelBuilder, Tensor
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows, Tile
-from nnjit.compiler.graph import Dim, Graph, Node, TensorType, dims, product
-from nnjit.compiler.llvm.index import Size, larger, less, smaller
+from nnjit.compiler.graph import Dim, Graph, Node, dims, product
+from nnjit.compiler.llvm.index import Condition, Size, divide, larger, less, smaller
 from nnjit.compiler.llvm.shuffles import fold, join
 from nnjit.compiler.llvm.vector import BOOL, F32, I32, Vector
 from nnjit.compiler.ops.matmuls import Attention
 from nnjit.compiler.ops.terms import input_term, literal
 from nnjit.compiler.views import View
 
-_X = input_term(0, F32)
-_KEYS_AT_ONCE = 512
+_CHUNK = 144
+"""The keys at a time. It is fixed, so that the rounding does not depend on the threads."""
+_MOST_BLOCKS = 8  # in a task, which share the copy of a chunk
+_MANY = 1 << 10
+_PEAK, _TOTAL, _OLD, _NEW = range(4)
+"""A query's highest score and total weight so far, and the factors of its result and of a chunk's sum."""
 
 
 def lower_attention(lowering: CpuLowering, op: Attention, node: Node, graph: Graph) -> None:
@@ -49,8 +54,8 @@ def lower_attention(lowering: CpuLowering, op: Attention, node: Node, graph: Gra
     if has_many != 1:
         decoding.lower_decoding(lowering, op, x, 1 - has_many)
     if has_many != 0:
-        x = x._replace(keys=_widened(lowering, keys, has_many), values=_widened(lowering, values, has_many))
-        lowering.add_kernel(op.name, x.flops * has_many, x.views, emit_attention, op, x, has_many)
+        arguments = op, x, lowering.wanted_tasks, has_many
+        lowering.add_kernel(op.name, x.flops * has_many, x.views, emit_attention, *arguments)
 
 
 def attention_reason(op: Attention, node: Node) -> str | None:
@@ -58,168 +63,232 @@ def attention_reason(op: Attention, node: Node) -> str | None:
     return None if dtype == F32 else f"there is no attention kernel for {dtype.name}"
 
 
-def _widened(lowering: CpuLowering, view: View, is_needed: Dim) -> View:
-    """Return `view` as float32, which many queries read many times. Unless `is_needed`, it is not filled."""
-    if view.dtype == F32:
-        return view
-    own = [n if view.varies_along(axis) else 1 for axis, n in enumerate(view.shape[:-2])]
-    whole = TensorType(F32, (*own, *view.shape[-2:]))
-    shape = (*own, view.shape[-2] * is_needed, view.shape[-1])
-    wide = View.dense(View.temporary(whole.with_shape(shape)).storage, whole)
-    source, target = (x.slice([0] * x.rank, [1] * x.rank, shape) for x in (view, wide))
-    lowering.emit_map(input_term(0, view.dtype).cast(F32), (), [source], target)
-    return wide.broadcast(view.shape)
-
-
-def emit_attention(k: KernelBuilder, op: Attention, x: Operands, is_on: Dim) -> Dim:
-    """Emit the task of one block of queries, and return the number of tasks."""
-    *batch, length, _ = x.target.shape
-    lanes = k.target.lanes
-    block = lanes if isinstance(length, int) and length <= lanes else 2 * lanes
-    blocks = dims.ceil_div(length, block)
-    *head, part = map(k.dim, k.task_indices([*batch, blocks]))
+def emit_attention(k: KernelBuilder, op: Attention, x: Operands, wanted: Dim, is_on: Dim) -> Dim:
+    """Emit the task of some queries of one head, and return the number of tasks."""
+    (*batch, length, width), (keys, depth) = x.target.shape, x.keys.shape[-2:]
+    block = Arithmetic.plain(k.target, F32).panel(length if isinstance(length, int) else _MANY, _CHUNK)
+    blocks = dims.maximum(dims.ceil_div(length, block), 1)
+    cycles = keys * (depth + width) * (block // k.target.lanes) // 2
+    most = dims.least(LONGEST_TASK // (cycles + 1) + 1, _MOST_BLOCKS)
+    parts = dims.maximum(dims.ceil_div(blocks, most), dims.ceil_div(wanted, dims.maximum(product(batch), 1)))
+    each = 1 if blocks == 1 else dims.ceil_div(blocks, parts)
+    parts = dims.ceil_div(blocks, each)
+    *head, part = k.task_indices([*batch, parts])
     if x.bounds:  # Later queries see more keys, and the threads end together if the short tasks are last.
-        part = blocks - 1 - part
-    count = block if length % block == 0 else dims.minimum(block, length - part * block)
-    x, all_keys = x.at(head).of_queries(part * block, count), x.keys.shape[-2]
-    if x.bounds:
-        first, end = _bounds_by_lane(k, x, block)
-        start = _extreme("min", first)
-        x = x.of_keys(k.dim(start), k.dim(larger(_extreme("max", end) - start, 0)))
-    scores = _scores(k, op, x, all_keys, block)
-    is_empty = None
-    if x.bounds:
-        _hide(k, scores, *(bound - k.splat(start, I32, block) for bound in (first, end)))
-        is_empty = end.binary("le", first)
-    factors = Tensor(k, _scratch(k, 1, block))
-    if x.sinks:
-        _transposed(k, x.sinks[0], scores.view.narrow(0, x.keys.shape[0], 1), 1)
-    rows = k.size(x.keys.shape[0]) + len(x.sinks)
-    factors.store([0, 0], _softmax(k, scores, rows, op.zero_nan, is_empty))
-    _weigh(k, scores.view, factors, x.values, x.target)
-    return product([*batch, blocks]) * is_on
+        part = k.size(parts) - 1 - part
+    first = part * k.size(each)
+    span = first, smaller(first + k.size(each), k.size(blocks))
+    _Task(k, op, x.at([*map(k.dim, head)]), block, each).emit(*span)
+    return product([*batch, parts]) * is_on
 
 
-def _bounds_by_lane(k: KernelBuilder, x: Operands, block: int) -> tuple[Vector, Vector]:
-    """Return each query's first key and its end. The spare lanes repeat the last query."""
-    bounds = k.scratch_tensor(I32, 2, block)
-    with k.loop(0, block) as lane:
-        for row, bound in enumerate(x.key_range(k, smaller(lane, k.size(x.q.shape[0]) - 1))):
-            bounds.store([row, lane], k.splat(bound, I32, 1))
-    return bounds.load([0, 0], block), bounds.load([1, 0], block)
+class _Task:
+    """The operands are those of one head, whose queries are cut into blocks."""
+
+    def __init__(self, k: KernelBuilder, op: Attention, x: Operands, block: int, blocks: Dim) -> None:
+        self.k, self.op, self.x, self.block, self.lanes = k, op, x, block, k.target.lanes
+        self.arithmetic = Arithmetic.plain(k.target, F32)
+        self.queries = k.scratch_tensor(F32, blocks, x.q.shape[1], block)
+        self.state = k.scratch_tensor(F32, blocks, 4, block)
+        self.bounds = k.scratch_tensor(I32, blocks, 2, block)
+        rows = _CHUNK + TALLEST  # The last tile may overshoot.
+        self.keys, self.values = (
+            k.scratch_tensor(F32, rows, dims.round_up(size, self.lanes)).view.narrow(1, 0, size)
+            for size in (x.keys.shape[1], x.values.shape[1])
+        )
+        self.scores = k.scratch_tensor(F32, rows, block)
+        self.masks = [k.scratch_tensor(F32, rows, block if mask.varies_along(0) else 1) for mask in x.masks]
+        if x.masks and x.masks[0].varies_along(0) and not op.softcap:  # A tile adds its scores in place.
+            self.masks[0] = self.scores
+
+    def emit(self, first: Size, end: Size) -> None:
+        k, x = self.k, self.x
+        seen = [k.variable(k.size(x.keys.shape[0])), k.variable(0)] if x.bounds else []
+        with k.loop(first, end, 1, seen) as number:
+            self._begin(self._block(number), number - first)
+            if x.bounds:
+                low, high = self._range(number - first)
+                seen[:] = map(k.variable, [smaller(seen[0], low), larger(seen[1], _visited(low, high))])
+        total = k.size(x.keys.shape[0])
+        lowest, highest = seen or (0, _visited(0, total))
+        with k.loop(divide(lowest, _CHUNK)[0] * _CHUNK, highest, _CHUNK) as chunk:
+            # The rows of one head often lie so far apart that they would evict each other from the cache.
+            count = k.dim(smaller(smaller(highest, total) - chunk, _CHUNK))
+            for view, copy in [(x.keys, self.keys), (x.values, self.values)]:
+                _copy(k, view.narrow(0, k.dim(chunk), count), copy.narrow(0, 0, count))
+            with k.loop(first, end) as number:
+                low, high = self._range(number - first) if x.bounds else (0, total)
+                is_met = less(larger(low, chunk), smaller(_visited(low, high), chunk + _CHUNK))
+                with k.when(is_met if x.bounds else True):
+                    self._attend(self._block(number), number - first, chunk, low, high)
+
+    def _block(self, number: Size) -> Operands:
+        k, length = self.k, self.x.q.shape[0]
+        start = number * self.block
+        count = self.block if length % self.block == 0 else smaller(k.size(length) - start, self.block)
+        return self.x.of_queries(k.dim(start), k.dim(count))
+
+    def _begin(self, x: Operands, slot: Size) -> None:
+        """Store a block's queries and bounds by lane, and start its softmax."""
+        k, state = self.k, self.state
+        _transpose(k, x.q, self.queries.view.item(k.dim(slot)), self.op.scale)
+        if x.bounds:
+            with k.loop(0, self.block) as lane:  # The spare lanes repeat the last query.
+                for row, bound in enumerate(x.key_range(k, smaller(lane, k.size(x.q.shape[0]) - 1))):
+                    self.bounds.store([slot, row, lane], k.splat(bound, I32, 1))
+        if x.sinks:
+            _transpose(k, x.sinks[0], state.view.item(k.dim(slot)).narrow(0, _PEAK, 1))
+        with k.loop(0, k.size(x.q.shape[0]), self.lanes) as lane:
+            peak, total = (k.full(value, F32, self.lanes) for value in (-math.inf, 0))
+            if x.sinks:
+                peak = state.load([slot, _PEAK, lane], self.lanes)
+                total = exp(k, peak - shift_for(peak))
+            state.store([slot, _PEAK, lane], peak)
+            state.store([slot, _TOTAL, lane], total)
+
+    def _range(self, slot: Size) -> tuple[Size, Size]:
+        """Return the first key that any query of a block sees, and the end."""
+        first, end = (self.bounds.load([slot, row, 0], self.block) for row in (0, 1))
+        return _extreme("min", first), _extreme("max", end)
+
+    def _attend(self, x: Operands, slot: Size, chunk: Size, low: Size, high: Size) -> None:
+        """Take one chunk into the results of a block, which sees the keys from `low` to `high`."""
+        k, start = self.k, larger(low, chunk) if x.bounds else chunk
+        count = smaller(high, chunk + _CHUNK) - start
+        x = x.of_keys(k.dim(start), k.dim(count))
+        keys, values = (
+            view.narrow(0, k.dim(start - chunk), k.dim(count)) for view in (self.keys, self.values)
+        )
+        self._score(x._replace(keys=keys), slot)
+        with k.loop(0, k.size(x.q.shape[0]), self.lanes) as lane:
+            sees_keys = k.splat(high, I32, self.lanes).binary("ne", 0)
+            if x.bounds:
+                first, end = (self.bounds.load([slot, row, lane], self.lanes) for row in (0, 1))
+                self._hide(lane, count, *(bound - k.splat(start, I32, self.lanes) for bound in (first, end)))
+                sees_keys = first.binary("lt", end)
+            is_last = k.splat(chunk + _CHUNK - high, I32, self.lanes).binary("lt", 0).binary("xor", 1)
+            self._exponentiate(slot, lane, count, sees_keys.binary("and", is_last))
+        self._weigh(slot, values, x.target, less(low, chunk))
+
+    def _score(self, x: Operands, slot: Size) -> None:
+        """Set the scores to each key's product with each query, under the masks."""
+        k, lanes, keys = self.k, self.lanes, Tensor(self.k, x.keys)
+        count, depth = map(k.size, x.keys.shape)
+        for mask, copy in zip(x.masks, self.masks, strict=True):
+            own = mask if copy.view.varies_along(1) else mask.narrow(0, 0, 1)
+            _transpose(k, own, copy.view.narrow(0, 0, mask.shape[1]))
+        length, vectors = self.x.q.shape[0], self.block // lanes
+        leftover = -(-length // lanes) % vectors if isinstance(length, int) else None
+        widths = [vectors, *(n for n in (2, 1) if n < vectors)]
+        used = divide(k.size(x.q.shape[0]) + lanes - 1, lanes)[0]
+        for vector, width in k.pieces(used, widths, leftover):
+
+            def keep(tile: Tile, sums: list[Vector], lane: Size = vector * lanes) -> None:
+                for place, score in (([tile.row + i, lane], score) for i, score in enumerate(sums)):
+                    self.scores.store(place, score if self.op.softcap else self._masked(place, score))
+
+            tile = self.arithmetic.tile_rows(width * lanes)
+            height = count if isinstance(count, int) else divide(count + tile - 1, tile)[0] * tile
+            rows = Rows(height, lambda _, row: keys.at(row), [(depth, F32.itemsize)], multiple_of=(tile, 0))
+            queries = self.queries.at(slot, 0, vector * lanes)
+            columns = Columns(width * lanes, queries, width * lanes, self.block * F32.itemsize)
+            MatMulKernel(self.arithmetic, rows, columns, keep).emit(k)
+        if self.op.softcap:  # Within a tile, the tanh would find no free registers.
+            with k.loop(0, count) as row, k.loop(0, used * lanes, lanes) as lane:
+                score = capped(k, self.scores.load([row, lane], lanes), self.op.softcap)
+                self.scores.store([row, lane], self._masked([row, lane], score))
+
+    def _masked(self, place: list[Size], score: Vector) -> Vector:
+        if self.masks[1:]:
+            score = self.masks[1].load(place, score.lanes).cast(BOOL).where(score, 0)
+        return score + self.masks[0].load(place, score.lanes) if self.masks else score
+
+    def _hide(self, lane: Size, count: Size, first: Vector, end: Vector) -> None:
+        """Set the scores that are out of bounds to -inf. It passes over the keys that all queries see."""
+        k, scores = self.k, self.scores
+        shared = larger(smaller(_extreme("max", first), count), 0)
+        for start, stop in [(0, shared), (larger(_extreme("min", end), shared), count)]:
+            with k.loop(start, stop) as row:
+                key = k.splat(row, I32, self.lanes)
+                score = first.binary("le", key).where(scores.load([row, lane], self.lanes), -math.inf)
+                scores.store([row, lane], key.binary("lt", end).where(score, -math.inf))
+
+    def _exponentiate(self, slot: Size, lane: Size, count: Size, needs_weight: Vector) -> None:
+        """Turn the scores of one vector of queries into weights, and update their state.
+
+        Where `needs_weight` holds, a query whose scores have all been -inf has no softmax.
+        """
+        k, scores, lanes = self.k, self.scores, self.lanes
+        old_peak, old_total = (self.state.load([slot, row, lane], lanes) for row in (_PEAK, _TOTAL))
+        peaks = [old_peak] * 4  # several, to hide the latency
+        for row, unrolled in k.pieces(count, [4, 1], carried=peaks):
+            for i in range(unrolled):
+                peaks[i] = peaks[i].extreme("max", scores.load([row + i, lane], lanes), both_nan=False)
+        peak = peaks[0].extreme("max", peaks[1]).extreme("max", peaks[2].extreme("max", peaks[3]))
+        shift, sums = shift_for(peak), [k.full(0, F32, lanes)]
+        for row, unrolled in k.pieces(count, [4, 1], carried=sums):
+            weights = exp(k, join([scores.load([row + i, lane], lanes) - shift for i in range(unrolled)]))
+            for i in range(unrolled):
+                weight = weights.shuffle(range(i * lanes, (i + 1) * lanes))
+                scores.store([row + i, lane], weight)
+                sums[0] += weight
+        kept = old_total * exp(k, old_peak - shift)
+        total = kept + sums[0]
+        factor = total.like(1) / total.extreme("max", 1)  # Only a sum of no weights is below 1.
+        if self.op.zero_nan:
+            is_number = total.binary("eq", total)
+            factor, kept = is_number.where(factor, 0), is_number.where(kept, 0)
+            with k.rarely(is_number.binary("xor", 1).any()), k.loop(0, count) as row:
+                scores.store([row, lane], is_number.where(scores.load([row, lane], lanes), 0))
+        else:
+            factor = needs_weight.binary("and", total.binary("eq", 0)).where(factor.like(math.nan), factor)
+        for row, value in {_PEAK: peak, _TOTAL: total, _OLD: kept * factor, _NEW: factor}.items():
+            self.state.store([slot, row, lane], value)
+
+    def _weigh(self, slot: Size, values: View, target: View, adds: Condition) -> None:
+        """Make `target` the weighted mean of these values, and if it `adds`, of those before."""
+        k, (count, width) = self.k, map(self.k.size, values.shape)
+        value, result = Tensor(k, values), Tensor(k, target)
+
+        def keep(tile: Tile, sums: list[Vector]) -> None:
+            def factor(kind: int, row: Size) -> Vector:
+                return self.state.load([slot, kind, row], 1).splat(tile.width)
+
+            rows = [tile.row + i for i in range(tile.height)]
+            sums = [x * factor(_NEW, row) for x, row in zip(sums, rows, strict=True)]
+            if adds is not False:
+                with k.when(adds, sums):
+                    olds = (result.load([row, tile.column], tile.width) for row in rows)
+                    sums[:] = [
+                        a.fma(factor(_OLD, row), b) for a, b, row in zip(olds, sums, rows, strict=True)
+                    ]
+            for total, row in zip(sums, rows, strict=True):
+                result.store([row, tile.column], total)
+
+        walk = [(count, self.scores.strides[0])]
+        rows = Rows(k.size(target.shape[0]), lambda _, row: self.scores.at(0, row), walk)
+        panel = self.arithmetic.panel(dims.example(values.shape[1]), self.block)
+        MatMulKernel(self.arithmetic, rows, Columns(width, value.at(), panel, value.strides[0]), keep).emit(k)
+
+
+def _visited(first: Size, end: Size) -> Size:
+    """Return the end of the keys whose chunks are visited. Queries without keys need one for their zeros."""
+    return larger(end, first + 1)
 
 
 def _extreme(name: str, integers: Vector) -> Size:
     return fold(integers, lambda a, b: a.extreme(name, b)).lane(0)
 
 
-def _hide(k: KernelBuilder, scores: Tensor, first: Vector, end: Vector) -> None:
-    """Set the scores that are out of bounds to -inf. It passes over the keys that all queries see."""
-    count = k.size(scores.view.shape[0])
-    shared = smaller(_extreme("max", first), count)
-    for start, stop in [(0, shared), (larger(_extreme("min", end), shared), count)]:
-        with k.loop(start, stop) as row:
-            key = k.splat(row, I32, first.lanes)
-            score = first.binary("le", key).where(scores.load([row, 0], first.lanes), -math.inf)
-            scores.store([row, 0], key.binary("lt", end).where(score, -math.inf))
+def _copy(k: KernelBuilder, source: View, target: View, scale: float = 1) -> None:
+    term = input_term(0, source.dtype).cast(F32)
+    LoopNest.plan(term * scale if scale != 1 else term, (), [source], target, k.target.lanes).emit(k)
 
 
-def _scores(k: KernelBuilder, op: Attention, x: Operands, all_keys: Dim, block: int) -> Tensor:
-    """Return each key's product with each query, as [keys, block]. There is room for the sinks after it."""
-    keys = x.keys
-
-    def by_keys() -> View:
-        return _scratch(k, all_keys + len(x.sinks), block).narrow(0, 0, keys.shape[0])
-
-    queries = _transposed(k, x.q, _scratch(k, x.q.shape[1], block), op.scale)
-    by_key = [
-        _transposed(k, mask, by_keys(), 1)
-        if mask.varies_along(0)
-        else Tensor(k, mask.narrow(0, 0, 1).transpose((1, 0)))
-        for mask in x.masks
-    ]
-    scores, key = Tensor(k, by_keys()), Tensor(k, keys)
-
-    def finish(place: list[Size], score: Vector) -> None:
-        if by_key[1:]:
-            score = by_key[1].load(place, score.lanes).cast(BOOL).where(score, 0)
-        scores.store(place, score + by_key[0].load(place, score.lanes) if by_key else score)
-
-    def keep(tile: Tile, sums: list[Vector]) -> None:
-        for i, score in enumerate(sums):
-            (scores.store if op.softcap else finish)([tile.row + i, tile.column], score)
-
-    rows = Rows(k.size(keys.shape[0]), lambda _, row: key.at(row), [(k.size(keys.shape[1]), key.strides[1])])
-    MatMulKernel(Arithmetic.plain(k.target, F32), rows, Columns(block, queries.at(), block), keep).emit(k)
-    if op.softcap:  # Within a tile, the tanh would find no free registers.
-        with k.loop(0, rows.count) as row:
-            finish([row, 0], capped(k, scores.load([row, 0], block), op.softcap))
-    return scores
-
-
-def _weigh(k: KernelBuilder, weights: View, factors: Tensor, values: View, target: View) -> None:
-    """Sum the values by `weights` [keys, queries], in blocks that stay in cache for all the queries."""
-    arithmetic, (length, width) = Arithmetic.plain(k.target, F32), map(k.size, values.shape)
-    weight, value, result = (Tensor(k, view) for view in (weights, values, target))
-    panel = arithmetic.panel(dims.example(values.shape[1]), 2 * k.target.lanes)
-    with k.loop(0, larger(length, 1), _KEYS_AT_ONCE) as start:
-
-        def keep(tile: Tile, sums: list[Vector]) -> None:
-            places = [[tile.row + i, tile.column] for i in range(tile.height)]
-            sums = [
-                x * factors.load([0, at[0]], 1).splat(x.lanes) for x, at in zip(sums, places, strict=True)
-            ]
-            with k.when(less(0, start), sums):
-                sums[:] = [x + result.load(at, x.lanes) for x, at in zip(sums, places, strict=True)]
-            for row, place in zip(sums, places, strict=True):
-                result.store(place, row)
-
-        walk = [(smaller(length - start, _KEYS_AT_ONCE), weight.strides[0])]
-        rows = Rows(k.size(target.shape[0]), lambda _, row: weight.at(start, row), walk)
-        MatMulKernel(arithmetic, rows, Columns(width, value.at(start), panel, value.strides[0]), keep).emit(k)
-
-
-def _scratch(k: KernelBuilder, rows: Dim, block: Dim) -> View:
-    type = TensorType(F32, (rows, block))
-    return View.dense(k.scratch(type.nbytes), type)
-
-
-def _transposed(k: KernelBuilder, rows: View, columns: View, scale: float) -> Tensor:
-    """Write `rows * scale` to the `columns` of a whole block, whose spare lanes become 0."""
-    count = rows.shape[0]
-    with k.when(less(k.size(count), k.size(columns.shape[1]))):
-        LoopNest.plan(literal(0, F32), (), [], columns, k.target.lanes).emit(k)
-    term = _X * scale if scale != 1 else input_term(0, rows.dtype).cast(F32)
-    LoopNest.plan(term, (), [rows.transpose((1, 0))], columns.narrow(1, 0, count), k.target.lanes).emit(k)
-    return Tensor(k, columns)
-
-
-def _softmax(
-    k: KernelBuilder, scores: Tensor, count: Size, zero_nan: bool, is_empty: Vector | None
-) -> Vector:
-    """Turn the scores into weights, and return the factors that would make each query's sum to 1.
-
-    The queries for which `is_empty` holds see no key, and get weights of 0.
-    """
-    block = int(scores.view.shape[1])
-    peaks = [k.full(-math.inf, F32, block)] * 4  # several, to hide the latency
-    for row, unrolled in k.pieces(count, [4, 1], carried=peaks):
-        for i in range(unrolled):
-            peaks[i] = peaks[i].extreme("max", scores.load([row + i, 0], block), both_nan=False)
-    peak = peaks[0].extreme("max", peaks[1]).extreme("max", peaks[2].extreme("max", peaks[3]))
-    if is_empty:
-        peak = is_empty.binary("and", peak.binary("eq", -math.inf)).where(peak.like(0), peak)
-    total = [k.full(0, F32, block)]
-    for row, unrolled in k.pieces(count, [max(1, 6 * k.target.lanes // block), 1], carried=total):
-        shifted = join([scores.load([row + i, 0], block) - peak for i in range(unrolled)])
-        weights = exp(k, shifted)
-        scores.store([row, 0], weights)
-        for i in range(unrolled):
-            total[0] += weights.shuffle(range(i * block, (i + 1) * block))
-    factor = total[0].like(1) / total[0].extreme("max", 1)  # Only a sum over no keys is below 1.
-    if zero_nan:
-        is_number = total[0].binary("eq", total[0])
-        factor = is_number.where(factor, 0)
-        with k.when(is_number.binary("xor", 1).any()), k.loop(0, count) as row:
-            scores.store([row, 0], is_number.where(scores.load([row, 0], block), 0))
-    return factor
+def _transpose(k: KernelBuilder, rows: View, columns: View, scale: float = 1) -> None:
+    """Write `rows * scale` to the first `columns`. The spare lanes of their last vector become 0."""
+    count, lanes = rows.shape[0], k.target.lanes
+    if columns.varies_along(1) and count % lanes != 0:
+        last = columns.narrow(1, k.dim(divide(k.size(count) - 1, lanes)[0] * lanes), lanes)
+        LoopNest.plan(literal(0, F32), (), [], last, lanes).emit(k)
+    _copy(k, rows.transpose((1, 0)), columns.narrow(1, 0, count), scale)

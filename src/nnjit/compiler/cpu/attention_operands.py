@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -70,6 +71,11 @@ class Operands(NamedTuple):
 def capped(k: KernelBuilder, scores: Vector, softcap: float) -> Vector:
     """Return the scores under a soft cap, unless that is 0."""
     return _evaluate(k, call("tanh", _X * (1 / softcap)) * softcap, scores) if softcap else scores
+
+
+def shift_for(peak: Vector) -> Vector:
+    """Return what to take off scores with this highest one. If all are -inf, they get weights of 0."""
+    return peak.binary("eq", -math.inf).where(peak.like(0), peak)
 
 
 def exp(k: KernelBuilder, x: Vector) -> Vector:

@@ -131,26 +131,21 @@ class _Blocks:
         else:
             wanted = _clamped(64 * usual // rows, usual, 4 * usual)
         all_panels = dims.ceil_div(columns, panel)
-        panels = _clamped(room // _least(depth, wanted), 1, _WIDEST_BLOCK // panel)
-        panels = _least(panels, all_panels)
+        panels = _clamped(room // dims.least(depth, wanted), 1, _WIDEST_BLOCK // panel)
+        panels = dims.least(panels, all_panels)
         block_depth = _evened(depth, dims.ceil_div(depth * panels, room), 4 * arithmetic.group)
 
         per_cycle, tile = 2 * arithmetic.lanes * arithmetic.group, arithmetic.tile_rows(panel)
         cycles = batch * (rows + 8) * (depth + 8) * (columns + 8) // per_cycle
-        tasks = dims.ceil_div(_least(matmul.parts, cycles // _SHORTEST_TASK + 1), dims.maximum(batch, 1))
-        across = dims.maximum(dims.ceil_div(all_panels, panels), _least(tasks, all_panels))
+        tasks = dims.ceil_div(dims.least(matmul.parts, cycles // _SHORTEST_TASK + 1), dims.maximum(batch, 1))
+        across = dims.maximum(dims.ceil_div(all_panels, panels), dims.least(tasks, all_panels))
         tallest = _clamped(LONGEST_TASK * per_cycle // panel // (panels * depth), 8 * tile, _TALLEST_BLOCK)
         down = dims.maximum(dims.ceil_div(rows, tallest), dims.ceil_div(tasks, across))
         return _Blocks(_evened(rows, down, tile), _evened(columns, across, panel), block_depth)
 
 
-def _least(a: Dim, b: Dim) -> Dim:
-    """Return the smaller size as one factor. That of `dims.minimum` has three terms, which multiply out."""
-    return -dims.maximum(-a, -b)
-
-
 def _clamped(size: Dim, low: int, high: int) -> Dim:
-    return dims.maximum(_least(size, high), low)
+    return dims.maximum(dims.least(size, high), low)
 
 
 def _evened(total: Dim, parts: Dim, granule: int) -> Dim:
@@ -294,7 +289,7 @@ def _emit_dots(
     if thin == _ROWS:
         many, few, sums = few, many, sums.transpose((1, 0))
     if not few.has_dense_rows:
-        most = _least(matmul.epilogue.target.shape[thin - 2], lanes // 2)
+        most = dims.least(matmul.epilogue.target.shape[thin - 2], lanes // 2)
         copy = _scratch(k, few.dtype, most, depth).narrow(0, 0, few.shape[0])
         LoopNest(input_term(0, few.dtype), (few,), copy, (), 1).emit(k)
         few = copy

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nnjit.compiler.cpu.attention_operands import Operands, capped, exp
+from nnjit.compiler.cpu.attention_operands import Operands, capped, exp, shift_for
 from nnjit.compiler.cpu.elementwise import LoopNest
 from nnjit.compiler.cpu.kernel import LINE, KernelBuilder, Tensor
 from nnjit.compiler.cpu.lowering import CpuLowering
@@ -161,7 +161,7 @@ def _exponentiate(k: KernelBuilder, op: Attention, scores: Tensor, count: Size, 
         with k.loop(0, count, lanes, peaks := [k.full(-math.inf, F32, lanes)]) as key:
             peaks[0] = peaks[0].extreme("max", scores.load([row, key], lanes), both_nan=False)
         peak = fold(peaks[0], lambda a, b: a.extreme("max", b, both_nan=False))
-        shift = _shift(peak).splat(lanes)
+        shift = shift_for(peak).splat(lanes)
         with k.loop(0, count, lanes, sums := [k.full(0, F32, lanes)]) as key:
             weights = exp(k, scores.load([row, key], lanes) - shift)
             scores.store([row, key], weights)
@@ -207,17 +207,12 @@ def _emit_merge(k: KernelBuilder, op: Attention, x: Operands, sums: View, is_on:
         for column, span in k.pieces(width, [2 * _TILE * k.target.lanes]):
             with k.loop(0, used, 1, merged := [k.full(0, F32, span), k.full(0, F32, 1)]) as chunk:
                 place = [*head, chunk, row]
-                scale = exp(k, parts.load([*place, width], 1) - _shift(peak[0]))
+                scale = exp(k, parts.load([*place, width], 1) - shift_for(peak[0]))
                 merged[1] = scale.fma(parts.load([*place, width + 1], 1), merged[1])
                 scale = scale.binary("eq", scale).where(scale, 0)  # The total decides what becomes of a NaN.
                 merged[0] = scale.splat(span).fma(parts.load([*place, column], span), merged[0])
             target.store([*head, row, column], merged[0] * _factor(k, op, merged[1], end - first).splat(span))
     return tasks * is_on
-
-
-def _shift(peak: Vector) -> Vector:
-    """Return what to take off the scores. Those of a chunk that is wholly masked get weights of 0."""
-    return peak.binary("eq", -math.inf).where(peak.like(0), peak)
 
 
 def _factor(k: KernelBuilder, op: Attention, total: Vector, keys: Size) -> Vector:

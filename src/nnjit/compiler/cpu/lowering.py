@@ -16,9 +16,11 @@ from nnjit.compiler.lowering import Lowering
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import core_of
 from nnjit.compiler.ops.terms import Term, input_term
-from nnjit.compiler.program import Program, Step
+from nnjit.compiler.program import THREAD_COUNTS, Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.runtime.memory import HOST
+
+_TASKS_PER_THREAD = 3
 
 
 class Kernel(NamedTuple):
@@ -56,6 +58,11 @@ class CpuLowering(Lowering):
         self.machine, self._kernels = machine, kernels
         self.waiting: dict[Value, Any] = {}
         """For each value that has not been computed yet, what its only reader needs to do so."""
+
+    @property
+    def wanted_tasks(self) -> Dim:
+        """The number of tasks into which the threads would like a step cut."""
+        return self.program.by_thread_count([1, *(_TASKS_PER_THREAD * n for n in THREAD_COUNTS[1:])])
 
     def add_kernel(
         self,

@@ -20,13 +20,11 @@ from nnjit.compiler.llvm.vector import F32, I32
 from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import Transpose
 from nnjit.compiler.optimize.weights import is_stored_narrow
-from nnjit.compiler.program import THREAD_COUNTS
 from nnjit.compiler.views import View, reshape_all
 
 _MANY = 1 << 10
 _FEW_ROWS = 4
 _DEEP = 0.7  # of L2, for one panel of weights
-_TASKS_PER_THREAD = 3
 _MOST_SPECIALISED = 24
 
 
@@ -83,9 +81,8 @@ def lower_blocked(lowering: CpuLowering, layer: Layer) -> None:
             views, batch, right = flat[0] + flat[1], [], right.transpose(range(right.rank - own, right.rank))
     left, target, *operands = views
     right = right.broadcast((*batch, *right.shape[-own:]))
-    parts = lowering.program.by_thread_count([1, *(_TASKS_PER_THREAD * n for n in THREAD_COUNTS[1:])])
     epilogue = Epilogue(fused.term, tuple(operands), target)
-    matmul = _oriented(BlockedMatMul(arithmetic, panel, left, right, epilogue, parts))
+    matmul = _oriented(BlockedMatMul(arithmetic, panel, left, right, epilogue, lowering.wanted_tasks))
     label = f"int8 {node.op.name}" if layer.has_bytes else node.op.name
     flops = 2 * node.output.size * w.shape[-2]
     matmul, sizes = _for_any_sizes(matmul) if is_shared and not batch else (matmul, {})

@@ -178,6 +178,11 @@ def minimum(a: Dim, b: Dim) -> Dim:
     return a + b - maximum(a, b)
 
 
+def least(a: Dim, b: Dim) -> Dim:
+    """Return the smaller size as one factor. That of `minimum` has three terms, which multiply out."""
+    return -maximum(-a, -b)
+
+
 def is_data(dim: Dim) -> bool:
     """Whether inputs of the same shapes can give `dim` different values."""
     return isinstance(dim, Expr) and oracle.get().is_data(dim)

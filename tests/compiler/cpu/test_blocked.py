@@ -46,7 +46,7 @@ def test_a_long_matmul_has_many_tasks_even_on_one_thread(check, normal):
     assert dims.evaluate(step.tasks, dict.fromkeys(step.tasks.symbols, 1) | sizes) > 500
 
 
-def test_static_sizes_and_deep_constant_weights(check, normal):
+def test_static_sizes_after_a_layer(check, normal):
     w, bias = constant(normal(1203, 87)), constant(normal(87))
     check(lambda x, y: MatMul.of(MatMul.of(x, w) + bias, y), normal(3, 5, 1203), normal(3, 87, 21), threads=2)
 

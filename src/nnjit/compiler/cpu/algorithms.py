@@ -32,18 +32,28 @@ def bfloat16_arithmetic(machine: Machine, layer: Layer) -> Arithmetic | None:
 
 
 def quickest_arithmetic(machine: Machine, layer: Layer, weights: Array) -> Arithmetic:
-    plain = plain_arithmetic(machine, layer)
     if layer.has_bytes:
-        options = [*integers.of_bytes(machine.target, weights), integers.of_int16(machine.target)]
-    else:
-        options = [bfloat16_arithmetic(machine, layer) or plain]
-    if layer.groups == 1:
+        return quickest_for_bytes(machine, weights, layer.groups, is_dilated=layer.is_dilated)
+    plain = plain_arithmetic(machine, layer)
+    options = [bfloat16_arithmetic(machine, layer) or plain]
+    options += SkinnyMatMul.options(plain, weights, layer.is_dilated) if layer.groups == 1 else []
+    return _quickest(options, weights, layer.groups, layer.is_dilated)
+
+
+def quickest_for_bytes(
+    machine: Machine, weights: Array, groups: int = 1, *, is_dilated: bool = False
+) -> Arithmetic:
+    options = [*integers.of_bytes(machine.target, weights), integers.of_int16(machine.target)]
+    return _quickest(options, weights, groups, is_dilated)
+
+
+def _quickest(options: list[Arithmetic], weights: Array, groups: int, is_dilated: bool) -> Arithmetic:
+    """Return the quickest of `options`, or the first of them on tile registers."""
+    if groups == 1:
         _, width, depth, _ = weights.shape
-        joins_columns = should_join_columns(options[0], depth, layer.is_dilated)
-        options += TileArithmetic.options(options[0], width * depth if joins_columns else depth)
-        options += [] if layer.has_bytes else SkinnyMatMul.options(plain, weights, layer.is_dilated)
-    options = [with_outliers(option, weights) for option in options]
-    return min(options, key=lambda option: option.cycles / option.group)
+        run = width * depth if should_join_columns(options[0], depth, is_dilated) else depth
+        options = [*options, *TileArithmetic.options(options[0], run)]
+    return min((with_outliers(option, weights) for option in options), key=lambda x: x.cycles / x.group)
 
 
 def winograd_kernels(

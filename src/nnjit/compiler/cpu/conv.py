@@ -1,4 +1,4 @@
-"""DenseConv convolution and MatMul as a kernel: each pixel's window is one row of a matmul."""
+"""Dense convolution and MatMul as a kernel: each pixel's window is one row of a matmul."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nnjit.compiler.cpu import amx
+from nnjit.compiler.cpu.depth_parts import emit_in_parts
 from nnjit.compiler.cpu.epilogue import EpilogueWriter
 from nnjit.compiler.cpu.kernel import LINE, KernelBuilder, Machine, Tensor
 from nnjit.compiler.cpu.layer_kernel import LayerKernel, Region
@@ -25,6 +26,7 @@ from nnjit.compiler.views import View, coalesce, reshape_all
 
 _FEW_CHANNELS = 8
 _FEWEST_ROWS = 16  # for which a matmul with a dynamic number of rows still prefetches all its weights
+_PANEL_SHARE, _LEAST_PARTS = 0.1, 1.75  # of L2, for a part of a deep panel
 _LONGEST_PREFETCH = 8 * LINE
 
 
@@ -42,6 +44,20 @@ class DenseConv(LayerKernel):
             2 * self.arithmetic.lanes if self._has_tiles else self.arithmetic.tile_rows(weights.panel)
         )
         self._width, self._resident = max(1, dims.example(weights.width)), machine.caches.l2 // 4
+        self._part = self._choose_part(machine)
+
+    def _choose_part(self, machine: Machine) -> int | None:
+        """Return the words of the depth to multiply at a time, unless a whole panel is small enough."""
+        weights = self.weights
+        has_rows = not isinstance(weights.rows, int) or weights.rows > 2 * self.tile_pixels
+        if (
+            not (weights.has_parts and has_rows)
+            or self._has_tiles
+            or isinstance(self.arithmetic, SkinnyMatMul)
+        ):
+            return None
+        words = int(_PANEL_SHARE * machine.caches.l2) // (weights.panel * self.arithmetic.word.itemsize)
+        return words if dims.example(weights.words) > _LEAST_PARTS * words else None
 
     def reads_in_place(self, source: View) -> bool:
         is_near = source.has_dense_rows or self.keeps_planes(source)
@@ -59,6 +75,9 @@ class DenseConv(LayerKernel):
             self.weight_bytes * share,
             2 * self.weight_bytes * self.weights.panel / self._width,
         )
+        if self._part:
+            fraction = self._part / dims.example(self.weights.words)
+            return (source_bytes + two_panels) * fraction + pixels * self._width * share * 4
         return np.where(weights <= self._resident, weights, source_bytes + two_panels)
 
     def emit(self, k: KernelBuilder, region: Region) -> None:
@@ -83,7 +102,8 @@ class DenseConv(LayerKernel):
         channels = region.epilogue.target.shape[-1]
         columns = self.weights.columns(k, region.image, group, region.channel, channels)
         width = min(region.block or self._width, self._width)
-        is_resident = self.weight_bytes / self.weights.groups * width / self._width <= self._resident
+        own_bytes = self.weight_bytes / self.weights.groups * width / self._width
+        is_resident = own_bytes <= self._resident and not self._part
         # With the rows outermost, each panel fetches its share of the next tile's rows.
         row_bytes = dims.example(region.source.shape[-1]) * self.reads.itemsize
         streams = (
@@ -112,6 +132,9 @@ class DenseConv(LayerKernel):
             amx.emit_on_tiles(k, product, pixels.even)
         elif isinstance(self.arithmetic, SkinnyMatMul):
             self.arithmetic.emit(k, product)
+        elif self._part:
+            most_rows = region.capacity * region.epilogue.target.shape[1]
+            emit_in_parts(k, product, self._part, most_rows, width)
         else:
             product.emit(k)
 

@@ -138,9 +138,8 @@ class _Task:
         is_split = self.tiling.block is not None and self.channels[level] is self.channels[-1]
         block = self.tiling.widest_block if is_split else None
         place = self.image, row, self.channels[level][0], block
-        layer.kernel.emit(
-            k, Region(source, epilogue, *place, self.capacities[level - 1], self._rows_form(level))
-        )
+        capacities = self.capacities[level - 1], self.capacities[level]
+        layer.kernel.emit(k, Region(source, epilogue, *place, *capacities, self._rows_form(level)))
 
     def _refill(self, level: int, low: Size, high: Size) -> None:
         """Make a level's buffer hold the rows from `low` to `high`."""

@@ -37,6 +37,8 @@ class Region:
     """The most channels in a task, where tasks split them."""
     source_capacity: Dim
     """The most rows that the source has in any band."""
+    capacity: Dim
+    """The same for the result."""
     rows_multiple_of: tuple[int, int] | None = None
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from nnjit.compiler.cpu.arithmetic import TALLEST, Arithmetic
 from nnjit.compiler.cpu.kernel import LINE, KernelBuilder
-from nnjit.compiler.llvm.index import Size, divide
+from nnjit.compiler.llvm.index import Size, divide, less
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.shuffles import join
 from nnjit.compiler.llvm.vector import Vector
@@ -59,6 +59,8 @@ class Columns:
     decode: Decode | None = None
     amend: Amend | None = None
     """Corrects the sums, where the panels differ from the weights."""
+    part: tuple[Size, Size] | None = None
+    """The first word and the whole depth of packed panels, of which the rows meet only a part."""
 
 
 class Run(NamedTuple):
@@ -133,17 +135,16 @@ class MatMulKernel:
     def _multiply(self, k: KernelBuilder, tile: Tile) -> None:
         arithmetic, columns, lanes = self.arithmetic, self.columns, self.arithmetic.lanes
         widths = [min(lanes, tile.width - start) for start in range(0, tile.width, lanes)]
-        depth: Size = math.prod(count for count, _ in self.rows.walk)
+        first, depth = columns.part or (0, words_in(self.rows.walk))
         word, stride = arithmetic.word.itemsize, columns.stride
         if stride is None:
             widths, stride = [lanes] * len(widths), len(widths) * lanes * word
         panel = columns.start + tile.column * (
             _narrowed(word * depth, columns.bits) if columns.stride is None else word
         )
+        panel += first * _narrowed(stride, columns.bits)
         lefts, sums = self._lefts(tile), arithmetic.zeros(k, tile.height, widths)
-        prefetch = self._prefetcher(
-            panel, _narrowed(stride, columns.bits), depth, tile.line * self.rows.count + tile.row, tile.height
-        )
+        prefetch = self._prefetcher(k, panel, _narrowed(stride, columns.bits), tile)
         self.begin(tile)
 
         count, step = self.rows.walk[-1]
@@ -180,15 +181,23 @@ class MatMulKernel:
         return columns.decode(pointer, (counters, step), column + index * lanes)
 
     def _prefetcher(
-        self, panel: Pointer, stride: Size, depth: Size, row: Size, height: int
+        self, k: KernelBuilder, panel: Pointer, stride: Size, tile: Tile
     ) -> Callable[[Size, int], None]:
         """Each tile fetches its rows' share of the next panel, evenly over its own depth."""
+        columns, height, depth = self.columns, tile.height, words_in(self.rows.walk)
         waits_for_memory = height <= 2  # Then the processor's own prefetcher does better undisturbed.
-        is_packed = self.columns.stride is None
+        is_packed = columns.stride is None
         if self.prefetch_for is None or waits_for_memory or not is_packed or not isinstance(stride, int):
             return lambda position, length: None
-        rows = self.rows.count * self.rows.lines
-        ahead = panel + depth * stride + row * divide(depth * stride, rows)[0]
+        rows, row = self.rows.count * self.rows.lines, tile.line * self.rows.count + tile.row
+        ahead = panel + depth * stride
+        if columns.part:  # After the last panel comes the next part of the first.
+            first, whole = columns.part
+            pitch = _narrowed(columns.panel * self.arithmetic.word.itemsize, columns.bits)
+            is_last = less(columns.count - 1, tile.column + columns.panel)
+            again, following = columns.start + (first + depth) * pitch, panel + whole * stride
+            ahead = Pointer.to(k.variable(k.select(is_last, again.address, following.address)))
+        ahead += row * divide(depth * stride, rows)[0]
         rate = divide(stride * height + rows - 1, rows)[0]
         share = min(1.0, height / self.prefetch_for)
 
@@ -197,6 +206,10 @@ class MatMulKernel:
                 (ahead + position * rate + line * LINE).prefetch(2)
 
         return prefetch
+
+
+def words_in(walk: Walk) -> Size:
+    return math.prod(count for count, _ in walk)
 
 
 def _narrowed(nbytes: Size, bits: int) -> Size:

@@ -24,7 +24,6 @@ from nnjit.compiler.views import View, reshape_all
 
 _MANY = 1 << 10
 _FEW_ROWS = 4
-_DEEP = 0.7  # of L2, for one panel of weights
 _MOST_SPECIALISED = 24
 
 
@@ -38,11 +37,8 @@ def needs_blocks(lowering: CpuLowering, layer: Layer) -> bool:
         return False
     w, (depth, columns) = layer.w, layer.w.shape[-2:]
     if w.is_constant and not layer.is_batched:
-        is_plain = w.dtype == F32 and machine.precision in (None, "int8") and not is_stored_narrow(w)
-        has_few_rows = isinstance(layer.rows, int) and layer.rows <= _FEW_ROWS
-        panel = Arithmetic.plain(machine.target, F32).panel(int(columns), _MANY)
-        is_deep = columns >= machine.target.lanes and int(depth) * panel * 4 > _DEEP * machine.caches.l2
-        return is_plain and ((is_deep and not has_few_rows) or _shares_kernel(lowering, layer))
+        is_plain = w.dtype == F32 and machine.precision is None and not is_stored_narrow(w)
+        return is_plain and _shares_kernel(lowering, layer)
     is_transposed = isinstance(layer.x.op, Transpose) and layer.x.op.order[-1] != layer.x.rank - 1
     held = depth * columns + depth * layer.x.shape[-2] * is_transposed
     return layer.has_bytes or not isinstance(held, int) or held * w.dtype.itemsize > machine.caches.l1

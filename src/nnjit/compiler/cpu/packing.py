@@ -11,7 +11,7 @@ from nnjit.compiler.cpu.layer_epilogue import LayerEpilogue
 from nnjit.compiler.cpu.outliers import WithOutliers
 from nnjit.compiler.cpu.skinny import SkinnyMatMul
 from nnjit.compiler.cpu.weights import Blockwise, Narrow, Packed
-from nnjit.compiler.graph import Array, dims
+from nnjit.compiler.graph import Array, Dim, dims
 from nnjit.compiler.llvm.vector import F32
 from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.terms import input_term
@@ -31,8 +31,14 @@ def pack(
         if machine.precision == "float16":
             arithmetic = Arithmetic.of_float16(machine.target, weights) or arithmetic
             epilogue.correct_sums(input_term(0, arithmetic.sums).cast(F32))
+    return panels(arithmetic, weights, layer.rows, layer.groups, is_dilated=layer.is_dilated)
+
+
+def panels(
+    arithmetic: Arithmetic, weights: Array, rows: Dim, groups: int = 1, *, is_dilated: bool = False
+) -> Packed:
     form = Packed if arithmetic.keeps_all(weights) else WithOutliers
-    return form(arithmetic, weights, layer.groups, layer.rows, dilated=layer.is_dilated)
+    return form(arithmetic, weights, groups, rows, dilated=is_dilated)
 
 
 def _narrow(

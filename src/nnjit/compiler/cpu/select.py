@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnjit.compiler.cpu import algorithms, packing
+from nnjit.compiler.cpu import algorithms, packing, rounding
+from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.conv import DenseConv
 from nnjit.compiler.cpu.depthwise import DepthwiseOrPool
 from nnjit.compiler.cpu.fusion import FusedLayer
 from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.layer_epilogue import EXACT_ADDEND, LayerEpilogue
-from nnjit.compiler.cpu.layer_kernel import LayerKernel
+from nnjit.compiler.cpu.layer_kernel import POINTWISE, LayerKernel
 from nnjit.compiler.cpu.weights import Strided
 from nnjit.compiler.graph import Array, DType, TensorType, product
 from nnjit.compiler.llvm.vector import F32, I32
@@ -21,6 +22,8 @@ from nnjit.compiler.lowering import Lowering
 from nnjit.compiler.ops.terms import input_term
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.views import View
+
+_WITH_TRANSFORMS = 1.5  # Winograd's whole cost, over that of its matmuls
 
 
 class KernelSelector:
@@ -40,8 +43,11 @@ class KernelSelector:
             return [self._last(self._strided())]
         weights = layer.filters(layer.w.array)
         arithmetic = algorithms.quickest_arithmetic(self.machine, layer, weights)
-        if kernels := algorithms.winograd_kernels(self.machine, layer, weights, arithmetic):
-            inward, outward = kernels
+        tiles = algorithms.winograd_kernels(self.machine, layer, weights, arithmetic)
+        if rounded := self._rounded(weights, arithmetic, tiles):
+            return rounded
+        if tiles:
+            inward, outward = tiles
             first = FusedLayer(
                 inward, inward.shape, input_term(0, inward.reads), (), "Winograd", node.origins
             )
@@ -52,9 +58,38 @@ class KernelSelector:
             self._flip_sign(kernel, weights)
         return [self._last(kernel)]
 
+    def _rounded(
+        self, weights: Array, direct: Arithmetic, tiles: tuple[LayerKernel, LayerKernel] | None
+    ) -> list[FusedLayer] | None:
+        """Return the layers that multiply in 8 bits, if that is allowed and beats the kernels in float."""
+        machine, layer, epilogue = self.machine, self.layer, self.epilogue
+        if machine.precision != "int8" or weights.dtype != F32 or layer.groups > 1 or layer.fill:
+            return None
+        vectors = -(-weights.shape[-1] // direct.lanes)
+        cycles = (
+            tiles[1].cycles_per_pixel * _WITH_TRANSFORMS
+            if tiles
+            else weights[..., 0].size * vectors * direct.cycles
+        )
+        if not np.isfinite(weights).all():
+            return None
+        codes, steps = rounding.round_weights(weights, machine.target)
+        arithmetic = algorithms.quickest_for_bytes(machine, codes[None, None])
+        if arithmetic.left.itemsize > 1 or not rounding.pays(arithmetic, weights.shape, cycles):
+            return None
+        totals, scales = (epilogue.add_operand(x) for x in (codes.sum(0, I32).astype(F32), steps))
+        epilogue.correct_sums(rounding.real_sums(totals, scales, len(epilogue.operands) + 1))
+        inward = rounding.RoundRows(arithmetic, layer.window, weights.shape[2])
+        packed = packing.panels(arithmetic, codes[None, None], layer.rows)
+        shape, term = (*layer.shape[:-1], inward.pitch), input_term(0, arithmetic.left)
+        return [
+            FusedLayer(inward, shape, term, (), "round rows", layer.node.origins),
+            self._last(rounding.MultiplyRows(machine, POINTWISE, packed, 0)),
+        ]
+
     def _last(self, kernel: LayerKernel) -> FusedLayer:
         layer, node, epilogue = self.layer, self.layer.node, self.epilogue
-        label = f"int8 {node.op.name}" if layer.has_bytes else node.op.name
+        label = f"int8 {node.op.name}" if layer.has_bytes or kernel.reads.itemsize == 1 else node.op.name
         per_tap = 1 if isinstance(layer.core, Pool) else 2 * layer.w.shape[-2]
         flops = node.output.size * layer.planes * product(layer.window.kernel) * per_tap
         return FusedLayer(

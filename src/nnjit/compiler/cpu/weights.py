@@ -29,10 +29,13 @@ class Weights(ABC):
     block: int | None = None
     """The words that share a scale, where the kernel must walk the depth in such blocks."""
     varies_by_image = False
+    has_parts = False
+    """Whether any part of the depth can be multiplied by itself."""
     bits = 32
 
     def __init__(self, arithmetic: Arithmetic, groups: int, words: Dim, width: Dim, rows: Dim) -> None:
         self.arithmetic, self.groups, self.words, self.width = arithmetic, groups, words, width
+        self.rows = rows
         self.panel = arithmetic.panel(
             dims.example(width), max(1, rows) if isinstance(rows, int) else _MANY_ROWS
         )
@@ -91,6 +94,7 @@ class Packed(Weights):
         matrices = runs.reshape(-1, groups, array.shape[3] // groups).swapaxes(0, 1)
         super().__init__(arithmetic, groups, matrices.shape[1] // arithmetic.group, matrices.shape[2], rows)
         self.view = View.of_array(self._pack(matrices))
+        self.has_parts = joined.count == 1 and not self.block and arithmetic.keeps_all(array)
 
     def columns(self, k: KernelBuilder, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns:
         skipped = k.size(first * (self.words * self.arithmetic.word.itemsize * self.bits // 32))

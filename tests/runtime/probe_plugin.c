@@ -19,7 +19,7 @@
 #endif
 
 int live_states;
-void (*on_run)(void);
+int (*on_run)(void), answer = -1;
 char seen[1024];
 volatile float minus_one = -1; /* A product shows whether subnormals are kept. */
 
@@ -63,7 +63,7 @@ const char *run(const nnjit_node *node, void **state) {
         *state = malloc(1);
         live_states++;
     }
-    if (on_run) on_run();
+    if (on_run) answer = on_run();
     show(node);
     for (int64_t i = 0; i < size; i++) {
         if (x[i] != x[i]) return "that is no number";

@@ -14,7 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nnjit
 from nnjit.runtime import overlap
 from tests.compiler.export.toolchains import STRICT, TOOLCHAINS, call
+from tests.nnpackage_writer import as_zip, package_files
 from tests.runtime.support import PATIENCE, X, affine, affine_of, mock_backend, model
+from tests.tflite_writer import Writer, custom_options
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux"
@@ -23,6 +25,7 @@ pytestmark = pytest.mark.skipif(
 HERE = Path(__file__).parent
 EXAMPLE, PROBE = HERE.parents[1] / "examples/native_plugin.c", HERE / "probe_plugin.c"
 INCLUDE = Path(nnjit.__file__).parent / "include"
+NEGATED = model("g (float[1, 4] x) => (float[1, 4] y) { [flip] y = Neg(x) }")
 SMOOTHED = model("""g (float[n, m] x) => (float[n, m] y) {
     [negate] negative = Neg(x)  [smooth] even = test.Smooth<radius = 1>(negative)  [clip] y = Relu(even)
 }""")
@@ -72,7 +75,16 @@ def test_the_example_as_a_backend(rt, example):
     for x in (X, np.tile(-X, (3, 1))):
         assert_array_equal(net.run(x)["y"], affine_of(x))
     assert rt.backends["example"].origin == str(example)
-    assert not net._runner.variants.main().program["host_steps"]  # So no run takes the GIL back.
+
+
+def test_it_runs_without_the_gil(rt, probe):
+    net, hook = rt.load(NEGATED, [probe]), variable(probe, "on_run", ctypes.c_void_p)
+    hook.value = ctypes.cast(ctypes.pythonapi.PyGILState_Check, ctypes.c_void_p).value
+    for _ in range(2):  # The second run takes the native call.
+        variable(probe, "answer").value = -1
+        assert_array_equal(net.run(X)["y"], -X)
+        assert variable(probe, "answer").value == 0
+    hook.value = None
 
 
 def test_the_example_in_both_roles_serves_every_shape(rt, example, rng, threads):
@@ -103,6 +115,14 @@ def test_a_size_that_is_computed_compiles_for_each_shape(rt, probe):
         assert_array_equal(net.run(x)["y"], np.tile(x, 2))
 
 
+def test_a_tflite_operator(rt, example):
+    writer = Writer()
+    x = writer.input("x", (1, 4))
+    writer.output(writer.op("Smooth", x, options=custom_options(radius=1)))
+    net = rt.load(writer.to_bytes(), custom_ops={"Smooth": example})
+    assert_allclose(*net.run(X).values(), [[-1.25, -0.75, 0.75, 1.25]])
+
+
 def test_attributes(rt, probe):
     def seen():
         return variable(probe, "seen", ctypes.c_char * 1024).value.decode()
@@ -125,7 +145,7 @@ def test_a_failure_names_the_node_and_states_are_released(rt, probe):
     live = variable(probe, "live_states")
     before, net = (
         live.value,
-        rt.load(model("g (float[1, 4] x) => (float[1, 4] y) { [flip] y = Neg(x) }"), [probe]),
+        rt.load(NEGATED, [probe]),
     )
     for _ in range(2):
         with pytest.raises(nnjit.BackendError, match=r"'probe' failed in 'flip' \(Neg\): that is no number"):
@@ -148,7 +168,7 @@ def test_it_runs_beside_another_backend(make_runtime, probe, monkeypatch):
         [flip] left = Neg(x)  right = Mul(x, x)
     }"""
     net = make_runtime(mock_backend("a", compile=compile)).load(model(text), [probe, "a"])
-    hook, callback = variable(probe, "on_run", ctypes.c_void_p), ctypes.CFUNCTYPE(None)(meet)
+    hook, callback = variable(probe, "on_run", ctypes.c_void_p), ctypes.CFUNCTYPE(ctypes.c_int)(meet)
     hook.value = ctypes.cast(callback, ctypes.c_void_p).value
     try:
         with pytest.raises(nnjit.BackendError, match="'probe' failed in 'flip'"):
@@ -193,6 +213,12 @@ def test_no_folder_is_searched_for_libraries(example):
         pytest.raises(nnjit.InputError, match="no backend"),
     ):
         runtime.load(affine(), ["example"])
+
+
+def test_a_package_cannot_name_a_library(rt, example):
+    files = package_files(configs=["run.cfg"]) | {"metadata/run.cfg": f"BACKENDS={example}".encode()}
+    rt.load(as_zip(files | {"custom_op/lib.so": example.read_bytes()}))
+    assert "example" not in rt.backends
 
 
 @pytest.mark.parametrize("name", ["object", "shared", "qemu-static", "wine"])

@@ -189,6 +189,24 @@ def test_a_reader_that_ignores_the_overlaps_runs_the_steps_in_turn(make_runtime)
     assert threads == [threading.current_thread()]
 
 
+def test_concurrent_callers_and_the_profiler(make_runtime, always, threads):
+    net = make_runtime(mock_backend("a")).load(branches(), ["cpu", "a"], hints={"MatMul": "a"})
+    given = [X[:rows] for rows in range(505, 513)]
+    with net.profiler as profiler:
+        for x, found in zip(given, threads.map(net.run, given), strict=True):
+            assert_array_equal(found["y"], branches_of(x))
+    assert sum(event.backend == "a" for event in profiler.events) == len(given)
+
+
+def test_a_run_needs_no_thread(make_runtime, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    net = make_runtime(mock_backend("a")).load(branches(rows=512), ["cpu", "a"], 1, hints={"MatMul": "a"})
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert_array_equal(net.run(X)["y"], branches_of(X))
+
+
 def test_short_steps_stay_on_the_calling_thread(make_runtime, monkeypatch):
     monkeypatch.setattr(overlap, "_LEAST_NS", PATIENCE * 10**9)
     threads = []

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
-from nnjit.errors import wrap_errors
 from nnjit.runtime.steps import Action, Control, Detachable, Failure, Tensors, Work
 from nnjit.runtime.threads import Job, Workers
 
@@ -52,12 +51,8 @@ class Overlap:
         assert isinstance(action, Detachable)
         span, work, words = self.starts[step], action.bind(self._tensors, control), self._tensors.words
         words[span.word] = 1
-        if min(span.own_ns, span.beside_ns) >= _LEAST_NS:
-            context, span.future = contextvars.copy_context(), Future()
-            job = Job(span.future, lambda: context.run(span.perform, work, control), lambda: None)
-            with wrap_errors("starting a thread for a backend"):
-                self._helpers.submit(job, "high")
-        elif failure := span.perform(work, control):
+        is_away = min(span.own_ns, span.beside_ns) >= _LEAST_NS and self._hand_over(span, work, control)
+        if not is_away and (failure := span.perform(work, control)):
             return failure.report(words)
         span.left_at = time.perf_counter_ns()
         return None
@@ -76,3 +71,13 @@ class Overlap:
                 with suppress(KeyboardInterrupt):
                     span.future.exception()
             span.future, self._tensors.words[span.word] = None, 0
+
+    def _hand_over(self, span: _Span, work: Work, control: Control | None) -> bool:
+        context, span.future = contextvars.copy_context(), Future()
+        try:
+            self._helpers.submit(
+                Job(span.future, lambda: context.run(span.perform, work, control), lambda: None), "high"
+            )
+        except RuntimeError:  # The system has no more threads. Runs finish without.
+            span.future = None
+        return span.future is not None

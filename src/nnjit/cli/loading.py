@@ -18,6 +18,11 @@ class Precision(StrEnum):
     int8 = "int8"
 
 
+class Placement(StrEnum):
+    ordered = "ordered"
+    measured = "measured"
+
+
 def _option(*names: str, help: str, **more: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Loading", **more)
 
@@ -47,6 +52,9 @@ class Loading:
     ] = None
     precision: Annotated[Precision | None, _option(help="Allow this type inside the network.")] = None
     signature: Annotated[str | None, _option(help="Which of a TFLite model's signatures to use.")] = None
+    placement: Annotated[
+        Placement | None, _option(help="Take the backends in order, or time them for the quickest plan.")
+    ] = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -55,6 +63,7 @@ class Loading:
             "backends": names_in(self.backends),
             "precision": self.precision and self.precision.value,
             "signature": self.signature,
+            "placement": self.placement and self.placement.value,
         }
         return {name: value for name, value in given.items() if value}
 

@@ -27,7 +27,7 @@ def rounded(compiler):
 def on_a_grid(rng):
     def on_a_grid(shape, axis, low, high):
         """Whole numbers that reach both ends along `axis`, so that rounding changes none."""
-        numbers = np.moveaxis(rng.normal((low + high) / 2, 30, shape).round().clip(low, high), axis, 0)
+        numbers = np.moveaxis(rng.normal((low + high) / 2, 12, shape).round().clip(low, high), axis, 0)
         numbers[0], numbers[1] = low, high
         return np.moveaxis(numbers, 0, axis).astype("f")
 

@@ -5,7 +5,6 @@ A *plan* is an order of the backends with hints, so the winner is compiled and c
 
 from __future__ import annotations
 
-import platform
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -87,7 +86,7 @@ class Trials:
 
     def _key(self) -> str:
         targets, variants = self._targets, self._variants
-        machine = platform.node(), usable_cores(), host_caches(), targets.threads
+        machine = usable_cores(), host_caches(), targets.threads
         options = targets.precision, sorted(targets.hints.items()), targets.overlaps
         shapes = [info.shape for info in variants.description.inputs]
         return key_of(
@@ -208,7 +207,7 @@ class _Race:
             self.winner, self._leader, self.times[label] = label, trial, trial.sample()
             return
         rounds: list[tuple[float, float]] = []
-        while len(rounds) < _ROUNDS and not (rounds and all(a > 4 * b or b > 4 * a for a, b in rounds)):
+        while len(rounds) < _ROUNDS and not _is_clear(rounds):
             rounds.append((self._leader.sample(), trial.sample()))
         leader, newcomer = map(median, zip(*rounds, strict=True))
         # Only times of one round compare. All are scaled to the quietest moment that the leader has had.
@@ -217,6 +216,12 @@ class _Race:
         self.times[label] = newcomer * quietest / leader
         if newcomer < _MARGIN * leader:
             self.winner, self._leader = label, trial
+
+
+def _is_clear(rounds: Sequence[tuple[float, float]]) -> bool:
+    """Whether one side has been several times quicker in each round, and in more than one."""
+    ratios = [a / b for a, b in rounds]
+    return len(ratios) > 1 and (min(ratios) > 4 or max(ratios) < 1 / 4)
 
 
 def duration_text(ns: float) -> str:

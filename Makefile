@@ -50,7 +50,7 @@ test-export: $(VENV)/.with-test
 	tests/arm/setup.sh "$(ARM_FOLDER)" $(BIN)/python
 	$(if $(HAS_WINE),tests/windows/setup.sh "$(WINDOWS_FOLDER)" $(BIN)/python)
 	NNJIT_ARM_FOLDER="$(ARM_FOLDER)" $(if $(HAS_WINE),NNJIT_WINDOWS_FOLDER="$(WINDOWS_FOLDER)") \
-		$(BIN)/python -m pytest -n $(WORKERS) tests/compiler/export -k "qemu or wine" $(ARGS)
+		$(BIN)/python -m pytest -n $(WORKERS) tests/compiler/export tests/runtime/test_native_plugins.py -k "qemu or wine" $(ARGS)
 
 # Between them, these tests use every dependency.
 test-lowest: $(VENV)/lowest/.installed

@@ -3,12 +3,8 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-import nnjit.compat
-from nnjit.compat import _finder
 
 
 def python(*arguments, status=0, **options):
@@ -31,6 +27,9 @@ nnjit.compat.install()
 
 import ai_edge_litert.schema_py_generated
 import onnxruntime
+
+assert onnxruntime.capi.onnxruntime_pybind11_state.Fail is nnjit.Error
+
 import onert
 import pyarmnn
 import tflite_runtime.interpreter
@@ -114,7 +113,8 @@ def test_a_script_and_its_spawned_workers_run_on_the_drop_ins(tmp_path):
 import multiprocessing, sys
 
 def package(_):
-    import onnxruntime
+    import nnjit.compat, onnxruntime
+    nnjit.compat.install()  # It would warn if it did not know the hook.
     return onnxruntime.InferenceSession.__module__.partition(".")[0]
 
 if __name__ == "__main__":
@@ -127,10 +127,5 @@ if __name__ == "__main__":
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": path}, "status": 3}
     result = python("-m", "nnjit.compat", "script.py", "--help", **options)
     assert result.stdout.split() == ["kept", "False", "script.py", "--help", "nnjit", "nnjit"]
+    assert result.stderr == ""
     assert "usage" in python("-m", "nnjit.compat", status=2).stderr
-
-
-def test_the_start_up_hook_knows_every_package():
-    hook = Path(nnjit.compat.__file__).with_name("_startup") / "sitecustomize.py"
-    packages = ", ".join(f'"{name}"' for name in sorted(_finder._PACKAGES))
-    assert f"PACKAGES = {{{packages}}}" in hook.read_text()

@@ -2,6 +2,8 @@
 
 Only the modules in `_STAND_INS` are replaced. The rest of an installed package, such as ONNX Runtime's
 quantisation tools, still imports, and its own imports give the real modules, whose insides it relies on.
+
+Every process under `python -m nnjit.compat` loads this file as it starts, so it imports nothing of nnjit's.
 """
 
 import builtins
@@ -9,7 +11,6 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from threading import RLock
 from types import ModuleType
@@ -35,7 +36,7 @@ _real_modules: dict[str, ModuleType] = {}
 _loading = RLock()
 
 
-class _Finder(MetaPathFinder):
+class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name.partition(".")[0] not in _PACKAGES:
             return None
@@ -45,8 +46,9 @@ class _Finder(MetaPathFinder):
         is_package = any(other.startswith(f"{name}.") for other in replaced)
         if name not in replaced:
             return ModuleSpec(name, None, is_package=True) if is_package else None
-        spec = ModuleSpec(name, _StandInLoader(replaced[name]), is_package=is_package)
-        if real and is_package:
+        spec = ModuleSpec(name, _StandInLoader(replaced[name]), is_package=is_package)  # type: ignore[arg-type]
+        # onert's native module cannot load beside its stand-ins, so the rest of that package stays hidden.
+        if real and is_package and name != "onert":
             spec.submodule_search_locations = real.submodule_search_locations or []
         return spec
 
@@ -54,16 +56,22 @@ class _Finder(MetaPathFinder):
 FINDER = _Finder()
 
 
-class _StandInLoader(Loader):
-    """Fills a module with a drop-in's public names."""
+class _StandInLoader:
+    """Fills a module with a drop-in's public names. Its base would be `importlib.abc`'s, a slow import."""
 
     def __init__(self, drop_in: str) -> None:
         self._drop_in = drop_in
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Leave that to Python."""
 
     def exec_module(self, module: ModuleType) -> None:
         drop_in = importlib.import_module(f"nnjit.compat.{self._drop_in}")
         names = {*drop_in.__all__, "__all__", "__doc__", "__file__", "__version__"}
         vars(module).update({name: value for name, value in vars(drop_in).items() if name in names})
+        for name in _STAND_INS:  # As in the real packages, these are attributes without an import.
+            if name.startswith(f"{module.__name__}."):
+                importlib.import_module(name)
 
 
 class _RealLoader(SourceFileLoader):

@@ -43,3 +43,19 @@ def conv(normal):
         return lambda x: Conv.of(x, w, window=window, groups=groups) + bias
 
     return conv
+
+
+@pytest.fixture
+def force_winograd(monkeypatch):
+    """Takes the results of a tile and the taps of a piece, down and across."""
+
+    def force(*wanted):
+        def promising(*arguments):
+            (scheme,) = [
+                x for x in arguments[-1] if tuple((axis.tile, axis.taps) for axis in x.axes) == wanted
+            ]
+            return [scheme]
+
+        monkeypatch.setattr("nnjit.compiler.cpu.winograd_scheme.promising", promising)
+
+    return force

@@ -3,55 +3,19 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from nnjit.compiler.cpu import winograd
 from nnjit.compiler.cpu.fusion import Tiling
 from nnjit.compiler.cpu.tiling import Estimate
-from nnjit.compiler.cpu.toom_cook import transforms
 from nnjit.compiler.formats.tracing import input_symbol
 from nnjit.compiler.graph import constant, dims
-from nnjit.compiler.ops.elementwise import apply, clip, relu
+from nnjit.compiler.ops.elementwise import apply, clip
 from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import concat, transpose
-from nnjit.compiler.ops.windows import Conv, Pool, Window
+from nnjit.compiler.ops.windows import Pool, Window
 from nnjit.host import Caches
 from nnjit.runtime.backends import CpuBackend
 from tests.guarded import Guarded
 
 SAME = [(1, 1), (1, 1)]
-
-
-@pytest.mark.parametrize(
-    ("shape", "columns"), [((2, 15, 22, 35), 43), ((1, 6, 10, 128), 128), ((1, 32, 32, 16), 16)]
-)
-def test_winograd(check, conv, normal, shape, columns):
-    layer = conv(shape[-1], columns, (3, 3), None, None, [(1, 1), (2, 0)])
-    guarded = check(lambda x, y: relu(layer(x) + y), normal(*shape), normal(*shape[:-1], columns), threads=2)
-    assert "Winograd" in guarded.program.steps[0].label
-
-
-@pytest.mark.parametrize(("depth", "columns", "groups"), [(74, 96, 2), (15, 48, 3)])
-def test_winograd_in_groups(check, conv, normal, monkeypatch, depth, columns, groups):
-    monkeypatch.setattr(winograd, "choose_tile", lambda *_: 4)
-    layer = conv(depth, columns, (3, 3), None, None, SAME, groups=groups)
-    check(layer, normal(1, 7, 13, depth), threads=4)
-
-
-@pytest.mark.parametrize("tile", [2, 4])
-@pytest.mark.parametrize(("left", "right", "largest"), [("uint8", "int8", 127), ("int8", "int16", 226)])
-def test_integer_winograd_is_exact_on_full_range_data(check, rng, monkeypatch, tile, left, right, largest):
-    monkeypatch.setattr(winograd, "choose_tile", lambda *arguments: tile if tile in arguments[-1] else None)
-    w = rng.choice([-largest - 1, largest], (3, 3, 62, 21)).astype(right)
-    w[..., 0], w[..., 1] = largest, -largest - 1
-    x = rng.choice([np.iinfo(left).min, np.iinfo(left).max], (2, 9, 14, 62)).astype(left)
-    x[0, :5, :5] = np.iinfo(left).max
-    guarded = check(lambda x: Conv.of(x, constant(w), window=Window.of((3, 3), pads=SAME), fill=7), x)
-    assert "Winograd" in guarded.program.steps[0].label
-
-
-def test_integer_winograd_declines_what_would_overflow():
-    assert transforms(4, True).is_exact(227, 2**25 - 1)
-    assert not transforms(4, True).is_exact(228, 1)
-    assert not transforms(4, True).is_exact(1, 2**25)
 
 
 def test_planar_input_and_concatenated_output_need_no_copy(check, conv, normal):

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from nnjit.compiler.cpu import winograd
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, relu, where
 from nnjit.compiler.ops.matmuls import MatMul
@@ -59,12 +58,12 @@ def check_each_result(guarded, layer, x, w):
     ],
 )
 def test_3x3_windows_keep_to_themselves(
-    compiler, rng, normal, monkeypatch, tile, shape, columns, groups, pads, dynamic_axes
+    compiler, rng, normal, force_winograd, tile, shape, columns, groups, pads, dynamic_axes
 ):
     def layer(x, w):
         return Conv.of(x, w, window=Window.of((3, 3), pads=pads), groups=groups)
 
-    monkeypatch.setattr(winograd, "choose_tile", lambda *_: tile)
+    force_winograd((tile, 3), (tile, 3))
     w = normal(3, 3, shape[-1] // groups, columns)
     w[rng.random(w.shape) < 0.1] = 0
     guarded = Guarded(

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnjit.compiler.cpu import integers, winograd
+from nnjit.compiler.cpu import integers, winograd, winograd_scheme
 from nnjit.compiler.cpu.amx import TileArithmetic
 from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.outliers import with_outliers
 from nnjit.compiler.cpu.skinny import SkinnyMatMul
-from nnjit.compiler.cpu.toom_cook import transforms
 from nnjit.compiler.cpu.weights import should_join_columns
+from nnjit.compiler.cpu.winograd_scheme import Scheme
 from nnjit.compiler.cpu.winograd_screen import suits_weights
 from nnjit.compiler.graph import Array
 from nnjit.compiler.llvm.vector import F32, I32
@@ -60,21 +60,21 @@ def winograd_kernels(
     machine: Machine, layer: Layer, weights: Array, direct: Arithmetic
 ) -> tuple[winograd.TransformTiles, winograd.MultiplyTiles] | None:
     """None unless they beat a direct convolution in `direct`."""
-    if not winograd.suits(layer.window) or not (layer.has_bytes or weights.dtype == F32):
+    if not (layer.has_bytes or weights.dtype == F32):
         return None
-    arithmetic, tiles = plain_arithmetic(machine, layer), [2, 4]
-    if layer.has_bytes:
-        arithmetic = integers.of_int16(machine.target)
-        largest = max(int(weights.max()), -int(weights.min())), largest_sum(weights)
-        tiles = [tile for tile in tiles if transforms(tile, True).is_exact(*largest)]
+    arithmetic = integers.of_int16(machine.target) if layer.has_bytes else plain_arithmetic(machine, layer)
     shape, depth, groups = layer.shape, weights.shape[2], layer.groups
-    if not (tile := winograd.choose_tile(arithmetic, direct, shape, depth, groups, tiles)):
+    options = [*Scheme.options(layer.window, whole=layer.has_bytes)]
+    if not (schemes := winograd_scheme.promising(machine, arithmetic, direct, shape, depth, groups, options)):
         return None
-    if not layer.has_bytes and not suits_weights(weights):
+    if layer.has_bytes:
+        largest = max(int(weights.max()), -int(weights.min())), largest_sum(weights)
+        schemes = [scheme for scheme in schemes if scheme.is_exact(*largest)]
+    if not schemes or not (layer.has_bytes or suits_weights(weights)):
         return None
     return (
-        winograd.TransformTiles(arithmetic, tile, layer.window, shape, depth, groups, layer.fill),
-        winograd.MultiplyTiles(arithmetic, tile, weights, groups, shape),
+        winograd.TransformTiles(arithmetic, schemes[0], layer.window, shape, depth, groups, layer.fill),
+        winograd.MultiplyTiles(arithmetic, schemes[0], weights, groups, shape),
     )
 
 

@@ -1,8 +1,9 @@
-"""The transforms of Winograd's minimal filtering, and short code for applying them."""
+"""The transforms of Winograd's minimal filtering along one axis, and short code for applying them."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,10 +13,10 @@ import numpy as np
 from nnjit.compiler.graph import Array
 from nnjit.compiler.llvm.vector import Vector
 
-# Each tile size interpolates at 0, at plus and minus these, and at infinity. For 4, the pair on either
+# Each span interpolates at 0, at plus and minus these, and at infinity. For 6, the pair on either
 # side of 1 rounds less than the usual 1 and 2.
-_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
-_WHOLE_POINTS = {2: (1.0,), 4: (1.0, 2.0)}
+POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+WHOLE_POINTS = {4: (1.0,), 6: (1.0, 2.0)}
 
 
 class Transforms(NamedTuple):
@@ -27,40 +28,6 @@ class Transforms(NamedTuple):
     gain: int = 1
     """What the results are too large by, so that all factors are whole."""
 
-    def of_filters(self, weights: Array) -> Array:
-        """[3, 3, ...] to [span, span, ...]."""
-        filters = self.filters.astype(np.float32)
-        along_rows = np.einsum("ai,ij...->aj...", filters, weights.astype(np.float32, order="C"))
-        return np.asarray(np.einsum("bj,aj...->ab...", filters, along_rows))
-
-    def recovery(self) -> tuple[Array, Array]:
-        """Return positions and factors, both [9, 4], that give each tap back from the transformed filter.
-
-        Along an axis, the outer taps are the values at 0 and at infinity. The middle one is the difference
-        between two opposite points.
-        """
-        span = len(self.filters)
-        points = np.array([[0, 0], [1, 2], [span - 1, span - 1]])
-        factors = np.array([[1, 0], [0.5, 0.5], [1, 0]]) / self.filters[points, np.arange(3)[:, None]]
-        return np.kron(points * span, np.ones_like(points)) + np.tile(points, (3, 2)), np.kron(
-            factors, factors
-        )
-
-    def is_exact(self, largest_weight: int, largest_sum: int) -> bool:
-        """Whether filters fit int16, and results int32. Sums may wrap, as may the gain's odd factor."""
-        growth = int(np.abs(self.filters).sum(1).max()) ** 2
-        return growth * largest_weight < 2**15 and largest_sum << self._spare_bits < 2**31
-
-    def without_gain(self, value: Vector) -> Vector:
-        if self.gain == 1:
-            return value
-        inverse = pow(self.gain >> self._spare_bits, -1, 2**32)
-        return (value if inverse == 1 else value * inverse).binary("shr", self._spare_bits)
-
-    @property
-    def _spare_bits(self) -> int:
-        return (self.gain & -self.gain).bit_length() - 1
-
     def of_inputs(self, values: Sequence[Vector]) -> list[Vector]:
         matrix = self.inward
         results = [_combine(matrix[0], values)]
@@ -69,7 +36,7 @@ class Transforms(NamedTuple):
             factor = opposite[np.nonzero(opposite)[0][-1]]
             rest = _combine(opposite / factor, values)
             results += [_add_multiple(common, rest, factor), _add_multiple(common, rest, -factor)]
-        return [*results, _combine(matrix[-1], values)]
+        return [*results, _combine(matrix[-1], values)][: len(matrix)]
 
     def of_products(self, values: Sequence[Vector]) -> list[Vector]:
         sums, differences, matrix = list(values), list(values), self.outward.copy()
@@ -80,8 +47,11 @@ class Transforms(NamedTuple):
 
 
 @functools.cache
-def transforms(tile: int, whole: bool) -> Transforms:
-    positive = (_WHOLE_POINTS if whole else _POINTS)[tile]
+def transforms(tile: int, taps: int, whole: bool) -> Transforms:
+    """Return those for so many results of a filter. One result of one tap needs no transform."""
+    if (span := tile + taps - 1) == 1:
+        return Transforms(np.eye(1), np.eye(1), np.eye(1))
+    positive = (WHOLE_POINTS if whole else POINTS)[span]
     points = np.array([0.0, *(sign * point for point in positive for sign in (1, -1))])
 
     def powers(count: int) -> Array:
@@ -93,8 +63,22 @@ def transforms(tile: int, whole: bool) -> Transforms:
     values = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
     gain = math.lcm(*map(int, values)) if whole else 1
     # The point at infinity takes the gain on the way out, where numbers are wider.
-    filters = powers(3) * np.array([*(gain / value for value in values), 1])[:, None]
-    return Transforms(inward, filters, powers(tile).T * [*[1] * len(points), gain], gain**2)
+    filters = powers(taps) * np.array([*(gain / value for value in values), 1])[:, None]
+    return Transforms(inward, filters, powers(tile).T * [*[1] * len(points), gain], gain)
+
+
+@functools.cache
+def recovery(tile: int, taps: int) -> Array:
+    """Return factors [taps, span] that give each tap back from the fewest values of a transformed filter."""
+    filters = transforms(tile, taps, False).filters
+    result, places = np.zeros(filters.T.shape), range(len(filters))
+    for tap, wanted in enumerate(np.eye(taps)):
+        for chosen in ([*some] for count in places for some in itertools.combinations(places, count + 1)):
+            found = np.linalg.lstsq(filters[chosen].T, wanted, rcond=None)[0]
+            if np.allclose(found @ filters[chosen], wanted, atol=1e-12):
+                result[tap, chosen] = found
+                break
+    return result
 
 
 def _combine(factors: Array, values: Sequence[Vector]) -> Vector:

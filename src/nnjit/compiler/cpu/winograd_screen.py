@@ -8,15 +8,17 @@ gets *marks*: a bit for each result whose window is all zeros, or `DIRECT` if it
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
-from nnjit.compiler.cpu.toom_cook import transforms
+from nnjit.compiler.cpu.toom_cook import recovery
+from nnjit.compiler.cpu.winograd_scheme import Scheme
 from nnjit.compiler.graph import Array
-from nnjit.compiler.llvm.index import Size, differs, divide, smaller
+from nnjit.compiler.llvm.index import Size, differs, divide, larger, smaller
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.shuffles import fold, join, sum_each
 from nnjit.compiler.llvm.vector import F32, I32, Vector
@@ -25,7 +27,9 @@ from nnjit.compiler.views import View
 DIRECT = -1
 
 Locate = Callable[[Size, Size], Pointer]
-"""Takes a position in a tile and an input channel of the group."""
+"""Takes a position in a tile and a place in the group's depth."""
+Load = Callable[[Size, Size], Vector]
+"""Takes a row and a column of a tile's inputs."""
 
 _WIDEST_RANGE = 2.0**7  # of a tile's largest input over a window's. The noise is then about 1e-4 of a result.
 _LARGEST_INPUT = 2.0**100  # The transforms might overflow beyond it.
@@ -48,12 +52,19 @@ class Patch:
     """The inputs of one tile, in the channels of one group."""
 
     k: KernelBuilder
-    tile: int
+    scheme: Scheme
     results: tuple[Size, Size]
-    """The rows and columns of results, which are fewer than `tile` at the feature map's edges."""
-    depth: Size
-    load: Callable[[Size, Size, Size, int], Vector]
-    """Takes a row, a column, a channel and the number of lanes."""
+    """The rows and columns of results, which are fewer than a tile's at the feature map's edges."""
+    channels: Size
+    piece: Callable[[Size], Callable[[Size, int, Size, Size], Vector]]
+    """Takes a piece, and returns what loads a channel, a number of lanes, a row and a column of it."""
+
+    def vectors(self, lanes: int, carried: list[Vector] | None = None) -> Iterator[tuple[Size, int, Load]]:
+        """Go through the depth, and yield each vector's place, its lanes, and what loads it."""
+        with self.k.loop(0, self.scheme.pieces, 1, carried) as number:
+            load = self.piece(number)
+            for at, used in self.k.pieces(self.channels, [lanes], carried=carried):
+                yield number * self.channels + at, used, functools.partial(load, at, used)
 
 
 class Screen:
@@ -65,9 +76,14 @@ class Screen:
 
     def __init__(self, patch: Patch) -> None:
         self._patch, self._zero = patch, patch.k.full(0, F32, patch.k.target.lanes)
-        middle = sorted({patch.tile // 2, patch.tile - 1})
-        rows, columns = ([smaller(n, count) for n in middle] for count in patch.results)
-        self._centres = [(row, column) for row in rows for column in columns]
+        middles = (
+            [
+                smaller(start + axis.taps - 1, larger(count - 1, 0) + (axis.taps - 1) // 2)
+                for start in range(0, axis.tile, axis.taps)
+            ]
+            for axis, count in zip(patch.scheme.axes, patch.results, strict=True)
+        )
+        self._centres = [*itertools.product(*middles)]
         self.squares = [self._zero] * (1 + len(self._centres))
         """The sums for the whole tile, and for each central pixel. The transform's loops carry them."""
 
@@ -75,9 +91,9 @@ class Screen:
         first, *others = map(self._whole, values)
         self.squares[0] += functools.reduce(lambda total, x: x.fma(x, total), others, first * first)
 
-    def add_centres(self, channel: Size, lanes: int) -> None:
+    def add_centres(self, load: Load) -> None:
         for n, (row, column) in enumerate(self._centres, 1):
-            value = self._whole(self._patch.load(row, column, channel, lanes))
+            value = self._whole(load(row, column))
             self.squares[n] = value.fma(value, self.squares[n])
 
     def clears(self) -> Vector:
@@ -90,13 +106,16 @@ class Screen:
         """Examine every window, and return the tile's marks."""
         k, patch = self._patch.k, self._patch
         found = [k.full(0, I32, 1), k.full(np.iinfo(I32).max, I32, 1), k.full(0, I32, 1)]
-        with k.loops(patch.results, found) as (row, column):
+        # A stride may leave pixels that only the windows beyond the edge meet, and those spoil a tile too.
+        with k.loops([axis.tile for axis in patch.scheme.axes], found) as (row, column):
             (zeros, faintest, strongest), size = found, self._largest_in_window(row, column)
             is_zero = size.bitcast(F32).binary("eq", 0)
-            bit = Vector.counting(k, row * patch.tile + column, 0, 1).cast(I32)
+            beyond = larger(row - patch.results[0], column - patch.results[1])
+            is_needed = k.splat(beyond, I32, 1).binary("lt", 0).binary("and", is_zero.binary("xor", 1))
+            bit = Vector.counting(k, row * patch.scheme.across.tile + column, 0, 1).cast(I32)
             found[:] = (
                 zeros + is_zero.cast(I32).binary("shl", bit),
-                is_zero.where(faintest, faintest.extreme("min", size)),
+                is_needed.where(faintest.extreme("min", size), faintest),
                 strongest.extreme("max", size),
             )
         zeros, faintest, strongest = found[0], found[1].bitcast(F32), found[2].bitcast(F32)
@@ -107,10 +126,11 @@ class Screen:
     def _largest_in_window(self, row: Size, column: Size) -> Vector:
         """Return the bits of the largest magnitude. In their order, NaN is larger than any number."""
         k, largest = self._patch.k, [self._zero.bitcast(I32)]
-        with k.loop(0, 9, 1, largest) as tap:
-            i, j = divide(tap, 3)
-            for channel, lanes in k.pieces(self._patch.depth, [self._zero.lanes], carried=largest):
-                value = self._whole(self._patch.load(row + i, column + j, channel, lanes))
+        down, across = self._patch.scheme.axes
+        with k.loop(0, down.taps * across.taps, 1, largest) as tap:
+            i, j = divide(tap, across.taps)
+            for _, _, load in self._patch.vectors(self._zero.lanes, largest):
+                value = self._whole(load(row + i, column + j))
                 largest[0] = largest[0].extreme("max", value.real("abs").bitcast(I32))
         return fold(largest[0], lambda a, b: a.extreme("max", b))
 
@@ -126,33 +146,37 @@ class Mender:
     weight from the transformed ones, to within their rounding.
     """
 
-    def __init__(self, tile: int, depth: int) -> None:
-        self.tile, self.depth = tile, depth
-        positions, factors = transforms(tile, False).recovery()
-        self._positions, self._factors = (
-            View.of_array(positions.astype(I32)),
-            View.of_array(factors.astype(F32)),
-        )
+    def __init__(self, scheme: Scheme, channels: int) -> None:
+        self.scheme, self.channels, (down, across) = scheme, channels, scheme.axes
+        taps = [*itertools.product(down.owners, across.owners)]
+        by_column, by_row = (recovery(axis.tile, axis.taps) for axis in scheme.axes)
+        factors = np.array([np.kron(by_column[i], by_row[j]) for (_, i), (_, j) in taps])
+        positions = np.argsort(factors == 0, 1, kind="stable")[:, : np.count_nonzero(factors, 1).max()]
+        starts = [(i * across.span + j, (a * len(across.starts) + b) * channels) for (a, i), (b, j) in taps]
+        self._places = View.of_array(np.hstack([starts, positions]).astype(I32))
+        """For each tap: its first input's position, its place in the depth, and its weight's positions."""
+        self._factors = View.of_array(np.take_along_axis(factors, positions, 1).astype(F32))
 
     def mend(
         self, k: KernelBuilder, values: list[Vector], row: Size, inputs: Locate, weights: Locate
     ) -> None:
         """Clear the marked `values` in a row of results. `DIRECT` marks all, which are then summed afresh."""
-        span, lanes = self.tile + 2, values[0].lanes
-        marks = inputs(span**2, 0).load(I32, 1)
+        across, lanes, (taps, terms) = self.scheme.across, values[0].lanes, map(int, self._factors.shape)
+        marks = inputs(self.scheme.positions, 0).load(I32, 1)
         with k.rarely(marks.binary("ne", 0).any(), values):
-            bits = marks.binary("shr", Vector.counting(k, row * self.tile, 0, 1).cast(I32)).splat(lanes)
+            bits = marks.binary("shr", k.splat(row * across.tile, I32, 1)).splat(lanes)
             values[:] = [bits.binary("and", 1 << n).binary("eq", 0).where(x, 0) for n, x in enumerate(values)]
-            with k.loop(0, k.select(differs(marks.lane(0), DIRECT), 0, 9), 1, values) as tap:
-                i, j = divide(tap, 3)
-                positions = [Tensor(k, self._positions).load([tap, n], 1).lane(0) for n in range(4)]
-                factors = [Tensor(k, self._factors).at(tap, n).load(F32, lanes, 0) for n in range(4)]
-                with k.loop(0, self.depth, 1, values) as c:
+            with k.loop(0, k.select(differs(marks.lane(0), DIRECT), 0, taps), 1, values) as tap:
+                first, depth, *positions = (
+                    Tensor(k, self._places).load([tap, n], 1).lane(0) for n in range(2 + terms)
+                )
+                factors = [Tensor(k, self._factors).at(tap, n).load(F32, lanes, 0) for n in range(terms)]
+                with k.loop(depth, depth + self.channels, 1, values) as c:
                     weight = _total(
                         [weights(p, c).load(F32, lanes) * f for p, f in zip(positions, factors, strict=True)]
                     )
-                    for n in range(self.tile):
-                        value = inputs((row + i) * span + j + n, c).load(F32, lanes, 0)
+                    for n in range(across.tile):
+                        value = inputs(first + row * across.span + n, c).load(F32, lanes, 0)
                         values[n] = value.fma(weight, values[n])
 
 

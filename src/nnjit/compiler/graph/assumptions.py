@@ -248,7 +248,7 @@ class Assumptions:
 
         need(value.producer for value in outputs if value.producer)
         for check in reversed(self.scope.checks):
-            if any(not used.isdisjoint(names) for names in check.learns):
+            if check.op.has_effect or any(not used.isdisjoint(names) for names in check.learns):
                 need([check])
         return [check for check in self.scope.checks if check in needed]
 

@@ -39,6 +39,8 @@ class Op:
 
     is_deterministic: ClassVar[bool] = True
     """Whether equal inputs give equal results, so that the node may be folded or merged."""
+    has_effect: ClassVar[bool] = False
+    """Whether a check of this operator must run even if nothing reads it."""
     moves_data: ClassVar[bool] = False
     """Whether it only rearranges elements, so that its reference works on symbolic sizes too."""
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 from nnjit import limits
 from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.nnpackage.archive import Archive
+from nnjit.compiler.formats.probing import is_probing, probe
 from nnjit.compiler.formats.tflite import TFLiteModel
 from nnjit.compiler.formats.tflite.quantization import requantize
 from nnjit.compiler.graph import Dim, Origin, Value, equal, originating_from
@@ -109,9 +110,12 @@ class PackageModel(Model):
         received = self._models[target.model].subgraph.inputs[target.position]
         try:
             with originating_from(Origin(edge.name, edge.op)):
-                return requantize(value, sent, received)
+                value = requantize(value, sent, received)
         except ModelError as error:
             raise ModelError(f"the edge {edge.name}: {error}") from None
+        if is_probing():
+            probe(edge, [value])
+        return value
 
     def _nodes_of(self, index: int) -> list[ModelNode]:
         def renamed(names: Sequence[str]) -> tuple[str, ...]:

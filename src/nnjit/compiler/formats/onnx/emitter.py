@@ -15,12 +15,13 @@ from nnjit.compiler.formats.onnx.registry import find_operator
 from nnjit.compiler.formats.onnx.subgraph import Subgraph
 from nnjit.compiler.formats.onnx.syntax import Body, Call, Column, Reference
 from nnjit.compiler.formats.onnx.widening import Widening, exactly_read
+from nnjit.compiler.formats.probing import is_probing, probe
 from nnjit.compiler.formats.reporting import naming_node, printable
 from nnjit.compiler.graph import Assumptions, Origin, Value, originating_from
 from nnjit.compiler.ops.custom import Custom
 from nnjit.errors import UnsupportedError, require
 from nnjit.lazy import importing
-from nnjit.types import CustomOp
+from nnjit.types import CustomOp, ModelNode
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Emitter:
                         if name in exact:
                             self.widening.round(result)
                     items[name] = result if name else None
+                if is_users and is_probing():
+                    node = ModelNode(call.name, call.op, call.inputs, call.outputs)
+                    probe(node, [items[name] for name in call.outputs], is_inner=self.depth > 0)
         return items
 
     def _call(

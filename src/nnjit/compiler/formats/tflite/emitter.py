@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nnjit import limits
+from nnjit.compiler.formats.probing import is_probing, probe
 from nnjit.compiler.formats.reporting import naming_node
 from nnjit.compiler.formats.tflite import flexbuffer
 from nnjit.compiler.formats.tflite.quantization import dequantize, dequantize_blocks, requantize, stored_as
@@ -21,7 +22,7 @@ from nnjit.compiler.ops.complex import complex_of, is_complex, parts
 from nnjit.compiler.ops.custom import Custom
 from nnjit.compiler.ops.elementwise import apply, cast, clip
 from nnjit.errors import ModelError, UnsupportedError, require
-from nnjit.types import CustomOp
+from nnjit.types import CustomOp, ModelNode
 
 _BOUNDS = {"NONE": (None, None), "RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {
@@ -146,6 +147,8 @@ class Emitter:
         for tensor, result in zip(operator.outputs, results, strict=True):
             result.name = result.name or tensor.name
             call.values[tensor] = result
+        if is_probing():
+            probe(model_node(operator), results)
 
     def read(self, tensor: Tensor, values: dict[Tensor, Value]) -> Value:
         if tensor not in values:
@@ -158,6 +161,11 @@ class Emitter:
                 require(has_content, f"tensor {tensor.name!r} is read before anything writes it")
                 values[tensor] = constant(tensor.content, name=tensor.name)
         return values[tensor]
+
+
+def model_node(operator: Operator) -> ModelNode:
+    inputs = tuple(tensor.name if tensor else "" for tensor in operator.inputs)
+    return ModelNode(operator.name, operator.op, inputs, tuple(tensor.name for tensor in operator.outputs))
 
 
 def definition_of(operator: Operator) -> Definition:

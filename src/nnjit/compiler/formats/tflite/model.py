@@ -11,14 +11,14 @@ import numpy as np
 from nnjit import limits
 from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.tflite import operators  # noqa: F401 - fills the registry
-from nnjit.compiler.formats.tflite.emitter import Emitter
+from nnjit.compiler.formats.tflite.emitter import Emitter, model_node
 from nnjit.compiler.formats.tflite.operators.random import counter_of
 from nnjit.compiler.formats.tflite.records import File, Subgraph
 from nnjit.compiler.formats.tflite.support import check_support, reachable
 from nnjit.compiler.formats.tflite.tensors import Tensor
 from nnjit.compiler.graph import Array, Assumptions, Value
 from nnjit.errors import InputError, ModelError, expect, require
-from nnjit.types import CustomOp, ModelNode, ModelTensor, TensorInfo
+from nnjit.types import CustomOp, ModelTensor, TensorInfo
 
 
 class TFLiteModel(Model):
@@ -49,15 +49,7 @@ class TFLiteModel(Model):
             raise ModelError(f"{label} is truncated or damaged: {error}") from error.__cause__
         self.format = "circle" if self._file.is_circle else "tflite"
         self.outputs = tuple(map(_output_info, self.subgraph.outputs))
-        self.nodes = tuple(
-            ModelNode(
-                operator.name,
-                operator.op,
-                tuple(tensor.name if tensor else "" for tensor in operator.inputs),
-                tuple(tensor.name for tensor in operator.outputs),
-            )
-            for operator in self.subgraph.operators
-        )
+        self.nodes = tuple(map(model_node, self.subgraph.operators))
         bodies = (body for body in reachable(self._file, self.subgraph) if body is not self.subgraph)
         inner = {name for body in bodies for each in body.operators for name in (each.name, each.op)}
         self.inner_names = tuple(sorted(inner))

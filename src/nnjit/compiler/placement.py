@@ -12,9 +12,10 @@ from nnjit.compiler.graph import Graph, Node, Read, dims
 from nnjit.compiler.ops.blockwise import BlockMatMul
 from nnjit.compiler.ops.custom import NativeCall
 from nnjit.compiler.ops.matmuls import Attention, GatherMatMul, MatMul
+from nnjit.compiler.ops.probe import Probe
 from nnjit.compiler.ops.windows import Conv
 from nnjit.errors import UnsupportedError, wrap_errors
-from nnjit.runtime.backends import NativeBackend
+from nnjit.runtime.backends import NativeBackend, ReferenceBackend
 
 _PRODUCTS_PER_ELEMENT = 16
 """A matmul does about this many in the time that it takes to read or write an element."""
@@ -45,6 +46,8 @@ def place(graph: Graph, compilers: Sequence[Compiler], hints: Mapping[str, str])
     def choose(node: Node) -> Choice:
         if isinstance(node.op, Read):
             return Choice(cpu)
+        if isinstance(node.op, Probe):
+            return Choice(by_name.setdefault("reference", compiler_for(ReferenceBackend())))
         if isinstance(node.op, NativeCall):
             library = node.op.library
             return Choice(by_name.setdefault(library.name, compiler_for(NativeBackend(library))))

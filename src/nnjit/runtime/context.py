@@ -262,6 +262,7 @@ class Context:
                 raise self._plugin_failure()
             if status > Status.GUARD:
                 raise self._bad_index() if status == Status.BAD_INDEX else self._bad_size("a size")
+            deadline.check()  # A native call has no control, and may still be cancelled.
             if control:
                 self._check_deadline(control)
             status = self.variant.run(self._address, 1)

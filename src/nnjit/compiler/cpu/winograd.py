@@ -106,14 +106,21 @@ class TransformTiles(LayerKernel):
         (height, width), (down, across) = (axis.span for axis in self.scheme.axes), self.scheme.transforms
         squares = screen.squares if screen else None
         for place, lanes, load in patch.vectors(self.lanes, squares):
+            if screen:
+                screen.add_centres(load)
+            if 1 in (height, width):
+                line = [load(i, j) for i in range(height) for j in range(width)]
+                if screen:
+                    screen.add_inputs(line)
+                for n, value in enumerate((across if height == 1 else down).of_inputs(line)):
+                    store(n, place, value)
+                continue
             with k.loop(0, width, 1, squares) as j:
                 column = [load(i, j) for i in range(height)]
                 if screen:
                     screen.add_inputs(column)
                 for i, value in enumerate(down.of_inputs(column)):
                     _slot(k, i, j, width).store(value)
-            if screen:
-                screen.add_centres(load)
             with k.loop(0, height) as at:
                 row = [_slot(k, at, n, width).load(self.reads, lanes) for n in range(width)]
                 for n, value in enumerate(across.of_inputs(row)):

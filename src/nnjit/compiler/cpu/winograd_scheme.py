@@ -24,7 +24,9 @@ from nnjit.compiler.ops.windows import Window
 _MOST_TAPS = 5
 _WIDEST_SPAN_OF_TWO = 6  # Where both axes are transformed, their rounding errors multiply.
 _LEAST_DEPTH = 5  # With fewer channels, the transforms cost more than they save.
-_BYTES_PER_CYCLE = 6  # at which weights arrive from memory
+_BYTES_PER_CYCLE = 5  # at which weights arrive from memory
+_PASSING_A_BYTE, _EVICTING_A_BYTE = 0.07, 0.4  # cycles, for a tile on its way through the second cache
+_USABLE = 0.85  # of that cache
 
 
 @dataclass(frozen=True)
@@ -172,24 +174,33 @@ def promising(
     if not schemes or depth < _LEAST_DEPTH or depth % arithmetic.group or splits_a_vector:
         return []
     height, width, columns = map(dims.example, shape[-3:])
-    vectors, room = -(-columns // arithmetic.lanes), machine.caches.l2
+    vectors = -(-columns // arithmetic.lanes)
 
-    def cycles(arithmetic: Arithmetic, count: int, positions: int, words: float, passes: float = 1) -> float:
+    def cycles(arithmetic: Arithmetic, count: int, positions: int, words: float, exposed: float) -> float:
         multiplying = max(count, 4) * positions * (words + 3) * arithmetic.cycles * vectors
-        fetching = passes * positions * words * columns * 4 / _BYTES_PER_CYCLE
-        return max(multiplying, fetching) + min(multiplying, fetching) / 6
+        fetching = positions * words * columns * 4 / _BYTES_PER_CYCLE
+        return max(multiplying, fetching) + min(multiplying, fetching) * exposed
 
     def of_scheme(scheme: Scheme) -> float:
-        count, positions = int(scheme.down.tiles(height) * scheme.across.tiles(width)), scheme.positions
-        words = scheme.pieces * depth // arithmetic.group
-        # Weights that do not stay in the cache come again for each band of tiles that does.
-        is_resident = positions * words * columns * 4 < room / 2
-        passes = 1 if is_resident else max(1, count * positions * words * groups * 4 / room)
+        (down, across), positions = scheme.axes, scheme.positions
+        count, words = (
+            int(down.tiles(height) * across.tiles(width)),
+            scheme.pieces * depth // arithmetic.group,
+        )
         transformed = vectors + scheme.pieces * -(-depth * groups // arithmetic.group // arithmetic.lanes)
-        each = 0.5 + (scheme.down.span + scheme.across.span) / 4
-        return cycles(arithmetic, count, positions, words, passes) + count * positions * transformed * each
+        each = 0.5 + (down.span + across.span) / 4 + _PASSING_A_BYTE * arithmetic.target.vector_bytes
+        total, tile_bytes = count * positions * transformed * each, positions * words * groups * 4
+        band_bytes = down.gap * across.tiles(width) * tile_bytes
+        if positions * words * columns * 4 + band_bytes < _USABLE * machine.caches.l2:
+            return total + cycles(arithmetic, count, positions, words, 1 / 6)
+        # Weights that do not stay in the cache come again for each band, and evict its tiles.
+        if scheme.pieces > 1 and min(down.span, across.span) > 1:
+            return math.inf
+        return (
+            total + cycles(arithmetic, count, positions, words, 0.7) + count * tile_bytes * _EVICTING_A_BYTE
+        )
 
     taps = schemes[0].down.kernel * schemes[0].across.kernel
-    limit = 0.9 * cycles(direct, height * width, taps, depth / direct.group)
-    estimates = {scheme: of_scheme(scheme) for scheme in schemes}
+    limit = 0.92 * cycles(direct, height * width, taps, depth / direct.group, 1 / 6)
+    estimates = {scheme: of_scheme(scheme) * (1.1 if scheme.pieces > 1 else 1) for scheme in schemes}
     return sorted((scheme for scheme in schemes if estimates[scheme] < limit), key=estimates.__getitem__)

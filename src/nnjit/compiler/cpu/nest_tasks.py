@@ -68,12 +68,12 @@ def emit_loop_nest(k: KernelBuilder, work: Work) -> Dim:
 
 
 def with_parallel_reductions(machine: Machine, work: Work) -> Iterator[Work]:
-    """Yield `work` itself, unless its results are too few to share out.
+    """Yield `work` itself, unless its results are too few to share out, or their columns very long.
 
     Each reduction then takes two steps, one over parts of an axis and one over their results.
     """
     nest = work.axes and LoopNest.plan(work.term, work.axes, work.sources, work.target, machine.target.lanes)
-    if not nest or not _starves_threads(machine, nest):
+    if not nest or not (_starves_threads(machine, nest) or _has_long_columns(machine, nest)):
         yield work
         return
     term, sources, axis = nest.term, nest.sources, max(nest.reduced, key=lambda a: typical(nest.shape[a]))
@@ -113,6 +113,14 @@ def _starves_threads(machine: Machine, nest: LoopNest) -> bool:
     elements = typical(reduced) * typical(product(n for n in sizes.values() if isinstance(n, int)))
     is_long = isinstance(reduced, int) or any(len(factors) > 1 for factors in reduced.terms)  # as an image is
     return is_long and 0 < tasks < _FEW_TASKS and elements * 4 >= tasks * machine.caches.l2
+
+
+def _has_long_columns(machine: Machine, nest: LoopNest) -> bool:
+    """Return whether it reduces across rows so many that each few columns would fetch them all again."""
+    reduced = product(nest.shape[axis] for axis in nest.reduced)
+    row = nest.shape[nest.along]
+    is_wide = nest.along not in nest.reduced and isinstance(row, int) and row > 4 * machine.target.lanes
+    return is_wide and dims.example(reduced * row) > machine.caches.l2
 
 
 def _cycles(machine: Machine, nest: LoopNest, elements: Dim) -> Dim:

@@ -190,7 +190,7 @@ def promising(
         transformed = vectors + scheme.pieces * -(-depth * groups // arithmetic.group // arithmetic.lanes)
         each = 0.5 + (down.span + across.span) / 4 + _PASSING_A_BYTE * arithmetic.target.vector_bytes
         total, tile_bytes = count * positions * transformed * each, positions * words * groups * 4
-        band_bytes = down.gap * across.tiles(width) * tile_bytes
+        band_bytes = int(down.gap * across.tiles(width)) * tile_bytes
         if positions * words * columns * 4 + band_bytes < _USABLE * machine.caches.l2:
             return total + cycles(arithmetic, count, positions, words, 1 / 6)
         # Weights that do not stay in the cache come again for each band, and evict its tiles.

@@ -20,7 +20,7 @@ from nnjit.compiler.optimize.rules import (
     layout,
     patterns,
     quantized,
-    rows,
+    selecting,
     siblings,
     substitutes,
     tables,
@@ -51,7 +51,7 @@ def optimize(graph: Graph) -> list[Refusal]:
         *simplify(*patterns.RULES),
         *rewrite(graph, attention.RULES),
         *simplify(substitutes.compute_in_float32, arithmetic.multiply_by_reciprocal, *layout.RULES),
-        *simplify(rows.slice_rows_first, *on_integers, *hoisting.RULES, *windows.RULES, *folding.RULES),
+        *simplify(*selecting.RULES, *on_integers, *hoisting.RULES, *windows.RULES, *folding.RULES),
         *rewrite(graph, [siblings.merge_siblings]),
     ]
     check_padding(graph)

@@ -69,3 +69,12 @@ def test_a_repeated_context_is_convolved_once_if_no_padding_meets_it(kernel, con
         return relu(conv(concat([x, broadcast(context, (*x.shape[:-1], 2)), -x], 3), 5, kernel))
 
     assert optimized(network, IMAGE, ("n", 1, 1, 2)).kinds["Conv"] == convolutions
+
+
+@pytest.mark.parametrize(("middle", "layers"), [(24, 1), (2, 2)])
+def test_linear_maps_merge_unless_they_are_a_factorisation(middle, layers):
+    def dense(x):
+        return MatMul.of(MatMul.of(x, weights(8, middle)) + weights(middle), weights(middle, 9)) + weights(9)
+
+    assert optimized(dense, ("n", 8)).kinds == {"MatMul": layers, "add": layers}
+    assert optimized(lambda x: conv(conv(x, middle, 3) + 0.5, 9), ("n", 5, "w", 8)).kinds["Conv"] == layers

@@ -58,6 +58,31 @@ def fold_scale_into_weights(graph: Graph, node: Node, op: Map) -> Outcome:
     return result if bias is None else result + bias * scale
 
 
+@rule(Conv, MatMul)
+def merge_linear_maps(graph: Graph, node: Node, op: Conv | MatMul) -> Outcome:
+    """A matmul straight after another layer multiplies that one's weights, if the product is the smaller."""
+    x, second = node.inputs
+    is_pointwise = op == Conv(Window.of([1] * (x.rank - 2))) if isinstance(op, Conv) else second.rank == 2
+    if not is_pointwise or not (found := _biased_product(graph, x)):
+        return None
+    (core, bias), first = found, found[0].inputs[1]
+    is_dense = core.op.groups == 1 if isinstance(core.op, Conv) else first.rank == 2
+    if not is_dense or not all(w.is_constant and w.size and not is_stored_narrow(w) for w in (first, second)):
+        return None
+    matrix = reshape(second, second.shape[-2:])
+    if first.size // first.shape[-1] * matrix.shape[1] >= first.size + matrix.size:
+        return Declined("the two are a factorisation, which is less work than their product")
+    if x.dtype.itemsize < 4 or (bias and not is_per_channel(bias)):
+        return Declined("the tensor between them is rounded, or has a bias for each position")
+    weights = MatMul.of(first, matrix)
+    shift = bias and MatMul.of(broadcast(reshape(bias, [1, -1]), [1, matrix.shape[0]]), matrix)
+    is_moderate = 1 / _LARGEST_FOLDED_SCALE < np.abs(weights.array).max() < _LARGEST_FOLDED_SCALE
+    if not is_moderate or (shift and not np.isfinite(shift.array).all()):
+        return Declined("their product is near the ends of the range")
+    (result,) = core.op.apply(core.inputs[0], weights)
+    return result + reshape(shift, [-1]) if shift else result
+
+
 @rule("add")
 def merge_biases(graph: Graph, node: Node, op: Map) -> Outcome:
     shifted = with_constant(node.output, "add")
@@ -113,4 +138,10 @@ def convolve_repeated_part_once(graph: Graph, node: Node, op: Conv) -> Outcome:
     return convolve(repeated=False) + convolve(repeated=True)
 
 
-RULES = (fold_scale_into_weights, merge_biases, fold_transpose_into_weights, convolve_repeated_part_once)
+RULES = (
+    fold_scale_into_weights,
+    merge_linear_maps,
+    merge_biases,
+    fold_transpose_into_weights,
+    convolve_repeated_part_once,
+)

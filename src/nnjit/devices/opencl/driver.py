@@ -68,10 +68,9 @@ class Context:
             kernels = self.build(source).all_kernels()
             return {kernel.function_name: kernel.get_work_group_info(size, self.device) for kernel in kernels}
 
-    def queue(self) -> Any:
-        return self.api.CommandQueue(
-            self.handle, properties=self.api.command_queue_properties.PROFILING_ENABLE
-        )
+    def queue(self, *, is_timed: bool = False) -> Any:
+        profiling = self.api.command_queue_properties.PROFILING_ENABLE
+        return self.api.CommandQueue(self.handle, properties=profiling if is_timed else 0)
 
     @contextmanager
     def checked(self, activity: str) -> Iterator[None]:

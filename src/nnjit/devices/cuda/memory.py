@@ -6,7 +6,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,14 @@ from nnjit import dlpack
 from nnjit.devices.cuda.driver import Context
 from nnjit.devices.device import VECTOR_BYTES
 from nnjit.errors import InputError
-from nnjit.runtime.memory import Memory
+from nnjit.host import usable_cores
+from nnjit.runtime.memory import Memory, address_of
 from nnjit.types import Array, DType
 
 _LEGACY_STREAM = 1
 _CHUNK = 1 << 20
+_COPIERS, _LEAST_SHARE = 8, 2 * _CHUNK
+"""One core copies to pinned memory at a fraction of the bus's rate, so several share a large array."""
 
 
 @dataclass(eq=False)
@@ -44,6 +47,7 @@ class CudaMemory(Memory):
         # One device cannot follow another's pointers.
         self.exports = self.imports = {"CUDA pointer" + f" {context.number}" * bool(context.number)}
         self._idle: list[_Staging] = []
+        self._copiers = ThreadPoolExecutor(_COPIERS - 1, "nnjit copier")
 
     def allocate(self, nbytes: int, alignment: int) -> Span:
         context = self._context
@@ -87,38 +91,57 @@ class CudaMemory(Memory):
         return Span(tensor.address, math.prod(shape) * dtype.itemsize, tensor), shape, dtype
 
     def upload(self, array: Array, tensor: Span) -> None:
-        context, content = self._context, _bytes_of(array)
-        with self._staging() as staging:
-            for start, pinned, address in staging.chunks(content.nbytes):
-                pinned[:] = content[start : start + len(pinned)]
-                context.call(
-                    context.api.cuMemcpyHtoDAsync,
-                    tensor.address + start,
-                    address,
-                    len(pinned),
-                    staging.stream,
-                )
-                if start // _CHUNK % staging.COUNT == staging.COUNT - 1:
-                    staging.wait()
-            staging.wait()
+        self._copy(_Staging.upload, _bytes_of(array), tensor.address)
 
     def download(self, tensor: Span, array: Array) -> None:
-        """Each chunk is copied on by the host while the next one arrives."""
-        context, content = self._context, _bytes_of(array)
-        with self._staging() as staging:
-            arrived: tuple[int, Array] = 0, content[:0]
-            for start, pinned, address in staging.chunks(content.nbytes):
-                context.call(
-                    context.api.cuMemcpyDtoHAsync,
-                    address,
-                    tensor.address + start,
-                    len(pinned),
-                    staging.stream,
-                )
-                content[arrived[0] : start] = arrived[1]
-                staging.wait()
-                arrived = start, pinned
-            content[arrived[0] :] = arrived[1]
+        self._copy(_Staging.download, _bytes_of(array), tensor.address)
+
+    def _watch(self, source: Any) -> Callable[[], bool] | None:
+        """Asking a PyTorch tensor for its form takes a fraction of the time of an export."""
+        torch = sys.modules.get("torch")
+        if not torch or type(source) is not torch.Tensor:
+            return None
+        address, shape, dtype, number = source.data_ptr(), source.shape, source.dtype, self._context.number
+        default = torch.cuda.default_stream(number)
+
+        def is_unchanged() -> bool:
+            if (stream := torch.cuda.current_stream(number)) != default:
+                default.wait_stream(stream)
+            return (source.data_ptr(), source.shape, source.dtype, source.is_contiguous()) == (
+                address,
+                shape,
+                dtype,
+                True,
+            )
+
+        return is_unchanged
+
+    def _copy(self, move: Callable[[_Staging, Array, int], None], content: Array, address: int) -> None:
+        """Move bytes to or from `address`, and return when all have arrived."""
+
+        def move_part(start: int, end: int) -> None:
+            with self._context:
+                try:  # Concurrent copies each borrow their own.
+                    staging = self._idle.pop()
+                except IndexError:
+                    staging = _Staging(self._context)
+                try:
+                    move(staging, content[start:end], address + start)
+                finally:  # Whatever happens, nothing may still be using the caller's memory.
+                    staging.wait()
+                self._idle.append(staging)
+
+        if content.nbytes < 2 * _LEAST_SHARE:
+            move_part(0, content.nbytes)
+            return
+        share = max(-(-content.nbytes // min(_COPIERS, usable_cores()) // _CHUNK) * _CHUNK, _LEAST_SHARE)
+        others = [self._copiers.submit(move_part, i, i + share) for i in range(share, content.nbytes, share)]
+        try:
+            move_part(0, share)
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
 
     def _as_current_device(self, source: Any) -> Any:
         """Return a context in which this device is current, as a producer needs it to be for an export."""
@@ -134,41 +157,61 @@ class CudaMemory(Memory):
             raise ValueError(f"a {type(buffer).__name__} is no DLPack tensor on {self.name}")
         return imported[0]
 
-    @contextmanager
-    def _staging(self) -> Iterator[_Staging]:
-        """Concurrent copies each borrow their own."""
-        with self._context:
-            try:
-                staging = self._idle.pop()
-            except IndexError:
-                staging = _Staging(self._context)
-            yield staging
-            self._idle.append(staging)
-
 
 class _Staging:
-    """A ring of pinned chunks, which the device can read and write by itself, and a stream to do it on."""
+    """A ring of pinned chunks, which the device can read and write by itself, and a stream to do it on.
+
+    An array that is pinned already needs no chunks. A copy may still be under way when its method returns.
+    """
 
     COUNT = 4
 
     def __init__(self, context: Context) -> None:
         api, self._context = context.api, context
         self.stream = context.create(self, api.cuStreamDestroy, api.cuStreamCreate, 0)
-        self._address = int(
-            context.create(self, api.cuMemFreeHost, api.cuMemHostAlloc, self.COUNT * _CHUNK, 0)
-        )
-        self._bytes = np.ctypeslib.as_array(
-            (ctypes.c_uint8 * (self.COUNT * _CHUNK)).from_address(self._address)
-        )
+        address = int(context.create(self, api.cuMemFreeHost, api.cuMemHostAlloc, self.COUNT * _CHUNK, 0))
+        self._bytes = np.ctypeslib.as_array((ctypes.c_uint8 * (self.COUNT * _CHUNK)).from_address(address))
 
-    def chunks(self, nbytes: int) -> Iterator[tuple[int, Array, int]]:
-        """For each part of a copy: its start, and its pinned bytes with their address."""
-        for start in range(0, nbytes, _CHUNK):
-            offset = start % len(self._bytes)
-            yield start, self._bytes[offset : offset + min(_CHUNK, nbytes - start)], self._address + offset
+    def upload(self, content: Array, address: int) -> None:
+        """The host fills each chunk while the one before it leaves."""
+        call, copy = self._context.call, self._context.api.cuMemcpyHtoDAsync
+        if self._is_pinned(content):
+            call(copy, address, address_of(content), content.nbytes, self.stream)
+            return
+        for start, pinned in self._chunks(content.nbytes):
+            if start and not start % len(self._bytes):
+                self.wait()
+            pinned[:] = content[start : start + len(pinned)]
+            call(copy, address + start, address_of(pinned), len(pinned), self.stream)
+
+    def download(self, content: Array, address: int) -> None:
+        """The host empties each chunk while the next one arrives."""
+        call, copy = self._context.call, self._context.api.cuMemcpyDtoHAsync
+        if self._is_pinned(content):
+            call(copy, address_of(content), address, content.nbytes, self.stream)
+            return
+        arrived: tuple[int, Array] = 0, content[:0]
+        for start, pinned in self._chunks(content.nbytes):
+            call(copy, address_of(pinned), address + start, len(pinned), self.stream)
+            content[arrived[0] : start] = arrived[1]
+            self.wait()
+            arrived = start, pinned
+        content[arrived[0] :] = arrived[1]
 
     def wait(self) -> None:
         self._context.call(self._context.api.cuStreamSynchronize, self.stream)
+
+    def _chunks(self, nbytes: int) -> Iterator[tuple[int, Array]]:
+        """Yield the start of each part of a copy, and its pinned bytes."""
+        for start in range(0, nbytes, _CHUNK):
+            offset = start % len(self._bytes)
+            yield start, self._bytes[offset : offset + min(_CHUNK, nbytes - start)]
+
+    def _is_pinned(self, content: Array) -> bool:
+        """A small array is copied sooner than the driver answers."""
+        return (
+            content.nbytes >= _CHUNK // 16 and not self._context.api.cuMemHostGetFlags(address_of(content))[0]
+        )
 
 
 def _bytes_of(array: Array) -> Array:

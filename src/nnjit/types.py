@@ -214,7 +214,7 @@ class Request(NamedTuple):
     carried: tuple[tuple[str, str], ...] = ()
     """Each output that the next run gets as an input, with that input."""
     last_rows: tuple[str, ...] = ()
-    """The outputs of which only the last index of the second last axis is wanted."""
+    """The outputs of which only the last index of the second last axis is wanted, in at least 32 bits."""
     carries_float16: bool = False
     """Whether the carried tensors, which are floats, are kept as float16."""
     opens_batch: bool = False

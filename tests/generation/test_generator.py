@@ -11,7 +11,7 @@ import nnjit
 from nnjit.cli.app import execute
 from nnjit.generation import Generator
 from nnjit.generation.sampling import Sampler
-from nnjit.runtime.carrying import CarriedState
+from nnjit.runtime.context import Context
 from tests.generation.decoders import WORDS, greedy, logits_after, numbers, write_folder
 
 
@@ -138,14 +138,14 @@ def test_bad_input_leaves_it_usable(folder):
 
 def test_ctrl_c_inside_a_step_keeps_none_of_its_tokens(generator, monkeypatch):
     generator.step([4, 5])
-    advance = CarriedState.advance
+    run = Context.run
 
     def interrupted(*arguments):
-        advance(*arguments)
+        run(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(CarriedState, "advance", interrupted)
+        patch.setattr(Context, "run", interrupted)
         generator.step([6, 7, 8])
     assert_logits(generator.step([9]), [4, 5, 9])
 

@@ -13,7 +13,7 @@ from nnjit.compiler.formats.model import Emitted, Item, Model
 from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, trace
 from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs, Value
 from nnjit.compiler.graph.assumptions import GUESSED_SIZE, GuessTooSmall
-from nnjit.compiler.ops.elementwise import cast
+from nnjit.compiler.ops.elementwise import cast, widened
 from nnjit.compiler.ops.movement import narrow
 from nnjit.errors import InputError, ModelError, OversizeError, UnsupportedError
 from nnjit.types import Description, Pattern, Request, TensorInfo, fits, flat_names, nest
@@ -131,7 +131,7 @@ def _emit_with_narrow_states(model: Model, request: Request, inputs: Mapping[str
 
 def _last_row(item: Item) -> Value:
     assert isinstance(item, Value)
-    return narrow(item, -2, item.shape[-2] - 1, 1)
+    return widened(narrow(item, -2, item.shape[-2] - 1, 1))
 
 
 def _is_certain(guard: Guard) -> bool:

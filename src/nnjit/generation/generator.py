@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -83,7 +83,6 @@ class Generator:
         self._vocabulary = declared or self._folder.config.get("vocab_size") or sys.maxsize
         self._is_on_gpu = network._runner.variants.targets.backends[0]._kind == "gpu"
         self._tokens: list[int] = []
-        self._is_cache_longer = False
         self._changes, self._turn = 0, threading.Lock()
 
     @property
@@ -96,18 +95,11 @@ class Generator:
         tokens = self._checked(token_ids, len(self._tokens))
         with self._turn:
             self._changes += 1
-            if self._is_cache_longer:
-                self._execution._carried.truncate(len(self._tokens))
-            self._is_cache_longer = True
             fitting = min(_MOST_GPU_SCORES // (len(self._tokens) + len(tokens)), _LONGEST_GPU_RUN)
             part = max(fitting, 16) if self._is_on_gpu else _LONGEST_RUN
             for start in range(0, len(tokens), part):
-                inputs = self._roles.feed(tokens[start : start + part], len(self._tokens) + start)
-                for name, array in inputs.items():
-                    self._execution.set_input(name, array)
-                logits = self._execution.run()[self._roles.logits.name]
+                logits = self._run(tokens[start : start + part], len(self._tokens) + start)
             self._tokens += tokens.tolist()
-            self._is_cache_longer = False
         return np.asarray(logits, np.float32).reshape(-1)
 
     def rewind(self, length: int) -> None:
@@ -116,7 +108,6 @@ class Generator:
         expect(is_valid, "length", f"from 0 to {len(self._tokens)}", length)
         with self._turn:
             self._changes += 1
-            self._is_cache_longer = True
             del self._tokens[int(length) :]
 
     def reset(self) -> None:
@@ -161,6 +152,17 @@ class Generator:
     @cached_property
     def _text(self) -> Text:
         return Text(self._folder)
+
+    def _run(self, tokens: Array, start: int) -> Any:
+        """Return the logits after tokens that follow `start` others in the cache."""
+        inputs, execution, runner = self._roles.feed(tokens, start), self._execution, self._network._runner
+        context = None if runner._hooked else execution._workspace.context
+        if context and (outputs := runner.gate.call(execution._carried.run_at, start, context, inputs)):
+            return outputs[0]
+        execution._carried.set_length(start)
+        for name, array in inputs.items():
+            execution.set_input(name, array)
+        return execution.run()[self._roles.logits.name]
 
     def _continue(
         self, prompt: list[int], sampler: Sampler, ends: set[int], most: int | None

@@ -11,12 +11,17 @@ import numpy as np
 
 from nnjit import limits
 from nnjit.errors import InputError, OutputSizeError, expect
+from nnjit.runtime.context import Context
 from nnjit.runtime.inputs import Feed
 from nnjit.runtime.memory import HOST, Allocation, Memory, Resident, address_of, empty
+from nnjit.runtime.steps import Control
 from nnjit.runtime.variants import Variant
 from nnjit.types import Array, Description, DType, Request, TensorInfo, fits, flat_names
 
 _LEAST_CAPACITY = 64
+_LEAST_DEVICE_CAPACITY = 2048
+"""A tensor on a device grows by way of the host, so it should do so seldom."""
+_UNREAD = np.empty(0)
 
 
 def carried_pairs(description: Description, carry: Any) -> tuple[tuple[str, str], ...]:
@@ -52,20 +57,22 @@ class _OnDevice:
         self.address, self.memory, self.dtype = allocation.address, whole.memory, whole.dtype
 
     @staticmethod
-    def holding(array: Array, memory: Memory) -> _OnDevice:
-        allocation = Allocation(memory, memory, max(array.nbytes, 1))
-        whole = Resident(memory, allocation.buffer, array.shape, array.dtype)
-        memory.upload(array, whole.tensor)
-        return _OnDevice(allocation, whole, array.shape)
+    def empty(memory: Memory, shape: tuple[int, ...], dtype: DType) -> _OnDevice:
+        allocation = Allocation(memory, memory, max(math.prod(shape) * dtype.itemsize, 1))
+        return _OnDevice(allocation, Resident(memory, allocation.buffer, shape, dtype), shape)
+
+    def start_with(self, content: Array) -> _OnDevice:
+        """Copy `content` to the first elements, and return those."""
+        if content.size:
+            _corner(whole := np.empty(self.shape, self.dtype), content.shape)[...] = content
+            self.memory.upload(whole, self._whole.tensor)
+        return _OnDevice(self._allocation, self._whole, content.shape)
 
     def first(self, axis: int, count: int) -> _OnDevice:
         shape = self.shape
         return _OnDevice(
             self._allocation, self._whole, (*shape[:axis], min(count, shape[axis]), *shape[axis + 1 :])
         )
-
-    def corner(self, shape: tuple[int, ...]) -> _OnDevice:
-        return _OnDevice(self._allocation, self._whole, shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return _corner(np.asarray(self._whole), self.shape)
@@ -99,11 +106,11 @@ class _Carried:
             self.store = first
         self.content = _corner(self.store, first.shape)
 
-    def capacity_for(self, length: int, axis: int) -> int:
+    def capacity_for(self, length: int, axis: int, least: int) -> int:
         assert self.store is not None
         if length <= self.store.shape[axis]:
             return int(self.store.shape[axis])
-        return length if self.home is not None else max(2 * length, _LEAST_CAPACITY)
+        return length if self.home is not None else max(2 * length, least)
 
     def lay_out(self, shape: tuple[int, ...], device: Memory | None = None) -> Any:
         """Make `store` have this shape, in the host's memory or a device's, and return the content in it."""
@@ -114,12 +121,12 @@ class _Carried:
                 problem = f"output {self.output!r} needs the shape {list(shape)}, but {has}"
                 raise OutputSizeError(problem, self.output, shape, math.prod(shape) * self.home.itemsize)
             limits.check_tensor(shape, self.store.dtype.itemsize, f"the state {self.output!r}")
-            store = empty(shape, self.store.dtype)
-            (content := _corner(store, self.content.shape))[...] = np.asarray(self.content)
+            old = np.asarray(self.content)
             if device:
-                moved = _OnDevice.holding(store, device)
-                self.store, self.content = moved, moved.corner(content.shape)
+                moved = _OnDevice.empty(device, shape, old.dtype)
+                self.store, self.content = moved, moved.start_with(old)
             else:
+                (content := _corner(store := empty(shape, old.dtype), old.shape))[...] = old
                 self.store, self.content = store, content
         return self.content
 
@@ -139,16 +146,30 @@ class CarriedState:
         """Those of the context in which the tensors are bound now."""
         self._capacities: dict[int, int] = {}
         """By the word of each length that grows."""
+        self._lengths: set[int] = set()
+        """The words of the inputs' lengths, if all tensors grow in place."""
 
     def reset(self) -> None:
         for tensor in self.by_input.values():
             tensor.content = None
 
-    def truncate(self, length: int) -> None:
-        """Forget all but the first `length` positions of each tensor that grows."""
+    def set_length(self, length: int) -> None:
+        """Keep the first `length` positions of each tensor that grows. Runs must have written them."""
         for tensor in self.by_input.values():
-            if tensor.content is not None and tensor.axis is not None:
-                tensor.content = _first(tensor.content, tensor.axis, length)
+            if tensor.content is not None and tensor.store is not None and tensor.axis is not None:
+                tensor.content = _first(tensor.store, tensor.axis, length)
+
+    def run_at(self, length: int, context: Context, inputs: Mapping[str, Array]) -> list[Any] | None:
+        """Run like the last time, after `length` positions, at a cost that the tensors do not add to.
+
+        It returns the flat outputs without the carried ones, or `None` if that takes a full run. The inputs
+        must have the model's types. Call `set_length` before the next full run.
+        """
+        if not self._lengths or context.tensors.words is not self._words:
+            return None
+        control, lengths = Control(), dict.fromkeys(self._lengths, length)
+        control.prepare = lambda variant, _, feed: self._set_sizes(variant, feed, lengths)
+        return context.run(Feed(self.request, [inputs.get(x, _UNREAD) for x in self.request.inputs]), control)
 
     def contents(
         self, items: Mapping[str, Any], first_value: Callable[[str], Array | None]
@@ -172,15 +193,20 @@ class CarriedState:
         values: dict[int, int] = {}
         for tensor, plan in tensors:
             shape, axis, word = feed.shapes[plan["input"]], plan["axis"], plan["capacity"]
-            if word is not None:
-                needed = variant.outputs[plan["output"]].shape[axis]
-                self._capacities[needed] = values.setdefault(word, tensor.capacity_for(words[needed], axis))
-                shape = (*shape[:axis], values[word], *shape[axis + 1 :])
             port = variant.inputs[plan["input"]]
             device = None if port.memory == HOST else variant.targets.memories[port.memory]
+            if word is not None:
+                least = _LEAST_DEVICE_CAPACITY if device else _LEAST_CAPACITY
+                needed = variant.outputs[plan["output"]].shape[axis]
+                self._capacities[needed] = values.setdefault(
+                    word, tensor.capacity_for(words[needed], axis, least)
+                )
+                shape = (*shape[:axis], values[word], *shape[axis + 1 :])
             tensor.axis, feed.arrays[plan["input"]] = axis, (content := tensor.lay_out(shape, device))
             words[port.base] = content.address if device else address_of(content)
-        self._words = words
+        growing = [plan for plan in variant.carried if plan["capacity"] is not None]
+        lengths = {variant.inputs[plan["input"]].shape[plan["axis"]] for plan in growing}
+        self._words, self._lengths = words, lengths if len(growing) == len(tensors) else set()
         return variant.set_words(words, values)
 
     def destination(self, name: str, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -215,16 +241,21 @@ class CarriedState:
     def _repeat(self, variant: Variant, feed: Feed) -> bool:
         """Prepare as last time, if all tensors stay in place and have room."""
         sizes: dict[int, int] = {}
-        for index, port in variant.fed:
-            if not fits(feed.shapes[index], variant.patterns[index]):
-                return False
-            sizes.update(zip(port.shape, feed.shapes[index], strict=True))
         for plan in variant.carried:
             if not plan["is_shared"]:
                 return False
             if (axis := plan["axis"]) is not None:
                 sizes[variant.inputs[plan["input"]].shape[axis]] = feed.shapes[plan["input"]][axis]
-        words = self._words
+        return self._set_sizes(variant, feed, sizes)
+
+    def _set_sizes(self, variant: Variant, feed: Feed, lengths: Mapping[int, int]) -> bool:
+        """Write the other inputs' sizes and these, and return whether the guards hold and there is room."""
+        sizes, words = dict[int, int](), self._words
+        for index, port in variant.fed:
+            if not fits(feed.shapes[index], variant.patterns[index]):
+                return False
+            sizes.update(zip(port.shape, feed.shapes[index], strict=True))
+        sizes.update(lengths)
         return variant.set_words(words, sizes) and all(
             words[n] <= most for n, most in self._capacities.items()
         )

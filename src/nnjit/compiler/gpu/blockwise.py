@@ -30,8 +30,11 @@ _WORDS_IN_FLIGHT = 32
 """How many words of codes a thread loads before it uses the first."""
 _THREADS_PER_UNIT = 1024
 _SHARED_BYTES = 40 << 10
-_TWO_TO_23 = 0x4B000000
-"""The bits of a float whose last place is 1, so that it takes a code without a conversion."""
+_TWO_TO_23 = f"(0x4B000000u + ({GROUP} >> 30))"
+"""The bits of a float whose last place is 1, so that it takes a code without a conversion.
+
+The second term is 0. It keeps them in a register, with which masking and merging are one instruction.
+"""
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class _Weights:
         is_whole, steps = self.factors[-1].dtype == np.uint8 or len(self.factors) == 1, []
         for half in (half for word in words for half in (word, f"{word} >> 16")):
             for shift in range(0, 16, self.bits):
-                biased = f"BITCAST(f32, ({half} & {(2**self.bits - 1) << shift}u) | {_TWO_TO_23}u)"
+                biased = f"BITCAST(f32, ({half} & {(2**self.bits - 1) << shift}u) | {_TWO_TO_23})"
                 factor, bias = (scalars.literal(x, F32) for x in (2.0**-shift, -(2.0 ** (23 - shift))))
                 steps.append(
                     f"fma({biased}, {factor}, {bias} - {zero})"
@@ -122,7 +125,7 @@ def _emit_rows(k: Kernel, x: View, weights: _Weights, epilogue: Epilogue) -> Non
     room = min(k.device.shared_bytes, _SHARED_BYTES) // (4 * pitch * size)
     trips = min(-(-runs // size), _WORDS_IN_FLIGHT // words, room)
     k.groups, k.threads = panels * rows, size * columns
-    k.resident = max(1, _THREADS_PER_UNIT // k.threads)
+    k.resident, k.keeps_order = max(1, _THREADS_PER_UNIT // k.threads), True
     (panel, row), team = k.digits(GROUP, [panels, rows]), Team(k, size, columns)
     staged, column = k.shared("f32", 4 * pitch * size * trips), k.index(panel * columns + team.number)
     writer, total = Writer(k, epilogue, 1, [x.rank - 1, 1]), k.variable("f32", 0, "total")

@@ -48,6 +48,8 @@ class Kernel:
         self.maps: list[TensorMap] = []
         self.shared_bytes = 0
         self.checks = False
+        self.keeps_order = False
+        """Whether loads of constants stay where they are. Else the compiler moves them to their first use."""
         self.pointers: dict[tuple[Storage, Dim, str], str] = {}
         self.sizes: dict[Dim, str] = {}
         self._functions: dict[str, None] = {}
@@ -133,7 +135,10 @@ class Kernel:
 
     def finish(self, stem: str) -> Source:
         pointers = [
-            ("CONSTANT" if storage.space == "blob" else "POINTER", f"({type}, {name})")
+            (
+                "CONSTANT" if storage.space == "blob" and not self.keeps_order else "POINTER",
+                f"({type}, {name})",
+            )
             for (storage, _, type), name in self.pointers.items()
         ]
         parameters = [f"TENSOR_MAP(m{i}) /* {x} */" for i, x in enumerate(self.maps)]

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import nnjit
+from tests.random_graphs.format import Theme
 from tests.random_graphs.formats import FORMATS
+from tests.random_graphs.graph import Graph
 from tests.random_graphs.growing import Grower, grow
+from tests.random_graphs.onnx import Onnx
 from tests.runtime.support import model
 
 EXPORTS = Path(__file__).parents[1] / "tools/exports"
@@ -114,6 +117,73 @@ def test_exports_of_pytorch(rt, rng, exporter, name, size):
     assert_joined_as_alone(rt, net, net.batcher(max_wait=600), requests)
 
 
+def along(op, *constants, **attributes):
+    """Return a piece that applies an operator along any axis."""
+    return lambda g, x: g.op(op, x, *constants, axis=g.axis(x), **attributes)
+
+
+def regrouped(g, x):
+    sizes = [g.pick(1, 2, 3, 4, *filter(None, x.shape)) for _ in range(g.integer(0, 2))]
+    return g.op("Reshape", x, g.shuffled([-1, *sizes]))
+
+
+def picked(g, x):
+    axis = g.axis(x)
+    best = g.op("ArgMax", x, axis=axis)
+    if g.chance():
+        return g.op("ScatterElements", x, best, g.op("Cast", best, to=1), axis=g.pick(axis, g.axis(x)))
+    return g.op(g.pick("GatherElements", "Gather"), x, best, axis=g.pick(axis, g.axis(x)))
+
+
+def rolled(g, x):
+    axis = [g.axis(x)]
+    parts = g.op("Slice", x, [1], [2**31], axis), g.op("Slice", x, [0], [1], axis)
+    return g.op("Concat", *parts, axis=axis[0])
+
+
+def attended(g, x):
+    scores = g.op("MatMul", x, g.op("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2]))
+    return g.op("MatMul", g.op("Softmax", scores), x)
+
+
+def swapped(g, x):
+    return g.op("Transpose", x, perm=g.shuffled(range(x.rank)))
+
+
+_ACROSS_ANY_AXIS = [
+    *[regrouped, swapped] * 3,
+    *[
+        picked,
+        rolled,
+        attended,
+        along("Softmax"),
+        along("Hardmax"),
+        along("Flatten"),
+        along("LpNormalization"),
+    ],
+    lambda g, x: g.op("TopK", x, [g.pick(1, 2)], axis=g.axis(x), results=2)[0],
+    lambda g, x: g.op("CumSum", x, g.axis(x), reverse=g.pick(0, 1)),
+    lambda g, x: g.op("Sub", x, g.op("ReduceMean", x, [g.axis(x)], keepdims=g.pick(0, 1, 1))),
+    lambda g, x: g.op("Slice", x, [-1], [-(2**31)], [g.axis(x)], [-1]),
+    lambda g, x: g.op("Pad", x, [1, g.pick(-1, 0)], None, [g.axis(x)], mode=g.pick("constant", "edge")),
+    lambda g, x: g.op("Tile", x, [g.pick(1, 1, 2) for _ in range(x.rank)]),
+    lambda g, x: g.op("Add", x, g.op("Reshape", swapped(g, x), g.op("Shape", x))),
+    lambda g, x: g.op("Mul", x, g.choice(g.pool)),
+    lambda g, x: g.op("Trilu", x),
+    lambda g, x: g.op("MaxPool", x, kernel_shape=[3] * (x.rank - 2), auto_pad="SAME_UPPER"),
+]
+
+
+class AcrossAnyAxis(Onnx):
+    """Small graphs whose nodes take the batch axis as readily as any other. Most mix the rows."""
+
+    themes = (Theme(_ACROSS_ANY_AXIS, ranks=(2, 3, 4), channel_axis=-1),)
+
+    def first_tensor(self, grower, shapes):
+        sizes = [grower.pick(2, 3, 4) for _ in shapes[0][1:]]
+        return grower.input([(shape[0], *sizes) for shape in shapes])
+
+
 def grow_with_a_batch(format, seed, monkeypatch):
     plain = Grower.first_shapes
 
@@ -125,38 +195,42 @@ def grow_with_a_batch(format, seed, monkeypatch):
         return grow(format, seed).graph
 
 
-def judge_random_graphs(rt, format, seeds, monkeypatch):
-    """Try each graph's longest beginning that is accepted, and return how many nodes those had."""
-    proven = 0
-    for seed in seeds:
-        whole = grow_with_a_batch(format, seed, monkeypatch)
-        for count in range(len(whole.nodes), 0, -max(len(whole.nodes) // 6, 1)):
-            graph = type(whole)(whole.nodes[:count], whole.nodes[count - 1].outputs).pruned()
-            with (
-                warnings.catch_warnings(action="ignore"),
-                rt.load(format.serialize(graph), ["reference"]) as net,
-            ):
-                try:
-                    batcher = net.batcher(max_batch=6, max_wait=600)
-                except nnjit.UnsupportedError:
-                    continue
-                pairs = [*zip(graph.feeds(0), batcher._axes, strict=True)]
-                shapes = batcher._form_of(tuple(x.shape for x, _ in pairs)).row_shapes
-                if not shapes or not batcher._proof_for(shapes):
-                    continue
-                rows = next(x.shape[axis] for x, axis in pairs if axis is not None)
-                requests = [
-                    [x if axis is None else x.take([row], axis) for x, axis in pairs] for row in range(rows)
-                ]
-                assert_joined_as_alone(rt, net, batcher, requests)
-                proven += len(graph.nodes)
-                break
-    return proven
+def is_batched_rightly(rt, format, graph):
+    """Return false if the graph is refused, and fail if it is accepted and a row's answer changes."""
+    with warnings.catch_warnings(action="ignore"), rt.load(format.serialize(graph), ["reference"]) as net:
+        try:
+            batcher = net.batcher(max_batch=6, max_wait=600)
+        except nnjit.UnsupportedError:
+            return False
+        pairs = [*zip(graph.feeds(0), batcher._axes, strict=True)]
+        shapes = batcher._form_of(tuple(x.shape for x, _ in pairs)).row_shapes
+        if not shapes or not batcher._proof_for(shapes):
+            return False
+        rows = next(x.shape[axis] for x, axis in pairs if axis is not None)
+        requests = [[x if axis is None else x.take([row], axis) for x, axis in pairs] for row in range(rows)]
+        assert_joined_as_alone(rt, net, batcher, requests)
+        return True
+
+
+def proven_nodes(rt, format, seed, monkeypatch):
+    """Try each node with all that it needs, and return how many are accepted."""
+    whole, refused, count = grow_with_a_batch(format, seed, monkeypatch), set(), 0
+    for node in whole.nodes:
+        graph = Graph(whole.nodes, node.outputs).pruned()
+        if refused.isdisjoint(node.reads) and is_batched_rightly(rt, format, graph):
+            count += 1
+        elif node.op != "Shape":  # A batch's size is no answer, but may serve a reshape.
+            refused.update(node.outputs)
+    return count
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(3), pytest.param(range(3, 40), marks=pytest.mark.slow)], ids=["few", "many"]
+    ("format", "seeds"),
+    [
+        pytest.param(AcrossAnyAxis(), range(15), id="a few across any axis"),
+        pytest.param(AcrossAnyAxis(), range(15, 150), id="across any axis", marks=pytest.mark.slow),
+        *(pytest.param(x, range(20), id=name, marks=pytest.mark.slow) for name, x in FORMATS.items()),
+    ],
 )
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_random_graphs(rt, format, seeds, monkeypatch):
-    assert judge_random_graphs(rt, format, seeds, monkeypatch) > 2 * len(seeds)
+    assert sum(proven_nodes(rt, format, seed, monkeypatch) for seed in seeds) > len(seeds)

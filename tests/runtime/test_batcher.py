@@ -1,5 +1,6 @@
 import asyncio
 import os
+import threading
 from concurrent.futures import wait
 
 import numpy as np
@@ -135,6 +136,15 @@ def test_many_callers_get_their_own_answers_while_other_runs_go_on(make_runtime,
 
     with net.batcher(max_batch=4, max_wait=0.0002) as batcher:
         assert all(threads.map(is_right, range(600)))
+
+
+def test_groups_run_side_by_side_where_cores_are_left(make_runtime, monkeypatch):
+    monkeypatch.setattr("nnjit.runtime.batcher.usable_cores", lambda: 2)
+    net, both_inside = make_runtime(workers=2).load(affine("n, m"), ["reference"], 1), threading.Barrier(2)
+    with net.batcher(max_wait=0.01) as batcher:
+        net.set_debug_callback(lambda *_: both_inside.wait(PATIENCE))
+        futures = [batcher.submit(X[:, :width]) for width in (2, 3)]
+        assert [future.result()["y"].shape for future in futures] == [(1, 2), (1, 3)]
 
 
 def test_shapes_for_which_the_graph_mixes_rows_run_one_by_one(rt):

@@ -63,21 +63,18 @@ class Batcher:
     _count: int
     """The requests that wait."""
     _servers: int
-    _idle: int
-    """The workers that serve the queue, and those of them that wait for a group to fill."""
+    _busy: int
+    """The workers that serve the queue, and those of them that are running a batch."""
 
     def __init__(
         self, runner: Runner, network: object, max_batch: int, max_wait: float, max_queue: int
     ) -> None:
         expect(is_count(max_batch), "max_batch", "at least 1", max_batch)
-        expect(
-            isinstance(max_wait, Real) and 0 <= max_wait <= 3600, "max_wait", "0 to 3600 seconds", max_wait
-        )
+        is_time = isinstance(max_wait, Real) and 0 <= max_wait <= 3600
+        expect(is_time, "max_wait", "0 to 3600 seconds", max_wait)
         expect(is_count(max_queue), "max_queue", "at least 1", max_queue)
-        self._runner, self._network = (
-            runner,
-            network,
-        )  # The default runtime frees a network that nobody holds.
+        self._runner = runner
+        self._network = network  # The default runtime frees a network that nobody holds.
         self._max_batch, self._max_wait, self._max_queue = max_batch, max_wait, max_queue
         self._most_servers = max(usable_cores() // runner.variants.targets.threads, 1)
         self._gate = Gate("the batcher")
@@ -131,14 +128,14 @@ class Batcher:
                 self._runner.gate.check()
             if self._count >= self._max_queue:
                 raise StateError(f"the batcher's queue is full, with {self._count} requests")
-            group = self._groups.get(key) or _Group()
-            is_ready = group.rows + form.rows >= self._max_batch
-            if not self._servers or (is_ready and not self._idle and self._servers < self._most_servers):
+            if not self._servers:
                 self._start_server()
+            group = self._groups.get(key) or _Group()
             group.append(_Waiting(request, arrays, form, time.monotonic() + self._max_wait, future))
             group.rows += form.rows
             self._groups[key], self._count = group, self._count + 1
-            if is_ready and self._idle:
+            self._start_spare_server()
+            if group.rows >= self._max_batch:
                 self._changed.notify()
 
     def _read(self, inputs: Any) -> tuple[Request, list[Array], _Form]:
@@ -178,13 +175,20 @@ class Batcher:
         self._runner.enqueue(self._serve, [self._gate], "medium")
         self._servers += 1
 
+    def _start_spare_server(self) -> None:
+        """Start one more if requests wait, all are busy, and cores are left. The others can do without."""
+        if self._busy == self._servers < self._most_servers and self._groups:
+            with suppress(Error):
+                self._start_server()
+
     def _serve(self) -> Outputs:
         turn_ends = time.monotonic() + _TURN_SECONDS
         while taken := self._next_batch():
             if batch := [x for x in taken if _begins(x.future)]:
                 _answer(batch, self._outcomes(batch))
-            if time.monotonic() > turn_ends:
-                with self._lock, suppress(Error):  # While closing, this server must finish the work itself.
+            with self._lock, suppress(Error):  # While closing, this server must finish the work itself.
+                self._busy -= 1
+                if self._groups and time.monotonic() > turn_ends:
                     self._start_server()
                     self._servers -= 1
                     break
@@ -198,9 +202,7 @@ class Batcher:
                 for key, group in groups:
                     if group[0].due <= now or self._is_closing or group.rows >= self._max_batch:
                         return self._take(key, group)
-                self._idle += 1
                 self._changed.wait(groups[0][1][0].due - now)
-                self._idle -= 1
             self._servers -= 1
             return []
 
@@ -212,7 +214,8 @@ class Batcher:
         group.rows -= self._max_batch - room
         if not group:
             del self._groups[key]
-        self._count -= len(batch)
+        self._count, self._busy = self._count - len(batch), self._busy + 1
+        self._start_spare_server()
         return batch
 
     def _outcomes(self, batch: Sequence[_Waiting]) -> list[_Outcome]:
@@ -269,7 +272,7 @@ class Batcher:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._groups: dict[Hashable, _Group] = {}
-        self._count = self._servers = self._idle = 0
+        self._count = self._servers = self._busy = 0
 
 
 def _content(array: Array) -> Hashable:

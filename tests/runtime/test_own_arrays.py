@@ -72,8 +72,9 @@ def test_a_result_stays_on_its_device(make_runtime):
     assert (device.uploads, device.downloads) == copies
 
 
-def test_outputs_by_index(rt):
-    net = rt.load(PAIR)
+def test_shapes_and_outputs_by_index(rt):
+    net = rt.load(PAIR, shapes={1: (2,)})
+    assert [info.shape for info in net.inputs] == [(None,), (2,)]
     assert {name: y.tolist() for name, y in net.run([A, B], outputs=[1]).items()} == {"gap": [4, 5]}
     for options, words in [
         ({"outputs": [2]}, "no output 2"),

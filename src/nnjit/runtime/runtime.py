@@ -117,7 +117,7 @@ class Runtime:
         hints: Mapping[str, str] | None = None,
         custom_ops: Mapping[str, CustomOp | str | os.PathLike[str]] | None = None,
         signature: str | None = None,
-        shapes: Mapping[str, Sequence[int]] | None = None,
+        shapes: Mapping[Any, Sequence[int]] | None = None,
         placement: PlacementRule = "ordered",
     ) -> Network:
         """Load a model from a path, bytes, a `ModelProto` or a `Graph`. The content decides the format.
@@ -272,12 +272,13 @@ def _libraries(source: Source, backends: Sequence[Backend]) -> dict[str, NativeL
 
 def _adjusted(description: Description, options: LoadOptions) -> Description:
     names = [info.name for info in description.inputs]
-    if unknown := [name for name in options.shapes if name not in names]:
+    shapes = {dict(enumerate(names)).get(key, key): shape for key, shape in options.shapes.items()}
+    if unknown := [name for name in shapes if name not in names]:
         raise InputError(f"shapes names {unknown}, but the model's inputs are {names}")
     inputs = [
         replace(
             info,
-            shape=options.shapes.get(info.name, info.shape),
+            shape=shapes.get(info.name, info.shape),
             quantization=options.quantizations.get(info.name, info.quantization),
         )
         for info in description.inputs
@@ -359,7 +360,7 @@ def load(
     hints: Mapping[str, str] | None = None,
     custom_ops: Mapping[str, CustomOp | str | os.PathLike[str]] | None = None,
     signature: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[Any, Sequence[int]] | None = None,
     placement: PlacementRule = "ordered",
 ) -> Network:
     """`Runtime.load` on a runtime that is made on first use."""

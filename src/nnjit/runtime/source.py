@@ -53,7 +53,8 @@ class LoadOptions(NamedTuple):
     custom_ops: Mapping[str, CustomOp | str] = {}
     """Functions, and the paths of native libraries."""
     signature: str | None = None
-    shapes: Mapping[str, tuple[int, ...]] = {}
+    shapes: Mapping[Any, tuple[int, ...]] = {}
+    """By an input's name or index."""
     quantizations: Mapping[str, Quantization] = {}
     """Of the inputs of an `nnjit.Graph`, which its ONNX form cannot hold."""
     first_request: Callable[[Description], Request] = Request.default
@@ -86,7 +87,8 @@ class LoadOptions(NamedTuple):
         expect(placement in rules, "placement", f"one of {rules}", placement)
         expect(signature is None or isinstance(signature, str), "signature", "a name", signature)
         for name, given in [("hints", hints), ("custom_ops", custom_ops), ("shapes", shapes)]:
-            is_named = isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
+            keys = str | int if name == "shapes" else str
+            is_named = isinstance(given, Mapping) and all(isinstance(key, keys) for key in given)
             expect(given is None or is_named, name, "a mapping by name", given)
         hints, custom_ops = (
             dict(hints or {}),

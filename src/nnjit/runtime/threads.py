@@ -61,7 +61,7 @@ class Gate:
     def __init__(self, what: str) -> None:
         self.is_closed = False
         self._what = what
-        self.tickets: list[object] = []
+        self.tickets: deque[object] = deque()
         self._emptied = threading.Condition()
         reset_after_fork(self)
 
@@ -117,7 +117,9 @@ class Gate:
             self._emptied.notify_all()
 
     def _after_fork(self) -> None:
-        self.tickets[:] = [ticket for ticket in self.tickets if ticket == threading.get_ident()]
+        own = [ticket for ticket in self.tickets if ticket == threading.get_ident()]
+        self.tickets.clear()
+        self.tickets.extend(own)
         self._emptied = threading.Condition()
 
 

@@ -207,7 +207,7 @@ class Request(NamedTuple):
     structure: Structure
     outputs: tuple[str, ...]
     debugged: int | None = None
-    """If set, the graph stays as it was imported, and it may lack any of this many last outputs."""
+    """Unless `None`, the graph stays as it was imported, with a probe after each of the model's nodes."""
     resident_inputs: tuple[tuple[int, str], ...] = ()
     """The flat position and the memory of each input that lies on a device."""
     resident_outputs: tuple[tuple[str, str], ...] = ()

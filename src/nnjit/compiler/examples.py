@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from nnjit import progress
 from nnjit.compiler.formats.model import Emitted, Item, Model
+from nnjit.compiler.formats.probing import probing
 from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, trace
 from nnjit.compiler.graph import Assumptions, Guard, NeedsInputs, Value
 from nnjit.compiler.graph.assumptions import GUESSED_SIZE, GuessTooSmall
@@ -56,11 +58,11 @@ def import_graph(
 
     def emit(inputs: Mapping[str, Item]) -> Emitted:
         try:
-            emitted = (
-                _emit_with_narrow_states(model, request, inputs)
-                if request.carries_float16
-                else model.emit(inputs)
-            )
+            with nullcontext() if request.debugged is None else probing(model.nodes):
+                is_narrow = request.carries_float16
+                emitted = (
+                    _emit_with_narrow_states(model, request, inputs) if is_narrow else model.emit(inputs)
+                )
         except (ModelError, InputError) as error:
             is_made_up = all(example.content is None for example in examples)
             if is_made_up and not all(map(_is_certain, Assumptions.current().guards)):
@@ -69,10 +71,7 @@ def import_graph(
         if request.last_rows:
             rows = {name: _last_row(emitted.tensors[name]) for name in request.last_rows}
             emitted = Emitted({**emitted.tensors, **rows}, emitted.variables)
-        if not request.debugged:
-            return emitted
-        found = {name: emitted.tensors[name] for name in request.outputs if name in emitted.tensors}
-        return Emitted(dict.fromkeys(request.outputs[-request.debugged :]) | found, emitted.variables)
+        return emitted
 
     progress.report("importing")
     try:

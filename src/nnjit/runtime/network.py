@@ -20,7 +20,8 @@ from nnjit.lazy import cached_property, importing
 from nnjit.runtime import saved
 from nnjit.runtime.bindings import Destinations, call_natively, output_binding
 from nnjit.runtime.inputs import Buffer, Direction, Feed, Key, accessing, by_name, importable, name_for
-from nnjit.runtime.runner import DebugCallback, Outputs, Runner
+from nnjit.runtime.probes import DebugCallback
+from nnjit.runtime.runner import Outputs, Runner
 from nnjit.runtime.source import LoadOptions
 from nnjit.runtime.steps import Control
 from nnjit.runtime.threads import Priority, check_priority, through
@@ -71,7 +72,7 @@ class Network:
             if gate.is_closed:
                 gate.check()
             is_watched = self.profiler.enabled or runner.timeline._subscriptions or runner.debug_callback
-            if outputs is None and timeout is None and cancel is None and not is_watched:
+            if outputs is None and timeout is None and not is_watched:
                 try:
                     workspace = runner.idle.pop()
                 except IndexError:
@@ -79,7 +80,10 @@ class Network:
                 else:
                     try:
                         call = workspace.call  # Python is slower to look it up as a method.
-                        results = call(inputs) if out is None else self._call_into(workspace, inputs, out)
+                        if out is None and cancel is None:
+                            results = call(inputs)
+                        else:
+                            results = self._call_with(workspace, inputs, out, cancel)
                     finally:
                         runner.idle.append(workspace)
                     if results is not None:
@@ -147,7 +151,7 @@ class Network:
         return self._gate.call(self._runner.import_buffer, importable(source, offset, size))
 
     def set_debug_callback(self, callback: DebugCallback | None, /) -> None:
-        """Have each run call `callback(node, slot, array)` for every tensor of the model."""
+        """Have each run call `callback(node, slot, array)` for every tensor that it computes."""
         self._gate.check()
         expect(callback is None or callable(callback), "the debug callback", "a function or None", callback)
         self._runner.debug_callback = callback
@@ -217,7 +221,15 @@ class Network:
             raise StateError("this model is compiled in its first run: run it once, and then save it")
         saved.save(path, variants.description, self._source.signature, programs)
 
-    def _call_into(self, workspace: Workspace, inputs: Any, out: Any) -> Outputs | None:
+    def _call_with(self, workspace: Workspace, inputs: Any, out: Any, cancel: Event | None) -> Outputs | None:
+        """Make the native call with arrays to write into, or with an event that it looks at in each pause."""
+        if cancel is not None:
+            if type(cancel) is not Event or cancel.is_set():
+                return None
+            with deadline.imposed(None, cancel):
+                return (
+                    workspace.call(inputs) if out is None else self._call_with(workspace, inputs, out, None)
+                )
         names, state = self._output_names, self._runner.feeder.initial_state
         arrays = by_name(out, names, names, "output")
         return call_natively(workspace, inputs, arrays, state, [*map(np.empty_like, state)])

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -19,11 +20,12 @@ from nnjit.runtime.backends import Backend, call_hook
 from nnjit.runtime.context import Workspace, as_list
 from nnjit.runtime.inputs import Buffer, Feed, Feeder
 from nnjit.runtime.memory import Allocator
+from nnjit.runtime.probes import DebugCallback, reporting
 from nnjit.runtime.profiling import Counters, Event, Profiler, Timeline, message, span_messages
 from nnjit.runtime.steps import Control
 from nnjit.runtime.threads import Gate, Job, Priority, Workers
 from nnjit.runtime.variants import Variant, Variants
-from nnjit.types import ModelNode, Request, in_dependency_order, nest, read_only
+from nnjit.types import nest
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -31,7 +33,6 @@ if TYPE_CHECKING:
 Outputs: TypeAlias = dict[str, Any]
 Outcome: TypeAlias = tuple[Outputs, list[Any], Variant | None]
 """The outputs by name, all results in flat order with the variables last, and the variant that ran."""
-DebugCallback: TypeAlias = Callable[[ModelNode, int, Any], object]
 
 
 _MOST_BUILDS = 4
@@ -58,7 +59,7 @@ class Runner:
         self.feeder = Feeder(self.description, services, self.memories.values())
         self.profiler = Profiler()
         self.debug_callback: DebugCallback | None = None
-        self.idle: list[Workspace] = []
+        self.idle: deque[Workspace] = deque()  # A list would be reallocated twice in each run.
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._services = services
         self._lent: list[weakref.ref[Workspace]] = []
@@ -225,7 +226,8 @@ class Runner:
         problem = None
         try:
             if callback := self.debug_callback:
-                return self._run_debugged(feed, workspace, control, callback)
+                probed = Feed(feed.request._replace(debugged=0), feed.arrays)
+                return reporting(callback, lambda: self._compute(probed, workspace, control))
             return self._compute(feed, workspace, control)
         except BaseException as error:
             problem = repr(error)
@@ -235,23 +237,5 @@ class Runner:
             emit(Event("run", run, "run", (), "", thread, start, end - start))
             publish(message("run_end", self.guid, time=end, run=run, thread=thread, error=problem))
 
-    def _run_debugged(
-        self, feed: Feed, workspace: Workspace, control: Control, callback: DebugCallback
-    ) -> Outcome:
-        """Run the unoptimised graph for every tensor, then show them node by node."""
-        nodes, wanted = self.description.nodes, feed.request.outputs
-        extra = {name: None for node in nodes for name in node.outputs if name and name not in wanted}
-        request: Request = feed.request._replace(outputs=(*wanted, *extra), debugged=len(extra))
-        tensors, flat, variant = self._compute(Feed(request, feed.arrays), workspace, control)
-        for node in in_dependency_order(nodes):
-            for slot, name in enumerate(node.outputs):
-                if tensors.get(name) is not None:
-                    callback(node, slot, _frozen_copy(tensors[name]))
-        return {name: tensors[name] for name in wanted}, flat, variant
-
     def _after_fork(self) -> None:
         self.unloading = threading.RLock()
-
-
-def _frozen_copy(item: Sequence[Any] | Any) -> Any:
-    return [*map(_frozen_copy, item)] if isinstance(item, list) else read_only(np.array(item))

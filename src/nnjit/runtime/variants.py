@@ -18,7 +18,7 @@ from nnjit.errors import BackendError, InputError, ModelError, UnsupportedError,
 from nnjit.host import SYSTEM, TARGETS, Target, convention_of, runnable_targets
 from nnjit.lazy import cached_property, importing
 from nnjit.mapping import Code, page_out
-from nnjit.runtime import threads
+from nnjit.runtime import probes, threads
 from nnjit.runtime.backends import Targets
 from nnjit.runtime.cache import Cache, key_of
 from nnjit.runtime.image import Image, ImageWriter
@@ -375,7 +375,7 @@ class Variants:
         functions: list[Any] = []
 
         def build(writer: ImageWriter) -> Any:
-            with self.compiling() as compilation:
+            with self.compiling() as compilation, probes.collected_in(None):  # It may run parts in NumPy.
                 program = compilation.compile(
                     request, arrays, known, observed, writer, functions, self._kernel_cache
                 )

@@ -113,6 +113,41 @@ def test_a_run_waits_for_the_work_that_makes_its_input(net, torch, how):
         np.testing.assert_array_equal(execution.run()["y"], layers_of(X))
 
 
+@pytest.mark.parametrize("binds_output", [False, True])
+def test_repeated_runs_follow_a_bound_tensor_without_exporting_it(net, torch, monkeypatch, binds_output):
+    def result():
+        outputs = execution.run()
+        return y.cpu() if binds_output else outputs["y"]
+
+    fresh, exports, export = torch.from_numpy(X).cuda(), [], dlpack.export
+    x, y, execution = torch.zeros_like(fresh), torch.zeros_like(fresh), net.execution()
+    execution.set_input("x", x)
+    execution.set_output("y", y if binds_output else None)
+    execution.run()
+    monkeypatch.setattr(
+        dlpack, "export", lambda *given, **options: exports.append(1) or export(*given, **options)
+    )
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        x.copy_(fresh)
+        np.testing.assert_array_equal(result(), layers_of(X))
+    assert not exports
+    x.set_(fresh * 2)
+    np.testing.assert_array_equal(result(), layers_of(X * 2))
+    x.t_()
+    with pytest.raises(nnjit.InputError, match="contiguous"):
+        execution.run()
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_large_arrays_cross_the_bus_whole(net, torch, is_pinned):
+    """Several threads copy one that is not pinned, and each goes round its ring."""
+    x, y = (torch.empty(3_000_001, 4, pin_memory=is_pinned).numpy() for _ in range(2))
+    x[:] = np.random.default_rng(0).integers(-3, 4, x.shape)
+    net.run(x, out=y)
+    np.testing.assert_array_equal(y, layers_of(x))
+
+
 def test_run_and_submit_take_device_tensors(net, torch):
     x = torch.from_numpy(X).cuda()
     for results in (net.run(x), net.submit(x).result(), net.run(x.double())):

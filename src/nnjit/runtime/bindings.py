@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -34,6 +34,8 @@ class Binding:
     order: tuple[int, ...] | None = None
     """The caller's axes in the model's order, if the layouts differ."""
     quantization: Quantization | None = None
+    watched: dict[Callable[[], bool], Resident] = field(default_factory=dict, init=False, compare=False)
+    """The last import of a device's tensor, if a function can tell quickly that it still holds."""
 
     @property
     def what(self) -> str:
@@ -45,9 +47,16 @@ class Binding:
 
     def content(self, pattern: Pattern | None = None) -> Array | Resident:
         """The caller's memory as it is now, in the caller's layout. `pattern` gives plain bytes a shape."""
-        return self.feeder.content_of(
+        for holds, imported in self.watched.items():
+            if holds():
+                return imported
+        self.watched.clear()
+        content = self.feeder.content_of(
             self.source, self.info.dtype, pattern and self._outward(pattern), self.what
         )
+        if isinstance(content, Resident) and (watch := content.memory._watch(self.source)):
+            self.watched[watch] = content
+        return content
 
     def check_type(self, dtype: DType) -> None:
         info = self.info

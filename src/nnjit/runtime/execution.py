@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Real
+from operator import call
 from threading import TIMEOUT_MAX, Lock, RLock, get_ident
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -220,13 +221,13 @@ class Execution:
             ]
 
     def _settle_on_devices(self, feed: Feed, copies: Copies) -> None:
-        buffers, context = self._ports.buffers_in_place(feed.request, copies), self._workspace.context
-        variant = self._last_route and self._last_route[2]
+        buffers, watches = self._ports.buffers_in_place(feed.request, copies) or ([], [])
+        variant, context = self._last_route and self._last_route[2], self._workspace.context
         if buffers and context and context.variant is variant and context.suits([b._whole for b in buffers]):
             repeat = partial(through, [*feed.gates, self._gate], self._runner.rerun, self._workspace, buffers)
             outputs = self._last.outputs if self._last else None
             self._rerun = lambda _, inputs, out: (
-                outputs if inputs is None and out is None and repeat() else None
+                outputs if inputs is None and out is None and all(map(call, watches)) and repeat() else None
             )
 
     def _rerun_with_tensors(self, inputs: Any, out: Any) -> Outputs | None:

@@ -7,7 +7,7 @@ import gc
 import math
 import sys
 import weakref
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -109,6 +109,13 @@ class Memory:
 
     _operand_alignment = 1
     """A backend works on its own copy of a caller's tensor whose address is no multiple of this."""
+
+    def _watch(self, source: Any) -> Callable[[], bool] | None:
+        """Return a quick substitute for importing `source` anew, if there is one.
+
+        It orders the next run after the tensor's producer, and returns whether the last import still holds.
+        """
+        return None
 
     def _address(self, tensor: Any) -> int:
         """Return how generated code refers to a tensor. Only a built-in backend's memory needs to say."""

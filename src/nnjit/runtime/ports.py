@@ -224,11 +224,20 @@ class Ports:
             binding.source if (binding := self._outputs.get(name)) else None for name in self._output_infos
         ]
 
-    def buffers_in_place(self, request: Request, copies: Copies) -> list[Buffer] | None:
-        """Return the imported buffer of each input and output, if all have one and none was copied."""
+    def buffers_in_place(
+        self, request: Request, copies: Copies
+    ) -> tuple[list[Buffer], list[Callable[[], bool]]] | None:
+        """Return a buffer for each input and output, if all can have one and none was copied.
+
+        Those of tensors that the caller has not imported serve only while the functions return true.
+        """
         bound = [*map(self._inputs.get, request.inputs), *map(self._outputs.get, request.outputs)]
-        buffers = [buffer for binding in bound if isinstance(binding, Binding) for buffer in binding.buffers]
-        return buffers if len(buffers) == len(bound) and not copies.any() else None
+        usable = [x for x in bound if isinstance(x, Binding) and (x.buffers or x.watched)]
+        if len(usable) < len(bound) or copies.any():
+            return None
+        feeder = self._runner.feeder
+        buffers = [x.source if x.buffers else Buffer(x.source, feeder.owner, feeder.memories) for x in usable]
+        return buffers, [watch for binding in usable for watch in binding.watched]
 
     def destination(
         self, bound: Destinations, name: str, shape: tuple[int, ...], dtype: DType, memory: str

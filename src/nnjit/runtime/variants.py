@@ -204,6 +204,11 @@ class Variants:
         except InputError as error:  # No caller has given an input yet, so a constant is at fault.
             raise ModelError(str(error)) from error
 
+    def discard_images(self, feed: Feed) -> None:
+        """Have the next load compile anew what it needs at first, and for a run like this one."""
+        for key in [key_of(self._key, feed.request), *self._slot_keys(feed)]:
+            self._cache.discard(key)
+
     def link_first(self, request: Request) -> None:
         is_waiting = self.first_for(request) is None
         if is_waiting and all(backend.name != "reference" for backend in self.targets.backends):
@@ -345,8 +350,7 @@ class Variants:
         with self._building:
             if linked_meanwhile := self._untried(feed, tried, None):
                 return linked_meanwhile, False
-            fixed = self.description.fixed_sizes(feed.request, feed.shapes)
-            keys = [key_of(self._key, feed.request, fixed, slot) for slot in range(_SLOTS)]
+            keys = self._slot_keys(feed)
             signatures = {variant.program["signature"] for variant in tried}
             for image in filter(None, map(self._cache.read, keys)):
                 variant = Variant(image, image.manifest["programs"][0], self.targets)
@@ -362,6 +366,10 @@ class Variants:
             if not (programs := image.manifest["programs"]):
                 return None, True
             return self._link(Variant(image, programs[0], self.targets), functions), True
+
+    def _slot_keys(self, feed: Feed) -> list[str]:
+        fixed = self.description.fixed_sizes(feed.request, feed.shapes)
+        return [key_of(self._key, feed.request, fixed, slot) for slot in range(_SLOTS)]
 
     def _build(
         self,

@@ -60,6 +60,19 @@ def test_many_rows_decode_the_weights_first(check, normal, matrix, precision, to
 
 
 @pytest.mark.slow
+def test_a_gate_shares_the_kernel_of_what_it_gates(check, normal, matrix):
+    weights = [matrix(37, 1100, 4, 32, zeros) for zeros in (None, "u1", None)]
+
+    def gated(x):
+        gate, up, last = (BlockMatMul.of(x, *each, bits=4) for each in weights)
+        return relu(relu(gate) * up) + last
+
+    guarded = check(gated, normal(2, 1100), dynamic_axes=(0,))
+    assert sum(step.label.startswith("BlockMatMul") for step in guarded.program.steps) == 2
+    guarded.check(normal(9, 1100))
+
+
+@pytest.mark.slow
 def test_rows_of_a_table_of_blocks(check, matrix):
     table = matrix(50, 64, 4, 32, "u1")
     check(lambda i: GatherBlocks.of(i, *table, bits=4), np.int64([[3, -1, 49]]))

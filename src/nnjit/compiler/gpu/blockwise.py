@@ -6,7 +6,10 @@ working memory, and a plain matmul follows.
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +23,7 @@ from nnjit.compiler.gpu.teams import Team
 from nnjit.compiler.gpu.tensors import Lanes, Tensor, Writer, store
 from nnjit.compiler.graph import Array, Node, TensorType, Value, product
 from nnjit.compiler.ops.blockwise import BlockMatMul
-from nnjit.compiler.ops.fused import Fused
+from nnjit.compiler.ops.fused import Fused, core_of
 from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.views import View
 from nnjit.devices.device import Device
@@ -73,28 +76,48 @@ class _Weights:
         return steps
 
 
+class _Product(NamedTuple):
+    weights: _Weights
+    epilogue: Epilogue
+
+    @property
+    def views(self) -> list[View]:
+        return [self.weights.codes, *self.weights.factors, self.epilogue.target, *self.epilogue.operands]
+
+
 def lower_block_matmul(lowering: GpuLowering, op: BlockMatMul, node: Node) -> None:
     arity = node.op.arity if isinstance(node.op, Fused) else len(node.inputs)
     x, epilogue = lowering.view(node.inputs[0]), lowering.epilogue(node)
     weights = _packed(lowering, op.bits, *(value.array for value in node.inputs[1:arity]))
     has_many = is_positive(product(x.shape[:-1]) - _FEW_ROWS)
-    flops, stored = 2 * node.output.size * x.shape[-1], [weights.codes, *weights.factors]
-    if has_many != 1:
-        _emit_rows(k := Kernel(lowering.device), x, weights, epilogue)
-        views = [x, *stored, epilogue.target, *epilogue.operands]
-        lowering.add_kernel(k, "blocks", node.op.name, flops, views, 1 - has_many)
+    gates = [lowering.waiting.pop(value) for value in node.inputs[arity:] if value in lowering.waiting]
+    products = [*gates, _Product(weights, epilogue)]
+    if has_many != 1 and not gates and _is_gate(node):
+        lowering.waiting[node.output] = products[0]
+    elif has_many != 1:
+        _emit_rows(k := Kernel(lowering.device), x, products)
+        flops, views = 2 * node.output.size * x.shape[-1], [view for each in products for view in each.views]
+        lowering.add_kernel(k, "blocks", node.op.name, flops * len(products), [x, *views], 1 - has_many)
     if has_many != 0:
         with lowering.only_if(has_many):
             panels, runs, columns, _ = weights.codes.shape
             dtype = lowering.tensor_core_type(F32) or F32
             decoded = lowering.memory_for(TensorType(dtype, (panels * columns, runs * weights.run_length)))
             _emit_decoding(k := Kernel(lowering.device), weights, decoded)
-            lowering.add_kernel(k, "decode", "decode weights", decoded.type.size, [*stored, decoded])
+            lowering.add_kernel(k, "decode", "decode weights", decoded.type.size, [weights.codes, decoded])
             shape = x.shape[-1], node.output.shape[-1]
             matrix = Value(TensorType(F32, shape))
             lowering.place(matrix, decoded.transpose([1, 0]).slice([0, 0], [1, 1], shape))
             plain = replace(node.op, core=MatMul(), arity=2) if isinstance(node.op, Fused) else MatMul()
             lowering.lower_aside(plain, [node.inputs[0], matrix, *node.inputs[arity:]], epilogue.target)
+
+
+def _is_gate(node: Node) -> bool:
+    """Whether only the epilogue of a like matmul of the same rows reads the result, and so can compute it."""
+    reader, *others = node.output.uses or [node]
+    if others or reader is node or not isinstance(reader.op, Fused) or reader.op.core != core_of(node):
+        return False
+    return reader.inputs[0] is node.inputs[0] and reader.inputs[1].shape == node.inputs[1].shape
 
 
 def _packed(lowering: GpuLowering, bits: int, codes: Array, scales: Array, *zeros: Array) -> _Weights:
@@ -115,45 +138,46 @@ def _packed(lowering: GpuLowering, bits: int, codes: Array, scales: Array, *zero
     return _Weights(in_panels(runs), tuple(map(in_panels, factors)), bits)
 
 
-def _emit_rows(k: Kernel, x: View, weights: _Weights, epilogue: Epilogue) -> None:
-    """A group serves a panel for one row, and a team of it each column.
+def _emit_rows(k: Kernel, x: View, products: Sequence[_Product]) -> None:
+    """A group serves a panel of each product for one row, and a team of it each column.
 
     The row lies in shared memory, a stretch at a time. The weights load while the kernel before this ends.
     """
-    (panels, runs, columns, words), length = map(int, weights.codes.shape), weights.run_length
+    (panels, runs, columns, words), length = (
+        map(int, products[0].weights.codes.shape),
+        products[0].weights.run_length,
+    )
     size, rows, pitch = _team_size(k.device, panels, runs, columns), product(x.shape[:-1]), length + 4
     room = min(k.device.shared_bytes, _SHARED_BYTES) // (4 * pitch * size)
-    trips = min(-(-runs // size), _WORDS_IN_FLIGHT // words, room)
+    trips = min(-(-runs // size), max(1, _WORDS_IN_FLIGHT // words // len(products)), room)
     k.groups, k.threads = panels * rows, size * columns
     k.resident, k.keeps_order = max(1, _THREADS_PER_UNIT // k.threads), True
     (panel, row), team = k.digits(GROUP, [panels, rows]), Team(k, size, columns)
     staged, column = k.shared("f32", 4 * pitch * size * trips), k.index(panel * columns + team.number)
-    writer, total = Writer(k, epilogue, 1, [x.rank - 1, 1]), k.variable("f32", 0, "total")
-    width, dot = k.size(epilogue.target.shape[-1]), _dot_function(k, weights)
+    writers = [Writer(k, each.epilogue, 1, [x.rank - 1, 1]) for each in products]
+    totals, width = (
+        [k.variable("f32", 0, "total") for _ in products],
+        k.size(products[0].epilogue.target.shape[-1]),
+    )
     for start in range(0, runs, size * trips):
-        firsts = range(start, min(runs, start + size * trips), size)
-        loaded = [
-            weights.load(
-                k,
-                panel,
-                team.member + first,
-                team.number,
-                f"{team.member} < {runs - first}" * (first + size > runs),
-            )
-            for first in firsts
-        ]
+        firsts, sums = range(start, min(runs, start + size * trips), size), []
+        for first, (total, (weights, _)) in itertools.product(firsts, zip(totals, products, strict=True)):
+            is_inside = f"{team.member} < {runs - first}" * (first + size > runs)
+            scale, *others = weights.load(k, panel, team.member + first, team.number, is_inside)
+            arguments = ", ".join([f"{staged} + {(team.member + (first - start)) * pitch}", *others])
+            sums.append(f"{total} = fma({_dot_function(k, weights)}({arguments}), {scale}, {total});")
         k.line("sync_group();" if start else "await_inputs();")
         if not start:
-            fetched = writer.fetch([row, Code(f"min({column}, {width - 1})")])
+            fetched = writers[0].fetch([row, Code(f"min({column}, {width - 1})")])
         _stage(k, x, row, start * length, len(firsts) * size * length, staged, length)
-        k.line("sync_group();")
-        for trip, (scale, *others) in enumerate(loaded):
-            place = f"{staged} + {(team.member + trip * size) * pitch}"
-            k.line(f"{total} = fma({dot}({place}, {', '.join(others)}), {scale}, {total});")
+        k.line("sync_group();", *sums)
     k.line("sync_group();")
-    team.combine("add", F32, [total])
+    team.combine("add", F32, totals)
     with k.when(all_of(f"{team.member} == 0", f"{column} < {width}")):
-        writer.finish([row, column], [total], fetched)
+        for writer, total in zip(writers, totals, strict=True):  # A later one reads what those before wrote.
+            writer.finish(
+                [row, column], [total], fetched if writer is writers[0] else writer.fetch([row, column])
+            )
 
 
 def _team_size(device: Device, panels: int, runs: int, columns: int) -> int:

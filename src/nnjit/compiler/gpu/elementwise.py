@@ -133,7 +133,8 @@ class _Reduction:
 
     def _team_size(self) -> int:
         device, rows, pieces = self.k.device, max(dims.example(self.rows), 1), dims.example(self.pieces)
-        pieces = pieces if isinstance(self.pieces, int) else max(pieces, WARP)
+        if isinstance(self.pieces, Expr):  # Rows that are only a batch tend to be few and long.
+            pieces = max(pieces, WARP if isinstance(self.rows, Expr) and not self.rows.is_symbol else 1024)
         wanted = power_of_two(device.units * _THREADS_PER_UNIT // rows)
         if self.parts > 1:
             wanted, pieces, rows = device.threads, 4 * device.threads, rows // self.parts

@@ -69,6 +69,8 @@ class GpuLowering(Lowering):
         self.extents: set[Dim] = set()
         """The number of elements of each tensor that a kernel indexes."""
         self.storages: dict[Storage, None] = {}
+        self.waiting: dict[Value, Any] = {}
+        """For each value that has not been computed yet, what its only reader needs to do so."""
         self._is_on: Dim = 1
 
     def lower(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:

@@ -55,6 +55,8 @@ class Control:
         """Does `Variant.set_shapes` for a run with carried tensors, and lays those out."""
         self.on_step: Callable[..., None] | None = None
         """Takes each step's description, start, duration, flops and bytes, after the run."""
+        self.hold: Callable[[Callable[..., int]], None] | None = None
+        """Takes a launch of `cuda`, which is then not made: see its launcher."""
         self.spans: dict[int, tuple[int, int]] = {}
         """The first start and the total duration of each step that native code cannot time."""
 

@@ -1,76 +1,55 @@
-"""Time the `cuda` backend against PyTorch in a CUDA graph, in float16, with all tensors on the device.
+"""Time the `cuda` backend against PyTorch, in float16, with all tensors on the device.
 
-The models have random weights, so nothing is downloaded. Each time is the host's, with a synchronise.
-Errors are relative to the norm of PyTorch's float32 result.
+The baseline is the faster of eager PyTorch and `torch.compile`, each in a CUDA graph. Each time is the
+host's, with a synchronise. Errors are relative to the norm of PyTorch's float32 result.
 """
 
 import argparse
 import copy
+import multiprocessing
+import os
 import statistics
+import sys
 import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from threading import BrokenBarrierError
+from typing import NamedTuple
 
 import torch
 
 import nnjit
 from benchmarks import export
+from benchmarks.gpu_models import CASES, case_named
 from benchmarks.report import Table, geometric_mean, times
 
-MODELS = {"resnet50": "resnet50", "mobilenetv2": "mobilenetv2_100", "minilm": None}
-TOKENS, ROUNDS, RUNS = 128, 10, 50
+ROUNDS, RUNS = 6, 25
 
 
-class Encoder(torch.nn.Module):
-    """The architecture of all-MiniLM-L6-v2. It widens its own mask, which a CUDA graph can capture."""
+class Result(NamedTuple):
+    own: float
+    baseline: float
+    mode: str
+    own_error: float
+    baseline_error: float
+    steps: str
 
-    def __init__(self, attention):
-        super().__init__()
-        self.model = export.random_minilm(attention)
-
-    def forward(self, input_ids, attention_mask, token_type_ids):
-        dtype = self.model.dtype
-        mask = (1 - attention_mask[:, None, None, :].to(dtype)) * torch.finfo(dtype).min
-        return self.model(input_ids, mask.expand(-1, -1, TOKENS, -1), token_type_ids).last_hidden_state
-
-
-def make_model(name, attention="sdpa"):
-    torch.manual_seed(0)
-    if name == "minilm":
-        return Encoder(attention).eval()
-    import timm
-
-    model = timm.create_model(MODELS.get(name, name))
-    export.make_lifelike(model, model.default_cfg["input_size"])
-    return model.eval()
+    @property
+    def ratio(self):
+        return self.baseline / self.own
 
 
-def make_inputs(name, batch):
-    if name != "minilm":
-        return {"image": torch.rand(batch, 3, 224, 224)}
-    ids = torch.randint(30000, (batch, TOKENS))
-    mask = torch.arange(TOKENS) < torch.randint(TOKENS // 2, TOKENS, (batch, 1))
-    return {"input_ids": ids, "attention_mask": mask.long(), "token_type_ids": ids % 2}
-
-
-def save(name, path):
-    inputs = make_inputs(name, 2)
-    export.save(make_model(name, "eager"), inputs, ["result"], path, {key: {0: "batch"} for key in inputs})
-
-
-def in_cuda_graph(model, inputs, *, compiled=False):
-    """A function that runs `model` in float16 and channels last, and the tensor that it fills."""
-    model = copy.deepcopy(model).half().to(memory_format=torch.channels_last)
-    model = torch.compile(model, dynamic=False) if compiled else model
-    inputs = [x.half().contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
+def in_cuda_graph(function, *inputs):
+    """Return a function that replays `function`, and the tensor that it fills."""
     for _ in range(3):
-        model(*inputs)
+        function(*inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        result = model(*inputs)
+        result = function(*inputs)
 
-    def run(alive=(model, inputs)):
+    def run(alive=(function, inputs)):
         graph.replay()
         torch.cuda.synchronize()
 
@@ -97,49 +76,89 @@ def median_times(functions):
     return [1e3 * statistics.median(taken[RUNS:]) for taken in samples]
 
 
+def profile(net, run):
+    with net.profiler as profiler:
+        for _ in range(RUNS):
+            run()
+    return profiler.summary()
+
+
+def exported(model, inputs, folder, dynamic_axes=None):
+    export.save(model, inputs, ["result"], path := Path(folder, "model.onnx"), dynamic_axes)
+    return path
+
+
 @torch.no_grad()
-def measure(name, path, batch, args):
-    """The times of nnjit and of each peer, then the errors of nnjit and of PyTorch."""
-    model, inputs = make_model(name).cuda(), {key: x.cuda() for key, x in make_inputs(name, batch).items()}
-    wanted = model(*inputs.values())
-    peers = [in_cuda_graph(model, inputs.values(), compiled=c) for c in [False, True][: 1 + args.compile]]
-    shapes = {key: tuple(x.shape) for key, x in inputs.items()}
-    with nnjit.load(path, backends=["cuda"], precision=args.precision, shapes=shapes) as net:
+def measure(name, args, device, together):
+    """Cases compile side by side, but cuDNN's search and the timing each have the `device` to themselves."""
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Each case would start a worker for every core.
+    torch.backends.cudnn.allow_tf32 = False
+    with torch.device("cuda"):
+        model, inputs = case_named(name).build()
+    wanted = model.eval()(*inputs.values())
+    half = copy.deepcopy(model).half().to(memory_format=torch.channels_last)
+    halves = [x.half() if x.is_floating_point() else x for x in inputs.values()]
+    halves = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in halves]
+    together.wait()
+
+    torch.backends.cudnn.benchmark = True
+    with device:
+        peers = {"eager": in_cuda_graph(half, *halves)}
+    together.wait()
+
+    with tempfile.TemporaryDirectory() as folder:
+        net = nnjit.load(exported(model, inputs, folder), backends=["cuda"], precision=args.precision)
         execution = bound_execution(net, inputs, result := torch.full_like(wanted, torch.nan))
-        durations = median_times([execution.run, *(run for run, _ in peers)])
-        if args.steps:
-            with net.profiler as profiler:
-                for _ in range(RUNS):
-                    execution.run()
-            print(profiler.summary())
-    return durations, [float((x - wanted).norm() / wanted.norm()) for x in (result, peers[0][1])]
+        execution.run()
+    if not args.eager:
+        peers["compiled"] = in_cuda_graph(torch.compile(half, dynamic=False), *halves)
+    print(f"{name} is ready", file=sys.stderr)
+    together.wait()
+
+    with device:
+        own, *others = median_times([execution.run, *(run for run, _ in peers.values())])
+        baseline, mode = min(zip(others, peers, strict=True))
+        errors = (float((x - wanted).norm() / wanted.norm()) for x in (result, peers[mode][1]))
+        return Result(own, baseline, mode, *errors, profile(net, execution.run) if args.steps else "")
+
+
+def measure_all(names, args):
+    """Yield each case's result. Each has a process, and a failure in one ends the others' waits."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
+        device, together = manager.Lock(), manager.Barrier(len(names))
+        futures = [pool.submit(measure, name, args, device, together) for name in names]
+        for future in futures:
+            future.add_done_callback(lambda done: done.exception() and together.abort())
+        for future in sorted(futures, key=lambda x: isinstance(x.exception(), BrokenBarrierError)):
+            yield future.result()
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS), help="minilm, or models of timm")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
+    about = f"of {', '.join(CASES)}; or a model of timm and a batch, as in vgg16-8"
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=about)
     parser.add_argument("--precision", choices=["float16", "bfloat16"], default="float16", help="of nnjit")
-    parser.add_argument("--compile", action="store_true", help="time torch.compile too")
+    parser.add_argument("--eager", action="store_true", help="leave out torch.compile, for a quick look")
     parser.add_argument("--steps", action="store_true", help="show the time of each step")
     args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; times in ms\n")
-    headings = "nnjit", "PyTorch", "ratio", "torch.compile", "ratio", "nnjit's error", "PyTorch's error"
-    table, ratios = Table("model, batch", *headings, first_width=20), []
-    with tempfile.TemporaryDirectory() as folder:
-        for name in args.models:
-            save(name, path := Path(folder, "model.onnx"))
-            for batch in args.batches:
-                (own, eager, *rest), errors = measure(name, path, batch, args)
-                compiled = rest[0] if rest else None
-                ratios.append((eager / own, compiled and compiled / own))
-                peers = eager, times(ratios[-1][0]), compiled, times(ratios[-1][1])
-                table.row(f"{name}, {batch}", own, *peers, *(f"{error:.1e}" for error in errors))
-    eager, compiled = (times(geometric_mean(column)) for column in zip(*ratios, strict=True))
-    table.row("geometric mean", "", "", eager, "", compiled)
+    results = dict(zip(args.cases, measure_all(args.cases, args), strict=True))
+    headings = "nnjit", "PyTorch", "its mode", "ratio", "nnjit's error", "PyTorch's error"
+    table = Table("case", *headings, first_width=26)
+    for name, x in results.items():
+        table.row(
+            name, x.own, x.baseline, x.mode, times(x.ratio), f"{x.own_error:.1e}", f"{x.baseline_error:.1e}"
+        )
+    for label, kinds in {"tuned on": [False], "held out": [True], "all": [False, True]}.items():
+        ratios = (x.ratio for name, x in results.items() if case_named(name).is_held_out in kinds)
+        table.row(f"geometric mean, {label}", "", "", "", times(geometric_mean(ratios)))
+    for name, x in results.items() if args.steps else ():
+        print(f"\n{name}\n{x.steps}")
 
 
 if __name__ == "__main__":

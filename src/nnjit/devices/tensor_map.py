@@ -21,3 +21,8 @@ class TensorMap(NamedTuple):
     box: Sequence[int]
     shape: Sequence[int]
     strides: Sequence[int]
+    sliding: Sequence[int] = ()
+    """For windows over pictures (im2col): where their corners begin and end, and their strides, in pairs.
+
+    The ends count from the picture's last pixel. A box is then some channels of a number of windows.
+    """

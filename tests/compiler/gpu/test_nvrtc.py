@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nnjit.compiler.gpu import layers, tiling
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, cast
 from nnjit.compiler.ops.functions import FUNCTIONS
@@ -53,14 +54,38 @@ def test_each_kind_of_kernel(conv, normal, capability, precision):
         conv(32, 32, (3, 3), None, None, pads, groups=32),
     )
 
-    def model(x, indices, steps):
+    def model(x, indices, steps, *mask):
         x = Pool.of(depthwise(first(x)), window=Window.of((2, 2)), function="maximum")
         x = normalize(gather(reshape(x, (x.shape[0], -1, 32)), indices, 1), [2], 1e-5)
-        return [Attention.of(x, x, x, scale=0.5), MatMul.of(steps, constant(np.ones((9, 5), "int8")))]
+        return [Attention.of(x, x, x, *mask, scale=0.5), MatMul.of(steps, constant(np.ones((9, 5), "int8")))]
 
-    inputs = normal(2, 9, 9, 3), np.arange(20), np.zeros((4, 9), "uint8")
-    compiled = Guarded(OfflineCompiler(capability), model, *inputs, dynamic_axes=(0,), precision=precision)
-    assert_compiled(compiled, {"nest", "product", "sliding", *["pad", "attention"] * bool(precision)})
+    inputs = normal(2, 9, 9, 3), np.arange(20), np.zeros((4, 9), "uint8"), np.zeros(20, "f")
+    compiled = Guarded(
+        OfflineCompiler(capability), model, *inputs, dynamic_axes=[(0,), (0,), (), (0,)], precision=precision
+    )
+    assert_compiled(
+        compiled, {"nest", "product", "sliding", "pad", *["attention", "survey"] * bool(precision)}
+    )
+
+
+def test_the_persistent_matmul(monkeypatch, conv, normal):
+    """Each of its loaders, with and without a cluster, for floats and for bytes."""
+
+    def chosen(device, problem):
+        cluster = 1 + (problem.dtype.itemsize == 2)
+        return min(
+            (x for x in tiling.candidates(device, problem) if x.teams and x.cluster == cluster),
+            key=lambda x: x.slot_bytes,
+        )
+
+    monkeypatch.setattr(layers, "choose_tiling", chosen)
+    layer, w = conv(64, 32, (3, 3)), constant(np.ones((144, 8), "int8"))
+    inputs = normal(1, 9, 9, 64), np.zeros((4, 144), "int8")
+    compiled = Guarded(
+        OfflineCompiler(90), lambda x, steps: [layer(x), MatMul.of(steps, w)], *inputs, precision="bfloat16"
+    )
+    assert_compiled(compiled, {"nest", "product"})
+    assert sum(len(maps) for *_, maps in compiled.program.kernels if not isinstance(maps, bool)) == 4
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "uint64"])

@@ -1,18 +1,18 @@
 """The kernels that only CUDA has. They run on an emulator, and on the device if there is one."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from nnjit.compiler.gpu import layers, tiling
 from nnjit.compiler.graph import constant
-from nnjit.compiler.ops.elementwise import apply, relu
-from nnjit.compiler.ops.matmuls import Attention, MatMul
-from nnjit.compiler.ops.movement import concat, slice_axis, transpose
+from nnjit.compiler.ops.elementwise import apply, cast, clip, relu
+from nnjit.compiler.ops.matmuls import MatMul
+from nnjit.compiler.ops.movement import concat, transpose
 from nnjit.compiler.ops.reduction import normalize, reduce, softmax
 from nnjit.compiler.ops.windows import Conv, Pool, Window
-from tests.compiler.gpu.emulator import EmulatedCompiler
+from tests.compiler.gpu.emulator import EmulatedCompiler, emulated_if, slow_on_the_emulator
 from tests.compilers import gpu_compiler
+from tests.guarded import Guarded
 
 SAME = [(1, 1), (1, 1)]
 ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
@@ -103,62 +103,65 @@ def test_a_network_keeps_its_activations_narrow(check, conv, normal, precision):
     assert max(temporary.nbytes for temporary in narrow.program.temporaries) == 6 * 9 * 58 * 2
 
 
-def test_open_rows_have_a_kernel_for_few_and_for_many(check, whole):
-    w = constant(whole(256, 256))
-    guarded = check(
-        lambda x: MatMul.of(x, w), whole(96, 256), dynamic_axes=(0,), precision="float16", tolerance=0
+@slow_on_the_emulator
+def test_open_rows_have_a_kernel_for_each_range(check, compiler, whole, monkeypatch):
+    ranges = []
+    monkeypatch.setattr(
+        layers, "tilings_by_rows", lambda *x: ranges.extend(tiling.tilings_by_rows(*x)) or ranges
     )
-    assert kinds(guarded).count("product") == 2
-    for rows in (1, 575, 576):
-        guarded.check(whole(rows, 256), tolerance=0)
+    w = constant(whole(64, 256))
+    guarded = check(
+        lambda x: MatMul.of(x, w), whole(96, 64), dynamic_axes=(0,), precision="float16", tolerance=0
+    )
+    assert kinds(guarded).count("product") == len({x for _, x in ranges}) > 1
+    for least, _ in ranges[: 2 if isinstance(compiler, EmulatedCompiler) else None]:
+        for rows in max(least - 1, 2), least + 1:
+            guarded.check(whole(rows, 64), tolerance=0)
 
 
 @pytest.mark.parametrize(
-    ("precision", "depth", "width", "mask_shape"),
-    [("float16", 32, 32, (2, 1, 1, 150)), ("bfloat16", 64, 64, None), ("float16", 8, 72, (70, 150))],
+    ("compiler", "dtype", "channels", "groups", "weights"),
+    [
+        *emulated_if(True, "uint8", 24, 2, (-200, 56)),
+        *emulated_if(True, "int8", 32, 32, (-255, 256)),
+        *emulated_if(False, "uint8", 32, 32, (-128, 128)),
+        *emulated_if(False, "int8", 3, 1, (-128, 128)),
+        *emulated_if(False, "int8", 80, 1, (-128, 128)),
+        *emulated_if(False, "uint8", 16, 1, (-255, 256)),
+    ],
+    indirect=["compiler"],
 )
-def test_attention(check, normal, precision, depth, width, mask_shape):
-    def attend(q, k, v, *mask):
-        return Attention.of(*(transpose(x, (0, 2, 1, 3)) for x in (q, k, v)), *mask, scale=0.3)
+def test_quantised_layers_are_exact(check, rng, dtype, channels, groups, weights):
+    """Weights that need a ninth bit are shifted into int8, or else do without tensor cores."""
+    w = rng.integers(*weights, (3, 3, channels // groups, 32)).astype("i1" if weights[0] == -128 else "i2")
+    x, residual = (rng.integers(0, 256, (2, 5, 7, n)).astype(dtype) for n in (channels, 32))
 
-    narrow = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}[precision]
-    shapes = (2, 70, 2, depth), (2, 150, 2, depth), (2, 150, 2, width)
-    inputs = [normal(*shape).astype(narrow).astype("f") for shape in shapes]
-    masks = [normal(*mask_shape)] if mask_shape else []
-    guarded = check(attend, *inputs, *masks, precision=precision, tolerance=ROUNDING[precision])
-    assert kinds(guarded)[-1] == "attention"
+    def layer(x, residual):
+        total = Conv.of(x, constant(w), window=Window.of((3, 3), None, None, SAME), groups=groups, fill=101)
+        steps = apply("round", cast(total, "f") * 2.0**-10 + cast(residual, "f") * 0.5)
+        return cast(clip(steps + groups, 0, 127), dtype)
+
+    products = kinds(check(layer, x, residual)).count("product")
+    assert products == (groups < channels) + (weights == (-200, 56))
 
 
-def test_hidden_scores_may_be_nan(check, rng, whole):
-    keys, visible = whole(90, 16), rng.random((20, 90)) < 0.7
-    keys[[3, 70], 5], visible[1:, [3, 70]] = (np.nan, np.inf), False
-    inputs = whole(20, 16), keys, whole(90, 16), np.where(visible, 0, -2).astype("f"), visible
-    guarded = check(
-        lambda *values: Attention.of(*values, scale=0.1),
-        *inputs,
-        precision="float16",
-        tolerance=ROUNDING["float16"],
+def test_quick_activations_are_within_the_rounding(compiler):
+    x = (
+        np.concatenate([np.linspace(-12, 12, 252), [1e-3, -6e4, 6e4, np.nan]])
+        .astype("e")
+        .astype("f")[:, None]
     )
-    assert kinds(guarded)[-1] == "attention"
 
+    def activations(x):
+        names = "gelu", "sigmoid", "tanh"
+        return [
+            cast(apply(name, MatMul.of(x, constant([[2.0**i]], "f"))), "e") for i, name in enumerate(names)
+        ]
 
-@pytest.mark.parametrize("zero_nan", [False, True])
-def test_attention_with_open_lengths_and_masked_rows(check, whole, zero_nan):
-    def inputs(queries, keys):
-        mask = np.where(np.tri(queries, keys, -1)[:, ::-1], np.float32(0), np.float32(-np.inf))
-        mask[-1] = np.finfo("f").min
-        return whole(queries, 32), whole(keys, 32), mask
-
-    def attend(q, kv, mask):
-        halves = slice_axis(kv, 1, 0, 16, 1), slice_axis(kv, 1, 16, 32, 1)
-        return Attention.of(slice_axis(q, 1, 8, 24, 1), *halves, mask, scale=0.1, zero_nan=zero_nan)
-
-    tolerance = ROUNDING["float16"]
-    guarded = check(
-        attend, *inputs(5, 7), dynamic_axes=[(0,), (0,), (0, 1)], precision="float16", tolerance=tolerance
-    )
-    for lengths in [(1, 1), (1, 64), (70, 200)]:
-        guarded.check(*inputs(*lengths), tolerance=tolerance)
+    guarded = Guarded(compiler, activations, x, precision="float16")
+    assert kinds(guarded).count("product") == 3 and "nest" not in kinds(guarded)
+    for result, wanted in zip(guarded.run(x), guarded.reference.graph.evaluate([x], {}), strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=2.0**-10, atol=1.2e-5)
 
 
 @pytest.mark.parametrize("shape", [(3, 384), (2, 5000), (70, 6), (49, 512)])

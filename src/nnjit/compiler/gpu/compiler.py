@@ -52,7 +52,9 @@ class GpuCompiler(Compiler):
             "backend": self.name,
             "records": program.operand(View.dense(program.records, TensorType(dtype_named("<i8"), ()))),
             "modules": [*map(program.writer.add, self._translate(sources))],
-            "kernels": [[x.name, x.threads, x.shared_bytes, x.checks] for x in sources],
+            "kernels": [
+                [x.name, x.threads, x.shared_bytes, x.checks, *[x.maps] * bool(x.maps)] for x in sources
+            ],
             "operands": [*map(_operand, lowering.storages)],
             "extents": [*map(Word, sorted(lowering.extents, key=str))],
         }

@@ -11,6 +11,7 @@ from nnjit.compiler.gpu.kernel import THREAD, Kernel
 from nnjit.compiler.gpu.tensors import Lanes, load
 from nnjit.compiler.gpu.tiles import Tile
 from nnjit.compiler.gpu.tiling import Tiling
+from nnjit.compiler.graph import DType
 from nnjit.devices.device import WARP
 
 LANE = THREAD % WARP
@@ -96,7 +97,8 @@ class WarpCores(Cores):
         self.tall, self.wide = tiling.rows // tiling.down // 16, tiling.columns // tiling.across // 8
         self.row, self.column = self.down * (self.tall * 16), k.index(across * (self.wide * 8))
         self.lanes = lanes
-        k.line(f"f32 sums[{self.tall}][{self.wide * 4}] = {{}};")
+        self.type = scalars.computed_type(scalars.summed_as(left.dtype))
+        k.line(f"{self.type} sums[{self.tall}][{self.wide * 4}] = {{}};")
 
     def column_at(self, row: Index) -> Index:
         if self.lanes <= 2:
@@ -108,7 +110,7 @@ class WarpCores(Cores):
 
     def multiply(self, slot: Index) -> None:
         k = self.k
-        with k.loop(self.tiling.depth // 16 // self.tiling.slices) as step:
+        with k.loop(self.tiling.depth // (2 * self.left.chunk) // self.tiling.slices) as step:
             chunk = k.index((step * self.tiling.slices + self.slice) * 2)
             k.line(f"u32 a[{self.tall}][4], b[{self.wide * 2}];")
             for i in range(self.tall):
@@ -136,10 +138,11 @@ class WarpGroupCores(WarpCores):
 
     fragment_spacing = 64
 
-    def __init__(self, k: Kernel, tiling: Tiling, left: Tile, right: Tile, lanes: int) -> None:
+    def __init__(self, k: Kernel, tiling: Tiling, left: Tile, right: Tile, lanes: int, number: Index) -> None:
+        """`number` is that of this warp group, among those that share the tile."""
         super().__init__(k, tiling, left, right, lanes)
-        self.first_row = k.index(self.down // 4 * (self.tall * 64))
-        self.row = self.first_row + self.down % 4 * 16
+        self.first_row = k.index(number * (self.tall * 64))
+        self.row = self.first_row + THREAD // WARP % 4 * 16
         self._settle()
 
     def receive(self) -> None:
@@ -147,12 +150,12 @@ class WarpGroupCores(WarpCores):
 
     def start(self, slot: Index) -> None:
         k, row_bytes = self.k, self.tiling.depth * self.left.dtype.itemsize
-        multiply = k.function("void", _wgmma(self.wide * 8, self.left.dtype.name))
+        multiply = wgmma(k, self.wide * 8, self.left.dtype)
         a = k.variable("const u64", f"describe<{row_bytes}>({self.left.start_of(slot, self.first_row)})")
         b = k.variable("const u64", f"describe<{row_bytes}>({self.right.start_of(slot, self.column)})")
         k.line("open_products();")
-        with k.loop(self.tiling.depth // 8, step=2) as chunk, k.loop(self.tall) as i:
-            k.line(f"{multiply}(sums[{i}], {a} + {i * (4 * row_bytes) + chunk}, {b} + {chunk});")
+        with k.loop(self.tiling.depth // self.left.chunk, step=2) as chunk, k.loop(self.tall) as i:
+            k.line(f"{multiply}(sums[{i}], {a} + {i * (4 * row_bytes) + chunk}, {b} + {chunk}, 1);")
         k.line("commit_products();")
 
     def multiply(self, slot: Index) -> None:
@@ -178,10 +181,19 @@ def load_right(k: Kernel, to: str, tile: Tile, slot: Index, row: Index, chunk: I
     k.line(f"load_matrices({to}, {place});")
 
 
-def _wgmma(columns: int, type: str) -> str:
-    """A function that starts c[64 x columns] += a[64 x 16] b[16 x columns]. It must name every register."""
-    count = columns // 2
-    registers = ", ".join(f"%{i}" for i in range(count))
-    sums = ", ".join(f'"+f"(c[{i}])' for i in range(count))
-    operands = f'"{{{registers}}}, %{count}, %{count + 1}"'
-    return f"(f32* c, u64 a, u64 b) {{\n    WGMMA({type}, {columns}, {operands}, {sums});\n}}"
+def wgmma(k: Kernel, columns: int, dtype: DType, *, from_registers: bool = False) -> str:
+    """Return a function that starts `c = a b + c * adds`, for 64 rows and a depth of two chunks.
+
+    `b` describes a tile whose rows are the columns of `c`, and `a` a tile too. But `from_registers`, `a` is a
+    warp's left operand, and the rows of `b` are the depth. The instruction must name every register.
+    """
+    count, is_float = columns // 2, scalars.is_narrow(dtype)
+    type = scalars.computed_type(scalars.summed_as(dtype))
+    names = [f"%{i}" for i in range(count + (6 if from_registers else 3))]
+    sums, a, (b, adds) = ", ".join(names[:count]), ", ".join(names[count:-2]), names[-2:]
+    modes = "" if not is_float else ", 1, 1, 1" if from_registers else ", 1, 1, 0, 0"
+    operands = f"{{{sums}}}, {f'{{{a}}}' if from_registers else a}, {b}, adds{modes}"
+    outputs = ", ".join(f'"+{"f" if is_float else "r"}"(c[{i}])' for i in range(count))
+    macro, left = ("WGMMA_REGISTERS", "const u32*") if from_registers else ("WGMMA_SHARED", "u64")
+    body = f'{macro}({dtype.name}, {columns}, "{adds}", "{operands}", {outputs});'
+    return k.function("void", f"({type}* c, {left} a, u64 b, i32 adds) {{\n    {body}\n}}")

@@ -5,11 +5,22 @@ from __future__ import annotations
 import math
 from contextlib import ExitStack
 
+import numpy as np
+
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu import scalars
 from nnjit.compiler.gpu.index import Code, Index, all_of
 from nnjit.compiler.gpu.kernel import Kernel
-from nnjit.compiler.gpu.tensors import Lanes, Tensor, Writer, finished_at_once
+from nnjit.compiler.gpu.tensors import (
+    WORD,
+    Lanes,
+    Tensor,
+    Writer,
+    constant_of,
+    finished_at_once,
+    four_times,
+    widest_access,
+)
 from nnjit.compiler.graph import dims
 from nnjit.compiler.ops.windows import Window
 from nnjit.compiler.views import View
@@ -32,7 +43,9 @@ def emit_sliding(
     run = _run_length(k, window, epilogue) if is_short else 1
     image, *place, part, piece = k.spread([batch, *space, dims.ceil_div(length, run), channels // lanes])
     first, channel = k.index(part * run), k.index(piece * lanes)
-    source, factors = Tensor(k, x), weights and Tensor(k, weights)
+    paired = _in_pairs(k, x, weights) if weights and lanes % 4 == 0 else None
+    per_word = 4 if paired else 1
+    source, factors = Tensor(k, _as_words(x) if paired else x), weights and Tensor(k, paired or weights)
     identity = scalars.literal(fill if function == "max" else 0, dtype)
     totals = [[k.variable(scalars.computed_type(dtype), identity) for _ in range(lanes)] for _ in range(run)]
 
@@ -61,11 +74,12 @@ def emit_sliding(
                     indices, conditions = zip(
                         *outer, meet(len(taps), first + pixel, tap, length % run != 0), strict=True
                     )
-                    loaded[distance] = source.load(
-                        [image, *indices, channel], lanes, all_of(*conditions), fill
-                    )
-                for total, *values in zip(sums, loaded[distance], *factor, strict=True):
-                    k.line(f"{total} = {scalars.apply(function, dtype, *values, total)};")
+                    at, blank = [image, *indices, channel // per_word], four_times(fill) if paired else fill
+                    found = source.load(at, lanes // per_word, all_of(*conditions), blank)
+                    loaded[distance] = [word for word in found for _ in range(per_word)]
+                for lane, (total, *values) in enumerate(zip(sums, loaded[distance], *factor, strict=True)):
+                    dot = f"dot_{x.dtype.name}<{lane // 2 % 2}>({', '.join(values)}, {total})"
+                    k.line(f"{total} = {dot if paired else scalars.apply(function, dtype, *values, total)};")
 
     writer = Writer(k, epilogue, lanes)
     clamped = [Code(f"min({first + pixel}, {k.size(length - 1)})") for pixel in range(run)]
@@ -73,6 +87,23 @@ def emit_sliding(
     for pixel, sums in enumerate(totals):
         with k.when(f"{first + pixel} < {k.size(length)}" * (length % run != 0)):
             writer.finish([image, *place, first + pixel, channel], sums, fetched[pixel])
+
+
+def _in_pairs(k: Kernel, x: View, weights: View) -> View | None:
+    """Return each weight as a pair of int16 whose other half is 0, which picks its byte from a word of `x`.
+
+    That spares unpacking the bytes, which takes longer than their products.
+    """
+    is_packed = k.device.has_warps and x.dtype.itemsize == 1 and widest_access(x, -1, 4) == 4
+    if not is_packed or weights.storage.content is None:
+        return None
+    shifts = np.arange(int(weights.shape[-1]), dtype=WORD) % 2 * 16
+    return View.of_array(constant_of(weights).astype(np.int16).view(np.uint16) << shifts)
+
+
+def _as_words(x: View) -> View:
+    shape, strides = (*x.shape[:-1], x.shape[-1] // 4), (*(stride // 4 for stride in x.strides[:-1]), 1)
+    return View(x.storage, WORD, shape, strides, x.offset // 4)
 
 
 def _run_length(k: Kernel, window: Window, epilogue: Epilogue) -> int:

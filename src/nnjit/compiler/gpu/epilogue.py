@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
+from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu import scalars
-from nnjit.compiler.gpu.cores import Cores
-from nnjit.compiler.gpu.index import Code, Index, all_of
-from nnjit.compiler.gpu.kernel import THREAD
-from nnjit.compiler.gpu.tensors import Lanes, Writer, lanes_for, load, store
-from nnjit.compiler.gpu.tiling import RESULT_PADDING
+from nnjit.compiler.gpu.cores import Cores, Sums
+from nnjit.compiler.gpu.index import Code, Index, all_of, common_width
+from nnjit.compiler.gpu.kernel import THREAD, Kernel
+from nnjit.compiler.gpu.tensors import Lanes, Tensor, Writer, lanes_for, load, store
+from nnjit.compiler.gpu.tiles import Matrix
+from nnjit.compiler.gpu.tiling import RESULT_PADDING, Tiling
 from nnjit.compiler.graph import Dim
+from nnjit.devices.device import VECTOR_BYTES
 
 _FETCHED_AT_ONCE = 8
+
+Place: TypeAlias = "tuple[Index, Index]"
 
 
 @dataclass(frozen=True)
@@ -28,50 +34,98 @@ class Corner:
     columns: Dim
 
 
+def sums_per_result(right: Matrix, epilogue: Epilogue) -> int:
+    """Return 2 for a `PairedMatMul`, and otherwise 1."""
+    return 2 if right.rows == 2 * epilogue.target.shape[-1] else 1
+
+
+def writer_for(
+    k: Kernel, epilogue: Epilogue, left: Matrix, right: Matrix, tiling: Tiling, most_lanes: int
+) -> Writer:
+    """Return a writer that takes a batch, a row and a column. Its lanes divide `most_lanes`."""
+    target, row_rank, sums = epilogue.target, len(left.row_shape), sums_per_result(right, epilogue)
+    lanes = VECTOR_BYTES // target.dtype.itemsize if tiling.ends_in_registers else lanes_for(target.dtype)
+    ranks = [target.rank - row_rank - 1, row_rank, 1]
+    return Writer(k, epilogue, common_width(lanes * sums, right.rows, most_lanes), ranks, sums)
+
+
 class TileEpilogue(ABC):
     """Make it before the multiplication: the epilogue's operands then arrive meanwhile, if they are few."""
 
     def __init__(self, cores: Cores, writer: Writer, corner: Corner) -> None:
         self.k, self.tiling = cores.k, cores.tiling
         self.cores, self.writer, self.corner = cores, writer, corner
+        self._has_spare_rows = corner.rows % self.tiling.rows != 0
+        self._has_spare_columns = corner.columns % (self.tiling.columns * self.tiling.cluster) != 0
 
     @abstractmethod
     def emit(self) -> None: ...
 
-    def _fetch(self, row: Index, column: Index) -> list[Lanes]:
-        """Places beyond the result repeat its last, so that these loads need no condition."""
+    def _clamped(self, row: Index, column: Index) -> list[Index]:
+        """Return a place's indices. Beyond the result they repeat its last, so loads need no condition."""
         k, corner = self.k, self.corner
         row, column = corner.row + row, corner.column + column
-        if corner.rows % self.tiling.rows != 0 or not self.tiling.ends_in_registers:
+        if self._has_spare_rows or not self.tiling.ends_in_registers:
             row = Code(f"min({row}, {k.size(corner.rows - 1)})")
-        if corner.columns % self.tiling.columns != 0:
+        if self._has_spare_columns:
             column = Code(f"min({column}, {k.size(corner.columns - self.writer.lanes)})")
-        return self.writer.fetch([corner.batch, row, column])
+        return [corner.batch, row, column]
 
     def _finish(self, row: Index, column: Index, values: Lanes, fetched: Sequence[Lanes]) -> None:
         k, corner = self.k, self.corner
         row, column = corner.row + row, corner.column + column
         is_wanted = all_of(
-            f"{row} < {k.size(corner.rows)}" * (corner.rows % self.tiling.rows != 0),
-            f"{column} < {k.size(corner.columns)}" * (corner.columns % self.tiling.columns != 0),
+            f"{row} < {k.size(corner.rows)}" * self._has_spare_rows,
+            f"{column} < {k.size(corner.columns)}" * self._has_spare_columns,
         )
         with k.when(is_wanted):
             self.writer.finish([corner.batch, row, column], values, fetched)
 
 
 class InRegisters(TileEpilogue):
+    """Each piece's operands are fetched as long before they are needed as the registers allow."""
+
     def __init__(self, cores: Cores, writer: Writer, corner: Corner) -> None:
         super().__init__(cores, writer, corner)
         self._pieces = list(cores.results())
-        is_small = len(self._pieces) * writer.lanes <= 32
-        self._early = [self._fetch(row, column) for row, column, _ in self._pieces] if is_small else []
+        self._fetched: list[dict[Place, Lanes]] = [{} for _ in writer.operands]
+        self._finished = self._served = 0
+        """How many pieces are stored, and how many have had their operands fetched."""
+        self._fetch_ahead(len(self._pieces) if len(self._pieces) * writer.lanes <= 32 else 0)
 
     def emit(self) -> None:
-        for start in range(0, len(self._pieces), _FETCHED_AT_ONCE):
-            part = slice(start, start + _FETCHED_AT_ONCE)
-            fetched = self._early[part] or [self._fetch(row, column) for row, column, _ in self._pieces[part]]
-            for piece, operands in zip(self._pieces[part], fetched, strict=True):
-                self._finish(*piece, operands)
+        batch = 1 if self.tiling.teams else _FETCHED_AT_ONCE
+        for piece in self._pieces:
+            if self._finished % batch == 0:
+                self._fetch_ahead(self._finished + batch)
+            self._finish(*piece, [known[self._place(x, piece)] for x, known in self._operands()])
+            self._finished += 1
+
+    def _operands(self) -> Iterator[tuple[Tensor, dict[Place, Lanes]]]:
+        return zip(self.writer.operands, self._fetched, strict=True)
+
+    @staticmethod
+    def _place(operand: Tensor, piece: Sums) -> Place:
+        """Return what tells an operand's parts apart. A bias is the same in all rows."""
+        return piece.row if operand.varies_in(1) else 0, piece.column if operand.varies_in(2) else 0
+
+    def _fetch_ahead(self, least: int) -> None:
+        """Fetch for the first `least` pieces, and in a persistent group for all that the registers hold."""
+        for piece in self._pieces[self._served :]:
+            if self._served >= least and not (self.tiling.teams and self._has_room()):
+                return
+            for operand, known in self._operands():
+                if (place := self._place(operand, piece)) not in known:
+                    known[place] = self.writer.fetch_one(operand, self._clamped(piece.row, piece.column))
+            self._served += 1
+
+    def _has_room(self) -> bool:
+        waiting, lanes = self._pieces[self._finished : self._served + 1], self.writer.lanes
+        taken = sum(
+            len({self._place(x, piece) for piece in waiting}) * -(-lanes * x.view.dtype.itemsize // 4)
+            for x in self.writer.operands
+        )
+        return taken <= self.tiling.spare_registers + self._finished * lanes
 
 
 class ThroughShared(TileEpilogue):
@@ -83,7 +137,7 @@ class ThroughShared(TileEpilogue):
         self._pieces = self.tiling.rows * self.tiling.columns // writer.lanes
         self._trips = -(-self._pieces // self.k.threads)
         is_small = self._trips <= 4 and self.k.device.has_warps
-        self._early = [self._fetch(*self._piece(trip)) for trip in range(self._trips * is_small)]
+        self._early = [self._fetch(trip) for trip in range(self._trips * is_small)]
 
     def emit(self) -> None:
         k = self.k
@@ -96,7 +150,10 @@ class ThroughShared(TileEpilogue):
             self._gather(board, number, fetched)
         if not self._early:
             with k.loop(self._trips, unroll=False) as trip:
-                self._gather(board, trip, self._fetch(*self._piece(trip)))
+                self._gather(board, trip, self._fetch(trip))
+
+    def _fetch(self, trip: Index) -> list[Lanes]:
+        return self.writer.fetch(self._clamped(*self._piece(trip)))
 
     def _piece(self, trip: Index) -> tuple[Index, Index]:
         across, number = self.tiling.columns // self.writer.lanes, trip * self.k.threads + THREAD

@@ -13,6 +13,7 @@ from nnjit.compiler.gpu import (
     sort,
     suppression,
 )
+from nnjit.compiler.gpu.gating import PairedMatMul
 from nnjit.compiler.gpu.lowering import Operator
 from nnjit.compiler.graph import Op
 from nnjit.compiler.ops.appending import AppendRows
@@ -41,6 +42,7 @@ OPERATORS: dict[type[Op], Operator] = {
     MatMul: Operator(layers.lower_matmul),
     NonMaxSuppression: Operator(suppression.lower_suppression),
     NonZero: Operator(nonzero.lower_nonzero),
+    PairedMatMul: Operator(layers.lower_matmul),
     Pool: Operator(layers.lower_pool),
     RoiAlign: _DECOMPOSED,
     Sample: _DECOMPOSED,

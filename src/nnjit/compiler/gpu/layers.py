@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu import attention, operands
 from nnjit.compiler.gpu.depthwise import emit_sliding
+from nnjit.compiler.gpu.epilogue import sums_per_result
 from nnjit.compiler.gpu.kernel import Kernel
 from nnjit.compiler.gpu.lowering import GpuLowering
 from nnjit.compiler.gpu.matmul import emit_product
 from nnjit.compiler.gpu.operands import Operands
+from nnjit.compiler.gpu.persistent import emit_persistent
+from nnjit.compiler.gpu.persistent_attention import (
+    can_be_persistent,
+    emit_persistent_attention,
+    prefers_persistent,
+)
 from nnjit.compiler.gpu.scalars import leaves_of, summed_as
-from nnjit.compiler.gpu.tensors import widest_access
-from nnjit.compiler.gpu.tiling import Tiling, choose_tiling
-from nnjit.compiler.graph import Dim, Node, TensorType, dims, product
+from nnjit.compiler.gpu.softmax import Heads
+from nnjit.compiler.gpu.tensors import spell_out, widest_access
+from nnjit.compiler.gpu.tiling import Tiling, choose_tiling, tilings_by_rows
+from nnjit.compiler.gpu.visibility import Visibility, surveyed
+from nnjit.compiler.graph import Dim, Node, TensorType, Value, constant, dims, product
 from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.terms import input_term
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.views import Storage, View
 
-_SIZE_CLASS = 32
-"""A dynamic number of rows gets a second kernel, tiled for this many times more, or fewer."""
-
 
 def lower_matmul(lowering: GpuLowering, op: MatMul, node: Node) -> None:
-    x, w = node.inputs[:2]
-    _emit_product(lowering, node, operands.of_product(lowering, x, w, node.output.shape))
+    x, shape = node.inputs[0], node.output.shape
+    _lower_product(lowering, node, 1, lambda w: operands.of_product(lowering, x, w, shape))
 
 
 def lower_convolution(lowering: GpuLowering, op: Conv, node: Node) -> None:
@@ -34,7 +46,7 @@ def lower_convolution(lowering: GpuLowering, op: Conv, node: Node) -> None:
         weights = lowering.in_memory(lowering.view(w)).transpose([*range(w.rank - 2), w.rank - 1])
         _emit_sliding(lowering, node, op.window, weights, "fma", op.fill)
     else:
-        _emit_product(lowering, node, operands.of_convolution(lowering, op, x, w))
+        _lower_product(lowering, node, op.groups, lambda w: operands.of_convolution(lowering, op, x, w))
 
 
 def lower_pool(lowering: GpuLowering, op: Pool, node: Node) -> None:
@@ -51,33 +63,62 @@ def _emit_sliding(
     lowering.add_kernel(k, "sliding", node.op.name, flops, [x, epilogue.target, *epilogue.operands])
 
 
-def _emit_product(lowering: GpuLowering, node: Node, given: Operands) -> None:
-    epilogue = lowering.epilogue(node)
-    target, *extras = map(given.arrange, (epilogue.target, *epilogue.operands))
-    taps = product(given.left.window.kernel) if given.left.window else 1
-    flops = 2 * node.output.size * taps * node.inputs[1].shape[-2]
-    last = Epilogue(epilogue.term, tuple(extras), target)
-    for tiling, is_on in _tilings(lowering, given):
-        first = last if tiling.splits == 1 else _keeping_splits(tiling, target, is_on)
-        emit_product(k := Kernel(lowering.device), given.left, given.right, tiling, first)
-        views = [given.left.view, given.right.view, first.target, *first.operands]
-        lowering.add_kernel(k, "product", node.op.name, flops, views, is_on)
+def _lower_product(
+    lowering: GpuLowering, node: Node, groups: int, multiply_by: Callable[[Value], Operands]
+) -> None:
+    """Tensor cores take int8 weights, so wider ones are shifted: sum(x w) = sum(x (w - s)) + s sum(x)."""
+    w, epilogue = node.inputs[1], lowering.epilogue(node)
+    shift = operands.shift_into_int8(lowering, node)
+    given = multiply_by(w if shift is None else constant(w.array - shift, np.int8))
+    epilogue = epilogue.with_views([*map(given.arrange, epilogue.views)])
+    if shift is not None:
+        type = TensorType(shift.dtype, (*node.output.shape[:-1], groups))
+        summing = multiply_by(constant(np.ones((*map(int, w.shape[:-1]), groups), np.int8)))
+        total, sums = input_term(0, type.dtype), summing.arrange(View.temporary(type))
+        _emit_product(lowering, "sum of inputs", summing, Epilogue(total, (), sums))
+        shifts = given.arrange(View.of_array(shift).broadcast(node.output.shape))
+        a, b = (input_term(len(epilogue.views) + i, type.dtype) for i in range(2))
+        extras = (*epilogue.operands, sums.broadcast(shifts.shape), shifts)
+        epilogue = Epilogue(epilogue.term.substitute({0: total + a * b}), extras, epilogue.target)
+    _emit_product(
+        lowering,
+        node.op.name,
+        given,
+        epilogue,
+        node.output.size * w.shape[-2] * sums_per_result(given.right, epilogue),
+    )
+
+
+def _emit_product(
+    lowering: GpuLowering, label: str, given: Operands, last: Epilogue, products: Dim = 0
+) -> None:
+    """`products` counts those of one tap of a window."""
+    flops = 2 * products * (product(given.left.window.kernel) if given.left.window else 1)
+    for tiling, is_on in _tilings(lowering, given, last):
+        first = last if tiling.splits == 1 else _keeping_splits(tiling, last.target, is_on)
+        emit = emit_persistent if tiling.teams else emit_product
+        emit(k := Kernel(lowering.device), given.left, given.right, tiling, first)
+        lowering.add_kernel(
+            k, "product", label, flops, [given.left.view, given.right.view, *first.views], is_on
+        )
         if tiling.splits > 1:
             _add_splits(lowering, first.target, last, is_on)
 
 
-def _tilings(lowering: GpuLowering, given: Operands) -> list[tuple[Tiling, Dim]]:
+def _tilings(lowering: GpuLowering, given: Operands, epilogue: Epilogue) -> list[tuple[Tiling, Dim]]:
     """Each with a size that is 1 where it is the one to run, and otherwise 0."""
-    problem, rows = given.problem, given.left.rows
+    sums, rows = sums_per_result(given.right, epilogue), given.left.rows
+    operations = sum(bool(term.args) for term in spell_out(lowering.device, epilogue).walk()) // sums
+    large = (x.varies_along(-1) and any(map(x.varies_along, range(x.rank - 1))) for x in epilogue.operands)
+    problem = given.problem._replace(operations=operations, residuals=sum(large), may_split=sums == 1)
     if isinstance(rows, int) or not lowering.device.has_warps:
         return [(choose_tiling(lowering.device, problem), 1)]
-    is_large = problem.rows * problem.columns > lowering.device.units * 128 * 128
-    few = max(1, problem.rows // _SIZE_CLASS if is_large else problem.rows)
-    small, large = (
-        choose_tiling(lowering.device, problem._replace(rows=n)) for n in (few, few * _SIZE_CLASS)
-    )
-    has_many = dims.minimum(rows // (few * 6), 1)
-    return [(small, 1)] if small == large else [(small, 1 - has_many), (large, has_many)]
+    ranges = tilings_by_rows(lowering.device, problem._replace(rows=0))
+    reached: list[Dim] = [1, *(dims.minimum(rows // least, 1) for least, _ in ranges[1:]), 0]
+    chosen: dict[Tiling, Dim] = {}
+    for (_, tiling), (start, end) in zip(ranges, itertools.pairwise(reached), strict=True):
+        chosen[tiling] = chosen.get(tiling, 0) + start - end
+    return [*chosen.items()]
 
 
 def _add_splits(lowering: GpuLowering, partial: View, epilogue: Epilogue, is_on: Dim) -> None:
@@ -94,7 +135,7 @@ def _add_splits(lowering: GpuLowering, partial: View, epilogue: Epilogue, is_on:
 
 def attention_decomposes(lowering: GpuLowering, op: Attention, node: Node) -> bool:
     """Whether the node must be two matmuls and a softmax."""
-    if op.softcap or op.has_sinks or op.is_bounded:
+    if op.softcap or op.has_sinks or op.scale <= 0:
         return True
     q, _, values = node.inputs[:3]
     return not (lowering.tensor_core_type(q.dtype) and attention.fits(q.shape[-1], values.shape[-1]))
@@ -107,15 +148,32 @@ def lower_attention(lowering: GpuLowering, op: Attention, node: Node) -> None:
 
     def operand(view: View) -> View:
         is_ready = view.is_memory and view.dtype == dtype and widest_access(view, -1) >= 4
-        view = view if is_ready else lowering.padded_copy(view, dtype, view.shape[-1])
+        view = view if is_ready else lowering.padded_copy(_distinct(view), dtype, view.shape[-1])
         return view.broadcast((*batch, *view.shape[-2:]))
 
     q, keys, values = (operand(lowering.view(value)) for value in node.inputs[:3])
-    masks = [lowering.view(value).broadcast((*batch, length, keys.shape[-2])) for value in node.inputs[3:]]
-    target = lowering.destination(node.output)
-    attention.emit_attention(k := Kernel(lowering.device), op, q, keys, values, masks, target)
-    flops = 2 * product(batch) * length * keys.shape[-2] * (keys.shape[-1] + width)
-    lowering.add_kernel(k, "attention", op.name, flops, [q, keys, values, target, *masks])
+    masks, _, bounds = op.scoring([*map(lowering.view, node.inputs[3:])])
+    scores, target = (*batch, length, keys.shape[-2]), lowering.destination(node.output)
+    given = Visibility(
+        [x.broadcast(scores) for x in masks], [x.broadcast((*batch, length, 1)) for x in bounds]
+    )
+    heads, flops = Heads(op, q, keys, values, given, target), 2 * product(scores) * (keys.shape[-1] + width)
+    is_large = prefers_persistent(heads) if can_be_persistent(lowering.device, heads) else 0
+    for emit, is_on in (emit_persistent_attention, is_large), (attention.emit_attention, 1 - is_large):
+        if is_on == 0:
+            continue
+        serves_only_few = emit is attention.emit_attention and is_on != 1
+        visibility = given if serves_only_few else surveyed(lowering, given, is_on)
+        emit(k := Kernel(lowering.device), replace(heads, visibility=visibility))
+        lowering.add_kernel(
+            k, "attention", op.name, flops, [q, keys, values, target, *visibility.views], is_on
+        )
+
+
+def _distinct(view: View) -> View:
+    """Return matrices without the leading axes' repetitions, as of heads that share their keys."""
+    leading = [n if view.varies_along(axis) else 1 for axis, n in enumerate(view.shape[:-2])]
+    return view.slice([0] * view.rank, [1] * view.rank, (*leading, *view.shape[-2:]))
 
 
 def _keeping_splits(tiling: Tiling, target: View, is_on: Dim) -> Epilogue:

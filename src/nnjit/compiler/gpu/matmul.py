@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu.cores import Cores, PlainCores, WarpCores, WarpGroupCores
-from nnjit.compiler.gpu.epilogue import Corner, InRegisters, ThroughShared
+from nnjit.compiler.gpu.epilogue import Corner, InRegisters, ThroughShared, writer_for
 from nnjit.compiler.gpu.index import Index
-from nnjit.compiler.gpu.kernel import GROUP, Kernel
-from nnjit.compiler.gpu.tensors import Writer, finished_at_once
+from nnjit.compiler.gpu.kernel import GROUP, THREAD, Kernel
+from nnjit.compiler.gpu.pipeline import WARP_GROUP
 from nnjit.compiler.gpu.tiles import Loader, Matrix, Tile
 from nnjit.compiler.gpu.tiling import Tiling
 from nnjit.compiler.graph import dims, product
@@ -42,25 +41,23 @@ class _Product:
         self.is_refilled = self.steps not in (0, self.slots)
         self.ahead = self.slots - 1 - tiling.lag if self.is_refilled else self.slots
 
-        a, b = (
-            Tile(k, tiling.dtype, size, tiling.depth, self.slots) for size in (tiling.rows, tiling.columns)
-        )
-        lanes = finished_at_once(epilogue)
+        a = Tile(k, tiling.dtype, tiling.rows, tiling.depth, self.slots)
+        b = Tile(k, tiling.right_dtype, tiling.columns, tiling.depth, self.slots)
+        in_registers = tiling.ends_in_registers
+        most_lanes = tiling.columns // tiling.across // 4 if in_registers else tiling.columns
+        self.writer = writer_for(k, epilogue, left, right, tiling, most_lanes)
+        lanes = self.writer.lanes if in_registers else 2
         self.cores: Cores
-        if tiling.on_tensor_cores:
-            lanes = (
-                math.gcd(lanes, tiling.columns // tiling.across // 4) if tiling.ends_in_registers else lanes
-            )
-            kind = WarpGroupCores if tiling.in_warp_groups else WarpCores
-            self.cores = kind(k, tiling, a, b, lanes if tiling.ends_in_registers else 2)
+        if tiling.in_warp_groups:
+            self.cores = WarpGroupCores(k, tiling, a, b, lanes, THREAD // WARP_GROUP)
         else:
-            self.cores = PlainCores(k, tiling, a, b)
+            self.cores = (
+                WarpCores(k, tiling, a, b, lanes) if tiling.on_tensor_cores else PlainCores(k, tiling, a, b)
+            )
         self.loaders = [
             Loader(k, left, a, batch, row),
             Loader(k, right, b, batch, column, self.cores.column_at),
         ]
-        row_rank = len(left.row_shape)
-        self.writer = Writer(k, epilogue, lanes, [epilogue.target.rank - row_rank - 1, row_rank, 1])
 
     def emit(self) -> None:
         constant = [x for x in self.loaders if x.matrix.view.storage.space == "blob"]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnjit.compiler.graph import DType, Value
+from nnjit.compiler.graph import DType, Node, Value
+from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import core_of
 from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.matmuls import Attention, MatMul
@@ -23,8 +24,17 @@ def narrow_type(precision: Precision | None) -> DType | None:
     return np.dtype(precision) if precision in ("float16", "bfloat16") else None
 
 
+def is_idle_cast(node: Node, narrow: DType | None) -> bool:
+    """Whether it is a cast that changes nothing if its input is stored as `narrow`, as around a model's own
+    float16 matmuls.
+    """
+    if narrow is None or not isinstance(node.op, Map) or node.op.function != "cast":
+        return False
+    return node.output.dtype == narrow or is_activation(node.output)
+
+
 def is_activation(value: Value) -> bool:
-    """Whether `value` comes from a layer with weights, or goes into a matmul.
+    """Whether `value` comes from attention or a layer with weights, or goes into a matmul.
 
     Only those are narrowed. Masks, coordinates and statistics often need the range or the digits.
     """
@@ -33,6 +43,8 @@ def is_activation(value: Value) -> bool:
     node = value.producer
     weights = node.inputs[1] if node and isinstance(core_of(node), Conv | MatMul) else None
     if weights and weights.is_constant and weights.dtype == np.float32:
+        return True
+    if node and isinstance(node.op, Attention):
         return True
     pending, seen = [value], {value}
     while pending:

@@ -6,20 +6,24 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu import scalars
 from nnjit.compiler.gpu.index import Code, Index, all_of, common_width, unravel
 from nnjit.compiler.gpu.kernel import Kernel
-from nnjit.compiler.graph import Dim, DType
+from nnjit.compiler.gpu.shortcuts import shorten
+from nnjit.compiler.graph import Array, Dim, DType
 from nnjit.compiler.ops.maths import expand
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.views import View
-from nnjit.devices.device import VECTOR_BYTES
+from nnjit.devices.device import VECTOR_BYTES, Device
 
 Lanes: TypeAlias = list[str]
 """A C expression for each of several neighbouring elements."""
 
 MOST_LANES = 8
+WORD = np.dtype(np.uint32)
 
 
 class Tensor:
@@ -32,9 +36,14 @@ class Tensor:
         ranks = [1] * view.rank if ranks is None else ranks
         self.k, self.view, self.along = k, view, along % len(ranks)
         ends = list(itertools.accumulate(ranks))
-        self._runs = [_runs(view, range(end - rank, end)) for rank, end in zip(ranks, ends, strict=True)]
+        self._runs = [even_runs(view, range(end - rank, end)) for rank, end in zip(ranks, ends, strict=True)]
         self._axis = ends[along] - 1 if ranks[along] else None
         self._indices = [Tensor(k, lookup.indices, ranks, along) for lookup in view.lookups]
+
+    def varies_in(self, group: int) -> bool:
+        return any(stride != 0 for _, stride in self._runs[group]) or any(
+            x.varies_in(group) for x in self._indices
+        )
 
     def offset(self, indices: Sequence[Index]) -> Index:
         """In elements, before any lookup."""
@@ -98,20 +107,40 @@ def finished_at_once(epilogue: Epilogue) -> int:
     return common_width(lanes_for(epilogue.target.dtype), epilogue.target.shape[-1])
 
 
-class Writer:
-    """An epilogue in a kernel. Fetching comes apart from finishing, so that other work can hide its wait."""
+def spell_out(device: Device, epilogue: Epilogue) -> Term:
+    """Return the epilogue's term in the functions that kernels have."""
+    dtype = epilogue.target.dtype
+    return expand(
+        shorten(epilogue.term, dtype) if device.has_warps and dtype.itemsize <= 2 else epilogue.term
+    )
 
-    def __init__(self, k: Kernel, epilogue: Epilogue, lanes: int, ranks: Sequence[int] | None = None) -> None:
-        self.k, self.term, self.lanes = k, expand(epilogue.term), lanes
+
+class Writer:
+    """An epilogue in a kernel. Fetching comes apart from finishing, so that other work can hide its wait.
+
+    Its `lanes`, and the last of all indices, count sums, of which a result may take two.
+    """
+
+    def __init__(
+        self, k: Kernel, epilogue: Epilogue, lanes: int, ranks: Sequence[int] | None = None, sums: int = 1
+    ) -> None:
+        self.k, self.term, self.lanes, self._sums = k, spell_out(k.device, epilogue), lanes, sums
         self.target, *self.operands = (Tensor(k, x, ranks) for x in (epilogue.target, *epilogue.operands))
 
     def fetch(self, indices: Sequence[Index]) -> list[Lanes]:
-        return [operand.load(indices, self.lanes) for operand in self.operands]
+        return [self.fetch_one(operand, indices) for operand in self.operands]
+
+    def fetch_one(self, operand: Tensor, indices: Sequence[Index]) -> Lanes:
+        return operand.load([*indices[:-1], indices[-1] // self._sums], self.lanes // self._sums)
 
     def finish(self, indices: Sequence[Index], results: Lanes, fetched: Sequence[Lanes]) -> None:
+        if self._sums == 2:
+            pairs = zip(results[::2], results[1::2], strict=True)
+            results = [f"((u64)BITCAST(u32, {high}) << 32 | BITCAST(u32, {low}))" for low, high in pairs]
         inputs = [results, *fetched]
         leaves = {leaf: inputs[leaf.value] for leaf in scalars.leaves_of(self.term)}
-        self.target.store(indices, evaluate(self.k, self.term, leaves, self.lanes))
+        place = [*indices[:-1], indices[-1] // self._sums]
+        self.target.store(place, evaluate(self.k, self.term, leaves, len(results)))
 
 
 def evaluate(k: Kernel, term: Term, leaves: Mapping[Term, Lanes], lanes: int) -> Lanes:
@@ -134,12 +163,17 @@ def widest_access(view: View, axis: int | None, lanes: int = MOST_LANES) -> int:
         return 1
     strides = [stride for other, stride in enumerate(view.strides) if other != axis % view.rank]
     strides += [lookup.stride for lookup in view.lookups]
-    return common_width(min(lanes, lanes_for(view.dtype)), view.shape[axis], view.offset, *strides)
+    return common_width(
+        min(lanes, VECTOR_BYTES // view.dtype.itemsize), view.shape[axis], view.offset, *strides
+    )
 
 
 def load(k: Kernel, dtype: DType, pointer: str, width: int, valid: str = "", fill: float = 0) -> Lanes:
     """One access to global or shared memory."""
     type, blank = scalars.stored_type(dtype), scalars.stored_literal(fill, dtype)
+    if k.device.has_warps and dtype.itemsize == 1 and width >= 4:  # Each byte would take a register at once.
+        words = load(k, WORD, f"(const u32*)({pointer})", width // 4, valid, four_times(fill))
+        return [f"({type})({word} >> {shift})" for word in words for shift in range(0, 32, 8)]
     if width == 1:
         lanes = [
             k.variable(f"const {type}", f"{valid} ? *({pointer}) : {blank}" if valid else f"*({pointer})")
@@ -155,6 +189,24 @@ def load(k: Kernel, dtype: DType, pointer: str, width: int, valid: str = "", fil
     return [scalars.from_stored(lane, dtype) for lane in lanes]
 
 
+def constant_of(view: View) -> Array:
+    """Return the elements of a view of a constant."""
+    content = view.storage.content
+    assert content is not None and view.is_memory
+    bits, strides = (
+        content.view(f"u{content.itemsize}").ravel(),
+        [int(n) * content.itemsize for n in view.strides],
+    )
+    return np.lib.stride_tricks.as_strided(bits[int(view.offset) :], [*map(int, view.shape)], strides).view(
+        content.dtype
+    )
+
+
+def four_times(byte: float) -> int:
+    """Return the word whose bytes all have this value."""
+    return int(byte) % 256 * 0x01010101
+
+
 def store(k: Kernel, dtype: DType, pointer: str, values: Lanes) -> None:
     """One access to global or shared memory."""
     type, stored = scalars.stored_type(dtype), [scalars.to_stored(value, dtype) for value in values]
@@ -167,7 +219,7 @@ def store(k: Kernel, dtype: DType, pointer: str, values: Lanes) -> None:
         k.line(f"STORE({type}, {width}, {pointer}, MAKE({type}, {width}, {', '.join(stored)}));")
 
 
-def _runs(view: View, axes: range) -> list[tuple[Dim, Dim]]:
+def even_runs(view: View, axes: range) -> list[tuple[Dim, Dim]]:
     """The size and stride of each evenly spaced run of `axes`, outermost first."""
     runs: list[tuple[Dim, Dim]] = []
     for size, stride in ((view.shape[axis], view.strides[axis]) for axis in axes):

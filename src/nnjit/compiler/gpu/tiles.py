@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from nnjit.compiler.gpu import scalars
 from nnjit.compiler.gpu.index import Code, Index, all_of
 from nnjit.compiler.gpu.kernel import THREAD, Kernel
-from nnjit.compiler.gpu.tensors import Tensor, lanes_for, store, widest_access
+from nnjit.compiler.gpu.tensors import Tensor, store, widest_access
 from nnjit.compiler.graph import Dim, DType, Shape, TensorType, dims, product
 from nnjit.compiler.ops.windows import Window
 from nnjit.compiler.views import View
@@ -49,7 +49,7 @@ class Matrix:
 
     def piece(self, dtype: DType) -> int:
         """How many elements one thread moves at once into a tile of `dtype`."""
-        return widest_access(self.view, -1, lanes_for(dtype))
+        return widest_access(self.view, -1, VECTOR_BYTES // dtype.itemsize)
 
 
 class Tile:
@@ -94,9 +94,7 @@ class Loader:
         view, window, leading = matrix.view, matrix.window, matrix.batch_rank
         self.k, self.matrix, self.tile, self.piece = k, matrix, tile, matrix.piece(tile.dtype)
         self.is_async = (
-            k.device.has_warps
-            and (view.dtype, matrix.fill) == (tile.dtype, 0)
-            and self.piece * view.dtype.itemsize >= 4
+            k.device.has_warps and view.dtype == tile.dtype and self.piece * view.dtype.itemsize >= 4
         )
         across = tile.depth // self.piece
         self._rows_at_once = k.threads // across
@@ -149,8 +147,13 @@ class Loader:
         if self.is_async:
             nbytes = self.piece * view.dtype.itemsize
             is_cached = view.storage.space == "blob" and dims.example(view.nbytes) <= _LARGEST_CACHED
-            source = f"{k.pointer(view)} + {offset}"
-            k.line(f"copy_async<{nbytes}, {is_cached:d}>({place}, {source}, {valid or 'true'});")
+            copy = f"copy_async<{nbytes}, {is_cached:d}>({place}, {k.pointer(view)} + {offset}"
+            if not (valid and self.matrix.fill):
+                k.line(f"{copy}, {valid or 'true'});")
+                return
+            k.line(f"if ({valid}) {copy}, true);")
+            with k.block("else"):
+                store(k, view.dtype, place, [scalars.literal(self.matrix.fill, view.dtype)] * self.piece)
         else:
             store(
                 k, self.tile.dtype, place, self._tensor.load_at(offset, self.piece, valid, self.matrix.fill)

@@ -12,11 +12,20 @@ from nnjit.errors import BackendError
 from nnjit.lazy import importing
 
 _ADVICE = {
-    "CUDA_ERROR_OUT_OF_MEMORY": "The device is full: use a smaller batch, or call release_memory().",
     "CUDA_ERROR_NO_DEVICE": "There is no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides it.",
     "CUDA_ERROR_NOT_INITIALIZED": "CUDA does not survive a fork: start worker processes with 'spawn'.",
     "CUDA_ERROR_INVALID_IMAGE": "The driver is older than NVRTC: update the driver.",
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": "The code was compiled for another kind of GPU: load the model again.",
 }
+_FATAL = frozenset(
+    f"CUDA_ERROR_{name}"
+    for name in (
+        "ASSERT", "CONTAINED", "CONTEXT_IS_DESTROYED", "ECC_UNCORRECTABLE", "HARDWARE_STACK_ERROR",
+        "ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "INVALID_ADDRESS_SPACE", "INVALID_PC", "LAUNCH_FAILED",
+        "LAUNCH_TIMEOUT", "MISALIGNED_ADDRESS", "NVLINK_UNCORRECTABLE", "UNKNOWN",
+    )
+)  # fmt: skip
+"""After one of these, every call for the device fails, also if another library's kernel caused it."""
 _LEAST_CAPABILITY = 80
 _LEAST_DRIVER = 13000
 
@@ -70,14 +79,11 @@ class Context:
     def __exit__(self, *exception: object) -> None:
         self.api.cuCtxPopCurrent()
 
-    @staticmethod
-    def call(function: Callable[..., Any], *arguments: Any) -> Any:
-        """The function's last result."""
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return the function's last result."""
         results = function(*arguments)
         if status := results[0]:
-            raise BackendError(
-                f"{function.__name__} failed with {status.name}. {_ADVICE.get(status.name, '')}".strip()
-            )
+            raise BackendError(self._explain(status.name, f"{function.__name__} failed with {status.name}"))
         return results[-1]
 
     def free_with(self, owner: object, destroy: Callable[[Any], Any], handle: Any) -> Callable[[], object]:
@@ -93,6 +99,21 @@ class Context:
         handle = self.call(make, *arguments)
         self.free_with(owner, destroy, handle)
         return handle
+
+    def _explain(self, status: str, failure: str) -> str:
+        if status in _FATAL:
+            return (
+                f"CUDA device {self.number} is lost to this process: {failure}. "
+                "Start a new process to use it again. Networks on other backends still work."
+            )
+        if status == "CUDA_ERROR_OUT_OF_MEMORY":
+            has_failed, free, total = self.api.cuMemGetInfo()
+            room = "" if has_failed else f", with {free >> 20:,} of {total >> 20:,} MB free"
+            return (
+                f"CUDA device {self.number} is out of memory{room}: {failure}. "
+                "Use a smaller batch, close another network, or call release_memory()."
+            )
+        return f"{failure}. {_ADVICE.get(status, '')}".strip()
 
     def _destroy(self, destroy: Callable[[Any], Any], handle: Any) -> None:
         """Errors are ignored: after a fork or a lost device there is nothing left to free."""

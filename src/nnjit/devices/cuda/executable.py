@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from nnjit import deadline
-from nnjit.devices.calls import Call, GpuPartition, Recent
+from nnjit.devices.calls import GpuPartition
 from nnjit.devices.cuda.driver import Context
-from nnjit.devices.cuda.graphs import Replay
+from nnjit.devices.cuda.graphs import Graph, Replays
 from nnjit.devices.cuda.memory import CudaMemory, Span
 from nnjit.devices.device import VECTOR_BYTES
 from nnjit.runtime.memory import address_of
@@ -52,7 +53,6 @@ class _Launcher:
         )
         self._varying = [(i, base) for i, base in enumerate(self._bases) if base.space != "blob"]
         self._addresses: list[int] = []
-        self._replays = {is_timed: Recent[list[Replay]]() for is_timed in (False, True)}
         self._stand_ins: dict[int, Span] = {}
         """Aligned memory for the caller's tensors that are not."""
         self._fault = ctypes.c_int32()
@@ -67,6 +67,8 @@ class _Launcher:
                 )
                 self._fault = ctypes.c_int32.from_address(int(pinned))
                 self._fault.value = 0
+        parts = context, executable.partition, executable.functions, ctypes.addressof(self._fault)
+        self._replays = {is_timed: Replays(*parts, is_timed=is_timed) for is_timed in (False, True)}
 
     def launch(self, records: bytes, words: Sequence[int], control: Control | None) -> int:
         """Return 0, or one more than the step that met a bad index."""
@@ -74,23 +76,38 @@ class _Launcher:
         is_timed = bool(control and control.on_step)
         with context:
             misaligned = self._locate(words)
-            replays = self._replays[is_timed].get(records, lambda: self._capture(records, words, is_timed))
+            graphs = self._replays[is_timed].get(records, words, self._addresses)
+            if control and control.hold:
+                control.hold(partial(self._launch_held, graphs))
+                return 0
             self._copy(misaligned, words, inward=True)
-            for replay in replays:
+            for graph in graphs:
                 if control and control.deadline is not None:
                     deadline.check(control.deadline)
-                replay.rebase(self._addresses)
                 try:
-                    context.call(api.cuGraphLaunch, replay.handle, stream)
+                    context.call(api.cuGraphLaunch, graph.handle, stream)
                 finally:  # Whatever happens, nothing may still be using the caller's memory.
                     context.call(api.cuStreamSynchronize, stream)
-                for span in replay.timings(time.perf_counter_ns()) if is_timed else ():
+                for span in graph.timings(time.perf_counter_ns()) if is_timed else ():
                     control.add_span(*span)  # type: ignore[union-attr]
                 if culprit := self._fault.value:
                     self._fault.value = 0
                     return culprit
             self._copy(misaligned, words, inward=False)
         return 0
+
+    def _launch_held(self, graphs: Sequence[Graph], meanwhile: Callable[[], None]) -> int:
+        """Finish `launch`. `meanwhile` may prepare the next, since updates affect only later launches."""
+        context, api = self._context, self._context.api
+        with context:
+            try:
+                for graph in graphs:
+                    context.call(api.cuGraphLaunch, graph.handle, self._stream)
+                meanwhile()
+            finally:
+                context.call(api.cuStreamSynchronize, self._stream)
+                culprit, self._fault.value = self._fault.value, 0
+        return culprit
 
     def _locate(self, words: Sequence[int]) -> list[int]:
         """Note each base's address, and return the positions of those that have got a stand-in."""
@@ -104,15 +121,6 @@ class _Launcher:
                 misaligned.append(position)
             self._addresses[position] = address
         return misaligned
-
-    def _capture(self, records: bytes, words: Sequence[int], is_timed: bool) -> list[Replay]:
-        def replay(calls: Sequence[Call]) -> Replay:
-            fault = ctypes.addressof(self._fault)
-            return Replay(
-                self._context, self._executable.functions, calls, self._addresses, fault, is_timed=is_timed
-            )
-
-        return [*map(replay, self._executable.partition.batches(records, words))]
 
     def _copy(self, positions: Sequence[int], words: Sequence[int], *, inward: bool) -> None:
         context = self._context

@@ -96,8 +96,8 @@ class Execution:
                     elif steady and inputs is None and out is None:
                         with (workspace := self._workspace).in_use:
                             if not (gate.is_closed or self._gate.is_closed):
-                                call = workspace.call
-                                outputs = call(None, steady[0][0])
+                                native = workspace.call
+                                outputs = native(None, steady[0][0])
                 except BaseException as error:
                     self._last = _Run()
                     self._last.end(error)

@@ -227,9 +227,9 @@ class Network:
             if type(cancel) is not Event or cancel.is_set():
                 return None
             with deadline.imposed(None, cancel):
-                return (
-                    workspace.call(inputs) if out is None else self._call_with(workspace, inputs, out, None)
-                )
+                if out is None:
+                    return workspace.call(inputs)
+                return self._call_with(workspace, inputs, out, None)
         names, state = self._output_names, self._runner.feeder.initial_state
         arrays = by_name(out, names, names, "output")
         return call_natively(workspace, inputs, arrays, state, [*map(np.empty_like, state)])
@@ -250,18 +250,10 @@ class Network:
         if names is not None and not set(names) <= set(feed.request.outputs):
             feed.request = feed.request._replace(outputs=tuple(names))
         bound = None if out is None else self._destinations(out, feed, names)
-        is_valid = timeout is None or (isinstance(timeout, Real) and timeout >= 0)
-        expect(is_valid, "timeout", "0 or more seconds", timeout)
-        expect(
-            cancel is None or callable(getattr(cancel, "is_set", None)), "cancel", "a threading.Event", cancel
-        )
-        end = (
-            time.monotonic() + float(timeout) if timeout is not None else None if cancel is None else math.inf
-        )
-        control = Control(end, bound.place if bound else None) if end or bound else None
-        run = partial(
-            accessing, feed.buffers, runner.run, feed, None, control, bound.deliver if bound else None
-        )
+        end = _deadline(timeout, cancel)
+        place, deliver = (bound.place, bound.deliver) if bound else (None, None)
+        control = Control(end, place) if end or bound else None
+        run = partial(accessing, feed.buffers, runner.run, feed, None, control, deliver)
 
         def perform() -> Outputs:
             if end is None:
@@ -290,6 +282,16 @@ class Network:
             raise InputError(f"out has arrays for {unwanted}, which outputs does not name")
         fed = [f"input {name!r}" for name in flat_names(feed.request.inputs, feed.request.structure)]
         return Destinations(bindings, feed, zip(fed, feed.arrays, strict=True))
+
+
+def _deadline(timeout: float | None, cancel: Event | None) -> float | None:
+    """Return when a run must end. One that can be cancelled gets a deadline too, so that devices look up."""
+    is_valid = timeout is None or (isinstance(timeout, Real) and timeout >= 0)
+    expect(is_valid, "timeout", "0 or more seconds", timeout)
+    expect(cancel is None or hasattr(cancel, "is_set"), "cancel", "a threading.Event", cancel)
+    if timeout is not None:
+        return time.monotonic() + float(timeout)
+    return None if cancel is None else math.inf
 
 
 def _named(key: Any, names: Sequence[str], side: Direction) -> Any:

@@ -67,9 +67,8 @@ def prove(
     names = [info.name for info in description.outputs]
     try:
         output_axes = _output_axes(traced, axes, names)
-    except (
-        Dependence
-    ) as dependence:  # Sizes that only a guard makes equal are plainly so once they are numbers.
+    except Dependence as dependence:
+        # Sizes that only a guard makes equal are plainly so once they are numbers.
         fixed = [
             Example(x.dtype, shape, frozenset(() if axis is None else [axis]), state_labels=x.state_labels)
             for x, shape, axis in zip(given, used, axes, strict=True)
@@ -107,7 +106,7 @@ def _as_batch(x: Example, axis: int | None, labels: Mapping[int, str]) -> Exampl
 def _import(
     model: Model, description: Description, given: Sequence[Example], axes: Sequence[int | None]
 ) -> Trace:
-    """Made-up sizes get a second try, since a model's table of positions may be shorter than they are."""
+    """Return the graph. Made-up sizes get a second try, since a table of positions may be shorter."""
     request = Request.default(description)
     with suppress(NeedsInputs, ModelError, InputError):
         return examples.import_graph(model, request, given)
@@ -117,13 +116,14 @@ def _import(
         return examples.import_graph(model, request, shorter)
     except (NeedsInputs, ModelError, InputError) as error:
         cause = error.__cause__ if isinstance(error, NeedsInputs) else error
-        problem = INPUT_SYMBOL.sub(lambda x: "batch" if axes[int(x[1])] == int(x[2]) else "?", str(cause))
         if cause is None:
             raise UnsupportedError("the graph depends on the contents of the inputs") from None
+        problem = INPUT_SYMBOL.sub(lambda x: "batch" if axes[int(x[1])] == int(x[2]) else "?", str(cause))
         raise UnsupportedError(f"the model cannot take two rows: {problem}") from error
 
 
 def _output_axes(traced: Trace, axes: Sequence[int | None], names: Sequence[str]) -> list[int | None]:
+    """Return the axis of each output that has the rows, one after another."""
     graph = traced.graph
     sizes = [
         (n, axis == own) for x, own in zip(graph.inputs, axes, strict=True) for axis, n in enumerate(x.shape)

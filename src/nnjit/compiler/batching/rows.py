@@ -58,6 +58,7 @@ class RowTracker:
         return [*map(self._rows.get, graph.outputs)]
 
     def _visit(self, node: Node) -> Sequence[Rows | None]:
+        """Return where the rows are in a node's results."""
         op, given = node.op, [*map(self._rows.get, node.inputs)]
         if isinstance(op, If | Loop):
             self._refuse_numbers(node.inputs)
@@ -68,12 +69,12 @@ class RowTracker:
             self._refuse_numbers(node.inputs)
             if any(given):
                 raise Dependence(node, "takes a size or a decision from the data of the whole batch")
-        is_source = isinstance(op, Iota | Sizes) and not op.symbols().isdisjoint(self._batch.symbols)
-        has_shape = isinstance(op, Reshape | Broadcast | Slice | GatherElements)
-        is_counted = self._has_batch(op.starts) if isinstance(op, Slice) else False
-        if is_counted or (
-            not is_source and not has_shape and not op.symbols().isdisjoint(self._batch.symbols)
-        ):
+        has_batch = not op.symbols().isdisjoint(self._batch.symbols)
+        is_source = has_batch and isinstance(op, Iota | Sizes)
+        # These have their result's shape as an attribute, and `follow` checks that.
+        is_shaped = isinstance(op, Reshape | Broadcast | GatherElements)
+        is_shaped = is_shaped or (isinstance(op, Slice) and not self._has_batch(op.starts))
+        if has_batch and not is_source and not is_shaped:
             raise Dependence(node, _COUNTS)
         addressing = self._own_row_indices(node)
         if addressing:

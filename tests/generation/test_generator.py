@@ -50,7 +50,7 @@ def test_a_float16_cache_stays_in_place_too(folder):
     with Generator(folder, cache_dtype="float16") as generator:
         for tokens in ([4, 5, 6], [7], [8] * 70, [9]):
             assert_logits(generator.step(tokens), list(generator.tokens), tolerance=5e-3)
-        assert generator._execution.output("present.0.key").dtype == np.float16
+        assert generator._decoder._carried.by_output["present.0.key"].content.dtype == np.float16
         (variant,) = generator._network._runner.variants.linked
     assert all(plan["is_shared"] for plan in variant.carried)
 

@@ -9,25 +9,21 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 
 from nnjit.errors import InputError, StateError, expect
+from nnjit.generation.decoder import decoder_for, request_for
 from nnjit.generation.folder import Folder
 from nnjit.generation.roles import Roles
 from nnjit.generation.sampling import Sampler
 from nnjit.generation.text import Messages, Text
 from nnjit.lazy import cached_property
-from nnjit.runtime.execution import Execution
+from nnjit.runtime.backends import Targets
 from nnjit.runtime.runtime import load_with
 from nnjit.runtime.source import LoadOptions, is_count
 from nnjit.types import Array, Description, Precision, Request
-
-_LONGEST_RUN = 256
-"""A longer prompt is read in parts, whose activations stay in the cache."""
-_LONGEST_GPU_RUN, _MOST_GPU_SCORES = 1024, 1 << 23
-"""A GPU needs longer parts, as far as the scores of a head's attention stay below this number."""
 
 
 @dataclass
@@ -67,21 +63,17 @@ class Generator:
         self.max_length = max_length or longest
         self.statistics = Statistics()
 
-        def first_request(description: Description) -> Request:
-            request = Roles(description, self._folder.config, self._folder.label).request
-            return request._replace(carries_float16=bool(cache_dtype), hides_carried=True)
+        def first_request(description: Description, targets: Targets) -> Request:
+            roles = Roles(description, self._folder.config, self._folder.label)
+            return request_for(roles, targets, carries_float16=bool(cache_dtype))
 
         options = LoadOptions.of(backends, threads, precision)._replace(first_request=first_request)
-        self._network = network = load_with(self._folder.model(file), options)
-        self._roles = roles = Roles(network._runner.description, self._folder.config, self._folder.label)
-        self._execution = Execution(
-            network._runner, network.outputs, network, first_request(network._runner.description)
-        )
-        for info in roles.pasts:
-            self._execution.set_input(info.name, roles.empty_past(info))
+        self._network = load_with(self._folder.model(file), options)
+        runner = self._network._runner
+        roles = Roles(runner.description, self._folder.config, self._folder.label)
+        self._decoder = decoder_for(runner, roles, first_request(runner.description, runner.variants.targets))
         declared = roles.logits.shape and roles.logits.shape[-1]
         self._vocabulary = declared or self._folder.config.get("vocab_size") or sys.maxsize
-        self._is_on_gpu = network._runner.variants.targets.backends[0]._kind == "gpu"
         self._tokens: list[int] = []
         self._changes, self._turn = 0, threading.Lock()
 
@@ -95,12 +87,9 @@ class Generator:
         tokens = self._checked(token_ids, len(self._tokens))
         with self._turn:
             self._changes += 1
-            fitting = min(_MOST_GPU_SCORES // (len(self._tokens) + len(tokens)), _LONGEST_GPU_RUN)
-            part = max(fitting, 16) if self._is_on_gpu else _LONGEST_RUN
-            for start in range(0, len(tokens), part):
-                logits = self._run(tokens[start : start + part], len(self._tokens) + start)
+            logits = self._decoder.read(tokens, len(self._tokens))
             self._tokens += tokens.tolist()
-        return np.asarray(logits, np.float32).reshape(-1)
+        return logits
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens."""
@@ -140,8 +129,8 @@ class Generator:
         return self._continue(tokens.tolist(), sampler, ends, max_new_tokens)
 
     def close(self) -> None:
-        self._execution.close()
         self._network.close()
+        self._decoder.close()
 
     def __enter__(self) -> Self:
         return self
@@ -152,17 +141,6 @@ class Generator:
     @cached_property
     def _text(self) -> Text:
         return Text(self._folder)
-
-    def _run(self, tokens: Array, start: int) -> Any:
-        """Return the logits after tokens that follow `start` others in the cache."""
-        inputs, execution, runner = self._roles.feed(tokens, start), self._execution, self._network._runner
-        context = None if runner._hooked else execution._workspace.context
-        if context and (outputs := runner.gate.call(execution._carried.run_at, start, context, inputs)):
-            return outputs[0]
-        execution._carried.set_length(start)
-        for name, array in inputs.items():
-            execution.set_input(name, array)
-        return execution.run()[self._roles.logits.name]
 
     def _continue(
         self, prompt: list[int], sampler: Sampler, ends: set[int], most: int | None

@@ -24,6 +24,7 @@ class Roles:
         others = [info for info in description.inputs if info not in self.pasts]
         matrices = [info for info in others if is_integer(info.dtype) and len(info.shape or ()) == 2]
         self._mask = next((info for info in matrices if "mask" in info.name), None)
+        self.mask = self._mask and self._mask.name
         self._positions = next((info for info in matrices if "position" in info.name), None)
         self._has_past = next((info for info in others if info.dtype == np.bool_), None)
         tokens = [info for info in others if info not in (self._mask, self._positions, self._has_past)]

@@ -159,7 +159,9 @@ class CarriedState:
             if tensor.content is not None and tensor.store is not None and tensor.axis is not None:
                 tensor.content = _first(tensor.store, tensor.axis, length)
 
-    def run_at(self, length: int, context: Context, inputs: Mapping[str, Array]) -> list[Any] | None:
+    def run_at(
+        self, length: int, context: Context, inputs: Mapping[str, Any], control: Control
+    ) -> list[Any] | None:
         """Run like the last time, after `length` positions, at a cost that the tensors do not add to.
 
         It returns the flat outputs without the carried ones, or `None` if that takes a full run. The inputs
@@ -167,7 +169,7 @@ class CarriedState:
         """
         if not self._lengths or context.tensors.words is not self._words:
             return None
-        control, lengths = Control(), dict.fromkeys(self._lengths, length)
+        lengths = dict.fromkeys(self._lengths, length)
         control.prepare = lambda variant, _, feed: self._set_sizes(variant, feed, lengths)
         return context.run(Feed(self.request, [inputs.get(x, _UNREAD) for x in self.request.inputs]), control)
 

@@ -304,7 +304,7 @@ def _usable_hints(
 
 def _link_first_variant(variants: Variants, options: LoadOptions) -> None:
     try:
-        variants.link_first(options.first_request(variants.description))
+        variants.link_first(options.first_request(variants.description, variants.targets))
     except ModelError as error:
         if not options.shapes:
             raise

@@ -17,7 +17,7 @@ from nnjit import limits, progress
 from nnjit.errors import InputError, ModelError, StateError, expect, require
 from nnjit.lazy import importing
 from nnjit.mapping import map_file, page_out
-from nnjit.runtime.backends import library_path, load_library
+from nnjit.runtime.backends import Targets, library_path, load_library
 from nnjit.runtime.cache import Cache, digest_of, key_of, source_stamps, stamp_of, status_of, unsettled_ns
 from nnjit.runtime.image import ImageWriter
 from nnjit.runtime.inputs import checked_shape
@@ -57,7 +57,9 @@ class LoadOptions(NamedTuple):
     """By an input's name or index."""
     quantizations: Mapping[str, Quantization] = {}
     """Of the inputs of an `nnjit.Graph`, which its ONNX form cannot hold."""
-    first_request: Callable[[Description], Request] = Request.default
+    first_request: Callable[[Description, Targets], Request] = lambda description, _: Request.default(
+        description
+    )
     """Tells what the load compiles for."""
     placement: PlacementRule = "ordered"
 

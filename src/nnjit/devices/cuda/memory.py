@@ -57,6 +57,13 @@ class CudaMemory(Memory):
         buffer.free = context.free_with(buffer, context.api.cuMemFree, address)
         return buffer
 
+    def allocate_pinned(self, nbytes: int) -> tuple[Span, Array]:
+        """Return memory of the host that kernels can use, and its bytes. They last as long as the span."""
+        context, span = self._context, Span(0, nbytes)
+        with context:
+            span.address, content = _pinned(context, span, nbytes)
+        return span, content
+
     def free(self, buffer: Span) -> None:
         if buffer.free:
             buffer.free()
@@ -169,8 +176,7 @@ class _Staging:
     def __init__(self, context: Context) -> None:
         api, self._context = context.api, context
         self.stream = context.create(self, api.cuStreamDestroy, api.cuStreamCreate, 0)
-        address = int(context.create(self, api.cuMemFreeHost, api.cuMemHostAlloc, self.COUNT * _CHUNK, 0))
-        self._bytes = np.ctypeslib.as_array((ctypes.c_uint8 * (self.COUNT * _CHUNK)).from_address(address))
+        _, self._bytes = _pinned(context, self, self.COUNT * _CHUNK)
 
     def upload(self, content: Array, address: int) -> None:
         """The host fills each chunk while the one before it leaves."""
@@ -212,6 +218,14 @@ class _Staging:
         return (
             content.nbytes >= _CHUNK // 16 and not self._context.api.cuMemHostGetFlags(address_of(content))[0]
         )
+
+
+def _pinned(context: Context, owner: object, nbytes: int) -> tuple[int, Array]:
+    api = context.api
+    address = int(
+        context.create(owner, api.cuMemFreeHost, api.cuMemHostAlloc, nbytes, api.CU_MEMHOSTALLOC_DEVICEMAP)
+    )
+    return address, np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
 
 
 def _bytes_of(array: Array) -> Array:

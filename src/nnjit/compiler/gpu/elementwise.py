@@ -35,7 +35,7 @@ def emit_nest(k: Kernel, term: Term, axes: Sequence[int], sources: Sequence[View
     views, _ = coalesce([view.transpose(_outermost_first(target)) for view in views], [0] * target.rank)
     shape = views[0].shape
     lanes = common_width(_lanes(views), shape[-1]) if shape else 1
-    (item,) = k.spread([product(shape) // lanes])
+    (item,) = _spread(k, [product(shape) // lanes])
     result, *tensors = (Tensor(k, view, [len(shape)]) for view in views)
     leaves = {leaf: tensors[leaf.value].load([item * lanes], lanes) for leaf in scalars.leaves_of(term)}
     result.store([item * lanes], evaluate(k, term, leaves, lanes))
@@ -66,12 +66,19 @@ def emit_parts(
 def emit_padded_copy(k: Kernel, source: View, target: View) -> None:
     """The target has a longer last axis, which ends in zeros."""
     lanes, ranks = common_width(lanes_for(target.dtype), target.shape[-1]), [target.rank - 1, 1]
-    row, piece = k.spread([product(target.shape[:-1]), target.shape[-1] // lanes])
+    row, piece = _spread(k, [product(target.shape[:-1]), target.shape[-1] // lanes])
     tensor, columns = Tensor(k, source, ranks), [piece * lanes + lane for lane in range(lanes)]
     values = [
         tensor.load([row, column], 1, f"{column} < {k.size(source.shape[-1])}")[0] for column in columns
     ]
     Tensor(k, target, ranks).store([row, piece * lanes], values)
+
+
+def _spread(k: Kernel, sizes: Sequence[Dim]) -> list[Index]:
+    """Many threads come in large groups, since a device starts only about one group a nanosecond."""
+    if k.device.has_warps and dims.example(product(sizes)) > k.device.units * 8 * _THREADS_PER_UNIT:
+        k.threads = 512
+    return k.spread(sizes)
 
 
 class _Reduction:

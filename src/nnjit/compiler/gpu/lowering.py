@@ -12,9 +12,10 @@ import numpy as np
 from nnjit.compiler import builtins
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu.elementwise import choose_parts, emit_nest, emit_padded_copy, emit_parts
+from nnjit.compiler.gpu.gating import pair_with_gate
 from nnjit.compiler.gpu.kernel import Kernel, Source
-from nnjit.compiler.gpu.precision import is_activation
-from nnjit.compiler.gpu.scalars import is_narrow, summed_as
+from nnjit.compiler.gpu.precision import is_activation, is_idle_cast
+from nnjit.compiler.gpu.scalars import F32, is_narrow, summed_as
 from nnjit.compiler.graph import (
     Dim,
     DType,
@@ -82,6 +83,8 @@ class GpuLowering(Lowering):
         for body in _with_bodies(graph):
             rewrite(body, [read_float16_cache, spell_out, *duplicates.fresh_rules()])
         fuse(graph)
+        if self.tensor_core_type(F32):
+            rewrite(graph, [pair_with_gate])
         self.extents.update(x.size for node in graph.nodes for x in (*node.inputs, *node.outputs))
         self.lower_graph(graph, inputs, outputs)
 
@@ -96,6 +99,12 @@ class GpuLowering(Lowering):
         self._operators = {**own, **operators}
         self.lower(graph, [self.view(x) for x in inputs if not x.is_constant], [target])
         self._operators, self.origins = own, origins
+
+    def lower_node(self, node: Node, graph: Graph) -> None:
+        if is_idle_cast(node, self.narrow) and self.view(node.inputs[0]).dtype == self.narrow:
+            self.place(node.output, self.view(node.inputs[0]))
+        else:
+            super().lower_node(node, graph)
 
     def temporary(self, value: Value) -> View:
         dtype = self.narrow if self.narrow and is_activation(value) else value.dtype

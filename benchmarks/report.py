@@ -4,8 +4,8 @@ import os
 import platform
 import statistics
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
+
+from nnjit.host import processor_name
 
 
 class Table:
@@ -54,12 +54,8 @@ def summarise(rows: list[dict]) -> dict[str, float | None]:
 
 
 def describe_machine() -> dict[str, object]:
-    processor = platform.processor()
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        processor = next(line for line in lines if line.startswith("model name")).partition(": ")[2]
     return {
-        "processor": processor or platform.machine(),
+        "processor": processor_name(),
         "cores": os.cpu_count(),
         "system": platform.system(),
         "python": platform.python_version(),

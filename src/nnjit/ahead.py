@@ -24,7 +24,7 @@ from nnjit.runtime.saved import SavedModel, Stored
 from nnjit.runtime.source import LoadOptions, is_count
 from nnjit.runtime.threads import Gate, Pools
 from nnjit.runtime.variants import Variants
-from nnjit.types import Request
+from nnjit.types import IN_FLOAT32, Request
 
 
 class Compiled(NamedTuple):
@@ -174,7 +174,8 @@ class _Build:
             x.library.path if isinstance(x, NativeBackend) else x.name for x in backends if x._kind != "gpu"
         )
         if "cpu" in on_host and len(on_host) < len(backends):  # For machines without the GPU.
-            yield from self._compile(target, system, backends=on_host, hints={})
+            hints = {key: hint for key, hint in self._options.hints.items() if hint == IN_FLOAT32}
+            yield from self._compile(target, system, backends=on_host, hints=hints)
 
     def _take(self, model: SavedModel, target: str | None, system: str) -> Iterator[Stored]:
         wanted = choose_target(target)

@@ -148,6 +148,17 @@ def host_caches() -> Caches:
     return Caches(sizes.get(1) or Caches().l1, sizes.get(2) or Caches().l2)
 
 
+@functools.cache
+def processor_name() -> str:
+    with suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
+        return (
+            next(line for line in lines if line.startswith(("model name", "CPU part")))
+            .partition(":")[2]
+            .strip()
+        )
+    return platform.machine()
+
+
 def typical_caches(target: str) -> Caches:
     """Return the sizes to tune for when the processor is not this one."""
     return Caches(*(kibibytes << 10 for kibibytes in _TYPICAL_CACHES.get(target, ())))

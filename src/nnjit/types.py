@@ -16,6 +16,8 @@ T = TypeVar("T")
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 Precision: TypeAlias = Literal["float16", "bfloat16", "int8"]
+IN_FLOAT32 = "float32"
+"""The hint that exempts a node from the precision."""
 Strategy: TypeAlias = Literal["direct", "export", "copy"]
 CustomOp: TypeAlias = Callable[[list[Array], dict[str, Any]], Sequence[Array]]
 

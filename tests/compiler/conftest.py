@@ -50,12 +50,12 @@ def force_winograd(monkeypatch):
     """Takes the results of a tile and the taps of a piece, down and across."""
 
     def force(*wanted):
-        def promising(*arguments):
+        def ranked(*arguments):
             (scheme,) = [
                 x for x in arguments[-1] if tuple((axis.tile, axis.taps) for axis in x.axes) == wanted
             ]
             return [scheme]
 
-        monkeypatch.setattr("nnjit.compiler.cpu.winograd_scheme.promising", promising)
+        monkeypatch.setattr("nnjit.compiler.cpu.winograd_scheme.ranked", ranked)
 
     return force

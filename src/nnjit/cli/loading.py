@@ -51,6 +51,9 @@ class Loading:
         int | None, _option("--threads", "-t", min=1, help="For one run. Default: every usable core.")
     ] = None
     precision: Annotated[Precision | None, _option(help="Allow this type inside the network.")] = None
+    float32: Annotated[
+        list[str] | None, _option(metavar="NODE", help="Exempt this node or operator from --precision.")
+    ] = None
     signature: Annotated[str | None, _option(help="Which of a TFLite model's signatures to use.")] = None
     placement: Annotated[
         Placement | None, _option(help="Take the backends in order, or time them for the quickest plan.")
@@ -62,6 +65,7 @@ class Loading:
         given = {
             "backends": names_in(self.backends),
             "precision": self.precision and self.precision.value,
+            "hints": dict.fromkeys(self.float32 or (), "float32"),
             "signature": self.signature,
             "placement": self.placement and self.placement.value,
         }

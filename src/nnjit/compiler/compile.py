@@ -41,7 +41,7 @@ from nnjit.runtime.backends import Targets
 from nnjit.runtime.cache import Cache, key_of
 from nnjit.runtime.image import ImageWriter
 from nnjit.runtime.memory import HOST
-from nnjit.types import Description, Pattern, Request, Structure, TensorInfo, flat_names, nest
+from nnjit.types import IN_FLOAT32, Description, Pattern, Request, Structure, TensorInfo, flat_names, nest
 
 if TYPE_CHECKING:
     from nnjit.runtime.trials import CopyTime, Proposals, StepTime
@@ -198,7 +198,7 @@ class Compilation:
         built_in = {
             backend.name for backend in targets.backends if backend._kind in ("cpu", "gpu", "reference")
         }
-        has_kernels = {targets.backends[0].name, *targets.hints.values()} <= built_in
+        has_kernels = {targets.backends[0].name, *targets.hints.values()} <= {*built_in, IN_FLOAT32}
         choose_block_operators(graph, targets.precision, has_kernels=has_kernels)
         if keeps_nodes:
             return {}

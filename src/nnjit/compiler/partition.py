@@ -9,7 +9,8 @@ from typing import Any
 
 from nnjit.compiler.graph import Array, DType, Expr, Graph, Node, Origin, Value
 from nnjit.lazy import cached_property
-from nnjit.types import Precision, read_only
+from nnjit.runtime.backends import Targets
+from nnjit.types import read_only
 
 
 class TensorView:
@@ -93,11 +94,10 @@ class Partition:
         nodes: Sequence[Node],
         inputs: Sequence[Value],
         outputs: Sequence[Value],
-        threads: int,
-        precision: Precision | None,
+        targets: Targets,
     ) -> None:
         self._nodes, self._inputs, self._outputs = nodes, inputs, outputs
-        self.threads, self.precision = threads, precision
+        self.threads, self.precision, self._targets = targets.threads, targets.precision, targets
         self._rejected: dict[Node, str] = {}
 
     @cached_property

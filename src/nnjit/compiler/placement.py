@@ -16,6 +16,7 @@ from nnjit.compiler.ops.probe import Probe
 from nnjit.compiler.ops.windows import Conv
 from nnjit.errors import UnsupportedError, wrap_errors
 from nnjit.runtime.backends import NativeBackend, ReferenceBackend
+from nnjit.types import IN_FLOAT32
 
 _PRODUCTS_PER_ELEMENT = 16
 """A matmul does about this many in the time that it takes to read or write an element."""
@@ -60,8 +61,7 @@ def place(graph: Graph, compilers: Sequence[Compiler], hints: Mapping[str, str])
             only = None if len(used) > 1 else next(iter(used), cpu)
             is_whole = only and only.generates_code and not only.unsupported_reason(node)
             return Choice(only if is_whole else None, inner=_most_refused(inside))
-        keys = [origin.name for origin in node.origins] + [origin.op for origin in node.origins]
-        hint = next((key for key in keys if key in hints), None)
+        hint = next((key for key in hint_keys(node) if hints.get(key, IN_FLOAT32) != IN_FLOAT32), None)
         hinted = None if hint is None else hints[hint]
         refusals: list[str] = []
         for compiler in sorted(compilers, key=lambda compiler: compiler.name != hinted):
@@ -82,6 +82,11 @@ def place(graph: Graph, compilers: Sequence[Compiler], hints: Mapping[str, str])
     if homeless:
         raise _fits_nowhere(homeless, [compiler.name for compiler in compilers])
     return choices
+
+
+def hint_keys(node: Node) -> list[str]:
+    """Return what a hint may call a node. Names come before operators."""
+    return [origin.name for origin in node.origins] + [origin.op for origin in node.origins]
 
 
 def partition(nodes: Sequence[Node], choices: Mapping[Node, Choice]) -> list[list[Node]]:

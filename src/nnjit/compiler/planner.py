@@ -151,7 +151,7 @@ class _GraphPlanner:
         self, part: _Part, compiler: Compiler, inputs: Sequence[View], outputs: Sequence[View]
     ) -> None:
         program, targets, shared = self.program, self.planner.targets, [*inputs, *outputs]
-        partition = Partition(part.nodes, [*part.readers], part.outputs, targets.threads, targets.precision)
+        partition = Partition(part.nodes, [*part.readers], part.outputs, targets)
         progress.report(f"compiling {len(part.nodes)} nodes for {compiler.name}")
         with wrap_errors(
             f"compiling {part.nodes[0].name!r} and its neighbours for backend {compiler.name!r}"

@@ -135,6 +135,8 @@ class Targets(NamedTuple):
     """If measurements chose the order and the hints, what they say of each node."""
     isolated: str = ""
     """A backend whose nodes each form a partition, so that they can be timed."""
+    tuning: Any = None
+    """The compiler's `Tuning` to use, in place of the one in the cache."""
 
 
 def call_hook(backend: Backend, hook: str, network: int) -> None:

@@ -45,7 +45,7 @@ from nnjit.runtime.saved import SavedModel, SavedVariants
 from nnjit.runtime.source import Files, LoadOptions, PlacementRule, Source, is_count
 from nnjit.runtime.threads import Gate, Pools, Workers, is_worker
 from nnjit.runtime.variants import Variants
-from nnjit.types import CustomOp, Description, Precision
+from nnjit.types import IN_FLOAT32, CustomOp, Description, Precision
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -291,7 +291,7 @@ def _usable_hints(
 ) -> dict[str, str]:
     """A hint for a listed backend that this machine lacks goes with that backend."""
     usable = [backend.name for backend in backends]
-    listed = [*map(canonical_name, options.backends or DEFAULT_BACKENDS), *usable]
+    listed = [*map(canonical_name, options.backends or DEFAULT_BACKENDS), *usable, IN_FLOAT32]
     hints = {key: canonical_name(name) for key, name in options.hints.items()}
     for key, name in hints.items():
         if name not in listed:
@@ -299,7 +299,7 @@ def _usable_hints(
     keys = {key for node in description.nodes for key in (node.name, node.op)} if hints else set()
     if unmatched := [key for key in hints if key not in keys and key not in description.inner_names]:
         warn(f"the hints for {unmatched} match no node and no operator of the model")
-    return {key: name for key, name in hints.items() if name in usable}
+    return {key: name for key, name in hints.items() if name in (*usable, IN_FLOAT32)}
 
 
 def _link_first_variant(variants: Variants, options: LoadOptions) -> None:

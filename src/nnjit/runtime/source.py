@@ -96,7 +96,12 @@ class LoadOptions(NamedTuple):
             dict(hints or {}),
             {name: library_path(x) or x for name, x in (custom_ops or {}).items()},
         )
-        expect(all(isinstance(name, str) for name in hints.values()), "hints", "names of backends", hints)
+        expect(
+            all(isinstance(name, str) for name in hints.values()),
+            "hints",
+            'names of backends, or "float32"',
+            hints,
+        )
         are_usable = all(callable(x) or library_path(x) for x in custom_ops.values())
         expect(are_usable, "custom_ops", "functions, or paths of native libraries", custom_ops)
         shapes = {name: checked_shape(shape, name) for name, shape in (shapes or {}).items()}

@@ -31,7 +31,7 @@ from nnjit.types import Request
 _MARGIN = 0.95
 """A plan replaces an earlier one only if it takes at most this share of its time."""
 _ROUNDS, _SAMPLE_NS, _MOST_REPEATS = 5, 20_000_000, 20
-_PATIENCE = 30.0
+PATIENCE = 30.0
 """Made-up inputs may keep a loop from ending."""
 _FAR_BEHIND = 10
 _COPIED_BYTES = 4 << 20
@@ -135,12 +135,12 @@ class Trials:
     def _under(self, targets: Targets) -> Variants:
         return Variants(self._variants.source, self._variants.description, targets, self._cache, self._pools)
 
-    def _trial(self, targets: Targets, inputs: Mapping[str, Any], patience: float = _PATIENCE) -> _Trial:
+    def _trial(self, targets: Targets, inputs: Mapping[str, Any], patience: float = PATIENCE) -> Trial:
         variants = self._under(targets)
         variants.warn_once = partial(_ignore)
         variants.first_for(Request.default(variants.description))
         progress.report(f"timing {targets.backends[0].name}")
-        return _Trial(Runner(self._number, variants, self._services), inputs, patience)
+        return Trial(Runner(self._number, variants, self._services), inputs, patience)
 
     def _time_backend(
         self, backend: Backend, race: _Race, inputs: Mapping[str, Any]
@@ -150,7 +150,7 @@ class Trials:
         NumPy is given up once it is far behind, since timing it in full would take most of the load.
         """
         name, may_give_up = backend.name, backend.name == "reference" and bool(race.winner)
-        patience = max(_FAR_BEHIND * race.times[race.winner] / 1e9, 0.1) if may_give_up else _PATIENCE
+        patience = max(_FAR_BEHIND * race.times[race.winner] / 1e9, 0.1) if may_give_up else PATIENCE
         try:
             trial = self._trial(self._planned(name, {}), inputs, patience)
         except TimeoutError:
@@ -168,15 +168,15 @@ class Trials:
         return {name: [step._replace(ns=step.ns * scale) for step in steps]}
 
 
-class _Trial:
+class Trial:
     """A model that is compiled under one plan, and has run once."""
 
     def __init__(self, runner: Runner, inputs: Mapping[str, Any], patience: float) -> None:
-        self._runner, self._feed = runner, runner.feeder.read(inputs)
-        runner.run(self._feed, None, Control(time.monotonic() + patience))
+        self._runner, self.feed = runner, runner.feeder.read(inputs)
+        runner.run(self.feed, None, Control(time.monotonic() + patience))
 
     def sample(self) -> float:
-        return _typical_ns(partial(self._runner.run, self._feed))
+        return _typical_ns(partial(self._runner.run, self.feed))
 
     def profile(self) -> list[StepTime]:
         """Return the times of the steps that compute. Those with the same nodes count as one."""
@@ -188,7 +188,7 @@ class _Trial:
         def run() -> None:
             runs.append(defaultdict(int))
             (control := Control()).on_step = note
-            self._runner.run(self._feed, None, control)
+            self._runner.run(self.feed, None, control)
 
         run()  # A GPU prepares its timed launches in this one.
         _typical_ns(run)
@@ -200,9 +200,9 @@ class _Race:
 
     def __init__(self) -> None:
         self.winner, self.times = "", dict[str, float]()
-        self._leader: _Trial | None = None
+        self._leader: Trial | None = None
 
-    def enter(self, label: str, trial: _Trial) -> None:
+    def enter(self, label: str, trial: Trial) -> None:
         if not self._leader:
             self.winner, self._leader, self.times[label] = label, trial, trial.sample()
             return

@@ -28,6 +28,9 @@ _Carry = Annotated[
 ]
 
 
+_TUNED = "Tuning changed {changed} of {layers} kinds of layers: {untuned_ms:.3g} ms became {tuned_ms:.3g} ms."
+
+
 class System(StrEnum):
     linux = "linux"
     windows = "windows"
@@ -45,6 +48,9 @@ def compile(
         str | None, typer.Option(metavar="NAME,...", help="Of linux, windows and macos. Default: this one.")
     ] = None,
     carry: _Carry = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="First time other choices for each layer, and keep the best.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a saved model, which loads without the compiler, or else fill the cache.
@@ -56,6 +62,7 @@ def compile(
         "systems": names_in(system),
         "carry": _pairs(carry),
     }
+    tuned = {"tuning": _tune(loading, feeding, machines["targets"])} if tune else {}
     if output:
         inputs = _examples(loading, feeding)
         compiled = nnjit.compile(loading.model, output, inputs=inputs, **machines, **loading.options)
@@ -70,8 +77,10 @@ def compile(
         seconds = {name: taken + running for name, taken in compiled.seconds.items()}
         place = {"cache": compiled.path, "threads": loading.threads or os.cpu_count()}
     if as_json:
-        print_json(place | {"seconds": seconds})
+        print_json(place | {"seconds": seconds} | tuned)
         return
+    if tuned:
+        say(_TUNED.format(**tuned["tuning"]))
     for name, taken in seconds.items():
         say(f"Compiled for {name} in {taken:.1f} s.")
     say(f"Saved {output}, {place['bytes']:,} bytes." if output else f"Loads find it in {compiled.path}")
@@ -107,6 +116,16 @@ def export(
         return
     for path, size in sizes.items():
         say(f"Wrote {path}, {size:,} bytes.")
+
+
+def _tune(loading: Loading, feeding: Feeding, targets: list[str]) -> dict[str, Any]:
+    from nnjit.measure.tuning import tune  # It loads the compiler.
+
+    if targets:
+        raise InputError("--tune times this machine, so it takes no --target")
+    with loading.load() as network:
+        inputs = feeding.arrays(network.inputs)
+    return tune(loading.model, inputs, threads=loading.threads, **loading.options)._asdict()
 
 
 def _pairs(carry: list[str] | None) -> dict[str, str]:

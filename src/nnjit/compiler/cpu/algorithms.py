@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from nnjit.compiler.cpu import integers, winograd, winograd_scheme
@@ -57,24 +59,24 @@ def _quickest(options: list[Arithmetic], weights: Array, groups: int, is_dilated
 
 
 def winograd_kernels(
-    machine: Machine, layer: Layer, weights: Array, direct: Arithmetic
+    machine: Machine, layer: Layer, weights: Array, direct: Arithmetic, rank: int
 ) -> tuple[winograd.TransformTiles, winograd.MultiplyTiles] | None:
-    """None unless they beat a direct convolution in `direct`."""
+    """Return those of the way with this `rank` by estimate, unless that is a convolution in `direct`."""
     if not (layer.has_bytes or weights.dtype == F32):
         return None
     arithmetic = integers.of_int16(machine.target) if layer.has_bytes else plain_arithmetic(machine, layer)
     shape, depth, groups = layer.shape, weights.shape[2], layer.groups
     options = [*Scheme.options(layer.window, whole=layer.has_bytes)]
-    if not (schemes := winograd_scheme.promising(machine, arithmetic, direct, shape, depth, groups, options)):
-        return None
-    if layer.has_bytes:
+    schemes = winograd_scheme.ranked(machine, arithmetic, direct, shape, depth, groups, options)
+    if layer.has_bytes and any(schemes[: rank + 1]):
         largest = max(int(weights.max()), -int(weights.min())), largest_sum(weights)
-        schemes = [scheme for scheme in schemes if scheme.is_exact(*largest)]
-    if not schemes or not (layer.has_bytes or suits_weights(weights)):
+        schemes = [scheme for scheme in schemes if not scheme or scheme.is_exact(*largest)]
+    if not (scheme := schemes[: rank + 1][-1]) or not (layer.has_bytes or suits_weights(weights)):
         return None
+    arithmetic = replace(arithmetic, panel_rank=direct.panel_rank)
     return (
-        winograd.TransformTiles(arithmetic, schemes[0], layer.window, shape, depth, groups, layer.fill),
-        winograd.MultiplyTiles(arithmetic, schemes[0], weights, groups, shape),
+        winograd.TransformTiles(arithmetic, scheme, layer.window, shape, depth, groups, layer.fill),
+        winograd.MultiplyTiles(arithmetic, scheme, weights, groups, shape),
     )
 
 

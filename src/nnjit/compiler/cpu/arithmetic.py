@@ -39,6 +39,8 @@ class Arithmetic:
     """The words that are multiplied together."""
     outlier_cycles: float = 0
     """What the weights that it does not keep add to `cycles`."""
+    panel_rank: int = 0
+    """Which width of panel to take, in the order of their estimates."""
     shuffles_per_row: ClassVar[float] = 0
     """The instructions that prepare a word of one row, which a wider tile makes better use of."""
 
@@ -124,7 +126,7 @@ class Arithmetic:
         options = [
             n for n in (1, 2, 3, 4, 8) if n <= total and (n <= self.target.registers // 8 + 1 or rows < 4)
         ]
-        return min(options or [1], key=cost) * self.lanes
+        return sorted(options or [1], key=cost)[: self.panel_rank + 1][-1] * self.lanes
 
     def pack(self, matrices: Array, panel: int) -> Array:
         """[..., depth, columns] to [..., elements]: by panel, then by word, padded to whole vectors."""

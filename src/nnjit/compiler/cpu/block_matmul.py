@@ -46,7 +46,7 @@ class _Product(NamedTuple):
             x,
             matrix,
             layout,
-            RowLayout.beside(layout, core.may_round),
+            RowLayout.beside(layout, core.may_round and not lowering.is_in_float32(node)),
             term or input_term(0, F32),
             node.inputs[arity:],
         )
@@ -80,7 +80,7 @@ def lower_block_matmul(lowering: CpuLowering, op: BlockMatMul, node: Node, graph
     if not (target := lowering.destination(result, dense_rows=True).reshape(shape)):
         target = _as_matrix(lowering, lowering.place(result, lowering.temporary(result)))
     step = _Step(own.layout, weights, own.rows, packed, Epilogue(term, views, target))
-    label = f"{'int8 ' * op.may_round}{'gated ' * (len(matrices) - 1)}{node.op.name}"
+    label = f"{'int8 ' * own.rows.is_rounded}{'gated ' * (len(matrices) - 1)}{node.op.name}"
     flops = 2 * result.size * own.x.shape[-1] * len(matrices)
     lowering.add_kernel(label, flops, [target, packed, weights, *views], _emit_step, step)
 

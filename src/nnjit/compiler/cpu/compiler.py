@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nnjit.compiler.backends import Compiler
+from nnjit.compiler.cpu.choices import Tuning
 from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.kernels import KERNELS, CpuSupport
 from nnjit.compiler.cpu.lowering import CpuLowering
@@ -16,12 +17,14 @@ from nnjit.compiler.program import Program
 from nnjit.compiler.views import View
 from nnjit.host import host_caches
 from nnjit.runtime.backends import CpuBackend
+from nnjit.runtime.cache import Cache
 
 
 class CpuCompiler(Compiler):
     def __init__(self, backend: CpuBackend) -> None:
         super().__init__(backend)
         self._target, self._support = backend.target, CpuSupport(backend.target)
+        self._is_for_host = backend.caches is None
         self._caches = backend.caches or host_caches()
 
     def unsupported_reason(self, node: Node) -> str | None:
@@ -32,7 +35,9 @@ class CpuCompiler(Compiler):
     ) -> None:
         fuse(graph := partition._as_graph(), [read_float16_cache])
         machine = Machine(self._target, self._caches, partition.precision)
-        CpuLowering(program, machine, KERNELS).lower_graph(graph, inputs, outputs)
+        targets, cache = partition._targets, program.library.cache if self._is_for_host else Cache()
+        tuning = targets.tuning or Tuning.read(cache, self._target)
+        CpuLowering(program, machine, KERNELS, targets.hints, tuning).lower_graph(graph, inputs, outputs)
 
 
 compiler_for = CpuCompiler

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nnjit.compiler.cpu.choices import UNTUNED, Choices
 from nnjit.compiler.cpu.elementwise import LoopNest
 from nnjit.compiler.cpu.kernel import KernelBuilder
 from nnjit.compiler.cpu.layer_kernel import Copy, LayerKernel, Region
@@ -34,6 +35,7 @@ class FusedLayer:
     label: str = ""
     origins: tuple[Origin, ...] = ()
     flops: Dim = 0
+    choices: Choices = UNTUNED
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from nnjit.compiler.program import Program
 from nnjit.compiler.views import View, reshape_all
 
 _LONGEST = 3
+_PREFERRED = 0.8  # of a group's estimate
 
 
 class _Cut(NamedTuple):
@@ -35,15 +36,17 @@ def cut(
     for end in range(1, len(layers) + 1):
         options = []
         for start in range(max(0, end - _LONGEST), end):
-            if all(
-                layer.kernel.row_granule == 1 for layer in layers[start : end - 1]
-            ):  # Bands suit the last.
-                group = _flattened(
-                    _with_copy(machine, FusionGroup(views[start], tuple(layers[start:end]), views[end]))
-                )
-                key = Estimate, Specification(machine, group, near_bytes=machine.near_bytes).key
-                estimate = program.memo.get(key) or program.memo.setdefault(key, Estimate(machine, group))
-                options.append(_Cut(best[start].cycles + estimate.cycles, start, (group, estimate)))
+            joined = [layer.choices.fusion for layer in layers[start + 1 : end]]
+            if "apart" in joined or any(layer.kernel.row_granule != 1 for layer in layers[start : end - 1]):
+                continue  # Bands suit the last layer.
+            own = machine._replace(caches=layers[end - 1].choices.caches(machine.caches))
+            group = _flattened(
+                _with_copy(own, FusionGroup(views[start], tuple(layers[start:end]), views[end]))
+            )
+            key = Estimate, Specification(own, group, near_bytes=machine.near_bytes).key
+            estimate = program.memo.get(key) or program.memo.setdefault(key, Estimate(own, group))
+            cycles = estimate.cycles * _PREFERRED ** joined.count("preferred")
+            options.append(_Cut(best[start].cycles + cycles, start, (group, estimate)))
         best.append(min(options, key=lambda option: option.cycles))
     chosen, latest = [], best[-1]
     while latest.last:

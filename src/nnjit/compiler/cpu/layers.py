@@ -42,9 +42,9 @@ def lower_layer(lowering: CpuLowering, op: Op, node: Node, graph: Graph) -> None
         source, sequence = layer.source(_input(lowering, layer)), []
         if layer.is_stacked:
             sequence.append(stacking_layer(layer, lowering.view(layer.x), machine.target.lanes))
-    _store_weights(lowering, selected := KernelSelector(machine, lowering, layer).layers(), node)
+    _store_weights(lowering, selected := KernelSelector(lowering, layer).layers(), node)
     sequence += selected
-    stored = stored_type(machine, graph, result)
+    stored = stored_type(lowering, graph, result)
     sequence[-1] = replace(sequence[-1], term=sequence[-1].term.cast(stored))
     if _is_continued(lowering, result, layer, graph):
         lowering.waiting[result] = source, sequence

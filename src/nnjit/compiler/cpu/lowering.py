@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnjit.compiler.cpu.choices import Tuning
 from nnjit.compiler.cpu.kernel import KernelBuilder, Machine
 from nnjit.compiler.cpu.nest_tasks import Work, emit_loop_nest, with_parallel_reductions
 from nnjit.compiler.cpu.specification import Specification
@@ -16,9 +17,11 @@ from nnjit.compiler.lowering import Lowering
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import core_of
 from nnjit.compiler.ops.terms import Term, input_term
+from nnjit.compiler.placement import hint_keys
 from nnjit.compiler.program import THREAD_COUNTS, Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.runtime.memory import HOST
+from nnjit.types import IN_FLOAT32
 
 _TASKS_PER_THREAD = 3
 
@@ -53,9 +56,17 @@ def placeholder(name: str) -> Dim:
 
 
 class CpuLowering(Lowering):
-    def __init__(self, program: Program, machine: Machine, kernels: Mapping[type[Op], Kernel]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        machine: Machine,
+        kernels: Mapping[type[Op], Kernel],
+        hints: Mapping[str, str],
+        tuning: Tuning,
+    ) -> None:
         super().__init__(program, "cpu", HOST)
         self.machine, self._kernels = machine, kernels
+        self._hints, self.tuning = hints, tuning
         self.waiting: dict[Value, Any] = {}
         """For each value that has not been computed yet, what its only reader needs to do so."""
 
@@ -63,6 +74,13 @@ class CpuLowering(Lowering):
     def wanted_tasks(self) -> Dim:
         """The number of tasks into which the threads would like a step cut."""
         return self.program.by_thread_count([1, *(_TASKS_PER_THREAD * n for n in THREAD_COUNTS[1:])])
+
+    def is_in_float32(self, node: Node) -> bool:
+        """Return whether a hint exempts the node from the precision."""
+        return any(self._hints.get(key) == IN_FLOAT32 for key in hint_keys(node))
+
+    def machine_for(self, node: Node) -> Machine:
+        return self.machine._replace(precision=None) if self.is_in_float32(node) else self.machine
 
     def add_kernel(
         self,

@@ -11,14 +11,13 @@ from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.conv import DenseConv
 from nnjit.compiler.cpu.depthwise import DepthwiseOrPool
 from nnjit.compiler.cpu.fusion import FusedLayer
-from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.layer_epilogue import EXACT_ADDEND, LayerEpilogue
 from nnjit.compiler.cpu.layer_kernel import POINTWISE, LayerKernel
+from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.cpu.weights import Strided
 from nnjit.compiler.graph import Array, DType, TensorType, product
 from nnjit.compiler.llvm.vector import F32, I32
-from nnjit.compiler.lowering import Lowering
 from nnjit.compiler.ops.terms import input_term
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.views import View
@@ -29,11 +28,16 @@ _WITH_TRANSFORMS = 1.5  # Winograd's whole cost, over that of its matmuls
 class KernelSelector:
     """Makes the layers of one layer."""
 
-    def __init__(self, machine: Machine, lowering: Lowering, layer: Layer) -> None:
-        self.machine, self.lowering, self.layer = machine, lowering, layer
+    def __init__(self, lowering: CpuLowering, layer: Layer) -> None:
+        self.lowering, self.layer, machine = lowering, layer, lowering.machine_for(layer.node)
+        self.choices = lowering.tuning.choose(layer.node, machine.precision)
+        self.machine = machine._replace(caches=self.choices.caches(machine.caches))
         self.epilogue = LayerEpilogue(lowering, layer)
 
     def layers(self) -> list[FusedLayer]:
+        return [replace(layer, choices=self.choices) for layer in self._layers()]
+
+    def _layers(self) -> list[FusedLayer]:
         layer, node = self.layer, self.layer.node
         if isinstance(core := layer.core, Pool):
             return [self._last(self._pool(core))]
@@ -43,7 +47,8 @@ class KernelSelector:
             return [self._last(self._strided())]
         weights = layer.filters(layer.w.array)
         arithmetic = algorithms.quickest_arithmetic(self.machine, layer, weights)
-        tiles = algorithms.winograd_kernels(self.machine, layer, weights, arithmetic)
+        arithmetic = replace(arithmetic, panel_rank=self.choices.panel)
+        tiles = algorithms.winograd_kernels(self.machine, layer, weights, arithmetic, self.choices.algorithm)
         if rounded := self._rounded(weights, arithmetic, tiles):
             return rounded
         if tiles:
@@ -75,6 +80,7 @@ class KernelSelector:
             return None
         codes, steps = rounding.round_weights(weights, machine.target)
         arithmetic = algorithms.quickest_for_bytes(machine, codes[None, None])
+        arithmetic = replace(arithmetic, panel_rank=self.choices.panel)
         if arithmetic.left.itemsize > 1 or not rounding.pays(arithmetic, weights.shape, cycles):
             return None
         totals, scales = (epilogue.add_operand(x) for x in (codes.sum(0, I32).astype(F32), steps))

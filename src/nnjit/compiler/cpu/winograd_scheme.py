@@ -26,6 +26,7 @@ _WIDEST_SPAN_OF_TWO = 6  # Where both axes are transformed, their rounding error
 _LEAST_DEPTH = 5  # With fewer channels, the transforms cost more than they save.
 _BYTES_PER_CYCLE = 5  # at which weights arrive from memory
 _PASSING_A_BYTE, _EVICTING_A_BYTE = 0.07, 0.4  # cycles, for a tile on its way through the second cache
+_DOUBT = 0.92  # The more involved way must promise at most this share of the cycles.
 _USABLE = 0.85  # of that cache
 
 
@@ -160,7 +161,7 @@ class Scheme:
         return gain >> bits, bits
 
 
-def promising(
+def ranked(
     machine: Machine,
     arithmetic: Arithmetic,
     direct: Arithmetic,
@@ -168,11 +169,11 @@ def promising(
     depth: int,
     groups: int,
     schemes: Sequence[Scheme],
-) -> list[Scheme]:
-    """Return the `schemes` that should beat a direct convolution in `direct`, the quickest first."""
+) -> list[Scheme | None]:
+    """Return `schemes`, and `None` for a convolution in `direct`, in the order of their estimated cycles."""
     splits_a_vector = groups > 1 and shape[-1] // groups % arithmetic.lanes != 0
     if not schemes or depth < _LEAST_DEPTH or depth % arithmetic.group or splits_a_vector:
-        return []
+        return [None]
     height, width, columns = map(dims.example, shape[-3:])
     vectors = -(-columns // arithmetic.lanes)
 
@@ -201,6 +202,8 @@ def promising(
         )
 
     taps = schemes[0].down.kernel * schemes[0].across.kernel
-    limit = 0.92 * cycles(direct, height * width, taps, depth / direct.group, 1 / 6)
-    estimates = {scheme: of_scheme(scheme) * (1.1 if scheme.pieces > 1 else 1) for scheme in schemes}
-    return sorted((scheme for scheme in schemes if estimates[scheme] < limit), key=estimates.__getitem__)
+    estimates: dict[Scheme | None, float] = {
+        None: _DOUBT * cycles(direct, height * width, taps, depth / direct.group, 1 / 6),
+        **{scheme: of_scheme(scheme) / (_DOUBT if scheme.pieces > 1 else 1) for scheme in schemes},
+    }
+    return sorted(estimates, key=estimates.__getitem__)

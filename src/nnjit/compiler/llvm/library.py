@@ -53,7 +53,7 @@ class Library:
     """
 
     def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+        self.cache = cache
         self._code: dict[str, bytes] = {}
         self._jobs: dict[str, Job] = {}
         self._objects: dict[str, bytes] = {}
@@ -74,9 +74,9 @@ class Library:
         if key not in self._code and key not in self._jobs:
             if code := _recent.get(key):
                 self._code[key] = code
-                if self._cache.capacity and not self._cache.has(key):
+                if self.cache.capacity and not self.cache.has(key):
                     self._store(key, code)
-            elif image := self._cache.read(key):
+            elif image := self.cache.read(key):
                 self._code[key] = image.blobs[0].tobytes()
             else:
                 self._jobs[key] = job
@@ -97,8 +97,8 @@ class Library:
         return [self._code[key] for key in keys]
 
     def _store(self, key: str, code: bytes) -> None:
-        if self._cache.capacity:
-            self._cache.write(key, lambda writer: writer.add(code))
+        if self.cache.capacity:
+            self.cache.write(key, lambda writer: writer.add(code))
 
     def _distribute(self) -> None:
         waiting = sum(len(self._jobs[key].text) for key in self._unsent) + sum(

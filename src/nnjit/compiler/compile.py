@@ -166,6 +166,10 @@ class Compilation:
         with traced.assumptions.active():
             return cheapest.propose(traced.graph, self._targets, steps, copies)
 
+    def optimized_for(self, request: Request, arrays: Sequence[Any]) -> Trace:
+        """Return the graph that serves these inputs, before it is placed."""
+        return self._optimized(examples.real(self._description, request, arrays))
+
     def _ones(self) -> list[Example] | None:
         if (given := examples.guessed(self._description)) is None:
             return None

@@ -61,7 +61,7 @@ def place(graph: Graph, compilers: Sequence[Compiler], hints: Mapping[str, str])
             only = None if len(used) > 1 else next(iter(used), cpu)
             is_whole = only and only.generates_code and not only.unsupported_reason(node)
             return Choice(only if is_whole else None, inner=_most_refused(inside))
-        hint = next((key for key in hint_keys(node) if hints.get(key, IN_FLOAT32) != IN_FLOAT32), None)
+        hint = next((key for key in _hint_keys(node) if hints.get(key, IN_FLOAT32) != IN_FLOAT32), None)
         hinted = None if hint is None else hints[hint]
         refusals: list[str] = []
         for compiler in sorted(compilers, key=lambda compiler: compiler.name != hinted):
@@ -84,7 +84,12 @@ def place(graph: Graph, compilers: Sequence[Compiler], hints: Mapping[str, str])
     return choices
 
 
-def hint_keys(node: Node) -> list[str]:
+def is_in_float32(node: Node, hints: Mapping[str, str]) -> bool:
+    """Return whether a hint exempts the node from the precision."""
+    return any(hints.get(key) == IN_FLOAT32 for key in _hint_keys(node))
+
+
+def _hint_keys(node: Node) -> list[str]:
     """Return what a hint may call a node. Names come before operators."""
     return [origin.name for origin in node.origins] + [origin.op for origin in node.origins]
 

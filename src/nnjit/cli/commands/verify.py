@@ -12,6 +12,7 @@ from nnjit.cli.output import AsJson, complain, print_json, print_table, say
 from nnjit.measure.agreement import FLOAT_TOLERANCE, NARROW_TOLERANCE, is_quantized, relative_error
 from nnjit.types import ModelNode, in_dependency_order
 
+_LAYERS_SHOWN = 8
 _QUANTIZED_TOLERANCE = 0.1
 """A value that rounds the other way moves by a whole step, and later layers spread that."""
 
@@ -21,9 +22,7 @@ def verify(
     feeding: Feeding,
     tolerance: Annotated[
         float | None,
-        typer.Option(
-            min=0, help="Relative L2 error. Default: 1e-4, 0.03 with --precision, 0.1 if quantised."
-        ),
+        typer.Option(min=0, help="Relative L2 error. Default: 1e-4, 0.03 in 16 bits, 0.1 in 8 bits."),
     ] = None,
     against: Original = None,
     as_json: AsJson = False,
@@ -43,13 +42,20 @@ def verify(
             wrong = {name: error for name, error in errors.items() if error > limit}
             nodes = [] if against else in_dependency_order(network.graph.nodes)  # Bisecting compiles.
             departure = _find_departure(nodes, wrong, errors_of, limit)
+            losses = _rounding_losses(network, inputs) if loading.precision == "int8" and not against else []
         if departure:
             backends = {entry.node: entry.backend for entry in network.placement}
             departure["backend"] = backends.get(departure["node"])
     if as_json:
-        print_json({"agrees": not wrong, "tolerance": limit, "errors": errors, "first_departure": departure})
+        result = {"agrees": not wrong, "tolerance": limit, "errors": errors, "first_departure": departure}
+        print_json(result | {"rounded_layers": [{"node": name, "error": error} for name, error in losses]})
     else:
         print_table(["output", ">relative error"], ([name, f"{error:.1e}"] for name, error in errors.items()))
+        if losses:
+            say()
+            rows = ([name, f"{error:.1e}"] for name, error in losses[:_LAYERS_SHOWN])
+            print_table(["layer in 8 bits", ">its own error"], rows)
+            say(f"Of {len(losses)} layers in 8 bits, these lose most. --float32 NODE keeps one in float.")
         if not wrong:
             say(f"Every output is within {limit:g} of the reference.")
     if wrong:
@@ -58,8 +64,14 @@ def verify(
         raise typer.Exit(1)
 
 
+def _rounding_losses(network: Network, inputs: dict[str, Any]) -> list[tuple[str, float]]:
+    from nnjit.measure.rounding import rounding_errors  # It loads the compiler.
+
+    return sorted(rounding_errors(network, inputs).items(), key=lambda item: item[1], reverse=True)
+
+
 def _default_tolerance(network: Network, loading: Loading) -> float:
-    if is_quantized(network):
+    if is_quantized(network) or loading.precision == "int8":
         return _QUANTIZED_TOLERANCE
     return NARROW_TOLERANCE if loading.precision else FLOAT_TOLERANCE
 

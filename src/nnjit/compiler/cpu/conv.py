@@ -31,7 +31,8 @@ _LONGEST_PREFETCH = 8 * LINE
 
 
 class DenseConv(LayerKernel):
-    def __init__(self, machine: Machine, window: Window, weights: Weights, fill: int) -> None:
+    def __init__(self, machine: Machine, window: Window, weights: Weights, fill: int, trip: Dim = 0) -> None:
+        """`trip` counts those of a loop around the layer."""
         self.window, self.weights, self.fill = window, weights, fill
         self.arithmetic, self.reads = weights.arithmetic, weights.arithmetic.left
         self.needs_place = weights.varies_by_image
@@ -45,6 +46,8 @@ class DenseConv(LayerKernel):
         )
         self._width, self._resident = max(1, dims.example(weights.width)), machine.caches.l2 // 4
         self._part = self._choose_part(machine)
+        # In one order, weights that nearly fit the cache would each be evicted just before their turn.
+        self._turn = trip % 2 if self.weight_bytes > self._resident and not self._part else 0
 
     def _choose_part(self, machine: Machine) -> int | None:
         """Return the words of the depth to multiply at a time, unless a whole panel is small enough."""
@@ -126,7 +129,14 @@ class DenseConv(LayerKernel):
 
         users = rows.count if isinstance(rows.count, int) else _FEWEST_ROWS
         product = MatMulKernel(
-            self.arithmetic, rows, columns, finish, begin, is_resident, None if is_resident else users
+            self.arithmetic,
+            rows,
+            columns,
+            finish,
+            begin,
+            is_resident,
+            None if is_resident else users,
+            turn=k.size(self._turn),
         )
         if self._has_tiles and pixels.even:
             amx.emit_on_tiles(k, product, pixels.even)

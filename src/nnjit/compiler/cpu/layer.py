@@ -120,6 +120,11 @@ class Layer:
         return isinstance(self.core, MatMul) and product(self.w.shape[:-2]) != 1
 
     @property
+    def has_packed_weights(self) -> bool:
+        """Whether a dense kernel multiplies by one constant. A pool cannot be asked."""
+        return self.w.is_constant and self.w.size != 0 and not (self.is_depthwise or self.is_batched)
+
+    @property
     def rows(self) -> Dim:
         """The pixels that one matmul can span."""
         spans_images = self.window == POINTWISE and not self.is_batched and not self.is_stacked

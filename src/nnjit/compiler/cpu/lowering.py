@@ -14,14 +14,14 @@ from nnjit.compiler.cpu.nest_tasks import Work, emit_loop_nest, with_parallel_re
 from nnjit.compiler.cpu.specification import Specification
 from nnjit.compiler.graph import Assumptions, Dim, Graph, Node, Op, Value, dims, product
 from nnjit.compiler.lowering import Lowering
+from nnjit.compiler.ops.control import Loop
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import core_of
 from nnjit.compiler.ops.terms import Term, input_term
-from nnjit.compiler.placement import hint_keys
+from nnjit.compiler.placement import is_in_float32
 from nnjit.compiler.program import THREAD_COUNTS, Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.runtime.memory import HOST
-from nnjit.types import IN_FLOAT32
 
 _TASKS_PER_THREAD = 3
 
@@ -67,6 +67,8 @@ class CpuLowering(Lowering):
         super().__init__(program, "cpu", HOST)
         self.machine, self._kernels = machine, kernels
         self._hints, self.tuning = hints, tuning
+        self.trip: Dim = 0
+        """The counter of the innermost loop that is being lowered."""
         self.waiting: dict[Value, Any] = {}
         """For each value that has not been computed yet, what its only reader needs to do so."""
 
@@ -76,8 +78,7 @@ class CpuLowering(Lowering):
         return self.program.by_thread_count([1, *(_TASKS_PER_THREAD * n for n in THREAD_COUNTS[1:])])
 
     def is_in_float32(self, node: Node) -> bool:
-        """Return whether a hint exempts the node from the precision."""
-        return any(self._hints.get(key) == IN_FLOAT32 for key in hint_keys(node))
+        return is_in_float32(node, self._hints)
 
     def machine_for(self, node: Node) -> Machine:
         return self.machine._replace(precision=None) if self.is_in_float32(node) else self.machine
@@ -131,6 +132,13 @@ class CpuLowering(Lowering):
         for work in with_parallel_reductions(self.machine, Work(term, axes, tuple(sources), target)):
             flops = product(work.sources[0].shape) * sum(bool(t.args) for t in work.term.walk())
             self.add_kernel(label, flops, [work.target, *work.sources], emit_loop_nest, work)
+
+    def lower_node(self, node: Node, graph: Graph) -> None:
+        outer = self.trip
+        if isinstance(node.op, Loop):
+            self.trip = dims.symbol(node.op.carried[0].name)
+        super().lower_node(node, graph)
+        self.trip = outer
 
     def emit_node(self, node: Node, graph: Graph) -> None:
         core = core_of(node)

@@ -96,6 +96,8 @@ class MatMulKernel:
     """About how many rows use each panel, if the next panel should be fetched meanwhile."""
     tallest: int = TALLEST
     """The most rows of a tile."""
+    turn: Size = 0
+    """If it is 1, the whole panels go from the last to the first, unless the rows are outermost."""
 
     def emit(self, k: KernelBuilder) -> None:
         if self.rows_outermost:
@@ -103,7 +105,11 @@ class MatMulKernel:
                 for column, width in self._panels(k):
                     self._multiply(k, Tile(line, row, height, column, width))
         else:
+            panel = self.columns.panel
+            last = (divide(self.columns.count, panel)[0] - 1) * panel
             for column, width in self._panels(k):
+                if width == panel and not isinstance(self.turn, int):
+                    column = k.variable(k.select(less(0, self.turn), last - column, column))
                 for line, row, height in self.row_tiles(k, width):
                     self._multiply(k, Tile(line, row, height, column, width))
 
@@ -190,7 +196,7 @@ class MatMulKernel:
         if self.prefetch_for is None or waits_for_memory or not is_packed or not isinstance(stride, int):
             return lambda position, length: None
         rows, row = self.rows.count * self.rows.lines, tile.line * self.rows.count + tile.row
-        ahead = panel + depth * stride
+        ahead = panel + depth * stride * (1 - 2 * self.turn)
         if columns.part:  # After the last panel comes the next part of the first.
             first, whole = columns.part
             pitch = _narrowed(columns.panel * self.arithmetic.word.itemsize, columns.bits)

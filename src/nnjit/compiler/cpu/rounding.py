@@ -27,7 +27,7 @@ from nnjit.compiler.ops.windows import Window
 from nnjit.compiler.views import View
 from nnjit.host import Target
 
-STEPS = 254
+_STEPS = 254
 """Between a row's least and greatest number. One more lets zero fall on a code."""
 _LARGEST_WEIGHT = 127
 _MEAN_CAPPED_CODE = 16
@@ -61,6 +61,13 @@ def round_weights(weights: Array, target: Target) -> tuple[Array, Array]:
     return np.rint(scaled, out=scaled).astype(np.int8), steps
 
 
+def round_rows(rows: Array) -> Array:
+    """Return what `RoundRows` makes of float rows, as floats."""
+    low, high = rows.min(-1, keepdims=True, initial=0), rows.max(-1, keepdims=True, initial=0)
+    steps = np.maximum(high / _STEPS - low / _STEPS, _LEAST_RANGE / _STEPS)
+    return np.asarray(np.rint(rows / steps) * steps)
+
+
 def real_sums(totals: Term, weight_steps: Term, first: int) -> Term:
     """Return what the integer sums stand for. `totals` are those of the columns' codes.
 
@@ -73,9 +80,9 @@ def real_sums(totals: Term, weight_steps: Term, first: int) -> Term:
 class RoundRows(LayerKernel):
     channel_granule = 0
 
-    def __init__(self, arithmetic: Arithmetic, window: Window, channels: int) -> None:
+    def __init__(self, arithmetic: Arithmetic, window: Window, depth: int) -> None:
         self.window, self.reads, self.codes = window, F32, arithmetic.left
-        self.depth = math.prod(window.kernel) * channels
+        self.depth = depth
         self.pitch = _padded_depth(self.depth) + 2 * F32.itemsize
         self.pitch += -self.pitch % LINE
         self.cycles_per_pixel = rounding_cycles(self.depth, arithmetic.lanes)
@@ -84,7 +91,7 @@ class RoundRows(LayerKernel):
         source, target = Tensor(k, region.source), Tensor(k, region.epilogue.target)
         with k.loops([*map(k.size, target.view.shape[:2])]) as pixel:
             low, high = self._range(k, source, pixel)
-            step = (high * (1 / STEPS) - low * (1 / STEPS)).extreme("max", _LEAST_RANGE / STEPS)
+            step = (high * (1 / _STEPS) - low * (1 / _STEPS)).extreme("max", _LEAST_RANGE / _STEPS)
             inverse = step.like(1) / step
             zero = (-low * inverse).real("ceil") + int(np.iinfo(self.codes).min)
             for position, x in self._vectors(k, source, pixel):

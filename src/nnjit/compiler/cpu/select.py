@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnjit.compiler.cpu import algorithms, packing, rounding
+from nnjit.compiler.cpu import algorithms, packing, rounding, winograd
 from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.conv import DenseConv
 from nnjit.compiler.cpu.depthwise import DepthwiseOrPool
@@ -21,8 +21,6 @@ from nnjit.compiler.llvm.vector import F32, I32
 from nnjit.compiler.ops.terms import input_term
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.views import View
-
-_WITH_TRANSFORMS = 1.5  # Winograd's whole cost, over that of its matmuls
 
 
 class KernelSelector:
@@ -43,54 +41,41 @@ class KernelSelector:
             return [self._last(self._pool(core))]
         if layer.is_depthwise:
             return [self._last(self._depthwise())]
-        if layer.is_batched or not layer.w.is_constant or layer.w.size == 0:
+        if not layer.has_packed_weights:
             return [self._last(self._strided())]
         weights = layer.filters(layer.w.array)
-        arithmetic = algorithms.quickest_arithmetic(self.machine, layer, weights)
-        arithmetic = replace(arithmetic, panel_rank=self.choices.panel)
-        tiles = algorithms.winograd_kernels(self.machine, layer, weights, arithmetic, self.choices.algorithm)
-        if rounded := self._rounded(weights, arithmetic, tiles):
-            return rounded
-        if tiles:
-            inward, outward = tiles
-            first = FusedLayer(
-                inward, inward.shape, input_term(0, inward.reads), (), "Winograd", node.origins
-            )
-            return [first, self._last(outward)]
-        packed = packing.pack(self.machine, layer, arithmetic, weights, self.epilogue)
-        kernel = DenseConv(self.machine, layer.window, packed, layer.fill)
-        if kernel.reads.itemsize == 1 and kernel.reads != layer.x.dtype:
-            self._flip_sign(kernel, weights)
-        return [self._last(kernel)]
+        match algorithms.choose(self.machine, layer, weights, self.choices):
+            case algorithms.Tiled(arithmetic, scheme):
+                geometry = layer.window, layer.shape, weights.shape[2], layer.groups, layer.fill
+                tiles = winograd.TransformTiles(arithmetic, scheme, *geometry)
+                first = FusedLayer(
+                    tiles, tiles.shape, input_term(0, tiles.reads), (), "Winograd", node.origins
+                )
+                return [
+                    first,
+                    self._last(
+                        winograd.MultiplyTiles(arithmetic, scheme, weights, layer.groups, layer.shape)
+                    ),
+                ]
+            case algorithms.Rounded(arithmetic, codes, steps):
+                return self._rounded(arithmetic, codes, steps)
+            case algorithms.Direct(arithmetic):
+                packed = packing.pack(self.machine, layer, arithmetic, weights, self.epilogue)
+                kernel = DenseConv(self.machine, layer.window, packed, layer.fill, self.lowering.trip)
+                if kernel.reads.itemsize == 1 and kernel.reads != layer.x.dtype:
+                    self._flip_sign(kernel, weights)
+                return [self._last(kernel)]
 
-    def _rounded(
-        self, weights: Array, direct: Arithmetic, tiles: tuple[LayerKernel, LayerKernel] | None
-    ) -> list[FusedLayer] | None:
-        """Return the layers that multiply in 8 bits, if that is allowed and beats the kernels in float."""
-        machine, layer, epilogue = self.machine, self.layer, self.epilogue
-        if machine.precision != "int8" or weights.dtype != F32 or layer.groups > 1 or layer.fill:
-            return None
-        vectors = -(-weights.shape[-1] // direct.lanes)
-        cycles = (
-            tiles[1].cycles_per_pixel * _WITH_TRANSFORMS
-            if tiles
-            else weights[..., 0].size * vectors * direct.cycles
-        )
-        if not np.isfinite(weights).all():
-            return None
-        codes, steps = rounding.round_weights(weights, machine.target)
-        arithmetic = algorithms.quickest_for_bytes(machine, codes[None, None])
-        arithmetic = replace(arithmetic, panel_rank=self.choices.panel)
-        if arithmetic.left.itemsize > 1 or not rounding.pays(arithmetic, weights.shape, cycles):
-            return None
+    def _rounded(self, arithmetic: Arithmetic, codes: Array, steps: Array) -> list[FusedLayer]:
+        layer, epilogue = self.layer, self.epilogue
         totals, scales = (epilogue.add_operand(x) for x in (codes.sum(0, I32).astype(F32), steps))
         epilogue.correct_sums(rounding.real_sums(totals, scales, len(epilogue.operands) + 1))
-        inward = rounding.RoundRows(arithmetic, layer.window, weights.shape[2])
+        rows = rounding.RoundRows(arithmetic, layer.window, len(codes))
         packed = packing.panels(arithmetic, codes[None, None], layer.rows)
-        shape, term = (*layer.shape[:-1], inward.pitch), input_term(0, arithmetic.left)
+        shape, term = (*layer.shape[:-1], rows.pitch), input_term(0, arithmetic.left)
         return [
-            FusedLayer(inward, shape, term, (), "round rows", layer.node.origins),
-            self._last(rounding.MultiplyRows(machine, POINTWISE, packed, 0)),
+            FusedLayer(rows, shape, term, (), "round rows", layer.node.origins),
+            self._last(rounding.MultiplyRows(self.machine, POINTWISE, packed, 0)),
         ]
 
     def _last(self, kernel: LayerKernel) -> FusedLayer:

@@ -24,7 +24,9 @@ def test_tokens_need_no_copy_and_no_new_graph(monkeypatch, cache_dir, tmp_path):
     driver, folder = MockDriver(monkeypatch), write_folder(tmp_path)
     monkeypatch.setattr("nnjit.runtime.runtime._default", {})
     monkeypatch.setattr("nnjit.runtime.carrying._LEAST_DEVICE_CAPACITY", 12)
-    (folder / "genai_config.json").write_text('{"model": {"decoder": {"filename": "tiny.onnx", "head_size": 4}}}')
+    (folder / "genai_config.json").write_text(
+        '{"model": {"decoder": {"filename": "tiny.onnx", "head_size": 4}}}'
+    )
     with Generator(folder, backends=["cuda"]) as generator:
         assert_steps(generator, [4, 5, 6], [7])
         driver.calls.clear()

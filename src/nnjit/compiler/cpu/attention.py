@@ -12,6 +12,7 @@ import math
 
 from nnjit.compiler.cpu import decoding
 from nnjit.compiler.cpu.arithmetic import TALLEST, Arithmetic
+from nnjit.compiler.cpu.attention_masks import HiddenKeys
 from nnjit.compiler.cpu.attention_operands import Operands, capped, exp, shift_for
 from nnjit.compiler.cpu.elementwise import LoopNest
 from nnjit.compiler.cpu.kernel import LONGEST_TASK, KernelBuilder, Tensor
@@ -28,6 +29,7 @@ from nnjit.compiler.views import View
 _CHUNK = 144
 """The keys at a time. It is fixed, so that the rounding does not depend on the threads."""
 _MOST_BLOCKS = 8  # in a task, which share the copy of a chunk
+_FEWEST_TO_SKIP = 48
 _MANY = 1 << 10
 _PEAK, _TOTAL, _OLD, _NEW = range(4)
 """A query's highest score and total weight so far, and the factors of its result and of a chunk's sum."""
@@ -100,8 +102,21 @@ class _Task:
         self.masks = [k.scratch_tensor(F32, rows, block if mask.varies_along(0) else 1) for mask in x.masks]
         if x.masks and x.masks[0].varies_along(0) and not op.softcap:  # A tile adds its scores in place.
             self.masks[0] = self.scores
+        is_long = not isinstance(x.keys.shape[0], int) or x.keys.shape[0] >= _FEWEST_TO_SKIP
+        self.hidden = HiddenKeys(k, _CHUNK) if x.masks and is_long and not x.bounds else None
 
     def emit(self, first: Size, end: Size) -> None:
+        """Compute these blocks."""
+        if not self.hidden:
+            self._attend_to_all(first, end)
+            return
+        with self.hidden.attempts():
+            self._attend_to_all(first, end)
+            with self.k.loop(first, end) as number:
+                state = self.state.view.item(self.k.dim(number - first))
+                self.hidden.confirm(state.slice((_PEAK, 0), (1, 1), (1, self._block(number).q.shape[0])))
+
+    def _attend_to_all(self, first: Size, end: Size) -> None:
         k, x = self.k, self.x
         seen = [k.variable(k.size(x.keys.shape[0])), k.variable(0)] if x.bounds else []
         with k.loop(first, end, 1, seen) as number:
@@ -155,10 +170,12 @@ class _Task:
         """Take one chunk into the results of a block, which sees the keys from `low` to `high`."""
         k, start = self.k, larger(low, chunk) if x.bounds else chunk
         count = smaller(high, chunk + _CHUNK) - start
-        x = x.of_keys(k.dim(start), k.dim(count))
-        keys, values = (
-            view.narrow(0, k.dim(start - chunk), k.dim(count)) for view in (self.keys, self.values)
-        )
+        if self.hidden:
+            mask = x.of_keys(k.dim(start), k.dim(count)).masks[0]
+            queries = self.queries.view.item(k.dim(slot)).narrow(1, 0, x.q.shape[0])
+            first_shown, end_shown = self.hidden.shown(mask, queries, *self._copies(0, count))
+            start, count = start + first_shown, end_shown - first_shown
+        x, (keys, values) = x.of_keys(k.dim(start), k.dim(count)), self._copies(start - chunk, count)
         self._score(x._replace(keys=keys), slot)
         with k.loop(0, k.size(x.q.shape[0]), self.lanes) as lane:
             sees_keys = k.splat(high, I32, self.lanes).binary("ne", 0)
@@ -169,6 +186,11 @@ class _Task:
             is_last = k.splat(chunk + _CHUNK - high, I32, self.lanes).binary("lt", 0).binary("xor", 1)
             self._exponentiate(slot, lane, count, sees_keys.binary("and", is_last))
         self._weigh(slot, values, x.target, less(low, chunk))
+
+    def _copies(self, start: Size, count: Size) -> tuple[View, View]:
+        """Return some keys and values of the chunk."""
+        part = self.k.dim(start), self.k.dim(count)
+        return self.keys.narrow(0, *part), self.values.narrow(0, *part)
 
     def _score(self, x: Operands, slot: Size) -> None:
         """Set the scores to each key's product with each query, under the masks."""

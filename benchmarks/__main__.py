@@ -13,10 +13,19 @@ from benchmarks.store import Store, Unavailable
 from benchmarks.suites import SUITES, select
 from nnjit import Error
 
-MEASUREMENTS = {
-    name: import_module(f"benchmarks.{name}")
-    for name in ("speed", "steps", "startup", "overhead", "callers", "generation", "sizes", "embedded")
-} | {"families": varied}
+_MODULES = (
+    "speed",
+    "accuracy",
+    "rounding",
+    "steps",
+    "startup",
+    "overhead",
+    "callers",
+    "generation",
+    "sizes",
+    "embedded",
+)
+MEASUREMENTS = {name: import_module(f"benchmarks.{name}") for name in _MODULES} | {"families": varied}
 
 FORMAT_VERSION = 1
 """Of the JSON. It rises when a key goes or changes its meaning, not when one is added."""

@@ -1,4 +1,4 @@
-"""Exports a large model into a folder, with a real input and PyTorch's float64 answer to it.
+"""Exports a large model into a folder, with inputs and PyTorch's float64 answers to them.
 
 It runs as a script and imports nothing of nnjit, so any Python with PyTorch will do.
 """
@@ -116,15 +116,24 @@ MODELS = {
 }
 
 
+def with_outliers(x):
+    """One float in a thousand becomes a hundred times as large."""
+    return torch.where(torch.rand(x.shape) < 1e-3, 100 * x, x) if x.is_floating_point() else x
+
+
 @torch.no_grad()
 def export(name, folder):
     torch.manual_seed(0)
     model, inputs, outputs = MODELS[name]()
     folder.mkdir()
     save(model, inputs, outputs, folder / "model.onnx")
-    np.savez(folder / "inputs.npz", **inputs)
-    answers = model.double()(*(x.double() if x.is_floating_point() else x for x in inputs.values()))
-    np.savez(folder / "answers.npz", **dict(zip(outputs, answers, strict=True)))
+    for kind, given in {
+        "real": inputs,
+        "outliers": {name: with_outliers(x) for name, x in inputs.items()},
+    }.items():
+        answers = model.double()(*(x.double() if x.is_floating_point() else x for x in given.values()))
+        np.savez(folder / f"{kind}_inputs.npz", **given)
+        np.savez(folder / f"{kind}_answers.npz", **dict(zip(outputs, answers, strict=True)))
 
 
 if __name__ == "__main__":

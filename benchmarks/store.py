@@ -88,7 +88,11 @@ class Store:
 
     def minilm_quantized(self) -> Path:
         if self.random_weights:
-            return self._keep("minilm_q", True, lambda path: _quantize_dynamic(self.minilm(), path))
+            return self._keep(
+                "minilm_q",
+                True,
+                lambda path: _quantize_dynamic(self.minilm(), path, per_channel=True, reduce_range=True),
+            )
         return self._keep("minilm_q", False, lambda path: _download_minilm("model_quantized.onnx", path))
 
     def written(self, name: str, graph: str, shapes: Mapping[str, tuple[int, ...]]) -> Path:
@@ -100,10 +104,14 @@ class Store:
         return self._keep(f"{source.stem}_qdq", False, lambda path: _quantize_static(source, path))
 
     def large(self, name: str) -> Path:
-        """A model with `inputs.npz` and the float64 `answers.npz` beside it."""
+        """A model with inputs and their float64 answers beside it."""
         corpus_file("inputs")  # The export reads its photo and its speech there.
         export = partial(_run_exporter, "benchmarks.export_large", name)
         return self._keep(name, False, export, "large") / "model.onnx"
+
+    def quantized_dynamically(self, name: str, source: Path, *, per_channel: bool) -> Path:
+        stem = f"{name}_q_per_{'channel' if per_channel else 'tensor'}"
+        return self._keep(stem, False, partial(_quantize_dynamic, source, per_channel=per_channel))
 
     def family(self, model: Model) -> Path:
         export = partial(_run_exporter, "benchmarks.families", model.name)
@@ -167,10 +175,10 @@ def _download_minilm(file: str, path: Path) -> None:
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"), path)
 
 
-def _quantize_dynamic(source: Path, path: Path) -> None:
+def _quantize_dynamic(source: Path, path: Path, **options: bool) -> None:
     from onnxruntime.quantization import quantize_dynamic
 
-    quantize_dynamic(source, path, per_channel=True, reduce_range=True)
+    quantize_dynamic(source, path, **options)
 
 
 def _quantize_static(source: Path, path: Path) -> None:

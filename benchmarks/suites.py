@@ -26,14 +26,14 @@ class Case:
     """Whether real inputs and their float64 answers lie beside the model."""
 
     def recorded(self, name: str) -> Arrays:
-        """Return its `inputs` or its `answers`."""
+        """Return the arrays of that name, such as `real_inputs` or `real_answers`."""
         return dict(np.load(self.find(Store()).with_name(f"{name}.npz")))
 
     def inputs(self, infos: Sequence[TensorInfo], batch: int = 1) -> Arrays:
         if self.is_recorded:
             if batch != 1:
                 raise Unavailable("its batch size is fixed")
-            return self.recorded("inputs")
+            return self.recorded("real_inputs")
         shapes = {info.name: self.shapes.get(info.name) or sample_shape(info) for info in infos}
         first = infos[0]
         if batch != 1 and first.shape[0] not in (None, batch):

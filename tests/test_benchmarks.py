@@ -4,11 +4,13 @@ import json
 import shutil
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from benchmarks import chart
 from benchmarks.__main__ import as_json, main
 from benchmarks.suites import select
+from tests.sample_models import save_onnx
 
 
 @pytest.fixture
@@ -83,3 +85,18 @@ def test_the_chart_keeps_names_as_text():
     ]
     svg = ElementTree.fromstring(chart.draw({"rows": rows, "machine": {"processor": "R&D"}}))
     assert {"<a&b>", "1.50", "no result"} <= set(svg.itertext())
+
+
+@pytest.mark.slow
+def test_errors_are_measured_against_recorded_answers(measure, rng, tmp_path, monkeypatch):
+    monkeypatch.setenv("NNJIT_MODELS", str(tmp_path))
+    monkeypatch.setenv("NNJIT_CORPUS", str(tmp_path))
+    (folder := tmp_path / "vit_b16.large").mkdir()
+    x, w = rng.standard_normal((2, 256, 256), "f")
+    save_onnx(folder / "model.onnx", "g (float[256, 256] x) => (float[256, 256] y) { y = MatMul(x, w) }", w=w)
+    for kind in ("real", "outliers"):
+        np.savez(folder / f"{kind}_inputs.npz", x=x)
+        np.savez(folder / f"{kind}_answers.npz", y=x.astype("d") @ w)
+    assert all(0 < row["nnjit"] < 1e-6 for row in measure("accuracy", "vit_b16")["rows"])
+    (row,) = measure("rounding", "vit_b16")["rows"]
+    assert 1e-3 < row["error"] < 0.02 and row["gain"] == pytest.approx(row["float32 ms"] / row["int8 ms"])

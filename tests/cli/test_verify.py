@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from tests.sample_models import save_onnx
@@ -45,3 +46,26 @@ def test_names_the_first_node_that_departs(cli, faulty):
 
 def test_tolerance(cli, faulty):
     assert cli(*faulty, "--tolerance=0.1").status == 0
+
+
+def test_the_layers_that_lose_most_in_8_bits_are_named_and_can_stay_in_float(cli, rng):
+    graph = """g (float[1, 64, 9, 9] x) => (float[1, 192, 4, 4] y) {
+        [even] a = Conv<strides = [2, 2]>(x, v)
+        loud = Mul(a, gain)
+        b = Relu(loud)
+        [uneven] y = Conv(b, w)
+    }"""
+    gain = np.float32([1000, *[1] * 255])[:, None, None]
+    weights = {
+        "v": rng.standard_normal((256, 64, 3, 2), "f"),
+        "w": rng.standard_normal((192, 256, 1, 1), "f") / gain,
+    }
+    command = "verify", save_onnx("m.onnx", graph, gain=gain, **weights), "--precision=int8", "--json"
+    rounded = cli(*command, "--tolerance=9").json
+    worst, other = rounded["rounded_layers"]
+    assert (worst["node"], other["node"]) == ("uneven", "even") and other["error"] < 0.02
+    assert worst["error"] == pytest.approx(rounded["errors"]["y"], rel=0.05)
+
+    hinted = cli(*command, "--float32=uneven").json
+    assert hinted["rounded_layers"] == [other] and 1e-3 < hinted["errors"]["y"] < 0.02
+    assert cli(*command, "--float32=Conv").json["errors"]["y"] < 1e-5

@@ -80,7 +80,7 @@ def hold_contest(
                 failures[process.name] = str(error)
         runners = [process for process in processes if process.name in answers]
         versions = {process.name: process.call(_version) for process in runners}
-        timings = take_turns({p.name: partial(p.call, _time_turn, inputs) for p in runners}, seconds)
+        timings = take_turns({p.name: partial(p.call, time_turn, inputs) for p in runners}, seconds)
     return Outcome(timings, versions, failures, *judge(path, inputs, answers, settings))
 
 
@@ -120,5 +120,5 @@ def _version(engine: Engine) -> str:
     return engine.version()
 
 
-def _time_turn(engine: Engine, inputs: Arrays) -> Timings:
+def time_turn(engine: Engine, inputs: Arrays) -> Timings:
     return time_calls(engine.calls, inputs, _TURN_SECONDS)

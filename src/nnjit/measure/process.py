@@ -74,6 +74,9 @@ class EngineProcess:
 def _serve(pipe: Connection, name: str, path: str, settings: Settings) -> None:
     if sys.platform != "win32":
         os.setpgid(0, 0)  # Should the parent die, the system ends a suspended group that it orphans.
+    if settings.threads == settings.callers == 1 and sys.platform == "linux":
+        # Cores differ, by design or by their neighbours' load, so all engines get the same one.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     if name != "nnjit":
         for stream in (1, 2):  # Peers log from native code.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

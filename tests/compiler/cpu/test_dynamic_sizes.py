@@ -11,6 +11,7 @@ from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import flip, narrow, transpose
 from nnjit.compiler.ops.reduction import normalize, reduce, softmax
 from nnjit.compiler.ops.selection import arg_extreme
+from nnjit.host import Caches
 
 
 def test_rows_that_are_shorter_than_a_vector_reduce_side_by_side(check, normal):
@@ -72,3 +73,10 @@ def test_small_layers_of_many_sizes_share_a_kernel(check, normal, monkeypatch):
     assert len({step.kernel for step in guarded.program.steps[1:]}) == 1
     for rows in (1, 13, 150):
         guarded.check(normal(rows, 1))
+
+
+def test_long_columns_are_normalised_part_by_part(check, compiler, normal, monkeypatch):
+    monkeypatch.setattr(compiler, "caches", Caches(4 << 10, 16 << 10))
+    guarded = check(lambda x: normalize(x, [1], 1e-5), normal(2, 301, 331) + 3, dynamic_axes=(1,), threads=2)
+    assert len(guarded.program.steps) > 1
+    guarded.check(normal(2, 1, 331))

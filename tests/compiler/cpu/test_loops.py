@@ -3,9 +3,11 @@ import time
 import numpy as np
 import pytest
 
-from nnjit.compiler.graph import read_sizes
+from nnjit.compiler.graph import constant, read_sizes
 from nnjit.compiler.ops.looping import Trip, loop, scan
+from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.reduction import reduce
+from nnjit.host import Caches
 from nnjit.runtime.steps import Control
 
 
@@ -49,3 +51,13 @@ def test_an_endless_loop_meets_the_deadline(check):
     with pytest.raises(TimeoutError):
         guarded.run(zeros, bound, control=Control(deadline=time.monotonic() + 0.02))
     guarded.check(ones, bound)
+
+
+def test_a_loop_goes_to_and_fro_through_large_weights(check, compiler, normal, monkeypatch):
+    monkeypatch.setattr(compiler, "caches", Caches(4 << 10, 64 << 10))
+    w = constant(normal(37, 411) / 6)
+
+    def steps(x):
+        return scan(lambda _, items, inner: ([], [MatMul.of(items[0], inner[0])]), [], [x], [w])[1]
+
+    check(steps, normal(3, 7, 37), threads=2)

@@ -64,7 +64,7 @@ def test_every_change_gives_the_same_answer(cli, model, monkeypatch):
 
     def record(trial, runner, inputs, patience):
         start(trial, runner, inputs, patience)
-        answers.append(runner.run(trial.feed)[0])
+        answers.append(runner.run(trial.feed)[0]["y"])
 
     monkeypatch.setattr(Trial, "__init__", record)
     monkeypatch.setattr(tuning, "_SECONDS", 0)

@@ -11,7 +11,7 @@ from nnjit.compiler.ops.detection import NonMaxSuppression
 from nnjit.compiler.ops.fourier import FastFourier
 from nnjit.compiler.ops.matmuls import Attention
 from nnjit.compiler.ops.movement import reshape
-from nnjit.compiler.ops.reduction import reduce
+from nnjit.compiler.ops.reduction import normalize, reduce
 from nnjit.compiler.ops.scatter import scatter
 from nnjit.compiler.ops.selection import CountNonZero, NonZero, top_k
 from tests.compiler.gpu.test_nvrtc import OfflineCompiler
@@ -35,7 +35,9 @@ def test_each_kernel_compiles(normal, capability):
             FastFourier.of(reshape(x, (-1, 4, 2)), constant(normal(4, 2))),
             reduce("sum", flat, [0]),
             Attention.of(
-                BlockMatMul.of(cache, *weights, bits=4), *[reshape(query, (1, 1, -1, 5))] * 2, scale=1.0
+                BlockMatMul.of(normalize(cache, [3], 0.1), *weights, bits=4),
+                *[reshape(query, (1, 1, -1, 5))] * 2,
+                scale=1.0,
             ),
             AppendRows.of(cache, cache, starts, length=4),
         ]

@@ -8,6 +8,7 @@ from nnjit.compiler.ops.appending import AppendRows
 from nnjit.compiler.ops.blockwise import BlockMatMul, GatherBlocks
 from nnjit.compiler.ops.elementwise import relu
 from nnjit.compiler.ops.matmuls import Attention
+from nnjit.compiler.ops.reduction import normalize
 from nnjit.errors import InputError
 from tests.compiler.cpu.test_selection import counted, slow
 from tests.compiler.gpu.test_selection import kinds
@@ -70,6 +71,20 @@ def test_a_gate_shares_the_kernel_of_what_it_gates(check, normal, matrix):
     guarded = check(gated, normal(2, 1100), dynamic_axes=(0,))
     assert sum(step.label.startswith("BlockMatMul") for step in guarded.program.steps) == 2
     guarded.check(normal(9, 1100))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("depth", "centered"), [(4200, False), (37, True)])
+def test_a_few_rows_are_normalised_in_the_matmul(check, normal, matrix, depth, centered):
+    first, second, gain = matrix(48, depth, 4, 32), matrix(5, 48, 4, 16, "u1"), constant(normal(depth))
+
+    def layers(x):
+        y = BlockMatMul.of(normalize(x, [1], 1e-5, centered=centered) * gain, *first, bits=4)
+        return BlockMatMul.of(y, *second, bits=4)
+
+    assert kinds(check(layers, normal(2, depth) + 1)) == {"blocks"}
+    if centered:
+        check(layers, normal(2, depth), dynamic_axes=(0,)).check(normal(9, depth))
 
 
 @pytest.mark.slow

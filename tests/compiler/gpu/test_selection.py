@@ -119,6 +119,15 @@ def test_scatters_of_any_size_and_through_views(check, normal, rng):
 
 
 @pytest.mark.slow
+def test_a_scatter_into_sorted_indices_leaves_their_values_alone(check, normal):
+    def function(x, places):
+        values, indices = top_k(x, 4)
+        return [scatter_elements(indices, places, places, 1), values]
+
+    check(function, normal(2, 9), np.int64([[1, 3], [0, 2]]), tolerance=0)
+
+
+@pytest.mark.slow
 def test_a_scatter_out_of_range_is_an_error(check, normal):
     guarded = check(scatter, normal(5, 8), np.int64([4, -5]), normal(2, 8))
     with pytest.raises(InputError, match="out of range"):

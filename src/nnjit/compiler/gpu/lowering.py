@@ -15,6 +15,7 @@ from nnjit.compiler.gpu.elementwise import choose_parts, emit_nest, emit_padded_
 from nnjit.compiler.gpu.gating import pair_with_gate
 from nnjit.compiler.gpu.kernel import Kernel, Source
 from nnjit.compiler.gpu.precision import is_activation, is_idle_cast
+from nnjit.compiler.gpu.rows import has_many_rows, is_prologue
 from nnjit.compiler.gpu.scalars import F32, is_narrow, summed_as
 from nnjit.compiler.graph import (
     Dim,
@@ -71,7 +72,7 @@ class GpuLowering(Lowering):
         """The number of elements of each tensor that a kernel indexes."""
         self.storages: dict[Storage, None] = {}
         self.waiting: dict[Value, Any] = {}
-        """For each value that has not been computed yet, what its only reader needs to do so."""
+        """For each value that has not been computed yet, what its readers need to do so."""
         self._is_on: Dim = 1
 
     def lower(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
@@ -103,6 +104,10 @@ class GpuLowering(Lowering):
     def lower_node(self, node: Node, graph: Graph) -> None:
         if is_idle_cast(node, self.narrow) and self.view(node.inputs[0]).dtype == self.narrow:
             self.place(node.output, self.view(node.inputs[0]))
+        elif is_prologue(node, graph):
+            self.waiting[node.output] = node
+            with self.only_if(has_many_rows(node.output)):
+                super().lower_node(node, graph)
         else:
             super().lower_node(node, graph)
 

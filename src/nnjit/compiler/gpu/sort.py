@@ -39,7 +39,8 @@ class _Runs(NamedTuple):
 def lower_top_k(lowering: GpuLowering, op: TopK, node: Node) -> None:
     x, indices = lowering.in_memory(lowering.view(node.inputs[0])), lowering.destination(node.outputs[1])
     sort_indices(lowering, x, indices, largest=op.largest)
-    lowering.place(node.outputs[0], x.elements_at([1], [indices], indices.shape, indexing_origin(node)))
+    values = x.elements_at([1], [indices], indices.shape, indexing_origin(node))
+    lowering.copy(values, lowering.destination(node.outputs[0]))
 
 
 def sort_indices(lowering: GpuLowering, x: View, target: View, *, largest: bool = False) -> None:

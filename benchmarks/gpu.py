@@ -12,10 +12,11 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from threading import BrokenBarrierError
 from typing import NamedTuple
 
 import torch
@@ -25,15 +26,15 @@ from benchmarks import export
 from benchmarks.gpu_models import CASES, case_named
 from benchmarks.report import Table, geometric_mean, times
 
-ROUNDS, RUNS = 6, 25
+ROUNDS, RUNS, STAGES = 6, 25, 4
 
 
 class Result(NamedTuple):
     own: float
     baseline: float
     mode: str
-    own_error: float
-    baseline_error: float
+    errors: list[float]
+    """Of nnjit, and then of each of PyTorch's modes."""
     steps: str
 
     @property
@@ -89,8 +90,8 @@ def exported(model, inputs, folder, dynamic_axes=None):
 
 
 @torch.no_grad()
-def measure(name, args, device, together):
-    """Cases compile side by side, but cuDNN's search and the timing each have the `device` to themselves."""
+def stages(name, args, device):
+    """Yield after each stage of a case, and last its result. It has the `device` alone for what it times."""
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -102,12 +103,12 @@ def measure(name, args, device, together):
     half = copy.deepcopy(model).half().to(memory_format=torch.channels_last)
     halves = [x.half() if x.is_floating_point() else x for x in inputs.values()]
     halves = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in halves]
-    together.wait()
+    yield
 
     torch.backends.cudnn.benchmark = True
     with device:
         peers = {"eager": in_cuda_graph(half, *halves)}
-    together.wait()
+    yield
 
     with tempfile.TemporaryDirectory() as folder:
         net = nnjit.load(exported(model, inputs, folder), backends=["cuda"], precision=args.precision)
@@ -116,25 +117,34 @@ def measure(name, args, device, together):
     if not args.eager:
         peers["compiled"] = in_cuda_graph(torch.compile(half, dynamic=False), *halves)
     print(f"{name} is ready", file=sys.stderr)
-    together.wait()
+    yield
 
     with device:
         own, *others = median_times([execution.run, *(run for run, _ in peers.values())])
         baseline, mode = min(zip(others, peers, strict=True))
-        errors = (float((x - wanted).norm() / wanted.norm()) for x in (result, peers[mode][1]))
-        return Result(own, baseline, mode, *errors, profile(net, execution.run) if args.steps else "")
+        results = [result, *(filled for _, filled in peers.values())]
+        errors = [float((x - wanted).norm() / wanted.norm()) for x in results]
+        steps = profile(net, execution.run) if args.steps else ""
+    yield Result(own, baseline, mode, errors, steps)
 
 
-def measure_all(names, args):
-    """Yield each case's result. Each has a process, and a failure in one ends the others' waits."""
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
-        device, together = manager.Lock(), manager.Barrier(len(names))
-        futures = [pool.submit(measure, name, args, device, together) for name in names]
-        for future in futures:
-            future.add_done_callback(lambda done: done.exception() and together.abort())
-        for future in sorted(futures, key=lambda x: isinstance(x.exception(), BrokenBarrierError)):
-            yield future.result()
+def measure(name, args, device, together):
+    """Return a case's result, or `None` if it fails. Cases build and compile side by side, stage by stage."""
+    remaining, result = stages(name, args, device), None
+    for _ in range(STAGES):
+        try:
+            result = next(remaining, None)
+        except Exception:
+            traceback.print_exc()
+        together.wait()
+    return result
+
+
+def measure_all(args):
+    context, count = multiprocessing.get_context("spawn"), len(args.cases)
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+        each = partial(measure, args=args, device=manager.Lock(), together=manager.Barrier(count))
+        return dict(zip(args.cases, pool.map(each, args.cases), strict=True))
 
 
 def main():
@@ -147,18 +157,18 @@ def main():
     args = parser.parse_args()
 
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; times in ms\n")
-    results = dict(zip(args.cases, measure_all(args.cases, args), strict=True))
-    headings = "nnjit", "PyTorch", "its mode", "ratio", "nnjit's error", "PyTorch's error"
+    results = {name: result for name, result in measure_all(args).items() if result}
+    headings = "nnjit", "PyTorch", "its mode", "ratio", "nnjit's error", "eager's", "compiled's"
     table = Table("case", *headings, first_width=26)
     for name, x in results.items():
-        table.row(
-            name, x.own, x.baseline, x.mode, times(x.ratio), f"{x.own_error:.1e}", f"{x.baseline_error:.1e}"
-        )
+        table.row(name, x.own, x.baseline, x.mode, times(x.ratio), *(f"{error:.1e}" for error in x.errors))
     for label, kinds in {"tuned on": [False], "held out": [True], "all": [False, True]}.items():
         ratios = (x.ratio for name, x in results.items() if case_named(name).is_held_out in kinds)
         table.row(f"geometric mean, {label}", "", "", "", times(geometric_mean(ratios)))
     for name, x in results.items() if args.steps else ():
         print(f"\n{name}\n{x.steps}")
+    if failed := [name for name in args.cases if name not in results]:
+        sys.exit(f"these cases failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ PEAK = 989e12
 """The dense float16 operations a second of an H100 or H200 SXM, by NVIDIA's data sheets."""
 REPEATS = 8
 """So many operators follow each other in a run, so that its launch counts for little."""
-PRODUCTS = [(2048, 2048, 5632), (4096, 768, 3072), (12608, 768, 3072), (4096, 4096, 4096), (8192, 8192, 8192)]
+PRODUCTS = [(2048, 2048, 5632), (4096, 768, 3072), (12608, 768, 3072), (4096, 4096, 4096), (8192, 2048, 8192)]
 ATTENTIONS = [
     (8, 12, 12, 512, 64, False), (2, 16, 4, 1024, 128, True), (2, 16, 16, 4096, 64, False),
     (2, 16, 16, 4096, 128, False), (2, 32, 8, 4096, 128, True), (2, 8, 8, 4096, 256, False),

@@ -143,7 +143,7 @@ def test_long_masks_are_surveyed_once(check, rng, whole):
 
     wanted = guarded.run(*inputs, window)
     inputs[1][256:] = inputs[2][256:] = np.nan
-    np.testing.assert_array_equal(guarded.run(*inputs, window), wanted)
+    np.testing.assert_array_equal(guarded.run(*inputs, np.maximum(window, -65504)), wanted)
 
 
 @slow_on_the_emulator

@@ -40,13 +40,14 @@ def test_corpus(backend, corpus, rng, name, shape, dtype, scale, tolerance):
     assert error_on(backend, corpus / name, (rng.random(shape) * scale).astype(dtype)) <= tolerance
 
 
-@pytest.mark.parametrize("name", ["resnet50", "mobilenetv2", "minilm", "vit_tiny_patch16_224"])
+@pytest.mark.parametrize("name", ["resnet50-1", "mobilenetv2-1", "minilm-1x128", "vit_tiny_patch16_224-2"])
 def test_exported(backend, tmp_path, name):
-    pytest.importorskip("transformers" if name == "minilm" else "timm")
-    from benchmarks.gpu import make_inputs, save
+    pytest.importorskip("transformers" if "minilm" in name else "timm")
+    from benchmarks.gpu import exported
+    from benchmarks.gpu_models import case_named
 
-    save(name, path := tmp_path / "model.onnx")
-    assert error_on(backend, path, [x.numpy() for x in make_inputs(name, 2).values()]) <= 1e-4
+    model, inputs = case_named(name).build()
+    assert error_on(backend, exported(model, inputs, tmp_path), [x.numpy() for x in inputs.values()]) <= 1e-4
 
 
 @pytest.mark.parametrize("seed", range(120))

@@ -13,7 +13,7 @@ from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import reshape
 from nnjit.compiler.ops.reduction import normalize, reduce
-from nnjit.compiler.ops.windows import Pool, Window
+from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.devices.backend import GpuBackend
 from nnjit.devices.cuda.nvrtc import Nvrtc
 from nnjit.errors import BackendError
@@ -57,14 +57,18 @@ def test_each_kind_of_kernel(conv, normal, capability, precision):
     def model(x, indices, steps, *mask):
         x = Pool.of(depthwise(first(x)), window=Window.of((2, 2)), function="maximum")
         x = normalize(gather(reshape(x, (x.shape[0], -1, 32)), indices, 1), [2], 1e-5)
-        return [Attention.of(x, x, x, *mask, scale=0.5), MatMul.of(steps, constant(np.ones((9, 5), "int8")))]
+        return [
+            Attention.of(x, x, x, *mask, scale=0.5),
+            Conv.of(steps, constant(np.ones((2, 1, 12), "int8")), window=Window.of([2]), groups=12),
+            MatMul.of(steps, constant(np.ones((12, 5), "int8"))),
+        ]
 
-    inputs = normal(2, 9, 9, 3), np.arange(20), np.zeros((4, 9), "uint8"), np.zeros(20, "f")
+    inputs = normal(2, 9, 9, 3), np.arange(20), np.zeros((4, 3, 12), "uint8"), np.zeros(20, "f")
     compiled = Guarded(
         OfflineCompiler(capability), model, *inputs, dynamic_axes=[(0,), (0,), (), (0,)], precision=precision
     )
     assert_compiled(
-        compiled, {"nest", "product", "sliding", "pad", *["attention", "survey"] * bool(precision)}
+        compiled, {"nest", "product", "sliding", *["pad", "attention", "survey"] * bool(precision)}
     )
 
 
@@ -79,7 +83,7 @@ def test_the_persistent_matmul(monkeypatch, conv, normal):
         )
 
     monkeypatch.setattr(layers, "choose_tiling", chosen)
-    layer, w = conv(64, 32, (3, 3)), constant(np.ones((144, 8), "int8"))
+    layer, w = conv(64, 40, (3, 3)), constant(np.ones((144, 40), "int8"))
     inputs = normal(1, 9, 9, 64), np.zeros((4, 144), "int8")
     compiled = Guarded(
         OfflineCompiler(90), lambda x, steps: [layer(x), MatMul.of(steps, w)], *inputs, precision="bfloat16"

@@ -85,10 +85,10 @@ def test_batches_of_two_activations_with_open_rows(check, tiled, whole, cluster)
 
 
 @slow_on_the_emulator
-@pytest.mark.parametrize("shape", [(64, 128, 4, 2), (128, 176, 4, 2)])
-def test_a_gate(check, tiled, whole, shape):
+@pytest.mark.parametrize(("shape", "columns"), [((64, 128, 4, 2), 96), ((128, 176, 4, 2), 22)])
+def test_a_gate(check, tiled, whole, shape, columns):
     tiled(shape, 2)
-    gate, up, bias = (constant(whole(*sizes)) for sizes in [(72, 96), (72, 96), (96,)])
+    gate, up, bias = (constant(whole(*sizes)) for sizes in [(72, columns), (72, columns), (columns,)])
 
     def gated(x):
         return cast(relu(MatMul.of(x, gate) + bias) * MatMul.of(x, up), "e")

@@ -145,6 +145,21 @@ def test_quantised_layers_are_exact(check, rng, dtype, channels, groups, weights
     assert products == (groups < channels) + (weights == (-200, 56))
 
 
+@pytest.mark.parametrize(
+    ("compiler", "rows", "columns"),
+    [*emulated_if(True, 70, 64), *emulated_if(False, 1, 21), *emulated_if(False, 300, 96)],
+    indirect=["compiler"],
+)
+def test_a_gate_joins_its_matmul(check, whole, rows, columns):
+    gate, up, bias, scale = (constant(whole(*shape) / 8) for shape in [(136, columns)] * 2 + [(columns,)] * 2)
+
+    def gated(x, residual):
+        return cast(relu(MatMul.of(x, gate) + bias) * (MatMul.of(x, up) * scale + bias) + residual, "e")
+
+    guarded = check(gated, whole(rows, 136), whole(rows, columns), precision="float16", tolerance=0)
+    assert kinds(guarded).count("product") == 1
+
+
 def test_quick_activations_are_within_the_rounding(compiler):
     x = (
         np.concatenate([np.linspace(-12, 12, 252), [1e-3, -6e4, 6e4, np.nan]])
@@ -162,6 +177,15 @@ def test_quick_activations_are_within_the_rounding(compiler):
     assert kinds(guarded).count("product") == 3 and "nest" not in kinds(guarded)
     for result, wanted in zip(guarded.run(x), guarded.reference.graph.evaluate([x], {}), strict=True):
         np.testing.assert_allclose(result, wanted, rtol=2.0**-10, atol=1.2e-5)
+
+
+def test_a_float16_model_is_not_copied_around_its_matmuls(check, whole):
+    w = constant(whole(16, 16))
+
+    def residual(x):
+        return cast(MatMul.of(cast(x, "f"), w), "e") + x
+
+    assert kinds(check(residual, whole(5, 16).astype("e"), precision="float16", tolerance=0)) == ["product"]
 
 
 @pytest.mark.parametrize("shape", [(3, 384), (2, 5000), (70, 6), (49, 512)])

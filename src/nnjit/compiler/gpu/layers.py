@@ -12,6 +12,7 @@ from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu import attention, operands
 from nnjit.compiler.gpu.depthwise import emit_sliding
 from nnjit.compiler.gpu.epilogue import sums_per_result
+from nnjit.compiler.gpu.index import common_width
 from nnjit.compiler.gpu.kernel import Kernel
 from nnjit.compiler.gpu.lowering import GpuLowering
 from nnjit.compiler.gpu.matmul import emit_product
@@ -74,33 +75,24 @@ def _lower_product(
     if shift is not None:
         type = TensorType(shift.dtype, (*node.output.shape[:-1], groups))
         summing = multiply_by(constant(np.ones((*map(int, w.shape[:-1]), groups), np.int8)))
-        total, sums = input_term(0, type.dtype), summing.arrange(View.temporary(type))
+        total, sums = input_term(0, type.dtype), summing.arrange(lowering.memory_for(type))
         _emit_product(lowering, "sum of inputs", summing, Epilogue(total, (), sums))
         shifts = given.arrange(View.of_array(shift).broadcast(node.output.shape))
         a, b = (input_term(len(epilogue.views) + i, type.dtype) for i in range(2))
         extras = (*epilogue.operands, sums.broadcast(shifts.shape), shifts)
         epilogue = Epilogue(epilogue.term.substitute({0: total + a * b}), extras, epilogue.target)
-    _emit_product(
-        lowering,
-        node.op.name,
-        given,
-        epilogue,
-        node.output.size * w.shape[-2] * sums_per_result(given.right, epilogue),
-    )
+    count = node.output.size * sums_per_result(given.right, epilogue)
+    taps = product(given.left.window.kernel) if given.left.window else 1
+    _emit_product(lowering, node.op.name, given, epilogue, 2 * count * taps * w.shape[-2])
 
 
-def _emit_product(
-    lowering: GpuLowering, label: str, given: Operands, last: Epilogue, products: Dim = 0
-) -> None:
-    """`products` counts those of one tap of a window."""
-    flops = 2 * products * (product(given.left.window.kernel) if given.left.window else 1)
+def _emit_product(lowering: GpuLowering, label: str, given: Operands, last: Epilogue, flops: Dim = 0) -> None:
     for tiling, is_on in _tilings(lowering, given, last):
         first = last if tiling.splits == 1 else _keeping_splits(tiling, last.target, is_on)
         emit = emit_persistent if tiling.teams else emit_product
         emit(k := Kernel(lowering.device), given.left, given.right, tiling, first)
-        lowering.add_kernel(
-            k, "product", label, flops, [given.left.view, given.right.view, *first.views], is_on
-        )
+        views = [given.left.view, given.right.view, *first.views]
+        lowering.add_kernel(k, "product", label, flops, views, is_on)
         if tiling.splits > 1:
             _add_splits(lowering, first.target, last, is_on)
 
@@ -113,7 +105,7 @@ def _tilings(lowering: GpuLowering, given: Operands, epilogue: Epilogue) -> list
     problem = given.problem._replace(operations=operations, residuals=sum(large), may_split=sums == 1)
     if isinstance(rows, int) or not lowering.device.has_warps:
         return [(choose_tiling(lowering.device, problem), 1)]
-    ranges = tilings_by_rows(lowering.device, problem._replace(rows=0))
+    ranges = tilings_by_rows(lowering.device, problem._replace(rows=common_width(0, rows)))
     reached: list[Dim] = [1, *(dims.minimum(rows // least, 1) for least, _ in ranges[1:]), 0]
     chosen: dict[Tiling, Dim] = {}
     for (_, tiling), (start, end) in zip(ranges, itertools.pairwise(reached), strict=True):
@@ -153,21 +145,22 @@ def lower_attention(lowering: GpuLowering, op: Attention, node: Node) -> None:
 
     q, keys, values = (operand(lowering.view(value)) for value in node.inputs[:3])
     masks, _, bounds = op.scoring([*map(lowering.view, node.inputs[3:])])
-    scores, target = (*batch, length, keys.shape[-2]), lowering.destination(node.output)
-    given = Visibility(
-        [x.broadcast(scores) for x in masks], [x.broadcast((*batch, length, 1)) for x in bounds]
-    )
-    heads, flops = Heads(op, q, keys, values, given, target), 2 * product(scores) * (keys.shape[-1] + width)
-    is_large = prefers_persistent(heads) if can_be_persistent(lowering.device, heads) else 0
-    for emit, is_on in (emit_persistent_attention, is_large), (attention.emit_attention, 1 - is_large):
-        if is_on == 0:
-            continue
-        serves_only_few = emit is attention.emit_attention and is_on != 1
-        visibility = given if serves_only_few else surveyed(lowering, given, is_on)
+    scores, rows = (*batch, length, keys.shape[-2]), (*batch, length, 1)
+    visibility = Visibility([x.broadcast(scores) for x in masks], [x.broadcast(rows) for x in bounds])
+    heads = Heads(op, q, keys, values, visibility, lowering.destination(node.output))
+
+    def add(emit: Callable[[Kernel, Heads], None], visibility: Visibility, is_on: Dim) -> None:
         emit(k := Kernel(lowering.device), replace(heads, visibility=visibility))
-        lowering.add_kernel(
-            k, "attention", op.name, flops, [q, keys, values, target, *visibility.views], is_on
-        )
+        flops, views = 2 * product(scores) * (heads.depth + width), [q, keys, values, heads.target]
+        lowering.add_kernel(k, "attention", op.name, flops, [*views, *visibility.views], is_on)
+
+    is_large = prefers_persistent(heads) if can_be_persistent(lowering.device, heads) else 0
+    if is_large == 0:
+        add(attention.emit_attention, surveyed(lowering, visibility, dtype, 1), 1)
+        return
+    add(emit_persistent_attention, surveyed(lowering, visibility, dtype, is_large), is_large)
+    if is_large != 1:
+        add(attention.emit_attention, visibility, 1 - is_large)
 
 
 def _distinct(view: View) -> View:

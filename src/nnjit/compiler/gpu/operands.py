@@ -45,9 +45,8 @@ class Operands:
         is_mapped = all(
             can_load_in_bulk(x) and x.view.dtype.itemsize == self.dtype.itemsize for x in (left, right)
         )
-        return Problem(
-            self.dtype, batches, rows, columns, depth, pieces, isinstance(left.depth, int), is_mapped
-        )
+        facts = isinstance(left.depth, int), is_mapped, bool(left.window)
+        return Problem(self.dtype, batches, rows, columns, depth, pieces, *facts)
 
 
 def of_convolution(lowering: GpuLowering, op: Conv, x: Value, w: Value) -> Operands:

@@ -9,7 +9,7 @@ from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu.bulk import bulk_loader
 from nnjit.compiler.gpu.cores import WarpGroupCores
 from nnjit.compiler.gpu.epilogue import Corner, InRegisters, writer_for
-from nnjit.compiler.gpu.index import Index, common_width
+from nnjit.compiler.gpu.index import Code, Index, common_width
 from nnjit.compiler.gpu.kernel import GROUP, Kernel
 from nnjit.compiler.gpu.pipeline import WARP_GROUP, Ring, Turns, in_bands, specialize
 from nnjit.compiler.gpu.tiles import Matrix, Tile
@@ -46,7 +46,7 @@ class _Persistent:
 
         # The copy engine orders only whole blocks of columns, with the axes that a batch would need.
         is_batched = any(map(right.view.varies_along, range(right.batch_rank)))
-        block = 8 if is_batched else max(8, common_width(tiling.columns, right.rows))
+        block = 8 if is_batched else max(8, common_width(64, tiling.columns, right.rows))
         self.writer = writer_for(k, epilogue, left, right, tiling, block // 4)
         self.left_tile = Tile(k, tiling.dtype, tiling.rows, tiling.depth, tiling.stages)
         self.right_tile = Tile(k, tiling.right_dtype, tiling.columns, tiling.depth, tiling.stages)
@@ -70,7 +70,8 @@ class _Persistent:
     @contextmanager
     def _each_tile(self, first: Index, step: int) -> Iterator[Index]:
         k = self.k
-        count = (GROUP // k.cluster * -1 + k.size(self.items + self.clusters - 1)) // k.size(self.clusters)
+        clusters = k.size(self.clusters)
+        count = Code(f"({k.size(self.items - 1)} - {GROUP // k.cluster})") // clusters + 1
         with k.loop(k.index(count), first, step, unroll=False) as number:
             yield number
 
@@ -104,16 +105,9 @@ class _Persistent:
 
     def _consume(self, consumer: Index) -> None:
         k, tiling, ring = self.k, self.tiling, self.ring
-        team = consumer if tiling.teams > 1 else 0
+        team, member = (consumer, 0) if tiling.teams > 1 else (0, consumer)
         with self._each_tile(team, tiling.teams) as number:
-            cores = WarpGroupCores(
-                k,
-                tiling,
-                self.left_tile,
-                self.right_tile,
-                self.writer.lanes,
-                0 if tiling.teams > 1 else consumer,
-            )
+            cores = WarpGroupCores(k, tiling, self.left_tile, self.right_tile, self.writer.lanes, member)
             finishing, first = InRegisters(cores, self.writer, self._corner(number)), number * self.steps
             self.turns.take(team, number // tiling.teams)
             with k.loop(self.steps, unroll=False) as step:

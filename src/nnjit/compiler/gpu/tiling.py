@@ -80,6 +80,7 @@ class Problem(NamedTuple):
     is_depth_fixed: bool = True
     is_mapped: bool = False
     """Whether the copy engine can read both operands."""
+    has_windows: bool = False
     operations: int = 0
     """Of the epilogue, for each result."""
     residuals: int = 0
@@ -177,11 +178,12 @@ def choose_tiling(device: Device, problem: Problem) -> Tiling:
 
 @functools.lru_cache(1024)
 def tilings_by_rows(device: Device, problem: Problem) -> list[tuple[int, Tiling]]:
-    """Return the tilings for a dynamic number of rows, each with the least number that it serves.
+    """Return the tilings for any multiple of the problem's rows, each with the fewest rows that it serves.
 
     Each kernel costs time to compile, so one is added only while it saves a good part of some size's time.
     """
-    problems = [problem._replace(rows=rows) for rows in _SAMPLED_ROWS]
+    samples = [rows for rows in _SAMPLED_ROWS if rows >= problem.rows] or [problem.rows]
+    problems = [problem._replace(rows=rows) for rows in samples]
     best = [choose_tiling(device, x) for x in problems[::2]]
     times = {t: np.array([cycles(device, x, t) for x in problems]) for t in best}
     least, chosen = np.min([*times.values()], 0), list[Tiling]()
@@ -192,7 +194,7 @@ def tilings_by_rows(device: Device, problem: Problem) -> list[tuple[int, Tiling]
     while not chosen or (len(chosen) < _MOST_KERNELS and losses().max() > _TOLERATED_LOSS):
         chosen.append(min(times, key=lambda t: float(np.square(losses(t)).sum())))
     ranges: list[tuple[int, Tiling]] = []
-    for i, before in enumerate([0, *_SAMPLED_ROWS[:-1]]):
+    for i, before in enumerate([0, *samples[:-1]]):
         tiling = min(chosen, key=lambda t: times[t][i])
         if not ranges or times[ranges[-1][1]][i] > times[tiling][i] * (1 + _TOLERATED_LOSS / 4):
             ranges.append((before + 1, tiling))
@@ -200,8 +202,10 @@ def tilings_by_rows(device: Device, problem: Problem) -> list[tuple[int, Tiling]
 
 
 def candidates(device: Device, problem: Problem) -> Iterator[Tiling]:
-    is_deep = problem.depth * problem.dtype.itemsize > ROW_BYTES  # A single step needs no pipeline.
-    if device.has_warp_groups and problem.is_mapped and problem.dtype.itemsize <= 2 and is_deep:
+    is_thin = (
+        problem.depth * problem.dtype.itemsize <= ROW_BYTES or problem.columns <= 32
+    )  # Memory bounds it.
+    if device.has_warp_groups and problem.is_mapped and problem.dtype.itemsize <= 2 and not is_thin:
         yield from _persistent(device, problem.dtype)
     for whole in _unsplit(device, problem.dtype):
         is_too_big = whole.threads > device.threads or (whole.registers > 100 and not device.has_warps)
@@ -282,15 +286,13 @@ def _persistent_cycles(device: Device, problem: Problem, tiling: Tiling) -> floa
     items = problem.batches * -(-problem.rows // t.rows) * -(-problem.columns // (t.columns * t.cluster))
     tiles = -(-items // max(device.units // t.cluster, 1))
     streaming = 0.0291 * area + 0.246 * (t.rows / t.cluster + t.columns)
-    waiting = 213 + 0.389 * (t.rows + t.columns)
+    waiting = 213 + 0.389 * (t.rows + t.columns) + 2.1 * problem.has_windows * t.rows / t.cluster
     multiplying = int(t.steps(problem.depth)) * math.sqrt(math.hypot(streaming**2, waiting**2))
     computing = problem.operations * (0.00112 + 0.0279 / t.down)
     fetching = 0.0566 * problem.residuals * (2.25 if t.spare_registers <= 32 else 1)
     finishing = area * (0.0643 + 0.0198 * (t.columns % 32 > 0) + computing + fetching)
-    later = (
-        max(multiplying + 0.323 * finishing, 1080) if t.teams > 1 else multiplying + 0.687 * finishing + 359
-    )
-    return 3780 + 781 * (t.cluster - 1) + multiplying + finishing + (tiles - 1) * later
+    later = max(multiplying + 0.323 * finishing, 1080) if t.teams > 1 else multiplying + finishing + 359
+    return 3100 + 781 * (t.cluster - 1) + multiplying + finishing + (tiles - 1) * later
 
 
 def _groups(tiling: Tiling, problem: Problem) -> int:

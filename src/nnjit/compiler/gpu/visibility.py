@@ -7,22 +7,20 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from nnjit.compiler.gpu import scalars
 from nnjit.compiler.gpu.cores import LANE
 from nnjit.compiler.gpu.index import Code, Index, common_width
 from nnjit.compiler.gpu.kernel import GROUP, THREAD, Kernel
 from nnjit.compiler.gpu.tensors import Tensor
-from nnjit.compiler.graph import Dim, TensorType, dims, product
+from nnjit.compiler.graph import Dim, DType, TensorType, dims, product
 from nnjit.compiler.views import View
 from nnjit.devices.device import WARP
 
 if TYPE_CHECKING:
     from nnjit.compiler.gpu.lowering import GpuLowering
 
-_HIDING = -1e30
-"""A mask hides a key with this number or less, or with the lowest of its type."""
+_HIDING = {"float16": -65504.0, "bfloat16": -1e30}
+"""A mask hides a key with this number or less: only scores that overflow the type could make up for it."""
 _FEWEST_SURVEYED_KEYS = 256
 
 
@@ -81,7 +79,7 @@ class Visibility:
         )
 
 
-def surveyed(lowering: GpuLowering, given: Visibility, is_on: Dim) -> Visibility:
+def surveyed(lowering: GpuLowering, given: Visibility, dtype: DType, is_on: Dim) -> Visibility:
     """Return it with bounds, if its masks are long. A kernel finds those once for all layers."""
     masks = given.masks
     if given.bounds or not masks:
@@ -94,7 +92,7 @@ def surveyed(lowering: GpuLowering, given: Visibility, is_on: Dim) -> Visibility
 
     def survey() -> View:
         table = View.temporary(TensorType(scalars.I32, (*distinct, 4)))
-        _emit_survey(k := Kernel(lowering.device), compact, table)
+        _emit_survey(k := Kernel(lowering.device), compact, _HIDING[dtype.name], table)
         lowering.add_kernel(k, "survey", "survey of a mask", 0, [*compact, table], is_on)
         return table
 
@@ -110,11 +108,10 @@ def _identity(view: View) -> Hashable:
     return hashlib.sha256(content.tobytes()).digest(), view.type, view.strides, view.offset
 
 
-def _emit_survey(k: Kernel, masks: Sequence[View], table: View) -> None:
+def _emit_survey(k: Kernel, masks: Sequence[View], hiding: float, table: View) -> None:
     """A warp finds one row's `bounds` and `hides`. The bounds are empty unless its zeros lie in one run."""
-    (*leading, length), dtype = masks[0].shape, masks[0].dtype
+    *leading, length = masks[0].shape
     lanes, rows = common_width(4, length), product(leading)
-    hiding = scalars.literal(np.finfo(dtype).min if dtype == np.float16 else _HIDING, scalars.F32)
     k.groups = dims.ceil_div(rows, k.threads // WARP)
     row = k.index((GROUP * k.threads + THREAD) // WARP)
     k.line("await_inputs();", f"if ({row} >= {k.size(rows)}) return;")
@@ -127,7 +124,7 @@ def _emit_survey(k: Kernel, masks: Sequence[View], table: View) -> None:
             is_zero = " && ".join([inside, f"{added[lane]} == 0", *(x[lane] for x in chosen)])
             k.line(
                 f"if ({is_zero}) first = min(first, {key + lane}), end = {key + lane + 1}, zeros++;",
-                f"shown += {inside} && !({added[lane]} <= {hiding});",
+                f"shown += {inside} && !({added[lane]} <= {scalars.literal(hiding, scalars.F32)});",
             )
     k.line("first = warp_min(first), end = warp_max(end), zeros = warp_sum(zeros), shown = warp_sum(shown);")
     k.line("const bool is_run = zeros > 0 && zeros == end - first;")

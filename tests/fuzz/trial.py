@@ -1,5 +1,6 @@
 """Load and run one mutant, with its arenas and inputs against pages that may not be touched."""
 
+import functools
 import math
 import traceback
 
@@ -25,12 +26,17 @@ class FencedAllocator:
         pass
 
 
+@functools.cache
+def _runtime():
+    """One serves all trials, since its search for plug-ins takes as long as a trial."""
+    return nnjit.Runtime(allocators={"host": FencedAllocator()})
+
+
 def attempt(mutant, number, backends):
     """An outcome ("ran", "loaded", "refused" or "failed"), and for a failure its traceback."""
     rng = np.random.default_rng(number)
     try:
-        with nnjit.Runtime(allocators={"host": FencedAllocator()}) as runtime:
-            net = runtime.load(mutant.data, backends, threads=1)
+        with _runtime().load(mutant.data, backends, threads=1) as net:
             shapes = [[size or 1 for size in info.shape or ()] for info in (*net.inputs, *net.outputs)]
             if max(map(math.prod, shapes), default=0) * 8 > _LARGEST_RUN:
                 return "loaded", ""

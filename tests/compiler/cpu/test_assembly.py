@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.hot_loops import count, hottest, spills
 from nnjit.compiler.assembly import add_support
+from nnjit.compiler.cpu.choices import Tuning
 from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.kernels import KERNELS
 from nnjit.compiler.cpu.lowering import CpuLowering
@@ -73,7 +74,9 @@ def jobs_of(target, function, *types, precision=None, label="", dynamic_axes=())
             for space, values in [("input", graph.inputs), ("output", graph.outputs)]
         ]
         program = Program(target, ["host"], recorder, ImageWriter(), trace.assumptions.examples)
-        CpuLowering(program, Machine(target, Caches(), precision), KERNELS).lower_graph(graph, *ends)
+        CpuLowering(program, Machine(target, Caches(), precision), KERNELS, {}, Tuning({})).lower_graph(
+            graph, *ends
+        )
     assert any(label in step.label for step in program.instructions)
     return jobs
 

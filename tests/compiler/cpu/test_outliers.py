@@ -18,7 +18,7 @@ def forced(request, compiler, monkeypatch):
     def quickest(machine, layer, weights):
         return integers.of_bytes(compiler.target, weights)[: request.param + 1][-1]
 
-    monkeypatch.setattr(algorithms, "quickest_arithmetic", quickest)
+    monkeypatch.setattr(algorithms, "_quickest_arithmetic", quickest)
 
 
 def extremes(rng, shape, dtype):

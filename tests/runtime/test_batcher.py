@@ -48,9 +48,9 @@ def test_inputs_are_copied_and_closing_answers_what_waits(rt):
         batcher.submit(X)
 
 
-def test_closing_the_network_waits_for_accepted_requests(rt):
+def test_closing_the_network_answers_what_waits(rt):
     net = rt.load(layers())
-    batcher = net.batcher(max_wait=0.1)
+    batcher = net.batcher(max_wait=LONG)
     future = batcher.submit(X)
     net.close()
     assert_array_equal(future.result(0)["y"], layers_of(X))
@@ -136,6 +136,15 @@ def test_many_callers_get_their_own_answers_while_other_runs_go_on(make_runtime,
 
     with net.batcher(max_batch=4, max_wait=0.0002) as batcher:
         assert all(threads.map(is_right, range(600)))
+
+
+def test_a_waiting_request_does_not_keep_the_only_worker(make_runtime):
+    net = make_runtime(workers=1).load(layers(), ["reference"])
+    with net.batcher(max_wait=LONG) as idle, net.batcher(max_wait=0) as busy:
+        waiting = idle.submit(X)
+        for future in (net.submit(X), busy.submit(X)):
+            assert_array_equal(future.result(PATIENCE)["y"], layers_of(X))
+        assert not waiting.done()
 
 
 def test_groups_run_side_by_side_where_cores_are_left(make_runtime, monkeypatch):

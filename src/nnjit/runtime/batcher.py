@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from nnjit.runtime.variants import Proof
 
 _TURN_SECONDS = 0.05
-"""After this long, a busy batcher lets the runtime's other background runs have its worker."""
+"""After this long, a batcher lets other background runs have its worker, and sees if the network closes."""
 _MOST_REMEMBERED = 4096
 
 _Shapes: TypeAlias = tuple[tuple[int, ...], ...]
@@ -183,27 +183,28 @@ class Batcher:
 
     def _serve(self) -> Outputs:
         turn_ends = time.monotonic() + _TURN_SECONDS
-        while taken := self._next_batch():
+        while True:
+            taken = self._next_batch()
             if batch := [x for x in taken if _begins(x.future)]:
                 _answer(batch, self._outcomes(batch))
             with self._lock, suppress(Error):  # While closing, this server must finish the work itself.
-                self._busy -= 1
-                if self._groups and time.monotonic() > turn_ends:
-                    self._start_server()
+                self._busy -= bool(taken)
+                if not self._groups or time.monotonic() > turn_ends:
+                    if self._groups:
+                        self._start_server()
                     self._servers -= 1
-                    break
-        return {}
+                    return {}
 
     def _next_batch(self) -> list[_Waiting]:
-        """Wait for a group that is full or due, and take from the oldest. If none waits, this server ends."""
+        """Take from the oldest group that is full or due. If there is none, wait a while and take nothing."""
         with self._changed:
-            while self._groups:
-                now, groups = time.monotonic(), sorted(self._groups.items(), key=lambda item: item[1][0].due)
-                for key, group in groups:
-                    if group[0].due <= now or self._is_closing or group.rows >= self._max_batch:
-                        return self._take(key, group)
-                self._changed.wait(groups[0][1][0].due - now)
-            self._servers -= 1
+            now, groups = time.monotonic(), sorted(self._groups.items(), key=lambda item: item[1][0].due)
+            is_closing = self._is_closing or self._runner.gate.is_closed
+            for key, group in groups:
+                if group[0].due <= now or is_closing or group.rows >= self._max_batch:
+                    return self._take(key, group)
+            if groups:
+                self._changed.wait(min(groups[0][1][0].due - now, _TURN_SECONDS))
             return []
 
     def _take(self, key: Hashable, group: _Group) -> list[_Waiting]:

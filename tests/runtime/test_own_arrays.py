@@ -100,3 +100,12 @@ def test_an_event_ends_a_run_in_flight(rt, backends, way):
     with pytest.raises(nnjit.StateError, match="cancelled"):
         WAYS[way](net, [np.int64(2**38), A[:1]], cancel=cancel)
     assert_array_equal(net.run([np.int64(0), A[:1]])["y"], A[:1])
+
+
+@pytest.mark.parametrize(
+    ("out", "problem"),
+    [(np.ndarray((1, 4), np.float32, bytearray(4), strides=(0, 0)), "is broadcast"), (3, "needs an array")],
+)
+def test_what_cannot_hold_an_output_is_refused_by_name(rt, out, problem):
+    with pytest.raises(nnjit.InputError, match=f"output 'y' {problem}"):
+        rt.load(affine(), ["reference"]).run(X, out=out)

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nnjit
-from tests.runtime.support import PATIENCE, X, affine, affine_of, layers, layers_of
+from tests.runtime.support import PATIENCE, X, affine, affine_of, layers, layers_of, model
 
 
 def mapping(content):
@@ -35,6 +35,14 @@ def test_bytes_that_are_long_enough_serve_as_an_input(rt, wrap):
         nnjit.InputError, match=r"float32\[1, 4\], and cannot be read from 15 bytes. It needs 16"
     ):
         ex.set_input(0, bytes(15))
+
+
+def test_bytes_with_a_shape_of_their_own_keep_it(rt):
+    net = rt.load(model("g (uint8[h, w] x) => (uint8[h, w] y) { y = Identity(x) }"), ["reference"])
+    image = np.arange(6, dtype=np.uint8).reshape(2, 3)
+    views = image.data, memoryview(image.tobytes()).cast("B", (2, 3)), np.ctypeslib.as_ctypes(image)
+    for given in (*views, *map(net.import_buffer, views)):
+        assert_array_equal(net.run(given)["y"], image, strict=True)
 
 
 def test_bytes_follow_the_layout_and_take_an_output(rt):
@@ -138,3 +146,10 @@ def test_a_dma_buf_is_only_touched_between_its_synchronisations(rt, memfd, monke
         taken.clear()
         run()
         assert affine_of(X).tobytes() in taken
+
+
+def test_an_offset_and_a_size_may_be_numpys_integers(rt, memfd):
+    os.pwrite(memfd, X.tobytes(), 100)
+    net = rt.load(affine(), ["reference"])
+    buffer = net.import_buffer(memfd, offset=np.uint8(100), size=np.prod(X.shape) * 4)
+    assert_array_equal(net.run(buffer)["y"], affine_of(X))

@@ -202,16 +202,22 @@ def output_binding(
     if info.kind != "tensor":
         raise InputError(f"output {info.name!r} is a {info.kind}, which cannot be bound")
     if not isinstance(source, Buffer | np.ndarray):
-        source = Buffer(source, feeder.owner, feeder.memories)
+        try:
+            source = Buffer(source, feeder.owner, feeder.memories)
+        except InputError as error:
+            raise InputError(f"output {info.name!r} needs an array to write into: {error}") from error
     binding = Binding(source, key, info, "output", feeder, order, quantization)
     binding.check_type(binding.content().dtype)
     return binding
 
 
 def check_writable(what: str, content: Array | Resident, others: _Contents) -> None:
-    """Refuse an output's array if it is read-only, or overlaps another of the run."""
-    if isinstance(content, np.ndarray) and not content.flags.writeable:
-        raise InputError(f"the array for {what} is read-only")
+    """Refuse an output's array if it is read-only or broadcast, or overlaps another of the run."""
+    if isinstance(content, np.ndarray):
+        if not content.flags.writeable:
+            raise InputError(f"the array for {what} is read-only")
+        if 0 in np.asarray(content).squeeze().strides and content.size:
+            raise InputError(f"the array for {what} is broadcast, so its elements share memory")
     for other, tensor in others:
         if other != what and overlap(content, tensor):
             raise InputError(f"the array for {what} overlaps the one for {other}")

@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,7 +38,8 @@ def plain_bytes(source: Any) -> Array | None:
     except (TypeError, ValueError):
         return None
     is_vector = is_view and isinstance(view.obj, np.ndarray) and (view.obj.ndim, view.obj.itemsize) == (1, 1)
-    is_plain = view.format.lstrip("<>") in ("B", "c") and view.c_contiguous and not is_vector
+    is_flat = view.ndim == 1 and view.c_contiguous
+    is_plain = view.format.lstrip("<>") in ("B", "c") and is_flat and not is_vector
     return np.frombuffer(view, np.uint8) if is_plain else None
 
 
@@ -62,17 +64,16 @@ class MappedDescriptor:
     """
 
     def __init__(self, descriptor: int, offset: int, size: int | None) -> None:
-        expect(isinstance(offset, int) and offset >= 0, "offset", "0 or more bytes", offset)
-        expect(size is None or (isinstance(size, int) and size > 0), "size", "1 or more bytes", size)
+        expect(isinstance(offset, Integral) and offset >= 0, "offset", "0 or more bytes", offset)
+        expect(size is None or (isinstance(size, Integral) and size > 0), "size", "1 or more bytes", size)
         try:
-            length = os.fstat(descriptor).st_size
-            size = size or length - offset
+            length, offset = os.fstat(descriptor).st_size, int(offset)
+            size = int(size or length - offset)
             if size <= 0 or 0 < length < offset + size:  # A device has no length.
                 raise ValueError(f"it has only {length:,} bytes")
             skipped = offset % mmap.ALLOCATIONGRANULARITY
-            self.content = np.frombuffer(_map(descriptor, offset - skipped, skipped + size), np.uint8)[
-                skipped:
-            ]
+            pages = _map(descriptor, offset - skipped, skipped + size)
+            self.content = np.frombuffer(pages, np.uint8, offset=skipped)
             self._descriptor = os.dup(descriptor)
             weakref.finalize(self, os.close, self._descriptor)
             self._access = _SYNC_READ | _SYNC_WRITE * self.content.flags.writeable

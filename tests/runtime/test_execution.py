@@ -131,6 +131,12 @@ def test_a_size_that_depends_on_data_is_known_after_a_run(rt):
     assert ex.output_shape("where") == (1, 2) and room.tolist() == [2, 4, -1, -1, -1]
 
 
+def test_the_shape_of_an_output_follows_each_run_with_its_own_tensors(rt):
+    ex = rt.load(NONZERO, shapes={"x": (3,)}).execution()
+    for x in ([1, 0, 2], [1, 0, 2], [0, 0, 1], [1, 1, 1]):
+        assert ex.run(np.float32(x))["where"].shape == ex.output_shape("where")
+
+
 def test_resizing_within_a_plan_imports_nothing(rt, monkeypatch):
     text = "g (float[n, 4] a, float[n, 4] b) => (float[m, 4] y) { s = Add(a, b) y = Concat<axis = 0>(s, a) }"
     net = rt.load(model(text))

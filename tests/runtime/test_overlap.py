@@ -1,5 +1,6 @@
 """Independent branches on different backends run at the same time. Meetings prove that, and no clock."""
 
+import os
 import threading
 import time
 
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nnjit
 from nnjit.runtime import overlap
 from tests.compilers import gpu_compiler
-from tests.runtime.support import PATIENCE, Device, mock_backend, model
+from tests.runtime.support import PATIENCE, Device, mock_backend, model, run_script
 
 X = np.float32(np.arange(512 * 64).reshape(512, 64) % 7 - 3)
 W = np.float32(np.arange(64 * 64).reshape(64, 64) % 3 - 1)
@@ -151,6 +152,34 @@ def test_a_failed_run_waits_for_the_background(make_runtime, always):
     with pytest.raises(KeyboardInterrupt):
         net.run(X)
     assert ended
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_while_a_partition_is_in_flight():
+    source = """
+        import os, signal, tempfile, threading, warnings
+        from tests.runtime import support
+        from tests.runtime.test_overlap import X, branches, branches_of, overlap, watched
+        warnings.simplefilter("ignore", DeprecationWarning)
+        meet, parent = threading.Barrier(2).wait, os.getpid()
+        support.OFFERED[0] = watched("a", lambda: os.getpid() == parent and (meet(), meet()))
+        with tempfile.TemporaryDirectory() as folder:
+            with open(f"{folder}/a.py", "w") as file:
+                file.write("from tests.runtime.support import OFFERED; backend = OFFERED[0]")
+            rt = nnjit.Runtime(plugin_path=folder)
+            net = rt.load(branches(rows=512), ["cpu", "a"], hints={"MatMul": "a"})
+        ex = net.execution()
+        ex.set_input(0, X)
+        ex.start()
+        meet()
+        if not os.fork():
+            signal.alarm(60)
+            overlap._LEAST_NS = 10**12
+            os._exit(np.array_equal(ex.run()["y"], branches_of(X)))
+        meet()
+        print(os.waitstatus_to_exitcode(os.wait()[1]), np.array_equal(ex.wait()["y"], branches_of(X)))
+    """
+    assert run_script(source) == "1 True"
 
 
 def test_a_bad_index_on_the_gpu_names_its_node(rt, always):

@@ -189,7 +189,7 @@ class Execution:
             if inputs is not None or out is not None:
                 feed, copies = self._ports.with_tensors(inputs, out, partial(self._run_bound, run))
                 is_plain = feed.request == self._runner.feeder.plain_request and not copies.any()
-                if is_plain and not self._ports.has_bindings:
+                if is_plain and not self._ports.has_bindings and self._knew_output_shapes():
                     self._rerun = Execution._rerun_with_tensors
             else:
                 feed, copies = self._run_bound(run)
@@ -208,12 +208,15 @@ class Execution:
         through(feed.gates, self._execute, run, feed, bound, copies)
         return feed, copies
 
+    def _knew_output_shapes(self) -> bool:
+        """Return whether no output's size depended on data. A native repeat would not note a new one."""
+        variant = self._last_route and self._last_route[2]
+        return bool(variant and not any(port.is_late for port in variant.outputs))
+
     def _settle(self, feed: Feed, copies: Copies) -> None:
         """After a run that used every array in place, let the next ones repeat it natively."""
-        outputs, variant = self._ports.arrays_in_place(copies), self._last_route and self._last_route[2]
-        if outputs is None or not variant:
-            return
-        if not any(port.is_late for port in variant.outputs):
+        outputs = self._ports.arrays_in_place(copies)
+        if outputs is not None and self._knew_output_shapes():
             inputs = feed.arrays[: len(feed.arrays) - len(self._state)]
             state, spare = self._state, [*map(np.empty_like, self._state)]
             self._steady = [
@@ -268,7 +271,10 @@ class Execution:
         return outputs
 
     def _after_fork(self) -> None:
-        self._turn, self._workspace.in_use = RLock(), Lock()
+        self._turn = RLock()
+        if self._workspace.in_use.locked():  # Its run has stopped halfway, and may wait for other threads.
+            self._workspace = self._runner.new_workspace(is_owned=True)
+            self._steady = self._rerun = None
         if self._last is not None and not self._last.has_ended:
             self._last = _Run()
             self._last.end(StateError("the run stayed in the parent process"))

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import pickle
 import queue
 import threading
 import weakref
@@ -332,3 +333,51 @@ def test_past_and_present_may_share_a_buffer():
     assert binding._carrying
     for expected, actual in zip(*found, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_repeated_runs_of_a_binding_follow_its_tensors_and_its_changes(ort, session):
+    binding, x, sums = session.io_binding(), X.copy(), [np.zeros((1, 2), np.float32) for _ in range(2)]
+    binding.bind_cpu_input("x", x)
+    for total in sums:
+        binding.bind_ortvalue_output("sum", ort.OrtValue.ortvalue_from_numpy(total))
+        for _ in range(3):
+            x += 1
+            session.run_with_iobinding(binding)
+            assert listed([total]) == listed(binding.copy_outputs_to_cpu()) == listed([np.add(x, [1, 2])])
+    binding.clear_binding_outputs()
+    binding.bind_output("product")
+    for x in (X, -X):
+        binding.bind_cpu_input("x", x)
+        for _ in range(2):
+            session.run_with_iobinding(binding)
+            assert listed(binding.copy_outputs_to_cpu()) == listed([x * [1, 2]])
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_repeated_run_notices_that_its_output_no_longer_fits(count):
+    text = "g (float[3] x, bool[3] keep) => (float[m] y) { y = Compress(x, keep) }"
+    session, keep = ours.InferenceSession(onnx_model(text).SerializeToString()), np.arange(3) < 2
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", np.ones(3, np.float32))
+    binding.bind_cpu_input("keep", keep)
+    binding.bind_ortvalue_output("y", ours.OrtValue.ortvalue_from_shape_and_type([2], np.float32))
+    session.run_with_iobinding(binding)
+    keep[:] = np.arange(3) < count
+    with pytest.raises(RuntimeError, match="is bound to"):
+        session.run_with_iobinding(binding)
+
+
+def test_options_can_be_pickled():
+    options = ours.RunOptions()
+    options.terminate, options.logid = True, "mine"
+    twin, options.terminate = pickle.loads(pickle.dumps(options)), False
+    assert (twin.terminate, twin.logid) == (True, "mine")
+
+
+def test_a_pickle_from_the_first_release():
+    stored = Path(__file__).parents[1] / "stored/onnxruntime-0.pickle"
+    session, options = pickle.loads(stored.read_bytes())
+    feed = {"x": ours.OrtValue.ortvalue_from_numpy(X)}
+    for _ in range(2):
+        assert listed(session.run(None, feed, options)) == [[[11, 22]], [[10, 40]]]
+        session.set_providers(session.get_providers())

@@ -30,6 +30,8 @@ class IOBinding:
         self._results: list[OrtValue] = []
         self._carrying: tuple[object, Execution] | None = None
         self._sizing: tuple[Network, Execution] | None = None
+        self._steady: tuple[Network, dict[str, Any], dict[str, Any] | None] | None = None
+        """The last run's network, feed and `out`, if it copied no tensor and no binding has changed since."""
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         self.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(arr_on_cpu))
@@ -48,7 +50,7 @@ class IOBinding:
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         _check_name(name, self._session._input_names)
-        self._inputs[name] = ortvalue
+        self._inputs[name], self._steady = ortvalue, None
 
     def bind_output(
         self,
@@ -60,7 +62,7 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         _check_name(name, self._session._output_names)
-        number = cuda_number(device_type, device_id)
+        number, self._steady = cuda_number(device_type, device_id), None
         if buffer_ptr is None:
             self._targets[name] = number
         elif element_type is None or shape is None:
@@ -70,7 +72,7 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue | None) -> None:
         _check_name(name, self._session._output_names)
-        self._targets[name] = ortvalue
+        self._targets[name], self._steady = ortvalue, None
 
     def get_outputs(self) -> list[OrtValue]:
         return list(self._results)
@@ -79,10 +81,10 @@ class IOBinding:
         return [copy.deepcopy(value._usable_on(None)) for value in self._results]
 
     def clear_binding_inputs(self) -> None:
-        self._inputs.clear()
+        self._inputs, self._steady = {}, None
 
     def clear_binding_outputs(self) -> None:
-        self._targets, self._results = {}, []
+        self._targets, self._results, self._steady = {}, [], None
 
     def synchronize_inputs(self) -> None:
         """A run waits for its inputs, and its outputs are complete when it returns."""
@@ -90,6 +92,8 @@ class IOBinding:
     synchronize_outputs = synchronize_inputs
 
     def _run(self, options: RunOptions | None) -> None:
+        if not options and self._repeat():
+            return
         if not self._targets:
             raise RuntimeError("no output is bound")
         self._session._check(None, options)
@@ -100,6 +104,11 @@ class IOBinding:
         else:
             bound |= self._allocate_on_device(feed)
             results, written = self._run_into(feed, bound, options)
+            is_direct = all(feed[name] is value._content for name, value in self._inputs.items())
+            is_direct = is_direct and not any(isinstance(target, int) for target in self._targets.values())
+            if is_direct and written == bound.keys():
+                out = {name: value._content for name, value in bound.items()}
+                self._steady = self._session._network, feed, out or None
         for name in bound.keys() - written:
             _check_fit(name, result := OrtValue(results[name]), bound[name])
             bound[name].update_inplace(result)
@@ -107,6 +116,22 @@ class IOBinding:
             bound.get(name) or OrtValue._on(results[name], target if isinstance(target, int) else None)
             for name, target in self._targets.items()
         ]
+
+    def _repeat(self) -> bool:
+        """Run with the last run's arguments, if they still serve. A fault is left to a full run to report."""
+        if not self._steady or self._steady[0] is not self._session._network:
+            return False
+        network, feed, out = self._steady
+        try:
+            results = network.run(feed, out=out)
+        except InputError:
+            return False
+        self._results = values = []
+        for name, target in self._targets.items():
+            if isinstance(target, OrtValue) and results[name] is not target._content:
+                return False
+            values.append(target if isinstance(target, OrtValue) else OrtValue(results[name]))
+        return True
 
     def _run_into(
         self, feed: Mapping[str, Any], bound: Mapping[str, OrtValue], options: RunOptions | None

@@ -1,13 +1,16 @@
 """Options of sessions and runs. Those that only tune ONNX Runtime's insides are kept, and do nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from threading import Event
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from nnjit import InputError, UnsupportedError
 from nnjit.compat.onnxruntime.values import OrtValue
+
+_State: TypeAlias = tuple[None, dict[str, Any]]
+"""What `pickle` keeps of an object with slots."""
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -36,6 +39,12 @@ class _Options:
     logid: str = ""
     _entries: dict[str, str] = field(default_factory=dict)
 
+    def __setstate__(self, state: _State) -> None:
+        """Options that an earlier version's pickle lacks take their defaults."""
+        type(self).__init__(self)
+        for name, value in state[1].items():
+            setattr(self, name, value)
+
     def _add_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
 
@@ -60,6 +69,10 @@ class RunOptions(_Options):
     @terminate.setter
     def terminate(self, value: bool) -> None:
         self._cancel.set() if value else self._cancel.clear()
+
+    def __getstate__(self) -> _State:
+        values = {x.name: getattr(self, x.name) for x in fields(self) if x.name != "_cancel"}
+        return None, {**values, "terminate": self.terminate}
 
     def add_active_adapter(self, adapter: object) -> NoReturn:
         raise UnsupportedError("nnjit has no LoRA adapters. Merge the adapter into the model")

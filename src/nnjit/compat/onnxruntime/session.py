@@ -62,12 +62,7 @@ class InferenceSession:
         threads = max(self._options.intra_op_num_threads, 0) or None
         network = nnjit.load(self._complete_model(), backends_for(chosen), threads)
         network.profiler.enabled = self._options.enable_profiling
-        self._providers, self._provider_options = list(chosen), chosen
-        self._network, self._device = network, device_for(chosen)
-        self._inputs, self._outputs = self._describe(network.inputs), self._describe(network.outputs)
-        self._output_names = [info.name for info in network.outputs]
-        self._output_types = {info.name: info.dtype for info in network.outputs}
-        self._string_inputs = [i.name for i in network.inputs if i.dtype.hasobject and i.kind == "tensor"]
+        self._use(network, chosen)
 
     def get_providers(self) -> list[str]:
         return list(self._providers)
@@ -163,6 +158,19 @@ class InferenceSession:
         """A session never changes its providers by itself."""
 
     enable_fallback = disable_fallback
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier version's pickle has less, and the providers' options in `_providers`."""
+        vars(self).update(state)
+        self._use(state["_network"], state.get("_provider_options", state["_providers"]))
+
+    def _use(self, network: nnjit.Network, providers: Providers) -> None:
+        self._providers, self._provider_options = list(providers), providers
+        self._network, self._device = network, device_for(providers)
+        self._inputs, self._outputs = self._describe(network.inputs), self._describe(network.outputs)
+        self._output_names = [info.name for info in network.outputs]
+        self._output_types = {info.name: info.dtype for info in network.outputs}
+        self._string_inputs = [i.name for i in network.inputs if i.dtype.hasobject and i.kind == "tensor"]
 
     @cached_property
     def _input_names(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Many threads load, run, resize, cancel and unload at once, and every answer must be the same to the bit.
+"""Many threads load, run, batch, resize, cancel and unload at once. Each answer must be right to the bit.
 
 python -m tests.runtime.soak --minutes 20 [MODEL...]
 
@@ -26,6 +26,7 @@ from tests.runtime import support
 
 _LONGEST_ROUND = 600
 """Seconds after which a round counts as a hang."""
+_WAYS = "run", "run", "timeout", "submit", "cancel", "async", "execution", "shared execution"
 
 
 class Subject(NamedTuple):
@@ -35,23 +36,27 @@ class Subject(NamedTuple):
     can_resize: bool = False
     answers: list | None = None
     """If `None`, each feed's first answer is the right one."""
+    can_batch: bool = False
+    """Whether its rows are independent, and its sums exact in a batch too."""
 
 
 def small_models():
     """They have more shapes than a network remembers, and the reference backend gives their answers."""
 
-    def subject(model, options, arrays, can_resize=False):
+    def subject(model, options, arrays, **abilities):
         feeds = [{"x": np.float32(x)} for x in arrays]
         with nnjit.load(model, ["reference"]) as net:
-            return Subject(model, options, feeds, can_resize, [by_execution(net, feed) for feed in feeds])
+            answers = [by_execution(net, feed) for feed in feeds]
+        return Subject(model, options, feeds, answers=answers, **abilities)
 
     rng = np.random.default_rng(0)  # Small whole numbers, whose sums are exact in any order.
     rows = [rng.integers(-9, 10, (n, 4)) for n in (*range(1, 80), *range(100, 20_000, 1000))]
     signs = [[0, 0], *(rng.integers(-9, 10, n) for n in range(1, 80))]
+    never_cached = {"custom_ops": {"Unused": print}}
     return [
-        subject(support.layers(), {"threads": 2}, rows),
+        subject(support.layers(), {"threads": 2}, rows, can_batch=True),
         subject(support.layers(), {"hints": {"Relu": "reference"}}, rows),
-        subject(support.affine(), {"custom_ops": {"Unused": print}}, rows[:2], True),  # Never cached.
+        subject(support.affine(), never_cached, rows[:2], can_resize=True),
         subject(support.NONZERO, {}, signs),
     ]
 
@@ -86,6 +91,12 @@ class Soak:
         self.counts, self.lock = Counter(), threading.Lock()
         self.lasting = [self.load(subject) for subject in subjects]
         self.passing = [self.load(subject) for subject in subjects]
+        self.executions = [net.execution() for net in self.lasting]
+        self.batchers = [
+            net.batcher(max_batch=128) if subject.can_batch else None
+            for net, subject in zip(self.lasting, subjects, strict=True)
+        ]
+        """All threads share these, and the executions."""
         self.answers = [s.answers or self.first_answers(i) for i, s in enumerate(subjects)]
 
     def count(self, what):
@@ -108,6 +119,8 @@ class Soak:
                 self.reload(which)
             elif roll < 0.05:
                 net.release_memory()
+            elif roll > 0.8 and self.batchers[which]:
+                self.check_a_burst(which, rng)
             else:
                 net.profiler.enabled = roll < 0.07
                 net.profiler.clear()
@@ -127,26 +140,41 @@ class Soak:
         old.close()
 
     def check_a_run(self, net, which, rng):
-        subject = self.subjects[which]
-        number = rng.randrange(len(subject.feeds))
-        outputs = self.run(net, subject, subject.feeds[number], rng)
-        for name, expected in self.answers[which][number].items():
-            assert_array_equal(outputs[name], expected, f"feed {number} of {net}", strict=True)
+        feeds = self.subjects[which].feeds
+        number = rng.randrange(len(feeds))
+        way = "execution" if self.subjects[which].can_resize else rng.choice(_WAYS)
+        out = None
+        if way != "execution" and rng.random() < 0.3:
+            answer, order = self.answers[which][number], rng.choice("CCF")
+            out = {name: np.full_like(array, 77, order=order) for name, array in answer.items()}
+        if way == "shared execution":
+            outputs = self.executions[which].run(feeds[number], out=out)
+        else:
+            outputs = self.run(net, way, feeds[number], out, rng)
         self.count("runs")
+        self.check(out or outputs, which, number)
 
-    def run(self, net, subject, feed, rng):
-        way = (
-            "execution"
-            if subject.can_resize
-            else rng.choice(["run", "run", "timeout", "submit", "cancel", "async", "execution"])
-        )
+    def check_a_burst(self, which, rng):
+        """Give the batcher a few requests at once, and cancel some."""
+        numbers = [rng.randrange(len(self.subjects[which].feeds)) for _ in range(4)]
+        futures = [self.batchers[which].submit(self.subjects[which].feeds[number]) for number in numbers]
+        for number, future in zip(numbers, futures, strict=True):
+            if rng.random() < 0.9 or not future.cancel():
+                self.check(future.result(), which, number)
+                self.count("batched requests")
+
+    def check(self, outputs, which, number):
+        for name, expected in self.answers[which][number].items():
+            assert_array_equal(outputs[name], expected, f"feed {number} of model {which}", strict=True)
+
+    def run(self, net, way, feed, out, rng):
         if way == "execution":
             return by_execution(net, feed, in_background=rng.random() < 0.5)
         if way == "async":
-            return asyncio.run(net.run_async(feed))
+            return asyncio.run(net.run_async(feed, out=out))
         if way in ("run", "timeout"):
-            return net.run(feed, timeout=rng.random() / 1000 if way == "timeout" else None)
-        future = net.submit(feed, rng.choice(["high", "medium", "low"]))
+            return net.run(feed, out=out, timeout=rng.random() / 1000 if way == "timeout" else None)
+        future = net.submit(feed, rng.choice(["high", "medium", "low"]), out=out)
         if way == "cancel":
             future.cancel()
         return future.result()
@@ -161,8 +189,9 @@ def soak(subjects, threads, rounds, goes_on=lambda: False):
             assert len(runtime.networks) == 2 * len(subjects)
             if not goes_on():
                 break
-    counted = [runtime.counters[name] for name in ("inferences", "loads", "unloads")]
-    assert counted == [state.counts[name] for name in ("runs", "loads", "loads")], counted
+    counted, batched = runtime.counters, state.counts["batched requests"]
+    assert counted["loads"] == counted["unloads"] == state.counts["loads"], counted
+    assert bool(batched) <= counted["inferences"] - state.counts["runs"] <= batched, counted
     return state.counts
 
 

@@ -19,7 +19,7 @@ from tests.compiler.gpu.test_selection import kinds
 from tests.guarded import Guarded
 
 
-@pytest.mark.parametrize("capability", [80, 86, 90])
+@pytest.mark.parametrize("capability", [*(pytest.param(n, marks=pytest.mark.slow) for n in (80, 86)), 90])
 def test_each_kernel_compiles(normal, capability):
     weights = constant(np.ones((5, 2, 16), "u1")), constant(normal(5, 2))
 

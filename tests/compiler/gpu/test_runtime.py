@@ -130,16 +130,11 @@ def test_a_plugin_can_import_a_tensor_with_no_copy(backend, tmp_path):
     ],
 )
 def test_a_generator_keeps_its_cache_on_the_device(backend, tmp_path, monkeypatch, rng, layout, cache_dtype):
+    monkeypatch.setattr("nnjit.runtime.carrying._LEAST_DEVICE_CAPACITY", 64)
     monkeypatch.setattr("nnjit.runtime.runtime._default", {})  # It would keep an earlier test's backend.
     with Generator(write_folder(tmp_path, layout), backends=[backend], cache_dtype=cache_dtype) as generator:
-        for kept, count in [
-            (0, 5),
-            (5, 1),
-            (6, 70),
-            (76, 2),
-            (3, 1),
-            (0, 1),
-        ]:  # The third outgrows the cache.
+        # The third step outgrows the cache.
+        for kept, count in [(0, 5), (5, 1), (6, 70), (76, 2), (3, 1), (0, 1)]:
             generator.rewind(kept)
             logits = generator.step(rng.integers(0, len(WORDS), count))
             wanted = logits_after(list(generator.tokens))

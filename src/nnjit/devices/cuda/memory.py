@@ -22,8 +22,11 @@ from nnjit.types import Array, DType
 
 _LEGACY_STREAM = 1
 _CHUNK = 1 << 20
-_COPIERS, _LEAST_SHARE = 8, 2 * _CHUNK
-"""One core copies to pinned memory at a fraction of the bus's rate, so several share a large array."""
+_COPIERS, _LEAST_SHARE = 8, 16 * _CHUNK
+"""One core copies to pinned memory at a fraction of the bus's rate, so several share a large array.
+
+Starting them takes about a millisecond.
+"""
 
 
 @dataclass(eq=False)
@@ -108,18 +111,13 @@ class CudaMemory(Memory):
         torch = sys.modules.get("torch")
         if not torch or type(source) is not torch.Tensor:
             return None
-        address, shape, dtype, number = source.data_ptr(), source.shape, source.dtype, self._context.number
+        form, number = (source.data_ptr(), source.shape, source.dtype), self._context.number
         default = torch.cuda.default_stream(number)
 
         def is_unchanged() -> bool:
             if (stream := torch.cuda.current_stream(number)) != default:
                 default.wait_stream(stream)
-            return (source.data_ptr(), source.shape, source.dtype, source.is_contiguous()) == (
-                address,
-                shape,
-                dtype,
-                True,
-            )
+            return (source.data_ptr(), source.shape, source.dtype) == form and source.is_contiguous()
 
         return is_unchanged
 
@@ -138,7 +136,7 @@ class CudaMemory(Memory):
                     staging.wait()
                 self._idle.append(staging)
 
-        if content.nbytes < 2 * _LEAST_SHARE:
+        if content.nbytes < 2 * _LEAST_SHARE or _is_pinned(self._context, content):
             move_part(0, content.nbytes)
             return
         share = max(-(-content.nbytes // min(_COPIERS, usable_cores()) // _CHUNK) * _CHUNK, _LEAST_SHARE)
@@ -181,7 +179,7 @@ class _Staging:
     def upload(self, content: Array, address: int) -> None:
         """The host fills each chunk while the one before it leaves."""
         call, copy = self._context.call, self._context.api.cuMemcpyHtoDAsync
-        if self._is_pinned(content):
+        if _is_pinned(self._context, content):
             call(copy, address, address_of(content), content.nbytes, self.stream)
             return
         for start, pinned in self._chunks(content.nbytes):
@@ -193,7 +191,7 @@ class _Staging:
     def download(self, content: Array, address: int) -> None:
         """The host empties each chunk while the next one arrives."""
         call, copy = self._context.call, self._context.api.cuMemcpyDtoHAsync
-        if self._is_pinned(content):
+        if _is_pinned(self._context, content):
             call(copy, address_of(content), address, content.nbytes, self.stream)
             return
         arrived: tuple[int, Array] = 0, content[:0]
@@ -213,11 +211,13 @@ class _Staging:
             offset = start % len(self._bytes)
             yield start, self._bytes[offset : offset + min(_CHUNK, nbytes - start)]
 
-    def _is_pinned(self, content: Array) -> bool:
-        """A small array is copied sooner than the driver answers."""
-        return (
-            content.nbytes >= _CHUNK // 16 and not self._context.api.cuMemHostGetFlags(address_of(content))[0]
-        )
+
+def _is_pinned(context: Context, content: Array) -> bool:
+    """A small array counts as pageable, since it is copied sooner than the driver answers."""
+    if content.nbytes < _CHUNK // 16:
+        return False
+    with context:
+        return not context.api.cuMemHostGetFlags(address_of(content))[0]
 
 
 def _pinned(context: Context, owner: object, nbytes: int) -> tuple[int, Array]:

@@ -109,3 +109,24 @@ def test_an_event_ends_a_run_in_flight(rt, backends, way):
 def test_what_cannot_hold_an_output_is_refused_by_name(rt, out, problem):
     with pytest.raises(nnjit.InputError, match=f"output 'y' {problem}"):
         rt.load(affine(), ["reference"]).run(X, out=out)
+
+
+def test_strings_are_not_cut_to_fit_an_output(rt):
+    net = rt.load(model("g (string[n] x) => (string[n] y) { y = StringConcat(x, x) }"), ["reference"])
+    assert net.run(np.array(["abc"]), out=np.empty(1, "U6"))["y"].tolist() == ["abcabc"]
+    with pytest.raises(nnjit.InputError, match="output 'y' is <U5, and its strings need <U6"):
+        net.run(np.array(["abc"]), out=np.empty(1, "U5"))
+
+
+def test_a_runs_own_tensors_do_not_lose_a_carried_state(rt):
+    ex, total = rt.load(PAIR, ["reference"]).execution(carry={"sum": "a"}), A.copy()
+    ex.run([A, B])
+    with pytest.raises(nnjit.InputError, match="must be float32"):
+        ex.run([X, B])
+    assert_array_equal(ex.run([None, B])["sum"], A + 2 * B)
+    ex.set_input("a", total)
+    ex.set_output("sum", total)
+    with pytest.raises(nnjit.InputError, match="carried in a bound array"):
+        ex.run([B, B])
+    ex.run([None, B])
+    assert_array_equal(total, A + B)

@@ -330,6 +330,8 @@ def convert(array: Array, dtype: DType, what: str) -> Array:
         array = array if array.dtype.kind in "iu" else array.astype(np.int8)
         if outside := [n for n in (int(array.min()), int(array.max())) if not low <= n <= high]:
             raise InputError(f"{what} must be {dtype.name}, which cannot hold {outside[0]}")
+    elif dtype.kind in "SU" and (needed := array.astype(dtype.kind).dtype).itemsize > dtype.itemsize:
+        raise InputError(f"{what} is {dtype}, and its strings need {needed}")
     elif is_float(dtype) and array.itemsize <= 2 and dtype.itemsize <= 2:
         array = array.astype(np.float32)  # The narrow types do not all convert to each other.
     with np.errstate(over="ignore"):

@@ -122,20 +122,20 @@ class Ports:
         return {} if out is None else by_name(out, self._output_names, self._output_infos, "output")
 
     def with_tensors(self, inputs: Any, out: Any, work: Callable[[], T]) -> T:
-        """Do `work` with these tensors in the place of their ports' bindings."""
+        """Do `work` with these tensors in the place of their ports' bindings.
+
+        A carried input that is given `None`, as it must be in a sequence, goes on with its content.
+        """
         given = {} if inputs is None else by_name(inputs, list(self._shapes), self._declared, "input")
+        given = {name: x for name, x in given.items() if x is not None or name not in self._carried.by_input}
         wanted = self.outputs_by_name(out)
-        if carried := [
-            name for name in wanted if name in self._carried.by_output and wanted[name] is not None
-        ]:
+        if carried := [name for name in self._carried.by_output if wanted.get(name) is not None]:
             raise InputError(f"the outputs {carried} are carried, so only set_output can bind them")
+        if kept := [key for key, x in self._carried.by_input.items() if key in given and x.home is not None]:
+            raise InputError(f"the inputs {kept} are carried in a bound array, so write into that array")
         lasting = self._inputs, self._outputs, self._shapes, self._resized
         try:
-            self._inputs, self._shapes, self._resized = (
-                dict(self._inputs),
-                dict(self._shapes),
-                dict(self._resized),
-            )
+            self._inputs, self._shapes, self._resized = {**self._inputs}, {**self._shapes}, {**self._resized}
             self._outputs = {name: binding for name, binding in self._outputs.items() if name not in wanted}
             for name, source in given.items():
                 self.bind_input(name, source, None, None)
@@ -148,11 +148,6 @@ class Ports:
 
     def bind_input(self, key: Key, source: Any, layout: ArrayLayout | None, quantization: Any) -> None:
         name = self._input_name(key)
-        if carried := self._carried.by_input.get(name):
-            carried.content = carried.store = carried.home = None
-        if source is None:
-            self._inputs.pop(name, None)
-            return
 
         def bind(part: Any, info: TensorInfo) -> Binding:
             current = info if info.shape == self._allowed[name] else replace(info, shape=self._allowed[name])
@@ -168,9 +163,14 @@ class Ports:
                     self._resized.pop(name, None)
             return binding
 
-        if self._declared[name].map_types:
+        if source is None:
+            self._inputs.pop(name, None)
+        elif self._declared[name].map_types:
             raise InputError(f"input {name!r} is a map, which cannot be bound: give it to Network.run")
-        self._inputs[name] = map_item(source, self._declared[name], bind)
+        else:
+            self._inputs[name] = map_item(source, self._declared[name], bind)
+        if carried := self._carried.by_input.get(name):
+            carried.content = carried.store = carried.home = None
 
     def bind_output(self, key: Key, source: Any, layout: ArrayLayout | None, quantization: Any) -> None:
         name = self.output_name(key)

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu import scalars
-from nnjit.compiler.gpu.index import Code, Index, all_of, common_width, unravel
+from nnjit.compiler.gpu.index import Index, all_of, common_width, unravel
 from nnjit.compiler.gpu.kernel import Kernel
 from nnjit.compiler.gpu.shortcuts import shorten
 from nnjit.compiler.graph import Array, Dim, DType
@@ -65,7 +65,7 @@ class Tensor:
         if view.storage.space == "counting":
             return [f"({scalars.computed_type(view.dtype)})({k.wide_size(view.offset)} + {offset})"]
         for lookup, tensor in zip(view.lookups, self._indices, strict=True):
-            found, is_inside = self._checked(tensor.load(indices, 1, valid)[0], lookup.bound, valid)
+            found, is_inside = k.checked(tensor.load(indices, 1, valid)[0], lookup.bound, valid)
             offset, valid = offset + found * k.size(lookup.stride), all_of(valid, is_inside)
         return self.load_at(k.index(offset), lanes, valid, fill)
 
@@ -92,14 +92,6 @@ class Tensor:
 
     def _moved(self, indices: Sequence[Index], lane: int) -> list[Index]:
         return [index + lane * (group == self.along) for group, index in enumerate(indices)]
-
-    def _checked(self, index: str, bound: Dim, valid: str) -> tuple[Code, str]:
-        k, limit = self.k, self.k.wide_size(bound)
-        k.checks = True
-        found = k.variable("const i64", f"(i64){index} + ((i64){index} < 0 ? {limit} : 0)")
-        is_inside = k.variable("const bool", f"(u64){found} < (u64){limit}")
-        k.line(f"if ({all_of(valid, f'!{is_inside}')}) *fault = (i32)culprit;")
-        return Code(f"({is_inside} ? (i32){found} : 0)"), is_inside
 
 
 def finished_at_once(epilogue: Epilogue) -> int:

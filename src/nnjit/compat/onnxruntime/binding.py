@@ -118,7 +118,7 @@ class IOBinding:
         ]
 
     def _repeat(self) -> bool:
-        """Run with the last run's arguments, if they still serve. A fault is left to a full run to report."""
+        """Run with the last run's arguments, if they still serve. A full run reports a bad input."""
         if not self._steady or self._steady[0] is not self._session._network:
             return False
         network, feed, out = self._steady
@@ -126,11 +126,12 @@ class IOBinding:
             results = network.run(feed, out=out)
         except InputError:
             return False
-        self._results = values = []
+        values = []
         for name, target in self._targets.items():
             if isinstance(target, OrtValue) and results[name] is not target._content:
-                return False
+                _check_fit(name, OrtValue(results[name]), target)
             values.append(target if isinstance(target, OrtValue) else OrtValue(results[name]))
+        self._results = values
         return True
 
     def _run_into(

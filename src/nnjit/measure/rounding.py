@@ -25,7 +25,7 @@ _MOST_ROWS = 1024
 
 
 def rounding_errors(network: Network, inputs: Mapping[str, Any]) -> dict[str, float]:
-    """Return the relative error of each rounded layer's sums, given its float input. Loops are left out."""
+    """Return the relative error of each rounded layer's sums, given its float input. Bodies are left out."""
     variants, feed, errors = network._runner.variants, network._runner.feeder.read(inputs), {}
     machine = Machine(TARGETS[variants.targets.target], host_caches(), "int8")
     on_cpu = {entry.node for entry in network.placement if entry.backend == "cpu"}

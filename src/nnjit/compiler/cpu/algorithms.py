@@ -114,9 +114,8 @@ def _rounded(machine: Machine, layer: Layer, weights: Array, rival: Direct | Til
     taps: float = math.prod(layer.window.kernel)
     if isinstance(rival, Tiled):
         taps = _WITH_TRANSFORMS * rival.scheme.pieces * rival.scheme.positions / rival.scheme.results
-    cycles = (
-        taps * weights.shape[2] * -(-weights.shape[3] // rival.arithmetic.lanes) * rival.arithmetic.cycles
-    )
+    vectors = -(-weights.shape[3] // rival.arithmetic.lanes)
+    cycles = taps * weights.shape[2] * vectors * rival.arithmetic.cycles
     codes, steps = rounding.round_weights(weights, machine.target)
     arithmetic = _quickest_for_bytes(machine, codes[None, None])
     is_quick = arithmetic.left.itemsize == 1 and rounding.pays(arithmetic, weights.shape, cycles)

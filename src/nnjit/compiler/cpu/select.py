@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnjit.compiler.cpu import algorithms, packing, rounding, winograd
+from nnjit.compiler.cpu import algorithms, packing, rounding
 from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.conv import DenseConv
 from nnjit.compiler.cpu.depthwise import DepthwiseOrPool
@@ -16,6 +16,8 @@ from nnjit.compiler.cpu.layer_epilogue import EXACT_ADDEND, LayerEpilogue
 from nnjit.compiler.cpu.layer_kernel import POINTWISE, LayerKernel
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.cpu.weights import Strided
+from nnjit.compiler.cpu.winograd import MultiplyTiles, TransformTiles
+from nnjit.compiler.cpu.winograd_scheme import Scheme
 from nnjit.compiler.graph import Array, DType, TensorType, product
 from nnjit.compiler.llvm.vector import F32, I32
 from nnjit.compiler.ops.terms import input_term
@@ -36,7 +38,7 @@ class KernelSelector:
         return [replace(layer, choices=self.choices) for layer in self._layers()]
 
     def _layers(self) -> list[FusedLayer]:
-        layer, node = self.layer, self.layer.node
+        layer = self.layer
         if isinstance(core := layer.core, Pool):
             return [self._last(self._pool(core))]
         if layer.is_depthwise:
@@ -46,17 +48,7 @@ class KernelSelector:
         weights = layer.filters(layer.w.array)
         match algorithms.choose(self.machine, layer, weights, self.choices):
             case algorithms.Tiled(arithmetic, scheme):
-                geometry = layer.window, layer.shape, weights.shape[2], layer.groups, layer.fill
-                tiles = winograd.TransformTiles(arithmetic, scheme, *geometry)
-                first = FusedLayer(
-                    tiles, tiles.shape, input_term(0, tiles.reads), (), "Winograd", node.origins
-                )
-                return [
-                    first,
-                    self._last(
-                        winograd.MultiplyTiles(arithmetic, scheme, weights, layer.groups, layer.shape)
-                    ),
-                ]
+                return self._tiled(arithmetic, scheme, weights)
             case algorithms.Rounded(arithmetic, codes, steps):
                 return self._rounded(arithmetic, codes, steps)
             case algorithms.Direct(arithmetic):
@@ -65,6 +57,14 @@ class KernelSelector:
                 if kernel.reads.itemsize == 1 and kernel.reads != layer.x.dtype:
                     self._flip_sign(kernel, weights)
                 return [self._last(kernel)]
+
+    def _tiled(self, arithmetic: Arithmetic, scheme: Scheme, weights: Array) -> list[FusedLayer]:
+        layer, depth = self.layer, weights.shape[2]
+        tiles = TransformTiles(arithmetic, scheme, layer.window, layer.shape, depth, layer.groups, layer.fill)
+        return [
+            FusedLayer(tiles, tiles.shape, input_term(0, tiles.reads), (), "Winograd", layer.node.origins),
+            self._last(MultiplyTiles(arithmetic, scheme, weights, layer.groups, layer.shape)),
+        ]
 
     def _rounded(self, arithmetic: Arithmetic, codes: Array, steps: Array) -> list[FusedLayer]:
         layer, epilogue = self.layer, self.epilogue

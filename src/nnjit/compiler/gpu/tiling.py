@@ -185,7 +185,7 @@ def tilings_by_rows(device: Device, problem: Problem) -> list[tuple[int, Tiling]
     samples = [rows for rows in _SAMPLED_ROWS if rows >= problem.rows] or [problem.rows]
     problems = [problem._replace(rows=rows) for rows in samples]
     best = [choose_tiling(device, x) for x in problems[::2]]
-    times = {t: np.array([cycles(device, x, t) for x in problems]) for t in best}
+    times = {t: np.array([max(cycles(device, x, t), 1) for x in problems]) for t in best}
     least, chosen = np.min([*times.values()], 0), list[Tiling]()
 
     def losses(*more: Tiling) -> Array:

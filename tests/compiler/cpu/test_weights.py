@@ -58,7 +58,8 @@ def test_bfloat16_is_used_only_where_the_target_has_it(compiler, normal, depth):
     np.testing.assert_allclose(guarded.run(x)[0], wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
 
 
-def test_results_between_bfloat16_products_are_stored_narrow(check, compiler, conv, normal):
+def test_results_between_bfloat16_products_are_stored_narrow(check, compiler, conv, normal, monkeypatch):
+    monkeypatch.setattr("nnjit.compiler.cpu.winograd_scheme.ranked", lambda *_: [None])
     first, second, third = (
         conv(6, 38, (1, 1)),
         conv(38, 38, (2, 3), None, None, [(1, 0), (1, 1)]),

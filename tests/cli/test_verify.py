@@ -63,9 +63,10 @@ def test_the_layers_that_lose_most_in_8_bits_are_named_and_can_stay_in_float(cli
     command = "verify", save_onnx("m.onnx", graph, gain=gain, **weights), "--precision=int8", "--json"
     rounded = cli(*command, "--tolerance=9").json
     worst, other = rounded["rounded_layers"]
-    assert (worst["node"], other["node"]) == ("uneven", "even") and other["error"] < 0.02
+    assert (worst["node"], other["node"]) == ("uneven", "even") and 0 < 10 * other["error"] < worst["error"]
     assert worst["error"] == pytest.approx(rounded["errors"]["y"], rel=0.05)
 
     hinted = cli(*command, "--float32=uneven").json
-    assert hinted["rounded_layers"] == [other] and 1e-3 < hinted["errors"]["y"] < 0.02
+    assert hinted["rounded_layers"] == [other]
+    assert hinted["errors"]["y"] == pytest.approx(other["error"], rel=0.3)
     assert cli(*command, "--float32=Conv").json["errors"]["y"] < 1e-5

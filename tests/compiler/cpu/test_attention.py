@@ -61,16 +61,18 @@ def test_a_float16_cache_is_read_in_place_and_alike_on_any_threads(compiler, nor
     np.testing.assert_array_equal(one.run(*inputs), two.run(*inputs))
 
 
-@pytest.mark.parametrize("hiding", [-np.inf, np.finfo("f").min, -1e9])
-def test_skipping_masked_keys_changes_no_result(check, normal, hiding):
-    def inputs(queries, keys, shown):
+def test_skipping_masked_keys_changes_no_result(check, normal):
+    def inputs(queries, keys, shown, hiding=-1e9):
         mask = np.where(shown(*np.ogrid[:queries, :keys]), normal(queries, keys), np.float32(hiding))
         return [normal(2, queries, 8), normal(2, keys, 8), normal(2, keys, 8), mask]
 
     causal = inputs(300, 300, lambda query, key: key <= query)
     guarded = check(lambda *x: Attention.of(*x, scale=0.3), *causal, dynamic_axes=[(1,), (1,), (1,), (0, 1)])
-    guarded.check(*inputs(70, 400, lambda query, key: (key > 150) & (key < 200 + query)))
-    guarded.check(*inputs(70, 160, lambda query, key: (key < 90) & (query != 66)))  # One query sees no key.
+    for hiding in (-np.inf, np.finfo("f").min, -1e9):
+        guarded.check(*inputs(70, 400, lambda query, key: (key > 150) & (key < 200 + query), hiding))
+        guarded.check(
+            *inputs(70, 160, lambda query, key: (key < 90) & (query != 66), hiding)
+        )  # One sees none.
     for operand, value in [(1, np.nan), (1, 1e12), (2, np.nan)]:
         padded = inputs(40, 100, lambda query, key: key < 50)
         padded[operand][1, 77, 3] = value

@@ -33,7 +33,7 @@ from nnjit.compiler.optimize import fuse
 from nnjit.compiler.program import Program
 from nnjit.compiler.views import Storage, View
 from nnjit.errors import BackendError
-from nnjit.host import TARGETS, Caches
+from nnjit.host import ARCHITECTURE, TARGETS, Caches
 from nnjit.runtime.image import ImageWriter
 from tests.guarded import traced
 
@@ -59,7 +59,7 @@ def weights(*shape, dtype="f", largest=100):
     return constant(np.random.default_rng(0).uniform(-largest, largest, shape).astype(dtype))
 
 
-def jobs_of(target, function, *types, precision=None, label="", dynamic_axes=()):
+def jobs_of(target, function, *types, precision=None, label="", dynamic_axes=(), has_adders=False):
     """Return the modules for a function of values, whose (dtype, shape) are `types`.
 
     A step must have `label`.
@@ -74,9 +74,9 @@ def jobs_of(target, function, *types, precision=None, label="", dynamic_axes=())
             for space, values in [("input", graph.inputs), ("output", graph.outputs)]
         ]
         program = Program(target, ["host"], recorder, ImageWriter(), trace.assumptions.examples)
-        CpuLowering(program, Machine(target, Caches(), precision), KERNELS, {}, Tuning({})).lower_graph(
-            graph, *ends
-        )
+        CpuLowering(
+            program, Machine(target, Caches(), precision, has_adders), KERNELS, {}, Tuning({})
+        ).lower_graph(graph, *ends)
     assert any(label in step.label for step in program.instructions)
     return jobs
 
@@ -133,6 +133,13 @@ def test_product_of_blocks(name, instruction, share):
 @every_target
 def test_float_product(target):
     assert_tight_float_product(target, product(target, "f"))
+
+
+@pytest.mark.skipif(ARCHITECTURE != "x86_64", reason="LLVM parses inline assembly for this machine alone")
+def test_the_inner_product_fills_all_registers_and_spills_none():
+    target, w = TARGETS["avx2"], weights(256, 512)
+    jobs = jobs_of(target, lambda x: [MatMul.of(x, w)], ("f", (120, 256)), label="balance", has_adders=True)
+    assert_tight(target, jobs, FMA, 30, 0.35)
 
 
 @pytest.mark.parametrize("name", INTEGER_INSTRUCTIONS)

@@ -157,7 +157,7 @@ class MatMulKernel:
         unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else arithmetic.unroll
         unroll = max(unroll, 8 // columns.bits)  # The steps that share a byte go together.
         with each_run(k, self.rows.walk, sums) as run:
-            for at, length in k.pieces(count, [unroll, 1], carried=sums):
+            for at, length in k.pieces(count, [unroll, arithmetic.least_steps], carried=sums):
                 position = run.position + at
                 prefetch(position, length)
                 start = panel + position * _narrowed(stride, columns.bits)

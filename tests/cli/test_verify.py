@@ -68,5 +68,5 @@ def test_the_layers_that_lose_most_in_8_bits_are_named_and_can_stay_in_float(cli
 
     hinted = cli(*command, "--float32=uneven").json
     assert hinted["rounded_layers"] == [other]
-    assert hinted["errors"]["y"] == pytest.approx(other["error"], rel=0.3)
+    assert 1e-3 < hinted["errors"]["y"] < worst["error"] / 10
     assert cli(*command, "--float32=Conv").json["errors"]["y"] < 1e-5

@@ -1,6 +1,7 @@
 """Run trials in a worker process, so that a crash or a hang is a result like any other."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import resource
@@ -66,6 +67,7 @@ def _work(originals, numbers, backends, sender, log):
     limits.TRIPS = limits.Limit(2000, limits.TRIPS.unit)  # Reaching the real one takes as long as a hang.
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY, _MEMORY))
+    gc.freeze()  # Collections would go through all the originals, again and again.
     with log.open("w") as stack:
         faulthandler.enable(stack, all_threads=False)
         faulthandler.register(signal.SIGPROF, stack, all_threads=False, chain=True)

@@ -112,9 +112,8 @@ def _protobuf(content, rng):
 def _flatbuffer(content, rng):
     def places(table):
         for name, value in vars(table).items():
-            if isinstance(value, np.ndarray):
-                setattr(table, name, value := value.tolist())
-            if value is not None and value != [] and name not in ("name", "version", "debugMetadataIndex"):
+            is_empty = value is None or (isinstance(value, list | np.ndarray) and len(value) == 0)
+            if not is_empty and name not in ("name", "version", "debugMetadataIndex"):
                 yield table, name
             for child in value if isinstance(value, list) else [value]:
                 if hasattr(child, "Pack"):
@@ -124,7 +123,8 @@ def _flatbuffer(content, rng):
     model = (CircleModel if identifier == b"CIR0" else schema.ModelT).InitFromPackedBuf(content, 0)
     for _ in _times(rng):
         table, name = rng.choice(list(places(model)))
-        old = getattr(table, name)
+        if isinstance(old := getattr(table, name), np.ndarray):
+            setattr(table, name, old := old.tolist())
         if name in ("data", "customOptions"):
             setattr(table, name, list(_bytes(bytes(old), rng)))
         elif isinstance(old, list):

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnjit.compiler.cpu import algorithms, inner_product, packing, rounding
 from nnjit.compiler.cpu.arithmetic import Arithmetic
+from nnjit.compiler.cpu.balancing import Balanced, BalanceRows
 from nnjit.compiler.cpu.conv import DenseConv
 from nnjit.compiler.cpu.depthwise import DepthwiseOrPool
 from nnjit.compiler.cpu.fusion import FusedLayer
@@ -85,9 +86,9 @@ class KernelSelector:
             self._last(rounding.MultiplyRows(self.machine, POINTWISE, packed, 0)),
         ]
 
-    def _inner_product(self, weights: inner_product.Balanced) -> list[FusedLayer]:
+    def _inner_product(self, weights: Balanced) -> list[FusedLayer]:
         layer, trip = self.layer, self.lowering.trip
-        rows = inner_product.BalanceRows(self.machine, layer.window, weights.factors)
+        rows = BalanceRows(layer.window, weights.factors, self.machine.target.lanes)
         shape = (*layer.shape[:-1], rows.pitch)
         return [
             FusedLayer(rows, shape, input_term(0, F32), (), "balance rows", layer.node.origins),

@@ -1,4 +1,4 @@
-"""Scales a matmul's rows and columns by powers of two, which is exact, until their numbers are about 1 in size.
+"""Scales a matmul's rows and columns by powers of two, which is exact, until their numbers are about 1.
 
 Winograd's inner product adds the two operands, so it rounds as little as a plain sum only if they are equally
 large. It also sums the products of neighbours in a row, and in a column. Random signs keep those sums small.

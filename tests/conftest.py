@@ -25,6 +25,12 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _patient_fallback_watch(monkeypatch):
+    """One pause of a busy machine must not add a warning about slow nodes to what a test sees."""
+    monkeypatch.setattr("nnjit.runtime.steps.FallbackWatch._LEAST_NS", 10**12)
+
+
 @pytest.fixture
 def cache_dir(tmp_path, monkeypatch):
     """An empty cache for one test."""

@@ -169,7 +169,8 @@ def test_a_small_fallback_that_takes_most_of_the_runs_warns_once(make_runtime, m
     assert len(caught) == 1
 
 
-def test_a_fallback_is_judged_by_its_share_of_the_time():
+def test_a_fallback_is_judged_by_its_share_of_the_time(monkeypatch):
+    monkeypatch.undo()
     warned = []
     watch = FallbackWatch({3: "'cheap'", 5: "'dear'"}, warned.append)
     for durations in [(1, 20, 1000), (1, 200, 1000), (1, 900, 1000)]:

@@ -95,7 +95,6 @@ _TYPICAL_CACHES = {  # L1 and L2, in KiB
     "avx2-vnni": (48, 1280), "neon-i8mm": (64, 512), "neon-dot": (32, 256), "neon": (32, 256),
 }  # fmt: skip
 
-_ZEN_3 = 0x19  # its family in CPUID
 YMM, ZMM, TILES = 0x6, 0xE6, 0x60000
 X86_FEATURES = {  # the leaf of CPUID, its register from EAX to EDX, the bit, and the state in XCR0
     "fma": ((1, 0), 2, 12, YMM), "movbe": ((1, 0), 2, 22, 0), "f16c": ((1, 0), 2, 29, YMM),
@@ -160,14 +159,6 @@ def processor_name() -> str:
     return platform.machine()
 
 
-def has_adders(target: Target) -> bool:
-    """Return whether this processor adds the target's vectors in units of their own, as Zen 3 does."""
-    if ARCHITECTURE != "x86_64" or target.vector_bytes != 32:
-        return False
-    is_amd, signature = _cpuid(0)[1] == int.from_bytes(b"Auth", "little"), _cpuid(1)[0]
-    return is_amd and (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) >= _ZEN_3
-
-
 def typical_caches(target: str) -> Caches:
     """Return the sizes to tune for when the processor is not this one."""
     return Caches(*(kibibytes << 10 for kibibytes in _TYPICAL_CACHES.get(target, ())))
@@ -194,21 +185,17 @@ def _macos_cache_sizes() -> dict[int, int]:
     return {1: l1, 2: l2 * threads // (sharers * cores)}  # A cluster of cores shares its L2.
 
 
-@functools.cache
-def _cpuid_code() -> Code:
-    return Code(CPUID[convention_of(SYSTEM, "x86_64")])
-
-
-def _cpuid(leaf: int, subleaf: int = 0) -> list[int]:
-    registers = (ctypes.c_uint32 * 4)(leaf, 0, subleaf, 0)
-    _cpuid_code().function(0)(ctypes.addressof(registers), 0)
-    return registers[:]
-
-
 def _x86_features() -> set[str]:
     """Return the features that the processor has, and whose registers the system saves."""
-    last = _cpuid(0)[0]
-    leaves = {at: _cpuid(*at) for at in [(1, 0), (7, 0), (7, 1), (0x8000_0001, 0)] if at[0] != 7 or last >= 7}
+    code, registers = Code(CPUID[convention_of(SYSTEM, "x86_64")]), (ctypes.c_uint32 * 4)()
+
+    def cpuid(leaf: int, subleaf: int = 0) -> list[int]:
+        registers[:] = [leaf, 0, subleaf, 0]
+        code.function(0)(ctypes.addressof(registers), 0)
+        return registers[:]
+
+    last = cpuid(0)[0]
+    leaves = {at: cpuid(*at) for at in [(1, 0), (7, 0), (7, 1), (0x8000_0001, 0)] if at[0] != 7 or last >= 7}
     has_xgetbv = leaves[1, 0][2] >> 27 & 1
     saved = Code(XGETBV).function(0)(0, 0) if has_xgetbv else 0
     saved |= ZMM * (sys.platform == "darwin")  # macOS turns them on when they are first used.

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.hot_loops import count, hottest, spills
 from nnjit.compiler.assembly import add_support
-from nnjit.compiler.cpu.choices import Tuning
+from nnjit.compiler.cpu.choices import Choices, Tuning
 from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.kernels import KERNELS
 from nnjit.compiler.cpu.lowering import CpuLowering
@@ -59,7 +59,7 @@ def weights(*shape, dtype="f", largest=100):
     return constant(np.random.default_rng(0).uniform(-largest, largest, shape).astype(dtype))
 
 
-def jobs_of(target, function, *types, precision=None, label="", dynamic_axes=(), has_adders=False):
+def jobs_of(target, function, *types, precision=None, label="", dynamic_axes=()):
     """Return the modules for a function of values, whose (dtype, shape) are `types`.
 
     A step must have `label`.
@@ -74,9 +74,9 @@ def jobs_of(target, function, *types, precision=None, label="", dynamic_axes=(),
             for space, values in [("input", graph.inputs), ("output", graph.outputs)]
         ]
         program = Program(target, ["host"], recorder, ImageWriter(), trace.assumptions.examples)
-        CpuLowering(
-            program, Machine(target, Caches(), precision, has_adders), KERNELS, {}, Tuning({})
-        ).lower_graph(graph, *ends)
+        CpuLowering(program, Machine(target, Caches(), precision), KERNELS, {}, Tuning({})).lower_graph(
+            graph, *ends
+        )
     assert any(label in step.label for step in program.instructions)
     return jobs
 
@@ -136,9 +136,10 @@ def test_float_product(target):
 
 
 @pytest.mark.skipif(ARCHITECTURE != "x86_64", reason="LLVM parses inline assembly for this machine alone")
-def test_the_inner_product_fills_all_registers_and_spills_none():
+def test_the_inner_product_fills_all_registers_and_spills_none(monkeypatch):
+    monkeypatch.setattr(Tuning, "choose", lambda *_: Choices(adders=True))
     target, w = TARGETS["avx2"], weights(256, 512)
-    jobs = jobs_of(target, lambda x: [MatMul.of(x, w)], ("f", (120, 256)), label="balance", has_adders=True)
+    jobs = jobs_of(target, lambda x: [MatMul.of(x, w)], ("f", (120, 256)), label="balance")
     assert_tight(target, jobs, FMA, 30, 0.35)
 
 

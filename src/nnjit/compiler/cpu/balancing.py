@@ -36,10 +36,6 @@ class Balanced(NamedTuple):
     scales: Array
 
 
-def balancing_cycles(depth: int, lanes: int) -> float:
-    return _PER_ROW + _PER_VECTOR * depth / lanes
-
-
 def balance(weights: Array) -> Balanced | None:
     """Return finite weights [depth, columns] in balance, or None if a column ignores much of a row.
 
@@ -71,9 +67,9 @@ def _inverse(powers: Array) -> Array:
 
 
 class BalanceRows(LayerKernel):
-    """Writes each window as one balanced row, followed by its scale and by the sum of its pairs' products.
+    """Writes each window as one balanced row, then its scale, and the products of its even and its odd pairs.
 
-    That sum is NaN where the row must be multiplied plainly: it is not finite, or its pairs are too large.
+    Those two sums are NaN where the row must be multiplied plainly: it is not finite, or its pairs are too large.
     """
 
     channel_granule = 0
@@ -81,9 +77,9 @@ class BalanceRows(LayerKernel):
     def __init__(self, window: Window, factors: Array, lanes: int) -> None:
         self.window, self.reads, self.depth = window, F32, len(factors)
         self.factors = View.of_array(factors)
-        self.pitch = self.depth + 2
+        self.pitch = self.depth + 3
         self.pitch += -self.pitch % (LINE // F32.itemsize)
-        self.cycles_per_pixel = balancing_cycles(self.depth, lanes)
+        self.cycles_per_pixel = _PER_ROW + _PER_VECTOR * self.depth / lanes
 
     def emit(self, k: KernelBuilder, region: Region) -> None:
         source, target = Tensor(k, region.source), Tensor(k, region.epilogue.target)
@@ -104,19 +100,20 @@ class BalanceRows(LayerKernel):
             target.store([*pixel, self.depth], details)
 
     def _measure(self, squares: Vector, pairs: Vector, bits: Vector) -> tuple[Vector, Vector]:
-        """Return what balances a row, and the two numbers that follow it. `pairs` has each product twice."""
+        """Return what balances a row, and the numbers that follow it. `pairs` has each product twice."""
         mean = fold(squares, operator.add) * (1 / self.depth)
         tamed = mean.binary("lt", _WIDEST).where(mean.extreme("max", 1 / _WIDEST), _WIDEST)
         exponent = (tamed.bitcast(I32).binary("shr", 23) - 126).binary("shr", 1)
         scale, inverse = ((x + 127).binary("shl", 23).bitcast(F32) for x in (exponent, -exponent))
 
-        total = fold(pairs, operator.add) * 0.5
-        largest = fold(join([pairs, total]).real("abs"), lambda a, b: a.extreme("max", b, both_nan=False))
+        halves = (pairs.shuffle(range(first, pairs.lanes, 4)) for first in (0, 2))
+        totals = join([fold(half, operator.add) for half in halves])
+        largest = fold(join([pairs, totals]).real("abs"), lambda a, b: a.extreme("max", b, both_nan=False))
         has_small_pairs = largest.binary("le", mean * (_LARGEST_PAIRS * math.sqrt(self.depth)))
         is_safe = has_small_pairs.binary("and", mean.binary("eq", tamed))
-        details = join([scale, is_safe.where(total * inverse * inverse, math.nan)])
+        details = join([scale, is_safe.splat(2).where(totals * (inverse * inverse).splat(2), math.nan)])
         is_zero = fold(bits, _or).binary("shl", 1).binary("eq", 0)
-        return inverse, is_zero.splat(2).where(details.like(0), details)
+        return inverse, is_zero.splat(3).where(details.like(0), details)
 
 
 def _or(a: Vector, b: Vector) -> Vector:

@@ -15,7 +15,7 @@ from nnjit.compiler.optimize.rules.attention import read_float16_cache
 from nnjit.compiler.partition import Partition
 from nnjit.compiler.program import Program
 from nnjit.compiler.views import View
-from nnjit.host import has_adders, host_caches
+from nnjit.host import host_caches
 from nnjit.runtime.backends import CpuBackend
 from nnjit.runtime.cache import Cache
 
@@ -26,7 +26,6 @@ class CpuCompiler(Compiler):
         self._target, self._support = backend.target, CpuSupport(backend.target)
         self._is_for_host = backend.caches is None
         self._caches = backend.caches or host_caches()
-        self._has_adders = self._is_for_host and has_adders(backend.target)
 
     def unsupported_reason(self, node: Node) -> str | None:
         return self._support.unsupported_reason(node)
@@ -35,7 +34,7 @@ class CpuCompiler(Compiler):
         self, program: Program, partition: Partition, inputs: Sequence[View], outputs: Sequence[View]
     ) -> None:
         fuse(graph := partition._as_graph(), [read_float16_cache])
-        machine = Machine(self._target, self._caches, partition.precision, self._has_adders)
+        machine = Machine(self._target, self._caches, partition.precision)
         targets, cache = partition._targets, program.library.cache if self._is_for_host else Cache()
         tuning = targets.tuning or Tuning.read(cache, self._target)
         CpuLowering(program, machine, KERNELS, targets.hints, tuning).lower_graph(graph, inputs, outputs)

@@ -33,8 +33,6 @@ class Machine(NamedTuple):
     target: Target
     caches: Caches
     precision: Precision | None = None
-    has_adders: bool = False
-    """Whether vectors can be added beside the multiplications, at no cost to those."""
 
     @property
     def near_bytes(self) -> int:

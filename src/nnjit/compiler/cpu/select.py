@@ -58,7 +58,8 @@ class KernelSelector:
     def _direct(self, arithmetic: Arithmetic, weights: Array) -> list[FusedLayer]:
         machine, layer = self.machine, self.layer
         narrow = packing.narrow(machine, layer, arithmetic, weights, self.epilogue)
-        if not narrow and (balanced := inner_product.choose(machine, layer, arithmetic, weights)):
+        is_trading = self.choices.adders and not narrow
+        if is_trading and (balanced := inner_product.balanced_weights(layer, arithmetic, weights)):
             return self._inner_product(balanced)
         packed = narrow or packing.pack(machine, layer, arithmetic, weights, self.epilogue)
         kernel = DenseConv(machine, layer.window, packed, layer.fill, self.lowering.trip)

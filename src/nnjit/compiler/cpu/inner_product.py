@@ -2,9 +2,9 @@
 
     a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
 
-trades a multiplication for two additions, since the last two terms belong to a row or to a column alone. Half
-of the pairs go that way, which keeps both kinds of unit busy: the even ones in a panel's first vector, and the
-odd ones in its second. The operands are balanced first.
+trades a multiplication for two additions, since the last two terms belong to a row or to a column alone.
+Half of the pairs go that way, which keeps both kinds of unit busy: the even ones in a panel's first vector,
+and the odd ones in its second. The operands are balanced first.
 """
 
 from __future__ import annotations

@@ -69,7 +69,7 @@ def _inverse(powers: Array) -> Array:
 class BalanceRows(LayerKernel):
     """Writes each window as a balanced row, then its scale, and the products of its even and odd pairs.
 
-    Those two sums are NaN where the row must be multiplied plainly: it is not finite, or its pairs are too large.
+    Those two are NaN where the row must go plainly: it is not finite, or its pairs are too large.
     """
 
     channel_granule = 0

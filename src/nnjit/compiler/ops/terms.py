@@ -122,6 +122,7 @@ def call(function: str, *operands: Term | float) -> Term:
     args = tuple(x if isinstance(x, Term) else literal(x, dtype) for x in operands)
     if function in REDUCTIONS:
         require(dtype.kind != "O", f"{function} is not defined for strings")
+        require(dtype.kind != "c", f"{function} is not defined for {dtype.name}")
         return Term(function, dtype, args)
     spec = FUNCTIONS[function]
     is_uniform = all(arg.dtype == dtype for arg in args[start:])

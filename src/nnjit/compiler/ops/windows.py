@@ -126,7 +126,7 @@ class Pool(Op):
     function: Literal["sum", "maximum"]
 
     def infer(self, x: TensorType) -> TensorType:
-        require(x.dtype.kind != "O", "cannot pool strings")
+        require(x.dtype.kind not in "Oc", "cannot pool strings or complex numbers")
         return x.with_shape((x.shape[0], *self.window.output_space(x), x.shape[-1]))
 
     def reference(self, x: Array) -> Array:

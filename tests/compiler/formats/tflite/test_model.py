@@ -124,6 +124,15 @@ def test_complex_numbers_inside_a_model_compile():
     np.testing.assert_allclose(net.run(x)["y"], abs(x * [1, 2, 5, 0]).ravel(), 1e-6)
 
 
+@pytest.mark.parametrize("name", ["SUM", "REDUCE_MAX"])
+def test_complex_numbers_are_not_reduced(name):
+    writer = Writer()
+    z = writer.op("CAST", writer.input("x", (3, 4)), dtype="complex64")
+    writer.output(writer.op(name, z, ints(1), dtype="float32", name="y"))
+    with pytest.raises(nnjit.ModelError, match="not defined for complex64"):
+        nnjit.load(writer.to_bytes())
+
+
 def test_random_numbers_without_a_seed_are_fresh_in_each_run():
     draw = case("RANDOM_UNIFORM", Fed(ints(4000)), o=options("Random"), out="float32")
     net = nnjit.load(draw.writer().to_bytes())

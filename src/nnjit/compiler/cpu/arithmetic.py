@@ -11,6 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from nnjit.compiler.cpu.kernel import LINE
 from nnjit.compiler.graph import Array, DType
 from nnjit.compiler.llvm import dots
 from nnjit.compiler.llvm.builder import IRBuilder
@@ -131,6 +132,11 @@ class Arithmetic:
             n for n in (1, 2, 3, 4, 8) if n <= total and (n <= self.target.registers // 8 + 1 or rows < 4)
         ]
         return sorted(options or [1], key=cost)[: self.panel_rank + 1][-1] * self.lanes
+
+    def panel_of_lines(self, columns: int, rows: int) -> int:
+        """The same in whole cache lines, for a right operand that lies in rows, so no panels share one."""
+        panel, line = self.panel(columns, rows), LINE // self.word.itemsize
+        return panel - panel % line if line < panel < columns else panel
 
     def pack(self, matrices: Array, panel: int) -> Array:
         """[..., depth, columns] to [..., elements]: by panel, then by word, padded to whole vectors."""

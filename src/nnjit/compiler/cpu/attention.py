@@ -15,7 +15,7 @@ from nnjit.compiler.cpu.arithmetic import TALLEST, Arithmetic
 from nnjit.compiler.cpu.attention_masks import HiddenKeys
 from nnjit.compiler.cpu.attention_operands import Operands, capped, exp, shift_for
 from nnjit.compiler.cpu.elementwise import LoopNest
-from nnjit.compiler.cpu.kernel import LINE, LONGEST_TASK, KernelBuilder, Tensor
+from nnjit.compiler.cpu.kernel import LONGEST_TASK, KernelBuilder, Tensor
 from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows, Tile
 from nnjit.compiler.graph import Dim, Graph, Node, dims, product
@@ -289,11 +289,7 @@ class _Task:
 
         walk = [(count, self.scores.strides[0])]
         rows = Rows(k.size(target.shape[0]), lambda _, row: self.scores.at(0, row), walk)
-        panel, line = self.arithmetic.panel(dims.example(values.shape[1]), self.block), LINE // F32.itemsize
-        if (
-            line < panel < dims.example(values.shape[1])
-        ):  # Two panels would each fetch a line that they share.
-            panel -= panel % line
+        panel = self.arithmetic.panel_of_lines(dims.example(values.shape[1]), self.block)
         MatMulKernel(self.arithmetic, rows, Columns(width, value.at(), panel, value.strides[0]), keep).emit(k)
 
 

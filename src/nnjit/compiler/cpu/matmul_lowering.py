@@ -126,7 +126,7 @@ def _arithmetic(machine: Machine, layer: Layer) -> Arithmetic:
 
 
 def _panel(arithmetic: Arithmetic, rows: Dim, columns: Dim) -> int:
-    return arithmetic.panel(*(size if isinstance(size, int) else _MANY for size in (columns, rows)))
+    return arithmetic.panel_of_lines(*(size if isinstance(size, int) else _MANY for size in (columns, rows)))
 
 
 def _panels(weights: Array, panel: int) -> Array:

@@ -25,7 +25,6 @@ from nnjit.runtime.variants import Variants
 
 _CHANGES: Sequence[Mapping[str, Any]] = [
     *({"algorithm": rank} for rank in (1, 2, 3)),
-    {"adders": True},
     *({"panel": rank} for rank in (1, 2)),
     *({"cache": share} for share in (0.5, 2)),
     *({"fusion": way} for way in ("apart", "preferred")),

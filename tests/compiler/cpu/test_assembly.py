@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.hot_loops import count, hottest, spills
 from nnjit.compiler.assembly import add_support
-from nnjit.compiler.cpu.choices import Choices, Tuning
+from nnjit.compiler.cpu.choices import Tuning
 from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.cpu.kernels import KERNELS
 from nnjit.compiler.cpu.lowering import CpuLowering
@@ -33,7 +33,7 @@ from nnjit.compiler.optimize import fuse
 from nnjit.compiler.program import Program
 from nnjit.compiler.views import Storage, View
 from nnjit.errors import BackendError
-from nnjit.host import ARCHITECTURE, TARGETS, Caches
+from nnjit.host import TARGETS, Caches
 from nnjit.runtime.image import ImageWriter
 from tests.guarded import traced
 
@@ -133,14 +133,6 @@ def test_product_of_blocks(name, instruction, share):
 @every_target
 def test_float_product(target):
     assert_tight_float_product(target, product(target, "f"))
-
-
-@pytest.mark.skipif(ARCHITECTURE != "x86_64", reason="LLVM parses inline assembly for this machine alone")
-def test_the_inner_product_fills_all_registers_and_spills_none(monkeypatch):
-    monkeypatch.setattr(Tuning, "choose", lambda *_: Choices(adders=True))
-    target, w = TARGETS["avx2"], weights(256, 512)
-    jobs = jobs_of(target, lambda x: [MatMul.of(x, w)], ("f", (120, 256)), label="balance")
-    assert_tight(target, jobs, FMA, 30, 0.35)
 
 
 @pytest.mark.parametrize("name", INTEGER_INSTRUCTIONS)

@@ -42,10 +42,6 @@ class Arithmetic:
     """What the weights that it does not keep add to `cycles`."""
     panel_rank: int = 0
     """Which width of panel to take, in the order of their estimates."""
-    least_steps: ClassVar[int] = 1
-    """What the depth is a multiple of, in words."""
-    short_tiles: ClassVar[tuple[int, ...]] = (4, 2, 1)
-    """The heights that cover what is left of a run-time number of rows."""
     shuffles_per_row: ClassVar[float] = 0
     """The instructions that prepare a word of one row, which a wider tile makes better use of."""
 

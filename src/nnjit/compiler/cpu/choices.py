@@ -21,8 +21,6 @@ class Choices(NamedTuple):
     """With the layer before."""
     cache: float = 1
     """The share of the second cache that bands and blocks count on."""
-    adders: bool = False
-    """Winograd's inner product. It gains on a core of its own, and loses where another thread shares one."""
 
     def caches(self, actual: Caches) -> Caches:
         return actual._replace(l2=int(actual.l2 * self.cache))

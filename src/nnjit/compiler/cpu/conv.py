@@ -97,10 +97,6 @@ class DenseConv(LayerKernel):
                 k, replace(region, source=source, epilogue=region.epilogue.with_views(views)), group
             )
 
-    def corrected(self, k: KernelBuilder, product: MatMulKernel, channel: Dim) -> MatMulKernel:
-        """Return the matmul with what its sums need before the epilogue. Its columns start at `channel`."""
-        return product
-
     def _multiply(self, k: KernelBuilder, region: Region, group: Dim) -> None:
         pixels = _Pixels(k, region, self.window, 0 if self._has_tiles else self.tile_pixels)
         rows = Rows(
@@ -142,7 +138,6 @@ class DenseConv(LayerKernel):
             None if is_resident else users,
             turn=k.size(self._turn),
         )
-        product = self.corrected(k, product, region.channel)
         if self._has_tiles and pixels.even:
             amx.emit_on_tiles(k, product, pixels.even)
         elif isinstance(self.arithmetic, SkinnyMatMul):

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nnjit.compiler.cpu.elementwise import LoopNest
-from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
+from nnjit.compiler.cpu.kernel import KernelBuilder
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.graph import Dim, DType, dims
-from nnjit.compiler.llvm.index import Size
-from nnjit.compiler.llvm.vector import Vector
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.ops.windows import Window
 from nnjit.compiler.views import View
@@ -107,22 +104,3 @@ class Copy(LayerKernel):
         epilogue = region.epilogue
         sources = [region.source, *epilogue.operands]
         LoopNest.plan(epilogue.term, (), sources, epilogue.target, k.target.lanes).emit(k)
-
-
-def window_vectors(
-    k: KernelBuilder,
-    source: Tensor,
-    window: Window,
-    pixel: Sequence[Size],
-    lanes: int,
-    carried: list[Vector] | None = None,
-) -> Iterator[tuple[Size, Vector]]:
-    """Yield the numbers of a pixel's window, with their position in a row that holds all its taps."""
-    channels = k.size(source.view.shape[-1])
-    with k.loops(window.kernel, carried) as tap:
-        place = [
-            a * b + c * d for a, b, c, d in zip(pixel, window.strides, tap, window.dilations, strict=True)
-        ]
-        for channel, width in k.pieces(channels, [lanes], carried=carried):
-            position = (tap[0] * window.kernel[1] + tap[1]) * channels + channel
-            yield position, source.load([*place, channel], width)

@@ -133,7 +133,7 @@ class MatMulKernel:
         tallest, leftover = min(self.arithmetic.tile_rows(width), self.tallest), None
         if self.rows.multiple_of and self.rows.multiple_of[0] % tallest == 0:
             leftover = self.rows.multiple_of[1] % tallest
-        heights = dict.fromkeys([tallest, *(h for h in self.arithmetic.short_tiles if h < tallest)])
+        heights = dict.fromkeys([tallest, *(h for h in (4, 2, 1) if h < tallest)])
         with k.loop(0, self.rows.lines) as line:
             for row, height in k.even_pieces(self.rows.count, list(heights), leftover):
                 yield line, row, height
@@ -157,9 +157,7 @@ class MatMulKernel:
         unroll = count if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED else arithmetic.unroll
         unroll = max(unroll, 8 // columns.bits)  # The steps that share a byte go together.
         with each_run(k, self.rows.walk, sums) as run:
-            for at, length in k.pieces(
-                count, [*dict.fromkeys([unroll, arithmetic.least_steps])], carried=sums
-            ):
+            for at, length in k.pieces(count, [unroll, 1], carried=sums):
                 position = run.position + at
                 prefetch(position, length)
                 start = panel + position * _narrowed(stride, columns.bits)

@@ -25,9 +25,12 @@ def pack(
     machine: Machine, layer: Layer, arithmetic: Arithmetic, weights: Array, epilogue: LayerEpilogue
 ) -> Packed:
     """`epilogue` is corrected where the form changes the sums."""
-    if machine.precision == "float16" and _has_float_panels(arithmetic):
-        arithmetic = Arithmetic.of_float16(machine.target, weights) or arithmetic
-        epilogue.correct_sums(input_term(0, arithmetic.sums).cast(F32))
+    if arithmetic.right == F32 and not isinstance(arithmetic, SkinnyMatMul):
+        if narrow := _narrow(machine, layer, arithmetic, weights, epilogue):
+            return narrow
+        if machine.precision == "float16":
+            arithmetic = Arithmetic.of_float16(machine.target, weights) or arithmetic
+            epilogue.correct_sums(input_term(0, arithmetic.sums).cast(F32))
     return panels(arithmetic, weights, layer.rows, layer.groups, is_dilated=layer.is_dilated)
 
 
@@ -38,11 +41,11 @@ def panels(
     return form(arithmetic, weights, groups, rows, dilated=is_dilated)
 
 
-def narrow(
+def _narrow(
     machine: Machine, layer: Layer, arithmetic: Arithmetic, weights: Array, epilogue: LayerEpilogue
 ) -> Narrow | None:
     """The weights as the model stores them, unless they are small and used too often for that to pay."""
-    if not _has_float_panels(arithmetic) or layer.groups > 1 or weights.nbytes < machine.caches.l1:
+    if layer.groups > 1 or weights.nbytes < machine.caches.l1:
         return None
     rows = layer.rows
     may_decode_tokens = isinstance(layer.core, MatMul) and not isinstance(rows, int)
@@ -56,10 +59,6 @@ def narrow(
     if has_few_rows and machine.target.converts_float16 and is_float16(weights):
         return Narrow(arithmetic, weights.astype(np.float16), rows)
     return None
-
-
-def _has_float_panels(arithmetic: Arithmetic) -> bool:
-    return arithmetic.right == F32 and not isinstance(arithmetic, SkinnyMatMul)
 
 
 def is_float16(weights: Array) -> bool:

@@ -7,6 +7,7 @@ memory, where the second kernel's epilogue finds them.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.block_rows import BIAS
 from nnjit.compiler.cpu.conv import DenseConv
 from nnjit.compiler.cpu.kernel import LINE, KernelBuilder, Tensor
-from nnjit.compiler.cpu.layer_kernel import LayerKernel, Region, window_vectors
+from nnjit.compiler.cpu.layer_kernel import LayerKernel, Region
 from nnjit.compiler.graph import Array, Shape
 from nnjit.compiler.llvm import dots
 from nnjit.compiler.llvm.index import Size
@@ -93,7 +94,7 @@ class RoundRows(LayerKernel):
             step = (high * (1 / _STEPS) - low * (1 / _STEPS)).extreme("max", _LEAST_RANGE / _STEPS)
             inverse = step.like(1) / step
             zero = (-low * inverse).real("ceil") + int(np.iinfo(self.codes).min)
-            for position, x in window_vectors(k, source, self.window, pixel, 4 * k.target.lanes):
+            for position, x in self._vectors(k, source, pixel):
                 codes = x.fma(inverse.splat(x.lanes), (zero + BIAS).splat(x.lanes))
                 target.store([*pixel, position], codes.bitcast(I32).cast(self.codes))
             target.at(*pixel, _padded_depth(self.depth)).store(join([step, -zero]))
@@ -105,10 +106,23 @@ class RoundRows(LayerKernel):
         """
         lanes, unsigned = 4 * k.target.lanes, np.dtype(np.uint32)
         ends = [k.full(-0.0, F32, lanes).bitcast(unsigned), k.full(0, I32, lanes)]
-        for _, x in window_vectors(k, source, self.window, pixel, lanes, ends):
+        for _, x in self._vectors(k, source, pixel, ends):
             ends[:] = [end.extreme("max", padded(x, lanes).bitcast(end.dtype)) for end in ends]
         low, high = (fold(end, lambda a, b: a.extreme("max", b)).bitcast(F32) for end in ends)
         return low + (low - low), high + (high - high)
+
+    def _vectors(
+        self, k: KernelBuilder, source: Tensor, pixel: list[Size], carried: list[Vector] | None = None
+    ) -> Iterator[tuple[Size, Vector]]:
+        """Yield the numbers of a pixel's window, with their position in the row."""
+        window, channels = self.window, self.depth // math.prod(self.window.kernel)
+        with k.loops(window.kernel, carried) as tap:
+            place = [
+                a * b + c * d for a, b, c, d in zip(pixel, window.strides, tap, window.dilations, strict=True)
+            ]
+            for channel, lanes in k.pieces(channels, [4 * k.target.lanes], carried=carried):
+                position = (tap[0] * window.kernel[1] + tap[1]) * channels + channel
+                yield position, source.load([*place, channel], lanes)
 
 
 class MultiplyRows(DenseConv):

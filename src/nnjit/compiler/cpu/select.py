@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnjit.compiler.cpu import algorithms, inner_product, packing, rounding
+from nnjit.compiler.cpu import algorithms, packing, rounding
 from nnjit.compiler.cpu.arithmetic import Arithmetic
-from nnjit.compiler.cpu.balancing import Balanced, BalanceRows
 from nnjit.compiler.cpu.conv import DenseConv
 from nnjit.compiler.cpu.depthwise import DepthwiseOrPool
 from nnjit.compiler.cpu.fusion import FusedLayer
@@ -53,19 +52,11 @@ class KernelSelector:
             case algorithms.Rounded(arithmetic, codes, steps):
                 return self._rounded(arithmetic, codes, steps)
             case algorithms.Direct(arithmetic):
-                return self._direct(arithmetic, weights)
-
-    def _direct(self, arithmetic: Arithmetic, weights: Array) -> list[FusedLayer]:
-        machine, layer = self.machine, self.layer
-        narrow = packing.narrow(machine, layer, arithmetic, weights, self.epilogue)
-        is_trading = self.choices.adders and not narrow
-        if is_trading and (balanced := inner_product.balanced_weights(layer, arithmetic, weights)):
-            return self._inner_product(balanced)
-        packed = narrow or packing.pack(machine, layer, arithmetic, weights, self.epilogue)
-        kernel = DenseConv(machine, layer.window, packed, layer.fill, self.lowering.trip)
-        if kernel.reads.itemsize == 1 and kernel.reads != layer.x.dtype:
-            self._flip_sign(kernel, weights)
-        return [self._last(kernel)]
+                packed = packing.pack(self.machine, layer, arithmetic, weights, self.epilogue)
+                kernel = DenseConv(self.machine, layer.window, packed, layer.fill, self.lowering.trip)
+                if kernel.reads.itemsize == 1 and kernel.reads != layer.x.dtype:
+                    self._flip_sign(kernel, weights)
+                return [self._last(kernel)]
 
     def _tiled(self, arithmetic: Arithmetic, scheme: Scheme, weights: Array) -> list[FusedLayer]:
         layer, depth = self.layer, weights.shape[2]
@@ -85,15 +76,6 @@ class KernelSelector:
         return [
             FusedLayer(rows, shape, term, (), "round rows", layer.node.origins),
             self._last(rounding.MultiplyRows(self.machine, POINTWISE, packed, 0)),
-        ]
-
-    def _inner_product(self, weights: Balanced) -> list[FusedLayer]:
-        layer, trip = self.layer, self.lowering.trip
-        rows = BalanceRows(layer.window, weights.factors, self.machine.target.lanes)
-        shape = (*layer.shape[:-1], rows.pitch)
-        return [
-            FusedLayer(rows, shape, input_term(0, F32), (), "balance rows", layer.node.origins),
-            self._last(inner_product.MultiplyBalanced(self.machine, weights, layer.rows, trip)),
         ]
 
     def _last(self, kernel: LayerKernel) -> FusedLayer:

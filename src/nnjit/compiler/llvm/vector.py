@@ -209,13 +209,6 @@ class Vector:
         """The same full x86 register, opaque and in its place: LLVM would regroup sums, and spill."""
         return self._result(f'call {self.llvm_type} asm sideeffect "", "=v,0"({self.typed})')
 
-    def plus_product(self, a: Vector, b: Vector) -> Vector:
-        """`a.fma(b, self)` in this x86 register. LLVM would take that of `a`, and move or spill the sums."""
-        operands = ", ".join(x.typed for x in (a, b, self))
-        return self._result(
-            f'call {self.llvm_type} asm sideeffect "vfmadd231ps $2, $1, $0", "=v,v,v,0"({operands})'
-        )
-
     def call(self, intrinsic: str, *operands: Vector) -> Vector:
         """An intrinsic whose result has this vector's type."""
         pairs = [(operand.llvm_type, operand.register.text) for operand in operands]

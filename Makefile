@@ -22,6 +22,7 @@ test: $(VENV)/.with-test
 test-tools: $(VENV)/.with-test
 	NNJIT_SLOW=1 $(BIN)/python -m pytest -n $(WORKERS) tests/tools tests/fuzz tests/test_ray.py \
 		tests/compiler/gpu/test_attention.py $(addprefix tests/compiler/gpu/test_persistent.py::test_,convolutions bytes a_gate) \
+		tests/compiler/gpu/test_tensor_cores.py::test_every_tile_shape \
 		tests/compat/test_install.py::test_the_quantisation_tools_write_the_same_models \
 		tests/compat/test_pyarmnn.py::test_one_program_on_both_with_a_trained_model \
 		tests/compiler/formats/onnx/test_node_tests.py::test_on_the_reference_backend $(ARGS)

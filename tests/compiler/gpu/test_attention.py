@@ -125,6 +125,7 @@ def test_a_mask_within_bounds(check, whole):
 
 
 @on_both_kernels
+@slow_on_the_emulator
 def test_long_masks_are_surveyed_once(check, rng, whole):
     def attend(q, k, v, mask):
         first = Attention.of(q, k, v, mask, scale=0.1)

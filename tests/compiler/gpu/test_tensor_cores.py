@@ -33,6 +33,7 @@ def kinds(guarded):
     return [guarded.program.kernels[step.sizes[3]][0].partition("_")[0] for step in guarded.program.steps]
 
 
+@slow_on_the_emulator
 @pytest.mark.parametrize("number", range(len(tiling.WARP_SHAPES + tiling.WARP_GROUP_SHAPES)))
 def test_every_tile_shape(check, compiler, whole, monkeypatch, number):
     """The other choices take turns."""

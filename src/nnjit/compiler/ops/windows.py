@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from nnjit import limits
 from nnjit.compiler.graph import Array, Dim, Op, Shape, TensorType, Value, ceil_div, equal, product
 from nnjit.compiler.ops import functions
 from nnjit.compiler.ops.elementwise import cast, clip
@@ -82,7 +83,10 @@ class Window:
     def taps(self, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
         """For each kernel position, the elements that it meets."""
         space = self.output_space(TensorType(x.dtype, x.shape))
-        padded = np.pad(x, np.array([(0, 0), *self.pads, (0, 0)]), constant_values=fill)
+        pads = [(0, 0), *self.pads, (0, 0)]
+        shape = [size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)]
+        limits.check_tensor(shape, x.itemsize, "a padded input")
+        padded = np.pad(x, np.array(pads), constant_values=fill)
         for tap in np.ndindex(self.kernel):
             axes = zip(tap, self.dilations, self.strides, space, strict=True)
             yield (

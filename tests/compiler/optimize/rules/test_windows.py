@@ -68,3 +68,9 @@ def test_absurd_padding_is_refused_unless_it_can_be_dropped():
     assert not odd.nodes[0].op.window.is_padded
     with pytest.raises(UnsupportedError, match="bytes of padding"):
         optimize(graph(4))
+
+
+def test_the_reference_refuses_padding_that_no_tensor_could_hold():
+    pool = Pool(Window.of([3, 2**63 - 1], [2, 2]).same((5, 5)), "maximum")
+    with pytest.raises(UnsupportedError, match="a padded input"):
+        pool.reference(np.ones((1, 5, 5, 1), "f"))

@@ -45,6 +45,13 @@ def test_bytes_with_a_shape_of_their_own_keep_it(rt):
         assert_array_equal(net.run(given)["y"], image, strict=True)
 
 
+def test_a_byte_for_each_wider_integer_is_converted(rt):
+    net = rt.load(model("g (int32[3] x) => (int32[3] y) { y = Neg(x) }"))
+    assert net.run(bytearray([1, 2, 200]))["y"].tolist() == [-1, -2, -200]
+    with pytest.raises(nnjit.InputError, match="It needs 12"):
+        net.run(bytes(3))
+
+
 def test_bytes_follow_the_layout_and_take_an_output(rt):
     ex, room = rt.load(affine("1, 2, 3, 4")).execution(), bytearray(101)
     image = np.arange(24, dtype=np.float32).reshape(1, 2, 3, 4)

@@ -108,7 +108,9 @@ class Feeder:
         if isinstance(given, Buffer):
             return given._content(self.owner, dtype, pattern, what)
         if not dtype.hasobject and (raw := plain_bytes(given)) is not None:
-            return typed(raw, dtype, pattern, what)
+            # One byte for each wider integer cannot be their memory, so it is a vector to convert.
+            is_vector = dtype.kind in "iu" and dtype.itemsize > 1 and pattern == raw.shape
+            return raw if is_vector and not isinstance(given, bytes) else typed(raw, dtype, pattern, what)
         if not isinstance(given, np.ndarray) and hasattr(given, "__dlpack_device__"):
             with suppress(TypeError, BufferError, RuntimeError):  # Then it may still serve as an array.
                 if given.__dlpack_device__()[0] not in dlpack.HOST:

@@ -5,7 +5,7 @@ from nnjit.compiler.graph import Graph, TensorType, Value
 from nnjit.compiler.ops.movement import pad
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.optimize import optimize
-from nnjit.errors import UnsupportedError
+from nnjit.errors import ModelError, UnsupportedError
 from tests.compiler.optimize.support import conv, optimized, pool, weights
 
 IMAGE = ("n", 4, 4, 4)
@@ -74,3 +74,9 @@ def test_the_reference_refuses_padding_that_no_tensor_could_hold():
     pool = Pool(Window.of([3, 2**63 - 1], [2, 2]).same((5, 5)), "maximum")
     with pytest.raises(UnsupportedError, match="a padded input"):
         pool.reference(np.ones((1, 5, 5, 1), "f"))
+
+
+def test_complex_numbers_are_not_pooled():
+    x = Value(TensorType(np.dtype(np.complex64), (1, 5, 5, 1)))
+    with pytest.raises(ModelError, match="complex numbers"):
+        Pool.of(x, window=Window.of([2, 2]), function="maximum")

@@ -45,11 +45,16 @@ def test_bytes_with_a_shape_of_their_own_keep_it(rt):
         assert_array_equal(net.run(given)["y"], image, strict=True)
 
 
-def test_a_byte_for_each_wider_integer_is_converted(rt):
-    net = rt.load(model("g (int32[3] x) => (int32[3] y) { y = Neg(x) }"))
-    assert net.run(bytearray([1, 2, 200]))["y"].tolist() == [-1, -2, -200]
-    with pytest.raises(nnjit.InputError, match="It needs 12"):
-        net.run(bytes(3))
+@pytest.mark.parametrize("length", ["4", "n"])
+def test_a_byte_for_each_wider_integer_is_converted(rt, length):
+    net = rt.load(model(f"g (int32[{length}] x) => (int32[{length}] y) {{ y = Neg(x) }}"))
+    values = bytearray([1, 2, 200, 0])
+    for given in (values, memoryview(values), net.import_buffer(values), net.import_buffer(bytes(values))):
+        assert net.run(given)["y"].tolist() == [-1, -2, -200, 0]
+    memory, ex = np.array([7, 8, 9, 300], np.int32).tobytes(), net.execution()
+    assert net.run(memory)["y"].tolist() == [-7, -8, -9, -300]
+    ex.set_input_shape("x", (4,))
+    assert ex.run(bytearray(memory))["y"].tolist() == [-7, -8, -9, -300]
 
 
 def test_bytes_follow_the_layout_and_take_an_output(rt):

@@ -12,7 +12,7 @@ import numpy as np
 from nnjit import dlpack
 from nnjit.errors import InputError, StateError, expect, wrap_errors
 from nnjit.runtime.memory import Memory, Resident
-from nnjit.runtime.raw import MappedDescriptor, plain_bytes, typed
+from nnjit.runtime.raw import MappedDescriptor, is_vector_of, plain_bytes, typed
 from nnjit.runtime.threads import Gate
 from nnjit.types import (
     Array,
@@ -108,9 +108,8 @@ class Feeder:
         if isinstance(given, Buffer):
             return given._content(self.owner, dtype, pattern, what)
         if not dtype.hasobject and (raw := plain_bytes(given)) is not None:
-            # One byte for each wider integer cannot be their memory, so it is a vector to convert.
-            is_vector = dtype.kind in "iu" and dtype.itemsize > 1 and pattern == raw.shape
-            return raw if is_vector and not isinstance(given, bytes) else typed(raw, dtype, pattern, what)
+            is_vector = not isinstance(given, bytes) and is_vector_of(raw, dtype, pattern)
+            return raw if is_vector else typed(raw, dtype, pattern, what)
         if not isinstance(given, np.ndarray) and hasattr(given, "__dlpack_device__"):
             with suppress(TypeError, BufferError, RuntimeError):  # Then it may still serve as an array.
                 if given.__dlpack_device__()[0] not in dlpack.HOST:
@@ -244,10 +243,11 @@ class Buffer:
             raise StateError("the buffer was imported by a network of another runtime")
         if held is None:
             raise StateError("the buffer is closed")
-        content = held[1]
-        if self._is_raw and not dtype.hasobject and isinstance(content, np.ndarray):
-            return typed(content, dtype, pattern, what)
-        return content
+        source, content = held
+        if not self._is_raw or dtype.hasobject or not isinstance(content, np.ndarray):
+            return content
+        is_vector = not isinstance(source, MappedDescriptor) and is_vector_of(content, dtype, pattern)
+        return content if is_vector else typed(content, dtype, pattern, what)
 
 
 def importable(source: Any, offset: int, size: int | None) -> Any:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nnjit.errors import InputError, expect, wrap_errors
-from nnjit.types import Array, DType, Pattern
+from nnjit.types import Array, DType, Pattern, fits
 
 if sys.platform == "linux":
     import fcntl
@@ -41,6 +41,11 @@ def plain_bytes(source: Any) -> Array | None:
     is_flat = view.ndim == 1 and view.c_contiguous
     is_plain = view.format.lstrip("<>") in ("B", "c") and is_flat and not is_vector
     return np.frombuffer(view, np.uint8) if is_plain else None
+
+
+def is_vector_of(raw: Array, dtype: DType, pattern: Pattern | None) -> bool:
+    """Return whether bytes, as the uint8 vector that they also are, convert to a tensor of wider integers."""
+    return dtype.kind in "iu" and dtype.itemsize > 1 and (pattern is None or fits(raw.shape, pattern))
 
 
 def typed(raw: Array, dtype: DType, pattern: Pattern | None, what: str) -> Array:

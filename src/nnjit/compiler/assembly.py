@@ -108,17 +108,20 @@ class Assembler:
         }
         own = [
             entry.emit_body(table, self._instructions, needs, late_guards),
+            *(entry.emit_strand(table, self._instructions, x, needs, late_guards) for x in program.strands),
             entry.emit_prepare(table, early_guards),
         ]
-        body, prepare = map(program.library.add, own)
+        body, *strands, prepare = map(program.library.add, own)
         callers = [action for _, action in host_steps if "entry" in action]
         kernels = [*filter(None, (x.kernel for x in self.steps)), *(action["entry"] for action in callers)]
-        keys = list(dict.fromkeys([*support.values(), body, prepare, *kernels]))
+        keys = list(dict.fromkeys([*support.values(), body, *strands, prepare, *kernels]))
         functions = program.library.code_of(keys)
         code, offsets = link.join([*functions, b""])
         start, table_start = dict(zip(keys, offsets, strict=False)), offsets[-1]
         for action in callers:
             action["entry"] = start[action["entry"]]
+        for strand, key in zip(program.strands, strands, strict=True):
+            table.initial[table.number(strand.entry)] = start[key]
         for row, step in zip(rows, self.steps, strict=True):
             row[StepWord.KERNEL] = start[step.kernel] if step.kernel else StepWord.HOST
             row[StepWord.ARGUMENTS] += table_start + 8 * StepWord.SIZE * len(rows)

@@ -1,4 +1,4 @@
-"""The kernels that serve every backend: reserving memory, copying bytes, recording GPU launches, and waiting.
+"""The kernels that serve every backend: they reserve memory, copy bytes, record launches, fork and wait.
 
 Like all kernels they take (arguments, words, task, scratch). Address `i` is the sum of the words with the
 numbers `arguments[2i]` and `arguments[2i + 1]`, and size `j` is the word with the number `arguments[-1 - j]`.
@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjit.abi import Slot, Status, Word
 from nnjit.compiler.llvm.builder import IRBuilder
-from nnjit.compiler.llvm.index import Index, Size, differs, less
+from nnjit.compiler.llvm.index import Index, Size, differs, equals, less
 from nnjit.compiler.llvm.memory import Pointer, Words
 
 
@@ -43,6 +43,19 @@ def record(k: IRBuilder) -> None:
     with k.loop(0, 2 * addresses, 2) as index:
         row[sizes + index], row[sizes + index + 1] = arguments[index + 2], words[arguments[index + 3]]
     words[Word.RECORDED] = end
+
+
+def fork(k: IRBuilder) -> None:
+    """Make up to size 0 trips of the task's strand, unless the run times its steps.
+
+    Each task has two more sizes: where its strand lies in the code, and a flag that it sets if trips remain.
+    """
+    arguments, words, task = Words(k.parameter(0)), Words(k.parameter(1)), k.parameter(2)
+    entry, is_paused = arguments[-2 - 2 * task], arguments[-3 - 2 * task]
+    words[is_paused] = 0
+    with k.when(equals(words[Word.TIMINGS], 0)):
+        status = k.call(words[Word.CODE] + words[entry], words.address, words[arguments[-1]], k.parameter(3))
+        words[is_paused] = k.select(equals(status, Status.PAUSED), 1, 0)
 
 
 def join(k: IRBuilder) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol
 
 import numpy as np
 
 from nnjit.compiler.graph import Dim, Expr, Graph, Guard, Node, Origin, Read, TensorType, Value, dims, product
 from nnjit.compiler.ops.control import If, Loop
+from nnjit.compiler.parallel_loops import add_fork
 from nnjit.compiler.program import Address, Assign, Check, Instruction, Jump, Load, Program, Swap
 from nnjit.compiler.views import Storage, View
 
@@ -19,6 +20,7 @@ class Lowers(Protocol):
 
     program: Program
     origins: tuple[Origin, ...]
+    trip: Dim
 
     def view(self, value: Value) -> View: ...
     def in_memory(self, view: View) -> View: ...
@@ -38,8 +40,21 @@ def lower(lowering: Lowers, node: Node) -> None:
             _read(lowering, [*map(lowering.in_memory, views)], sizes, node.learns[0])
         case If() as op:
             _branch(lowering, op, node, [*views])
-        case Loop() as op:
-            _loop(lowering, op, node, [*views])
+        case Loop():
+            lower_loops(lowering, [node])
+
+
+def lower_loops(lowering: Lowers, nodes: Sequence[Node]) -> None:
+    """Lower one loop, or several that do not need each other and may then run at the same time."""
+    program, loops, starts = lowering.program, [_Loop(lowering, node) for node in nodes], []
+    with program.in_any_order() if len(loops) > 1 else nullcontext():
+        for loop in loops:
+            starts.append(len(program.instructions))
+            loop.lower_trips()
+    if len(loops) > 1:
+        add_fork(program, [loop.op for loop in loops], starts)
+    for loop in loops:
+        loop.finish()
 
 
 def _read(lowering: Lowers, given: Sequence[View], sizes: Sequence[Dim], symbols: Sequence[str]) -> None:
@@ -79,45 +94,61 @@ def _branch(lowering: Lowers, op: If, node: Node, given: Sequence[View]) -> None
             lowering.place(value, _filled(lowering, result, value.type))
 
 
-def _loop(lowering: Lowers, op: Loop, node: Node, given: Sequence[View]) -> None:
-    program, body, count = lowering.program, op.body, op.states
-    counter, head, after = dims.symbol(op.carried[0].name), program.label(), program.label()
-    shared = [*map(lowering.with_dense_rows, given[count:])]
-    states = [
-        _Swapped(lowering, first) if grows else _Turns(lowering, first, counter)
-        for first, grows in zip(given[:count], op.grows, strict=False)
-    ]
-    joined: list[View | Storage] = [
-        _new_buffer(lowering) if grows else lowering.destination(value)
-        for value, grows in zip(node.outputs[count:], op.grows[count:], strict=True)
-    ]
-    program.add(Assign({x.name: x.first for x in op.carried}))
-    program.add(Check([x.name for x in op.carried]))
-    with (
-        program.repeated(*(x.storage if isinstance(x, View) else x for x in joined)),
-        _entered(lowering, body, head, Jump(after, unless=_guard(op.condition - 1, ">="))),
-    ):
-        inputs = [state.current(x.type) for state, x in zip(states, body.inputs, strict=False)]
-        outputs = [state.following(x.type) for state, x in zip(states, body.outputs, strict=False)]
-        for whole, offset, part in zip(joined, op.offsets, body.outputs[count:], strict=True):
-            outputs.append(
-                whole.narrow(0, offset, part.shape[0])
-                if isinstance(whole, View)
-                else _in_buffer(whole, part.type, offset)
-            )
-        lowering.lower_graph(body, [*inputs, *shared], outputs)
-        for state in states:
-            state.advance()
-        program.add(Assign({x.name: x.following for x in op.carried}))
-        program.add(Jump(head))
-    program.add(after)
-    program.add(Assign(dict(zip(op.learnt, op.sizes, strict=True))))
-    program.add(Check(op.learnt))
-    for value, state in zip(node.outputs, states, strict=False):
-        lowering.place(value, state.current(value.type))
-    for value, whole in zip(node.outputs[count:], joined, strict=True):
-        if isinstance(whole, Storage):
-            lowering.place(value, _filled(lowering, whole, value.type))
+class _Loop:
+    """A loop whose states and symbols have their first values."""
+
+    def __init__(self, lowering: Lowers, node: Node) -> None:
+        op = node.op
+        assert isinstance(op, Loop)
+        self._lowering, self._node, self.op, lowering.origins = lowering, node, op, node.origins
+        given, count = [*map(lowering.view, node.inputs)], op.states
+        self._counter = dims.symbol(op.carried[0].name)
+        self._shared = [*map(lowering.with_dense_rows, given[count:])]
+        self._states = [
+            _Swapped(lowering, first) if grows else _Turns(lowering, first, self._counter)
+            for first, grows in zip(given[:count], op.grows, strict=False)
+        ]
+        self._joined: list[View | Storage] = [
+            _new_buffer(lowering) if grows else lowering.destination(value)
+            for value, grows in zip(node.outputs[count:], op.grows[count:], strict=True)
+        ]
+        lowering.program.add(Assign({x.name: x.first for x in op.carried}))
+        lowering.program.add(Check([x.name for x in op.carried]))
+
+    def lower_trips(self) -> None:
+        lowering, op, states = self._lowering, self.op, self._states
+        program, body = lowering.program, op.body
+        head, after = program.label(), program.label()
+        outer, lowering.trip = lowering.trip, self._counter
+        with (
+            program.repeated(*(x.storage if isinstance(x, View) else x for x in self._joined)),
+            _entered(lowering, body, head, Jump(after, unless=_guard(op.condition - 1, ">="))),
+        ):
+            inputs = [state.current(x.type) for state, x in zip(states, body.inputs, strict=False)]
+            outputs = [state.following(x.type) for state, x in zip(states, body.outputs, strict=False)]
+            for whole, offset, part in zip(self._joined, op.offsets, body.outputs[op.states :], strict=True):
+                outputs.append(
+                    whole.narrow(0, offset, part.shape[0])
+                    if isinstance(whole, View)
+                    else _in_buffer(whole, part.type, offset)
+                )
+            lowering.lower_graph(body, [*inputs, *self._shared], outputs)
+            for state in states:
+                state.advance()
+            program.add(Assign({x.name: x.following for x in op.carried}))
+            program.add(Jump(head))
+        program.add(after)
+        lowering.trip = outer
+
+    def finish(self) -> None:
+        lowering, op, results = self._lowering, self.op, self._node.outputs
+        lowering.program.add(Assign(dict(zip(op.learnt, op.sizes, strict=True))))
+        lowering.program.add(Check(op.learnt))
+        for value, state in zip(results, self._states, strict=False):
+            lowering.place(value, state.current(value.type))
+        for value, whole in zip(results[op.states :], self._joined, strict=True):
+            if isinstance(whole, Storage):
+                lowering.place(value, _filled(lowering, whole, value.type))
 
 
 class _Turns:

@@ -1,4 +1,4 @@
-"""Generates the two functions that are a program's own: one computes its sizes, and one orders its steps.
+"""Generates the functions that are a program's own: one computes its sizes, and the others order its steps.
 
 Steps are data, which the scheduler walks. So the code here grows only with the distinct sizes and the
 branches.
@@ -36,9 +36,10 @@ from nnjit.compiler.program import (
     Label,
     Load,
     Step,
+    Strand,
     Swap,
 )
-from nnjit.compiler.scheduler import Private
+from nnjit.compiler.scheduler import Private, run_alone
 from nnjit.compiler.words import WordTable
 
 _LARGEST_TERM = 1 << 44
@@ -62,35 +63,44 @@ def emit_body(
             continue
         if first < end or (isinstance(instruction, Jump) and not instruction.unless):
             k.label(f"block{(blocks := blocks + 1)}")
-            _emit_steps(k, table, blocks, range(first, end), needs)
+            words[Private.BLOCK] = blocks  # A run resumes here, so all of the block can be repeated.
+            _emit_sizes(k, table, range(first, end), needs)
+            status = k.call(words[Word.CODE] + words[Private.STEPS], words.address, first, end)
+            k.leave_if(differs(status, 0), status)
             first = end
-        sizes = _Sizes(k, table)
-        match instruction:
-            case Label(name):
-                k.label(name)
-            case Jump(label, unless):
-                k.jump(label.name, sizes.fails(unless) if unless else True)
-            case Check():
-                if position in guards:
-                    words[Word.CHECK] = position
-                    sizes.check(guards[position], end - 1)
-            case Assign(values):
-                computed = [sizes.of(value) for value in values.values()]
-                sizes.check([], end - 1)
-                for name, value in zip(values, computed, strict=True):
-                    words[table.number(dims.symbol(name))] = value
-            case Load(name, address, dtype):
-                base, offset = table.locate(address)
-                item = Pointer.to(k.variable(words[base] + sizes.of(offset))).load(dtype, 1)
-                words[table.number(dims.symbol(name))] = item.lane(0)
-            case Swap(a, b):
-                one, other = (table.locate(Address(storage))[0] for storage in (a, b))
-                for field in range(Slot.SIZE):
-                    words[one + field], words[other + field] = words[other + field], words[one + field]
+        _emit_control(k, table, instruction, position, guards.get(position), end - 1)
     k.leave_if(True, Status.DONE)
     k.label("resume")
     k.switch(words[Private.BLOCK], {block: f"block{block}" for block in range(1, blocks + 1)})
     k.jump("start")
+    return k
+
+
+def emit_strand(
+    table: WordTable,
+    instructions: Sequence[Instruction],
+    strand: Strand,
+    needs: Sequence[Sequence[Dim]],
+    guards: Mapping[int, Sequence[Guard]],
+) -> IRBuilder:
+    """Return `strand(words, trips, scratch)`, which runs a loop on one thread and pauses after `trips`."""
+    k = IRBuilder(table.program.target, 3, is_hot=False)
+    start, stop = instructions.index(strand.head), instructions.index(strand.after)
+    (left := k.stack(8)).set_word(k.parameter(1))
+    first = end = sum(isinstance(x, Step) for x in instructions[:start])
+    for position, instruction in enumerate(instructions[start : stop + 1], start):
+        if isinstance(instruction, Step):
+            end += 1
+            continue
+        if first < end:
+            k.label(f"steps{first}")
+            _emit_sizes(k, table, range(first, end), needs)
+            run_alone(k, Words(k.parameter(0)), range(first, end), k.parameter(2))
+            first = end
+        if instruction == Jump(strand.head):
+            left.set_word(trips := left.word() - 1)
+            k.leave_if(less(trips, 1), Status.PAUSED)
+        _emit_control(k, table, instruction, position, guards.get(position), end - 1)
     return k
 
 
@@ -133,18 +143,45 @@ def place_guards(
     return placed.pop(-1, []), dict(placed)
 
 
-def _emit_steps(
-    k: IRBuilder, table: WordTable, block: int, steps: range, needs: Sequence[Sequence[Dim]]
+def _emit_control(
+    k: IRBuilder,
+    table: WordTable,
+    instruction: Instruction,
+    position: int,
+    guards: Sequence[Guard] | None,
+    last_step: int,
 ) -> None:
-    """Compute the steps' late sizes, and run them. A run resumes here, so all of it can be repeated."""
     words, sizes = Words(k.parameter(0)), _Sizes(k, table)
-    words[Private.BLOCK] = block
+    match instruction:
+        case Label(name):
+            k.label(name)
+        case Jump(label, unless):
+            k.jump(label.name, sizes.fails(unless) if unless else True)
+        case Check() if guards:
+            words[Word.CHECK] = position
+            sizes.check(guards, last_step)
+        case Assign(values):
+            computed = [sizes.of(value) for value in values.values()]
+            sizes.check([], last_step)
+            for name, value in zip(values, computed, strict=True):
+                words[table.number(dims.symbol(name))] = value
+        case Load(name, address, dtype):
+            base, offset = table.locate(address)
+            item = Pointer.to(k.variable(words[base] + sizes.of(offset))).load(dtype, 1)
+            words[table.number(dims.symbol(name))] = item.lane(0)
+        case Swap(a, b):
+            one, other = (table.locate(Address(storage))[0] for storage in (a, b))
+            for field in range(Slot.SIZE):
+                words[one + field], words[other + field] = words[other + field], words[one + field]
+
+
+def _emit_sizes(k: IRBuilder, table: WordTable, steps: range, needs: Sequence[Sequence[Dim]]) -> None:
+    """Compute the late sizes of these steps."""
+    words, sizes = Words(k.parameter(0)), _Sizes(k, table)
     for size in dict.fromkeys(size for step in steps for size in needs[step]):
         if isinstance(size, Expr) and not size.is_symbol and not size.symbols <= table.program.early:
             words[table.number(size)] = sizes.of(size, is_checked=size in table.exact)
     sizes.check([], steps.start)
-    status = k.call(words[Word.CODE] + words[Private.STEPS], words.address, steps.start, steps.stop)
-    k.leave_if(differs(status, 0), status)
 
 
 class _Sizes:

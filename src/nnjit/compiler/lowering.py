@@ -16,6 +16,7 @@ from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.movement import Broadcast, Concat, Frames, Iota, Pad, Reshape, Slice, Transpose
 from nnjit.compiler.ops.scatter import GatherElements, Scatter
 from nnjit.compiler.ops.terms import Term, input_term
+from nnjit.compiler.parallel_loops import in_groups
 from nnjit.compiler.program import Address, Program
 from nnjit.compiler.views import Storage, View
 
@@ -29,10 +30,15 @@ class Lowering(ABC):
     output, a concatenation, a pad or a scatter gets its *home* there in advance, and is written in place.
     """
 
+    forks_loops = False
+    """Whether threads can run independent loops at the same time."""
+
     def __init__(self, program: Program, backend: str, memory: str) -> None:
         self.program, self.backend, self.memory = program, backend, memory
         self.origins: tuple[Origin, ...] = ()
         """Those of the steps that are being emitted."""
+        self.trip: Dim = 0
+        """The counter of the innermost loop that is being lowered."""
         self._views: dict[Value, View] = {}
         self._homes: dict[Value, View] = {}
         self._copies: dict[Hashable, View] = {}
@@ -113,9 +119,11 @@ class Lowering(ABC):
         nodes = graph.nodes
         for node in reversed(nodes):
             self._choose_homes(node, graph)
-        for node in nodes:
+        for node, *others in in_groups(nodes) if self.forks_loops else ([x] for x in nodes):
             self.origins = node.origins
-            if all(0 in value.shape for value in node.outputs) and not node.learns:
+            if others:
+                control.lower_loops(self, [node, *others])
+            elif all(0 in value.shape for value in node.outputs) and not node.learns:
                 self._views.update({value: View.temporary(value.type) for value in node.outputs})
             else:
                 self.lower_node(node, graph)

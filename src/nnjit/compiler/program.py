@@ -111,6 +111,15 @@ class Swap(NamedTuple):
 Instruction: TypeAlias = Step | Assign | Load | Check | Label | Jump | Swap
 
 
+class Strand(NamedTuple):
+    """A loop that a task of a fork can run too."""
+
+    entry: Dim
+    """Where its function lies in the code."""
+    head: Label
+    after: Label
+
+
 @dataclass
 class Lifetime:
     first: int
@@ -172,6 +181,9 @@ class Program:
         self.overlaps: list[list[Any]] = []
         """Each background step, the step that joins it, and the word that is set in between."""
         self.is_in_background = False
+        self.strands: list[Strand] = []
+        self.contended: set[str] = set()
+        """The symbols that strands change while other threads run."""
         self.plugin_calls: list[list[Any]] = []
         """For each call of a native plug-in: its name, and the words for its address and for the state."""
         self.records = Storage("temporary", memory=HOST, grows=True)
@@ -274,6 +286,11 @@ class Program:
         self.instructions.append(instruction)
         self._time += 1
 
+    def insert(self, position: int, instructions: Sequence[Instruction]) -> None:
+        """Add instructions that use no storage, before some whose steps nothing has numbered."""
+        self.instructions[position:position] = instructions
+        self.step_count += sum(isinstance(x, Step) for x in instructions)
+
     def copy(self, source: View, target: View, origins: Sequence[Origin]) -> None:
         """Add a copy between dense views in the host's memory."""
         addresses = [self.operand(view, HOST, origins).address for view in (source, target)]
@@ -299,6 +316,15 @@ class Program:
             life = self.lifetimes[root]
             if life.first < start or root in roots:
                 life.first, life.last = min(life.first, start), self._time
+
+    @contextmanager
+    def in_any_order(self) -> Iterator[None]:
+        """Add instructions that may run at the same time, so that none of their storages share bytes."""
+        start, mark = self._time, len(self._touched)
+        yield
+        for root in set(self._touched[mark:]):
+            life = self.lifetimes[root]
+            life.first, life.last = min(life.first, start), self._time
 
     def add_lane(self, backend: str, memory: str) -> None:
         """Give a backend an arena of its own for its background partitions, before any step is added."""

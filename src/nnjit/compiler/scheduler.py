@@ -20,9 +20,9 @@ _SPINS_PER_YIELD = 256
 _AWAKE_NS = 1_000_000  # Long enough to span the Python between two runs.
 
 # A step's *work* is its flops plus eight times its bytes: about 64 for a cycle.
-_LEAST_SHARED_WORK = 1 << 17
+LEAST_SHARED_WORK = 1 << 17
 _WORK_PER_CLOCK_READING = 1 << 22
-_WORK_PER_CALL = 1 << 11
+WORK_PER_CALL = 1 << 11
 WORK_PER_SLICE = 1 << 32
 """A longer step runs in slices of its tasks, so that a run can pause within it."""
 
@@ -94,18 +94,18 @@ def run_steps(k: IRBuilder) -> None:
     is_fresh = less(cursor, 0)
     state: list[Any] = [k.select(is_fresh, k.parameter(1), cursor), k.select(is_fresh, 0, run[Private.TASK])]
     run[Private.CURSOR], run[Private.STATUS] = -1, 0
-    _charge(k, run, pool, _WORK_PER_CALL, *state)  # A loop without a step must pause too.
+    _charge(k, run, pool, WORK_PER_CALL, *state)  # A loop without a step must pause too.
     with k.when(less(state[0], end), state), k.repeat(state) as again:
         number, first = state
-        step = Words(run[Word.CODE] + run[Private.TABLE] + number * (8 * StepWord.SIZE))
+        step = _row_of(run, number)
         tasks, flops, traffic = (run[step[field]] for field in range(StepWord.TASKS, StepWord.SIZE))
         work = flops + 8 * traffic
-        wanted = k.select(less(work, _LEAST_SHARED_WORK), 1, smaller(run[Word.THREADS], tasks))
+        wanted = k.select(less(work, LEAST_SHARED_WORK), 1, smaller(run[Word.THREADS], tasks))
         last = [k.variable(tasks)]
         with k.when(less(WORK_PER_SLICE, work), last):
             slices = divide(work, WORK_PER_SLICE)[0] + 1
             last[0] = k.variable(smaller(tasks, first + larger(divide(tasks, slices)[0], wanted)))
-        _charge(k, run, pool, larger(work, 0) + _WORK_PER_CALL, number, first)
+        _charge(k, run, pool, larger(work, 0) + WORK_PER_CALL, number, first)
         with k.when(less(pool.at(PoolWord.REQUESTED).acquire(), wanted - 1)):
             run[Word.DETAILS] = wanted - 1
             _stop(k, run, Status.THREADS, number, number, first)
@@ -128,6 +128,17 @@ def run_steps(k: IRBuilder) -> None:
         has_more = less(last[0], tasks)
         state[:] = map(k.variable, [k.select(has_more, number, number + 1), k.select(has_more, last[0], 0)])
         again.append(less(state[0], end))
+
+
+def run_alone(k: IRBuilder, run: Words, steps: range, scratch: Size) -> None:
+    """Run all tasks of these steps on this thread, and return from the function on any status."""
+    code = run[Word.CODE]
+    with k.loop(steps.start, steps.stop) as number:
+        step = _row_of(run, number)
+        kernel, arguments = code + step[StepWord.KERNEL], code + step[StepWord.ARGUMENTS]
+        with k.loop(0, run[step[StepWord.TASKS]]) as task:
+            status = k.call(kernel, arguments, run.address, task, scratch)
+            k.leave_if(differs(status, 0), status)
 
 
 def work(k: IRBuilder) -> None:
@@ -157,6 +168,10 @@ def stop(k: IRBuilder) -> None:
     pool, queue = _worker(k)
     queue.at(_Queue.STOP).update("xchg", 1)
     _wake(k, pool, queue)
+
+
+def _row_of(run: Words, number: Size) -> Words:
+    return Words(run[Word.CODE] + run[Private.TABLE] + number * (8 * StepWord.SIZE))
 
 
 def _worker(k: IRBuilder) -> tuple[Words, Words]:

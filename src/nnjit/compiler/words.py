@@ -13,6 +13,9 @@ from nnjit.compiler.scheduler import Private
 from nnjit.compiler.views import Storage
 from nnjit.runtime.memory import ALIGNMENT, Memory
 
+_LINE_WORDS = 8
+"""A word that a strand writes has so many unused ones on each side, to keep its cache line its own."""
+
 
 class WordTable:
     """Each distinct constant, symbol and expression has one word."""
@@ -42,7 +45,10 @@ class WordTable:
     def number(self, size: Dim) -> int:
         """Return the word that holds `size`. A late expression must be computed before each use."""
         if size not in self._numbers:
-            word = self._numbers[size] = self.append(0 if isinstance(size, Expr) else int(size))
+            is_contended = isinstance(size, Expr) and not size.symbols.isdisjoint(self.program.contended)
+            gap = [0] * _LINE_WORDS * is_contended
+            word = self.append(*gap, 0 if isinstance(size, Expr) else int(size), *gap) + len(gap)
+            self._numbers[size] = word
             if isinstance(size, Expr) and not size.is_symbol and size.symbols <= self.program.early:
                 self.early[size] = word
         return self._numbers[size]

@@ -21,11 +21,10 @@ def lower_entropy(lowering: CpuLowering, op: Entropy, node: Node, graph: Graph) 
 
 
 def emit_entropy(k: KernelBuilder, target: View) -> Dim:
-    """Step a generator, and stir in the clock and the run's address, to tell processes and threads apart."""
+    """Count the draws, and stir in the clock and the run's address, to tell processes and threads apart."""
     run = Words(k.parameter(1))
-    state = run.at(Private.ENTROPY).load(I64, 1)
+    state = k.splat(run.at(Private.ENTROPY).update("add", _MULTIPLIER), I64, 1)
     for part in (run.address, read_clock(k, Words(run[Word.POOL]))):
         state = (state + k.splat(part, I64, 1)) * _MULTIPLIER
-    run.at(Private.ENTROPY).store(state)
     k.pointer(target).store(state)
     return 1

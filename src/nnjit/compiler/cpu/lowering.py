@@ -14,7 +14,6 @@ from nnjit.compiler.cpu.nest_tasks import Work, emit_loop_nest, with_parallel_re
 from nnjit.compiler.cpu.specification import Specification
 from nnjit.compiler.graph import Assumptions, Dim, Graph, Node, Op, Value, dims, product
 from nnjit.compiler.lowering import Lowering
-from nnjit.compiler.ops.control import Loop
 from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.fused import core_of
 from nnjit.compiler.ops.terms import Term, input_term
@@ -56,6 +55,8 @@ def placeholder(name: str) -> Dim:
 
 
 class CpuLowering(Lowering):
+    forks_loops = True
+
     def __init__(
         self,
         program: Program,
@@ -67,8 +68,6 @@ class CpuLowering(Lowering):
         super().__init__(program, "cpu", HOST)
         self.machine, self._kernels = machine, kernels
         self._hints, self.tuning = hints, tuning
-        self.trip: Dim = 0
-        """The counter of the innermost loop that is being lowered."""
         self.waiting: dict[Value, Any] = {}
         """For each value that has not been computed yet, what its only reader needs to do so."""
 
@@ -132,13 +131,6 @@ class CpuLowering(Lowering):
         for work in with_parallel_reductions(self.machine, Work(term, axes, tuple(sources), target)):
             flops = product(work.sources[0].shape) * sum(bool(t.args) for t in work.term.walk())
             self.add_kernel(label, flops, [work.target, *work.sources], emit_loop_nest, work)
-
-    def lower_node(self, node: Node, graph: Graph) -> None:
-        outer = self.trip
-        if isinstance(node.op, Loop):
-            self.trip = dims.symbol(node.op.carried[0].name)
-        super().lower_node(node, graph)
-        self.trip = outer
 
     def emit_node(self, node: Node, graph: Graph) -> None:
         core = core_of(node)

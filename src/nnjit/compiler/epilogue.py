@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nnjit.compiler.ops.terms import Term
 from nnjit.compiler.views import View
@@ -16,10 +16,13 @@ class Epilogue:
     term: Term
     operands: tuple[View, ...]
     target: View
+    twin: tuple[Term, View] | None = None
+    """A second term of the same inputs, and its target. Only a GPU's matmuls have one."""
 
     @property
     def views(self) -> list[View]:
-        return [self.target, *self.operands]
+        return [self.target, *self.operands, *(self.twin[1:] if self.twin else ())]
 
     def with_views(self, views: Sequence[View]) -> Epilogue:
-        return replace(self, target=views[0], operands=tuple(views[1:]))
+        twin = self.twin and (self.twin[0], views[-1])
+        return Epilogue(self.term, tuple(views[1 : 1 + len(self.operands)]), views[0], twin)

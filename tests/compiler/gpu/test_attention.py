@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nnjit.compiler.gpu import layers
+from nnjit.compiler.gpu import attention_lowering, visibility
 from nnjit.compiler.ops.matmuls import Attention
 from nnjit.compiler.ops.movement import slice_axis, transpose
-from tests.compiler.gpu.emulator import EmulatedCompiler, slow_on_the_emulator
+from tests.compiler.gpu.emulator import EmulatedCompiler, emulated_if, slow_on_the_emulator
 from tests.compiler.gpu.test_tensor_cores import ROUNDING, kinds
 from tests.compilers import gpu_compiler
 
@@ -30,7 +30,9 @@ def compiler(request):
 def kernel(request, compiler, monkeypatch):
     if request.param == "persistent" and not compiler.limits.has_warp_groups:
         pytest.skip("the device has no warp groups")
-    monkeypatch.setattr(layers, "prefers_persistent", lambda heads: int(request.param == "persistent"))
+    monkeypatch.setattr(
+        attention_lowering, "prefers_persistent", lambda heads: int(request.param == "persistent")
+    )
 
 
 @pytest.fixture
@@ -142,9 +144,36 @@ def test_long_masks_are_surveyed_once(check, rng, whole):
     for mask in with_a_void_row, with_holes, np.maximum(window, -3), whole(70, 290), window * 0:
         guarded.check(*inputs, mask, tolerance=HALF["tolerance"])
 
-    wanted = guarded.run(*inputs, window)
-    inputs[1][256:] = inputs[2][256:] = np.nan
-    np.testing.assert_array_equal(guarded.run(*inputs, np.maximum(window, -65504)), wanted)
+
+@on_both_kernels
+@pytest.mark.parametrize(
+    ("compiler", "precision"),
+    [*emulated_if(True, "float16"), *emulated_if(False, "bfloat16")],
+    indirect=["compiler"],
+)
+def test_a_mask_hides_a_key_only_if_its_score_and_its_value_are_tame(check, whole, precision):
+    def attend(*values):
+        return Attention.of(*values, scale=0.1)
+
+    q, k, v = np.abs(whole(9, 16)) + 1, whole(290, 16), whole(290, 16)
+    mask, tolerance = np.where(np.arange(290) < 20, 0, -65504).astype("f"), ROUNDING[precision]
+    guarded = check(attend, q, k, v, mask, precision=precision, tolerance=tolerance)
+    for value in (np.nan, np.inf, 32768):
+        spoilt = np.where(np.arange(290)[:, None] == 287, value, k)
+        guarded.check(q, spoilt, v, mask, tolerance=tolerance)
+        guarded.check(q, k, spoilt, mask, tolerance=tolerance)
+    guarded.check(q * 8192, np.where(np.arange(290)[:, None] == 287, 16, k), v, mask, tolerance=tolerance)
+
+
+@on_both_kernels
+@slow_on_the_emulator
+def test_hidden_blocks_are_skipped(check, whole, monkeypatch):
+    """With a false bound on the scores, a key that the mask lowers too little shows whether it was read."""
+    monkeypatch.setattr(visibility, "_VANISHING", -1e6)
+    q, k, v = whole(9, 16), whole(290, 16), whole(290, 16)
+    mask = np.where(np.arange(290) < 20, 0, LOWEST).astype("f")
+    guarded = check(lambda *values: Attention.of(*values, scale=0.1), q, k, v, mask, **HALF)
+    np.testing.assert_array_equal(guarded.run(q, k, v, np.maximum(mask, -1)), guarded.run(q, k, v, mask))
 
 
 @slow_on_the_emulator

@@ -42,6 +42,7 @@ class _Attention:
         k, heads = self.k, self.heads
         k.line("await_inputs();")
         self._load(heads.q, self.q_tile, 0, self.first_query)
+        heads.visibility.declare_reach(k)
         rows = [(self.batch, self.first_query + LANE + below) for below in range(0, _QUERIES, WARP)]
         first, end = heads.visibility.blocks(k, rows, heads.length, self.keys)
         self._load_keys(first, end)

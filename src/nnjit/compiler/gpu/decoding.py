@@ -1,6 +1,6 @@
-"""The kernels of a language model's next token: the write to its cache, and attention for a few queries.
+"""Attention for a few queries, as for a language model's next token.
 
-They read the cache's length from the device's memory, so their launches stay the same from token to token.
+It reads the cache's length from the device's memory, so its launches stay the same from token to token.
 """
 
 from __future__ import annotations
@@ -15,9 +15,8 @@ from nnjit.compiler.gpu.kernel import GROUP, THREAD, Kernel
 from nnjit.compiler.gpu.lowering import GpuLowering, Operator, size_view
 from nnjit.compiler.gpu.scalars import F32
 from nnjit.compiler.gpu.teams import Team
-from nnjit.compiler.gpu.tensors import MOST_LANES, Lanes, Tensor, evaluate, lanes_for
+from nnjit.compiler.gpu.tensors import MOST_LANES, Lanes, Tensor, evaluate
 from nnjit.compiler.graph import Dim, Node, TensorType, dims, product
-from nnjit.compiler.ops.appending import AppendRows
 from nnjit.compiler.ops.maths import expand
 from nnjit.compiler.ops.matmuls import Attention, Scoring
 from nnjit.compiler.ops.terms import call, input_term
@@ -29,24 +28,6 @@ _FEWEST_KEYS = 64
 _MOST_SPLITS = 16
 _KEYS_IN_FLIGHT = 4
 _LOWEST, _LOG2_E = scalars.literal(-math.inf, F32), scalars.literal(math.log2(math.e), F32)
-
-
-def lower_append(lowering: GpuLowering, op: AppendRows, node: Node) -> None:
-    """A thread writes a piece of a new row, or else of a row of zeros that no new one covers."""
-    (past, new, starts), target = map(lowering.view, node.inputs), lowering.destination(node.output)
-    (batch, heads, count, width), added = new.shape, op.length - past.shape[2]
-    lowering.copy(past, target.narrow(2, 0, past.shape[2]))
-    old_size, k = _stored_size(lowering, past.shape[2]), Kernel(lowering.device)
-    lanes = common_width(lanes_for(target.dtype), width)
-    *head, row, piece = k.spread([batch, heads, count + added, width // lanes])
-    (start,), old = Tensor(k, starts.broadcast(new.shape)).load([head[0], 0, 0, 0]), _load_size(k, old_size)
-    length, is_new = k.index(old + k.size(added)), k.variable("const bool", f"{row} < {k.size(count)}")
-    values = Tensor(k, new).load([*head, row, piece * lanes], lanes, is_new)
-    place, is_inside = k.checked(f"({start} + {row})", length, is_new)
-    blank = k.index(old + row - k.size(count))
-    with k.when(f"{is_new} ? {is_inside} : (u64)({blank} - {start}) >= (u64){k.size(count)}"):
-        Tensor(k, target).store([*head, Code(f"({is_new} ? {place} : {blank})"), piece * lanes], values)
-    lowering.add_kernel(k, "append", op.name, 0, [new, new])
 
 
 def with_decoding(general: Operator) -> Operator:
@@ -77,7 +58,7 @@ def _lower_attention(general: Operator, lowering: GpuLowering, op: Attention, no
     batch, length = target.shape[:-2], keys.shape[-2]
     q, keys, values = (x.broadcast((*batch, *x.shape[-2:])) for x in (q, keys, values))
     scoring = op.scoring([x.broadcast((*target.shape[:-1], length)) for x in optional])
-    stored_length, k = _stored_size(lowering, length), Kernel(lowering.device)
+    stored_length, k = stored_size(lowering, length), Kernel(lowering.device)
     with lowering.only_if(has_few):
         attention = _Attention(k, op, q, keys, values, scoring)
         shape = product(target.shape[:-1]), attention.splits
@@ -128,7 +109,7 @@ class _Attention:
         query = self.q.load(
             [self.head, self.query, self.feature], self.lanes, f"{self.feature} < {self.depth}"
         )
-        first, end = self._split_bounds(_load_size(k, length))
+        first, end = self._split_bounds(load_size(k, length))
         top, total = k.variable("f32", _LOWEST, "top"), k.variable("f32", 0, "total")
         results = [k.variable("f32", 0, "sum") for _ in range(self.lanes)]
 
@@ -219,10 +200,10 @@ def _exp(score: str, shift: str) -> str:
     return f"quick_exp2(({score} - {shift}) * {_LOG2_E})"
 
 
-def _stored_size(lowering: GpuLowering, size: Dim) -> View | int:
+def stored_size(lowering: GpuLowering, size: Dim) -> View | int:
     """Return a dynamic size as a tensor, which one kernel writes for all that read it."""
     return size if isinstance(size, int) else lowering.in_memory(size_view(size))
 
 
-def _load_size(k: Kernel, size: View | int) -> Index:
+def load_size(k: Kernel, size: View | int) -> Index:
     return size if isinstance(size, int) else k.index(Code(f"(i32){Tensor(k, size, [0]).load([0])[0]}"))

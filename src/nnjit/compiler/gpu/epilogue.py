@@ -5,17 +5,18 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu import scalars
-from nnjit.compiler.gpu.cores import Cores, Sums
+from nnjit.compiler.gpu.cores import LANE, Cores, Sums, WarpCores
 from nnjit.compiler.gpu.index import Code, Index, all_of, common_width
 from nnjit.compiler.gpu.kernel import THREAD, Kernel
 from nnjit.compiler.gpu.tensors import Lanes, Tensor, Writer, lanes_for, load, store
 from nnjit.compiler.gpu.tiles import Matrix
 from nnjit.compiler.gpu.tiling import RESULT_PADDING, Tiling
-from nnjit.compiler.graph import Dim
+from nnjit.compiler.graph import Dim, dims, product
+from nnjit.compiler.views import View
 from nnjit.devices.device import VECTOR_BYTES
 
 _FETCHED_AT_ONCE = 8
@@ -34,19 +35,36 @@ class Corner:
     columns: Dim
 
 
-def sums_per_result(right: Matrix, epilogue: Epilogue) -> int:
-    """Return 2 for a `PairedMatMul`, and otherwise 1."""
-    return 2 if right.rows == 2 * epilogue.target.shape[-1] else 1
+class RowSums(NamedTuple):
+    """Sums of `powers` of the results. `parts` is [*rows, parts, powers]: each warp across has a part."""
+
+    powers: Sequence[int]
+    parts: View
+
+    @staticmethod
+    def part_count(tiling: Tiling, columns: Dim) -> Dim:
+        return dims.ceil_div(columns, tiling.columns * tiling.cluster) * tiling.cluster * tiling.across
+
+
+def sums_per_result(left: Matrix, right: Matrix, epilogue: Epilogue) -> int:
+    """Return 2 where neighbouring columns make pairs, and otherwise 1."""
+    return 2 if right.rows == 2 * product(epilogue.target.shape[-_column_rank(left, epilogue) :]) else 1
 
 
 def writer_for(
     k: Kernel, epilogue: Epilogue, left: Matrix, right: Matrix, tiling: Tiling, most_lanes: int
 ) -> Writer:
     """Return a writer that takes a batch, a row and a column. Its lanes divide `most_lanes`."""
-    target, row_rank, sums = epilogue.target, len(left.row_shape), sums_per_result(right, epilogue)
+    target, sums = epilogue.target, sums_per_result(left, right, epilogue)
     lanes = VECTOR_BYTES // target.dtype.itemsize if tiling.ends_in_registers else lanes_for(target.dtype)
-    ranks = [target.rank - row_rank - 1, row_rank, 1]
-    return Writer(k, epilogue, common_width(lanes * sums, right.rows, most_lanes), ranks, sums)
+    ranks = [len(left.row_shape), _column_rank(left, epilogue)]
+    lanes = common_width(lanes * sums, target.shape[-1] * sums, most_lanes)
+    return Writer(k, epilogue, lanes, [target.rank - sum(ranks), *ranks], sums)
+
+
+def _column_rank(left: Matrix, epilogue: Epilogue) -> int:
+    """Only a `RotatedMatMul`, which has a twin, gives its columns more than one axis."""
+    return epilogue.target.rank - left.batch_rank - len(left.row_shape) if epilogue.twin else 1
 
 
 class TileEpilogue(ABC):
@@ -72,34 +90,56 @@ class TileEpilogue(ABC):
         return [corner.batch, row, column]
 
     def _finish(self, row: Index, column: Index, values: Lanes, fetched: Sequence[Lanes]) -> None:
-        k, corner = self.k, self.corner
+        k, corner, place = self.k, self.corner, row
         row, column = corner.row + row, corner.column + column
         is_wanted = all_of(
             f"{row} < {k.size(corner.rows)}" * self._has_spare_rows,
             f"{column} < {k.size(corner.columns)}" * self._has_spare_columns,
         )
         with k.when(is_wanted):
-            self.writer.finish([corner.batch, row, column], values, fetched)
+            self._note(place, self.writer.finish([corner.batch, row, column], values, fetched))
+
+    def _note(self, row: Index, results: Lanes) -> None:  # noqa: B027 - most epilogues have no use for them
+        """Take the results that have been stored in a row of the tile."""
 
 
 class InRegisters(TileEpilogue):
     """Each piece's operands are fetched as long before they are needed as the registers allow."""
 
-    def __init__(self, cores: Cores, writer: Writer, corner: Corner) -> None:
+    def __init__(self, cores: Cores, writer: Writer, corner: Corner, row_sums: RowSums | None) -> None:
         super().__init__(cores, writer, corner)
-        self._pieces = list(cores.results())
+        self._pieces, self._row_sums = list(cores.results()), row_sums
+        self._totals: dict[Index, dict[int, str]] = {}
         self._fetched: list[dict[Place, Lanes]] = [{} for _ in writer.operands]
         self._finished = self._served = 0
         """How many pieces are stored, and how many have had their operands fetched."""
         self._fetch_ahead(len(self._pieces) if len(self._pieces) * writer.lanes <= 32 else 0)
 
     def emit(self) -> None:
-        batch = 1 if self.tiling.teams else _FETCHED_AT_ONCE
+        batch, powers = 1 if self.tiling.teams else _FETCHED_AT_ONCE, self._row_sums and self._row_sums.powers
+        for row in dict.fromkeys(piece.row for piece in self._pieces):
+            self._totals[row] = {power: self.k.variable("f32", 0, "total") for power in powers or ()}
         for piece in self._pieces:
             if self._finished % batch == 0:
                 self._fetch_ahead(self._finished + batch)
             self._finish(*piece, [known[self._place(x, piece)] for x, known in self._operands()])
             self._finished += 1
+        if self._row_sums:
+            self._store_totals(self._row_sums.parts)
+
+    def _note(self, row: Index, results: Lanes) -> None:
+        for power, total in self._totals[row].items():
+            self.k.line(*(f"{total} = fma({x}, {x if power == 2 else '1.0f'}, {total});" for x in results))
+
+    def _store_totals(self, parts: View) -> None:
+        """Four neighbouring lanes share their rows."""
+        k, corner, tensor = self.k, self.corner, Tensor(self.k, parts, [parts.rank - 2, 1, 1])
+        assert isinstance(self.cores, WarpCores)
+        part = (corner.column + self.cores.column) // (self.tiling.columns // self.tiling.across)
+        for row, totals in self._totals.items():
+            k.line(*(f"{x} += exchange({x}, {lane});" for lane in (1, 2) for x in totals.values()))
+            with k.when(f"{LANE % 4} == 0 && {corner.row + row} < {k.size(corner.rows)}"):
+                tensor.store([corner.row + row, part, 0], [*totals.values()])
 
     def _operands(self) -> Iterator[tuple[Tensor, dict[Place, Lanes]]]:
         return zip(self.writer.operands, self._fetched, strict=True)

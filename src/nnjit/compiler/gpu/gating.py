@@ -11,7 +11,7 @@ from nnjit.compiler.graph import Array, Graph, Node, TensorType, Value
 from nnjit.compiler.ops.fused import Fused, core_of
 from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import concat, reshape, unsqueeze
-from nnjit.compiler.ops.terms import input_term
+from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.optimize.driver import Outcome, rule
 from nnjit.compiler.optimize.matching import is_private
 
@@ -34,14 +34,13 @@ class PairedMatMul(MatMul):
 @rule(Fused)
 def pair_with_gate(graph: Graph, node: Node, op: Fused) -> Outcome:
     """Take in an operand of the epilogue that is a matmul of the same input."""
-    if not _has_weights(node):
+    if not has_weights(node):
         return None
     x, w, *operands = node.inputs
     gate = next((y.producer for y in operands if _is_sibling(y, node) and is_private(graph, y)), None)
     if not gate:
         return None
-    pair = input_term(0, PAIR)
-    own, other = (half.cast(np.uint32).bitcast(F32) for half in (pair, pair >> 32))
+    own, other = halves_of(input_term(0, PAIR))
     kept = [*dict.fromkeys(y for y in (*operands, *gate.inputs[2:]) if y is not gate.output)]
     terms = {y: input_term(i, y.dtype) for i, y in enumerate(kept, 1)}
     if isinstance(gate.op, Fused):
@@ -51,7 +50,12 @@ def pair_with_gate(graph: Graph, node: Node, op: Fused) -> Outcome:
     return Fused.of(x, weights, *kept, core=PairedMatMul(), arity=2, epilogue=term)
 
 
-def _has_weights(node: Node) -> bool:
+def halves_of(pair: Term) -> list[Term]:
+    return [half.cast(np.uint32).bitcast(F32) for half in (pair, pair >> 32)]
+
+
+def has_weights(node: Node) -> bool:
+    """Return whether it is a plain matmul by a constant float32 matrix, with or without an epilogue."""
     if core_of(node) != MatMul():
         return False
     w = node.inputs[1]
@@ -60,6 +64,6 @@ def _has_weights(node: Node) -> bool:
 
 def _is_sibling(value: Value, node: Node) -> bool:
     other = value.producer
-    if not other or not _has_weights(other):
+    if not other or not has_weights(other):
         return False
     return other.inputs[0] is node.inputs[0] and other.inputs[1].shape == node.inputs[1].shape

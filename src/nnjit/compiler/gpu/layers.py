@@ -1,4 +1,4 @@
-"""Lowers matmuls, convolutions, pools and attention to their kernels."""
+"""Lowers matmuls, convolutions and pools to their kernels."""
 
 from __future__ import annotations
 
@@ -9,36 +9,85 @@ from dataclasses import replace
 import numpy as np
 
 from nnjit.compiler.epilogue import Epilogue
-from nnjit.compiler.gpu import attention, operands
+from nnjit.compiler.gpu import operands
 from nnjit.compiler.gpu.depthwise import emit_sliding
-from nnjit.compiler.gpu.epilogue import sums_per_result
+from nnjit.compiler.gpu.epilogue import RowSums, sums_per_result
+from nnjit.compiler.gpu.gating import has_weights
 from nnjit.compiler.gpu.index import common_width
 from nnjit.compiler.gpu.kernel import Kernel
 from nnjit.compiler.gpu.lowering import GpuLowering
 from nnjit.compiler.gpu.matmul import emit_product
+from nnjit.compiler.gpu.norms import Moments, moments_of
 from nnjit.compiler.gpu.operands import Operands
 from nnjit.compiler.gpu.persistent import emit_persistent
-from nnjit.compiler.gpu.persistent_attention import (
-    can_be_persistent,
-    emit_persistent_attention,
-    prefers_persistent,
-)
-from nnjit.compiler.gpu.scalars import leaves_of, summed_as
-from nnjit.compiler.gpu.softmax import Heads
-from nnjit.compiler.gpu.tensors import spell_out, widest_access
+from nnjit.compiler.gpu.rotary import RotatedMatMul
+from nnjit.compiler.gpu.scalars import F32, leaves_of, summed_as
+from nnjit.compiler.gpu.tensors import spell_out
 from nnjit.compiler.gpu.tiling import Tiling, choose_tiling, tilings_by_rows
-from nnjit.compiler.gpu.visibility import Visibility, surveyed
 from nnjit.compiler.graph import Dim, Node, TensorType, Value, constant, dims, product
 from nnjit.compiler.ops.functions import extremes
-from nnjit.compiler.ops.matmuls import Attention, MatMul
-from nnjit.compiler.ops.terms import input_term
+from nnjit.compiler.ops.matmuls import MatMul
+from nnjit.compiler.ops.terms import call, input_term
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.views import Storage, View
 
 
 def lower_matmul(lowering: GpuLowering, op: MatMul, node: Node) -> None:
     x, shape = node.inputs[0], node.output.shape
-    _lower_product(lowering, node, 1, lambda w: operands.of_product(lowering, x, w, shape))
+    if has_weights(node) and (moments := moments_of(node)) and node.output.dtype == F32:
+        _lower_before_norm(lowering, node, moments)
+    else:
+        _lower_product(lowering, node, 1, lambda w: operands.of_product(lowering, x, w, shape))
+
+
+def lower_rotated(lowering: GpuLowering, op: RotatedMatMul, node: Node) -> None:
+    (x, w, *extras), (*rows, columns) = node.inputs, node.output.shape
+    given, shape = operands.of_product(lowering, x, w, node.output.shape), (*rows, columns // (2 * op.half))
+    halves = lowering.destination(node.output).reshape((*shape, 2, op.half))
+    assert halves
+    first, second = (halves.narrow(-2, i, 1).transpose([*range(len(shape)), -1]) for i in range(2))
+    views = tuple(lowering.view(value).broadcast(first.shape) for value in extras)
+    epilogue = Epilogue(op.terms[0], views, first, (op.terms[1], second))
+    _emit_product(lowering, op.name, given, epilogue, 2 * node.output.size * w.shape[0])
+
+
+def lower_moments(lowering: GpuLowering, op: Moments, node: Node) -> None:
+    """Without sums of parts, as where a matmul has not taken the work before the norm, it reads the rows."""
+    (x,), target = node.inputs, lowering.destination(node.output)
+    count, parts = len(op.powers), lowering.row_sums.get(x)
+    first, second = input_term(0, F32), input_term(count - 1, F32)
+    if parts is None:
+        rows, mean = [lowering.view(x)] * count, call("mean", first)
+        centered = first - mean if op.norm.centered else first
+        variance = call("mean", centered * centered)
+    else:
+        rows = [parts.narrow(-1, i, 1).transpose(range(x.rank)) for i in range(count)]
+        squares, mean = (call("sum", term) / int(x.shape[-1]) for term in (first, second))
+        variance = call("max", squares - mean * mean, 0) if op.norm.centered else squares
+    term = 1 / call("sqrt", variance + op.norm.epsilon)
+    shape = (count, *rows[0].shape)
+    if op.norm.centered:
+        is_mean = View.of_array(np.arange(2, dtype=F32).reshape(2, *[1] * x.rank))
+        term, rows = call("where", call("maximum", input_term(2, F32)) > 0, mean, term), [*rows, is_mean]
+    ends = target.broadcast((1, *target.shape)).transpose([x.rank, *range(1, x.rank), 0])
+    lowering.add_nest(term, (x.rank,), [view.broadcast(shape) for view in rows], ends, op.name)
+
+
+def _lower_before_norm(lowering: GpuLowering, node: Node, moments: Moments) -> None:
+    """The matmul also sums parts of its rows, and writes the narrow copy that the next one needs."""
+    (x, w), y, epilogue = node.inputs[:2], node.output, lowering.epilogue(node)
+    given = operands.of_product(lowering, x, w, y.shape)
+    if (target := epilogue.target).dtype != given.dtype:
+        copy = lowering.memory_for(TensorType(given.dtype, y.shape))
+        epilogue = replace(epilogue, twin=(epilogue.term, copy))
+        lowering.shared_copy((target, copy.dtype, y.shape[-1]), lambda: copy)
+    ((tiling, _),) = _tilings(lowering, given, epilogue, sums_rows=True)
+    shape = (*y.shape[:-1], RowSums.part_count(tiling, y.shape[-1]), len(moments.powers))
+    parts = lowering.row_sums[y] = lowering.memory_for(TensorType(F32, shape))
+    emit, k = emit_persistent if tiling.teams else emit_product, Kernel(lowering.device)
+    emit(k, given.left, given.right, tiling, epilogue, RowSums(moments.powers, parts))
+    views = [given.left.view, given.right.view, *epilogue.views, parts]
+    lowering.add_kernel(k, "product", node.op.name, 2 * y.size * w.shape[0], views)
 
 
 def lower_convolution(lowering: GpuLowering, op: Conv, node: Node) -> None:
@@ -81,7 +130,7 @@ def _lower_product(
         a, b = (input_term(len(epilogue.views) + i, type.dtype) for i in range(2))
         extras = (*epilogue.operands, sums.broadcast(shifts.shape), shifts)
         epilogue = Epilogue(epilogue.term.substitute({0: total + a * b}), extras, epilogue.target)
-    count = node.output.size * sums_per_result(given.right, epilogue)
+    count = node.output.size * sums_per_result(given.left, given.right, epilogue)
     taps = product(given.left.window.kernel) if given.left.window else 1
     _emit_product(lowering, node.op.name, given, epilogue, 2 * count * taps * w.shape[-2])
 
@@ -90,19 +139,28 @@ def _emit_product(lowering: GpuLowering, label: str, given: Operands, last: Epil
     for tiling, is_on in _tilings(lowering, given, last):
         first = last if tiling.splits == 1 else _keeping_splits(tiling, last.target, is_on)
         emit = emit_persistent if tiling.teams else emit_product
-        emit(k := Kernel(lowering.device), given.left, given.right, tiling, first)
+        emit(k := Kernel(lowering.device), given.left, given.right, tiling, first, None)
         views = [given.left.view, given.right.view, *first.views]
         lowering.add_kernel(k, "product", label, flops, views, is_on)
         if tiling.splits > 1:
             _add_splits(lowering, first.target, last, is_on)
 
 
-def _tilings(lowering: GpuLowering, given: Operands, epilogue: Epilogue) -> list[tuple[Tiling, Dim]]:
+def _tilings(
+    lowering: GpuLowering, given: Operands, epilogue: Epilogue, *, sums_rows: bool = False
+) -> list[tuple[Tiling, Dim]]:
     """Each with a size that is 1 where it is the one to run, and otherwise 0."""
-    sums, rows = sums_per_result(given.right, epilogue), given.left.rows
-    operations = sum(bool(term.args) for term in spell_out(lowering.device, epilogue).walk()) // sums
-    large = (x.varies_along(-1) and any(map(x.varies_along, range(x.rank - 1))) for x in epilogue.operands)
-    problem = given.problem._replace(operations=operations, residuals=sum(large), may_split=sums == 1)
+    sums, rows = sums_per_result(given.left, given.right, epilogue), given.left.rows
+    terms = {part for term, _ in spell_out(lowering.device, epilogue) for part in term.walk() if part.args}
+    large = (
+        x for x in epilogue.views[1:] if x.varies_along(-1) and any(map(x.varies_along, range(x.rank - 1)))
+    )
+    problem = given.problem._replace(
+        operations=len(terms) // sums,
+        residuals=sum(max(x.dtype.itemsize // 2, 1) for x in large) / sums,
+        may_split=sums == 1 and not sums_rows,
+        sums_rows=sums_rows,
+    )
     if isinstance(rows, int) or not lowering.device.has_warps:
         return [(choose_tiling(lowering.device, problem), 1)]
     ranges = tilings_by_rows(lowering.device, problem._replace(rows=common_width(0, rows)))
@@ -123,50 +181,6 @@ def _add_splits(lowering: GpuLowering, partial: View, epilogue: Epilogue, is_on:
     }
     term = epilogue.term.substitute(inputs)
     lowering.add_nest(term, (), [*extras, *parts], epilogue.target, "sum of splits", is_on)
-
-
-def attention_decomposes(lowering: GpuLowering, op: Attention, node: Node) -> bool:
-    """Whether the node must be two matmuls and a softmax."""
-    if op.softcap or op.has_sinks or op.scale <= 0:
-        return True
-    q, _, values = node.inputs[:3]
-    return not (lowering.tensor_core_type(q.dtype) and attention.fits(q.shape[-1], values.shape[-1]))
-
-
-def lower_attention(lowering: GpuLowering, op: Attention, node: Node) -> None:
-    batch, (length, width) = node.output.shape[:-2], node.output.shape[-2:]
-    dtype = lowering.tensor_core_type(node.output.dtype)
-    assert dtype
-
-    def operand(view: View) -> View:
-        is_ready = view.is_memory and view.dtype == dtype and widest_access(view, -1) >= 4
-        view = view if is_ready else lowering.padded_copy(_distinct(view), dtype, view.shape[-1])
-        return view.broadcast((*batch, *view.shape[-2:]))
-
-    q, keys, values = (operand(lowering.view(value)) for value in node.inputs[:3])
-    masks, _, bounds = op.scoring([*map(lowering.view, node.inputs[3:])])
-    scores, rows = (*batch, length, keys.shape[-2]), (*batch, length, 1)
-    visibility = Visibility([x.broadcast(scores) for x in masks], [x.broadcast(rows) for x in bounds])
-    heads = Heads(op, q, keys, values, visibility, lowering.destination(node.output))
-
-    def add(emit: Callable[[Kernel, Heads], None], visibility: Visibility, is_on: Dim) -> None:
-        emit(k := Kernel(lowering.device), replace(heads, visibility=visibility))
-        flops, views = 2 * product(scores) * (heads.depth + width), [q, keys, values, heads.target]
-        lowering.add_kernel(k, "attention", op.name, flops, [*views, *visibility.views], is_on)
-
-    is_large = prefers_persistent(heads) if can_be_persistent(lowering.device, heads) else 0
-    if is_large == 0:
-        add(attention.emit_attention, surveyed(lowering, visibility, dtype, 1), 1)
-        return
-    add(emit_persistent_attention, surveyed(lowering, visibility, dtype, is_large), is_large)
-    if is_large != 1:
-        add(attention.emit_attention, visibility, 1 - is_large)
-
-
-def _distinct(view: View) -> View:
-    """Return matrices without the leading axes' repetitions, as of heads that share their keys."""
-    leading = [n if view.varies_along(axis) else 1 for axis, n in enumerate(view.shape[:-2])]
-    return view.slice([0] * view.rank, [1] * view.rank, (*leading, *view.shape[-2:]))
 
 
 def _keeping_splits(tiling: Tiling, target: View, is_on: Dim) -> Epilogue:

@@ -14,7 +14,9 @@ from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu.elementwise import choose_parts, emit_nest, emit_padded_copy, emit_parts
 from nnjit.compiler.gpu.gating import pair_with_gate
 from nnjit.compiler.gpu.kernel import Kernel, Source
+from nnjit.compiler.gpu.norms import folding_into
 from nnjit.compiler.gpu.precision import is_activation, is_idle_cast
+from nnjit.compiler.gpu.rotary import fuse_rotations
 from nnjit.compiler.gpu.rows import has_many_rows, is_prologue
 from nnjit.compiler.gpu.scalars import F32, is_narrow, summed_as
 from nnjit.compiler.graph import (
@@ -37,7 +39,7 @@ from nnjit.compiler.ops.terms import Term, call, input_term
 from nnjit.compiler.optimize import fuse
 from nnjit.compiler.optimize.driver import Outcome, rewrite, rule
 from nnjit.compiler.optimize.rules import duplicates
-from nnjit.compiler.optimize.rules.attention import read_float16_cache
+from nnjit.compiler.optimize.rules.attention import append_together, read_float16_cache
 from nnjit.compiler.program import Program, Step
 from nnjit.compiler.views import Storage, View
 from nnjit.devices.device import Device
@@ -73,6 +75,8 @@ class GpuLowering(Lowering):
         self.storages: dict[Storage, None] = {}
         self.waiting: dict[Value, Any] = {}
         """For each value that has not been computed yet, what its readers need to do so."""
+        self.row_sums: dict[Value, View] = {}
+        """What matmuls have summed of their results, for the `Moments` of those."""
         self._is_on: Dim = 1
 
     def lower(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
@@ -83,9 +87,12 @@ class GpuLowering(Lowering):
 
         for body in _with_bodies(graph):
             rewrite(body, [read_float16_cache, spell_out, *duplicates.fresh_rules()])
+        rewrite(graph, [append_together])
+        if narrow := self.tensor_core_type(F32):
+            rewrite(graph, [folding_into(narrow)])
         fuse(graph)
-        if self.tensor_core_type(F32):
-            rewrite(graph, [pair_with_gate])
+        if narrow:
+            rewrite(graph, [pair_with_gate, fuse_rotations])
         self.extents.update(x.size for node in graph.nodes for x in (*node.inputs, *node.outputs))
         self.lower_graph(graph, inputs, outputs)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu.cores import Cores, PlainCores, WarpCores, WarpGroupCores
-from nnjit.compiler.gpu.epilogue import Corner, InRegisters, ThroughShared, writer_for
+from nnjit.compiler.gpu.epilogue import Corner, InRegisters, RowSums, ThroughShared, writer_for
 from nnjit.compiler.gpu.index import Index
 from nnjit.compiler.gpu.kernel import GROUP, THREAD, Kernel
 from nnjit.compiler.gpu.pipeline import WARP_GROUP
@@ -15,9 +15,11 @@ from nnjit.compiler.gpu.tiling import Tiling
 from nnjit.compiler.graph import dims, product
 
 
-def emit_product(k: Kernel, left: Matrix, right: Matrix, tiling: Tiling, epilogue: Epilogue) -> None:
+def emit_product(
+    k: Kernel, left: Matrix, right: Matrix, tiling: Tiling, epilogue: Epilogue, row_sums: RowSums | None
+) -> None:
     """The epilogue's views are [*batch, *rows, columns], after an axis of splits if there are several."""
-    _Product(k, left, right, tiling, epilogue).emit()
+    _Product(k, left, right, tiling, epilogue).emit(row_sums)
 
 
 class _Product:
@@ -59,13 +61,13 @@ class _Product:
             Loader(k, right, b, batch, column, self.cores.column_at),
         ]
 
-    def emit(self) -> None:
+    def emit(self, row_sums: RowSums | None) -> None:
         constant = [x for x in self.loaders if x.matrix.view.storage.space == "blob"]
         self._fill_pipeline(constant, commit=False)
         self.k.line("await_inputs();")
         self._fill_pipeline([x for x in self.loaders if x not in constant], commit=True)
-        kind = InRegisters if self.tiling.ends_in_registers else ThroughShared
-        finishing = kind(self.cores, self.writer, self.corner)
+        parts = self.cores, self.writer, self.corner
+        finishing = InRegisters(*parts, row_sums) if self.tiling.ends_in_registers else ThroughShared(*parts)
         self._multiply()
         finishing.emit()
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from nnjit.compiler.epilogue import Epilogue
 from nnjit.compiler.gpu.bulk import bulk_loader
 from nnjit.compiler.gpu.cores import WarpGroupCores
-from nnjit.compiler.gpu.epilogue import Corner, InRegisters, writer_for
+from nnjit.compiler.gpu.epilogue import Corner, InRegisters, RowSums, writer_for
 from nnjit.compiler.gpu.index import Code, Index, common_width
 from nnjit.compiler.gpu.kernel import GROUP, Kernel
 from nnjit.compiler.gpu.pipeline import WARP_GROUP, Ring, Turns, in_bands, specialize
@@ -19,9 +20,11 @@ from nnjit.compiler.graph import dims, product
 _BAND_ROWS = 2048
 
 
-def emit_persistent(k: Kernel, left: Matrix, right: Matrix, tiling: Tiling, epilogue: Epilogue) -> None:
+def emit_persistent(
+    k: Kernel, left: Matrix, right: Matrix, tiling: Tiling, epilogue: Epilogue, row_sums: RowSums | None
+) -> None:
     """Both matrices must be fit to load in bulk. The epilogue's views are [*batch, *rows, columns]."""
-    _Persistent(k, left, right, tiling, epilogue).emit()
+    _Persistent(k, left, right, tiling, epilogue).emit(row_sums)
 
 
 class _Persistent:
@@ -54,9 +57,9 @@ class _Persistent:
         self.right_loader = bulk_loader(k, right, tiling.columns, self.writer.lanes)
         self.ring, self.turns = Ring(k, tiling.stages, tiling.down), Turns(k, tiling.teams, tiling.down)
 
-    def emit(self) -> None:
+    def emit(self, row_sums: RowSums | None) -> None:
         consumers = self.tiling.teams * self.tiling.threads // WARP_GROUP
-        specialize(self.k, consumers, self._produce, self._consume)
+        specialize(self.k, consumers, self._produce, partial(self._consume, row_sums))
 
     def _corner(self, number: Index) -> Corner:
         """Return where the group's tile of that number lies."""
@@ -103,12 +106,13 @@ class _Persistent:
                     to = self.left_tile.start_of(ring.slot(count), part)
                     self.left_loader.load(to, ring.barrier(count), box, step * tiling.depth, k.cluster)
 
-    def _consume(self, consumer: Index) -> None:
+    def _consume(self, row_sums: RowSums | None, consumer: Index) -> None:
         k, tiling, ring = self.k, self.tiling, self.ring
         team, member = (consumer, 0) if tiling.teams > 1 else (0, consumer)
         with self._each_tile(team, tiling.teams) as number:
             cores = WarpGroupCores(k, tiling, self.left_tile, self.right_tile, self.writer.lanes, member)
-            finishing, first = InRegisters(cores, self.writer, self._corner(number)), number * self.steps
+            finishing = InRegisters(cores, self.writer, self._corner(number), row_sums)
+            first = number * self.steps
             self.turns.take(team, number // tiling.teams)
             with k.loop(self.steps, unroll=False) as step:
                 count = k.index(first + step)

@@ -141,6 +141,7 @@ class _Attention:
     def _produce(self) -> None:
         k, heads = self.k, self.heads
         k.line("await_inputs();")
+        heads.visibility.declare_reach(k)
         with self._each_item() as (number, batch, part):
             queries = [self._queries(batch, part, i) for i in range(self.consumers)]
             rows = [(own, row + LANE + below) for own, row in queries for below in range(0, _QUERIES, WARP)]
@@ -163,6 +164,7 @@ class _Attention:
 
     def _consume(self, consumer: Index) -> None:
         k = self.k
+        self.heads.visibility.declare_reach(k)
         with self._each_item() as (number, batch, part):
             own, row = self._queries(batch, part, consumer)
             softmax = RunningSoftmax(k, self.heads, self.keys, own, row + THREAD // WARP % 4 * 16)

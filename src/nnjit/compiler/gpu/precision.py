@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnjit.compiler.gpu.norms import Moments
 from nnjit.compiler.graph import DType, Node, Value
 from nnjit.compiler.ops.elementwise import Map
-from nnjit.compiler.ops.fused import core_of
+from nnjit.compiler.ops.fused import Fused, core_of
 from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.lazy import importing
 from nnjit.types import Precision
@@ -38,7 +40,7 @@ def is_activation(value: Value) -> bool:
 
     Only those are narrowed. Masks, coordinates and statistics often need the range or the digits.
     """
-    if value.dtype != np.float32:
+    if value.dtype != np.float32 or _is_residual_stream(value):
         return False
     node = value.producer
     weights = node.inputs[1] if node and isinstance(core_of(node), Conv | MatMul) else None
@@ -60,3 +62,24 @@ def is_activation(value: Value) -> bool:
                 seen.add(user.output)
                 pending.append(user.output)
     return False
+
+
+def _is_residual_stream(value: Value) -> bool:
+    """Return whether a norm reads `value`, and a layer adds to it. Rounding it each time would add up."""
+
+    def is_norm(node: Node) -> bool:
+        return isinstance(node.op, Moments) or (
+            isinstance(node.op, Map) and node.op.axes == (value.rank - 1,)
+        )
+
+    def adds(node: Node) -> bool:
+        if not isinstance(op := node.op, Fused):
+            return False
+        places = (i for i, x in enumerate(node.inputs[op.arity :], 1) if x is value)
+        return any(input_term(i, value.dtype) in _summands(op.epilogue) for i in places)
+
+    return any(map(is_norm, value.uses)) and any(map(adds, value.uses))
+
+
+def _summands(term: Term) -> list[Term]:
+    return [part for x in term.args for part in _summands(x)] if term.function == "add" else [term]

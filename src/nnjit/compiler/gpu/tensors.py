@@ -99,12 +99,12 @@ def finished_at_once(epilogue: Epilogue) -> int:
     return common_width(lanes_for(epilogue.target.dtype), epilogue.target.shape[-1])
 
 
-def spell_out(device: Device, epilogue: Epilogue) -> Term:
-    """Return the epilogue's term in the functions that kernels have."""
+def spell_out(device: Device, epilogue: Epilogue) -> list[tuple[Term, View]]:
+    """Return each of the epilogue's terms in the functions that kernels have, with its target."""
     dtype = epilogue.target.dtype
-    return expand(
-        shorten(epilogue.term, dtype) if device.has_warps and dtype.itemsize <= 2 else epilogue.term
-    )
+    is_short = device.has_warps and dtype.itemsize <= 2
+    results = filter(None, [(epilogue.term, epilogue.target), epilogue.twin])
+    return [(expand(shorten(term, dtype) if is_short else term), view) for term, view in results]
 
 
 class Writer:
@@ -116,8 +116,9 @@ class Writer:
     def __init__(
         self, k: Kernel, epilogue: Epilogue, lanes: int, ranks: Sequence[int] | None = None, sums: int = 1
     ) -> None:
-        self.k, self.term, self.lanes, self._sums = k, spell_out(k.device, epilogue), lanes, sums
-        self.target, *self.operands = (Tensor(k, x, ranks) for x in (epilogue.target, *epilogue.operands))
+        self.k, self.lanes, self._sums = k, lanes, sums
+        self._results = [(term, Tensor(k, view, ranks)) for term, view in spell_out(k.device, epilogue)]
+        self.operands = [Tensor(k, x, ranks) for x in epilogue.operands]
 
     def fetch(self, indices: Sequence[Index]) -> list[Lanes]:
         return [self.fetch_one(operand, indices) for operand in self.operands]
@@ -125,14 +126,17 @@ class Writer:
     def fetch_one(self, operand: Tensor, indices: Sequence[Index]) -> Lanes:
         return operand.load([*indices[:-1], indices[-1] // self._sums], self.lanes // self._sums)
 
-    def finish(self, indices: Sequence[Index], results: Lanes, fetched: Sequence[Lanes]) -> None:
+    def finish(self, indices: Sequence[Index], results: Lanes, fetched: Sequence[Lanes]) -> Lanes:
+        """Store the results, and return those of the first target before they were rounded."""
         if self._sums == 2:
             pairs = zip(results[::2], results[1::2], strict=True)
             results = [f"((u64)BITCAST(u32, {high}) << 32 | BITCAST(u32, {low}))" for low, high in pairs]
-        inputs = [results, *fetched]
-        leaves = {leaf: inputs[leaf.value] for leaf in scalars.leaves_of(self.term)}
-        place = [*indices[:-1], indices[-1] // self._sums]
-        self.target.store(place, evaluate(self.k, self.term, leaves, len(results)))
+        inputs, values = [results, *fetched], dict[Term, Lanes]()
+        for term, target in self._results:
+            leaves = {leaf: inputs[leaf.value] for leaf in scalars.leaves_of(term)}
+            values[term] = values.get(term) or evaluate(self.k, term, leaves, len(results))
+            target.store([*indices[:-1], indices[-1] // self._sums], values[term])
+        return values[self._results[0][0]]
 
 
 def evaluate(k: Kernel, term: Term, leaves: Mapping[Term, Lanes], lanes: int) -> Lanes:

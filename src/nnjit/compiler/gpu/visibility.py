@@ -2,47 +2,77 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Hashable, Sequence
+import functools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from nnjit.compiler.gpu import scalars
 from nnjit.compiler.gpu.cores import LANE
-from nnjit.compiler.gpu.index import Code, Index, common_width
-from nnjit.compiler.gpu.kernel import GROUP, THREAD, Kernel
+from nnjit.compiler.gpu.index import Code, Index
+from nnjit.compiler.gpu.kernel import Kernel
+from nnjit.compiler.gpu.scalars import F32
 from nnjit.compiler.gpu.tensors import Tensor
-from nnjit.compiler.graph import Dim, DType, TensorType, dims, product
+from nnjit.compiler.graph import Dim, DType, dims
 from nnjit.compiler.views import View
 from nnjit.devices.device import WARP
 
-if TYPE_CHECKING:
-    from nnjit.compiler.gpu.lowering import GpuLowering
+_VANISHING = 128.0
+"""A score that is so far below the highest has the weight 0 in float32."""
 
-_HIDING = {"float16": -65504.0, "bfloat16": -1e30}
-"""A mask hides a key with this number or less: only scores that overflow the type could make up for it."""
-_FEWEST_SURVEYED_KEYS = 256
+
+class Hiding(NamedTuple):
+    """What proves, in a run, that the masks hide keys."""
+
+    margins: View
+    """For each query: how far at least the masks lower the scores outside its bounds."""
+    magnitudes: View
+    """[parts, 4]: the high bits of the largest magnitudes in some of the queries, the keys and the values."""
+    is_measured: Dim
+    dtype: DType
+    depth: int
+    scale: float
 
 
 @dataclass(frozen=True)
 class Visibility:
     """The masks of `Attention`, as [*batch, queries, keys], and what is known of each query's keys.
 
-    `bounds` are each query's first key and its end. With `hides`, they come from the masks: between them the
-    masks change no score, and where `hides` is not 0 they hide all other keys.
+    `bounds` are each query's first key and its end. With `hiding`, they come from the masks, which change
+    no score between them.
     """
 
     masks: Sequence[View] = ()
     bounds: Sequence[View] = ()
-    hides: View | None = None
+    hiding: Hiding | None = None
 
     @property
     def views(self) -> list[View]:
-        return [*self.masks, *self.bounds, *filter(None, [self.hides])]
+        return [*self.masks, *self.bounds, *(self.hiding[:2] if self.hiding else ())]
 
     @property
     def always_masks(self) -> bool:
-        return bool(self.masks) and not self.hides
+        return bool(self.masks) and not self.hiding
+
+    def declare_reach(self, k: Kernel) -> None:
+        """Have a warp find the `reach` of the scores: a key that the masks lower by more is surely hidden.
+
+        It is NaN unless all queries, keys and values are finite.
+        """
+        if not (hiding := self.hiding):
+            return
+        k.line(f"f32 reach = {scalars.literal(math.inf, F32)};")
+        with k.when(str(k.size(hiding.is_measured))):
+            count, table = int(hiding.magnitudes.shape[0]), Tensor(k, hiding.magnitudes)
+            parts = [table.load([Code(f"min({LANE + i}, {count - 1})"), 0], 4) for i in range(0, count, WARP)]
+            tops = (functools.reduce("max({}, {})".format, (part[i] for part in parts)) for i in range(3))
+            query, key, value = (
+                k.variable("const f32", scalars.from_stored(f"(u16)(warp_max({top}) >> 16)", hiding.dtype))
+                for top in tops
+            )
+            factor, least = (scalars.literal(x, F32) for x in (2 * hiding.scale, _VANISHING))
+            k.line(f"reach = {query} * {key} * {hiding.depth} * {factor} + {least} + ({value} - {value});")
 
     def of_query(self, k: Kernel, batch: Index, query: Index, length: Dim) -> tuple[Index, Index, str]:
         """Return the query's bounds within `length`, and the condition that it sees nothing else."""
@@ -56,7 +86,7 @@ class Visibility:
             k.index(Code(f"(i32)({x} < 0 ? 0 : {x} < {limit} ? {x} : {limit})"))
             for x in map(load, self.bounds)
         )
-        return first, end, f"{load(self.hides)} != 0" if self.hides else "true"
+        return first, end, f"BITCAST(f32, {load(self.hiding.margins)}) > reach" if self.hiding else "true"
 
     def blocks(
         self, k: Kernel, rows: Sequence[tuple[Index, Index]], length: Dim, keys: int
@@ -77,57 +107,3 @@ class Visibility:
         return k.index(Code(f"warp_min({least})") // keys), k.index(
             (Code(f"warp_max({most})") + (keys - 1)) // keys
         )
-
-
-def surveyed(lowering: GpuLowering, given: Visibility, dtype: DType, is_on: Dim) -> Visibility:
-    """Return it with bounds, if its masks are long. A kernel finds those once for all layers."""
-    masks = given.masks
-    if given.bounds or not masks:
-        return given
-    *leading, length = masks[0].shape
-    if isinstance(length, int) and length < _FEWEST_SURVEYED_KEYS:
-        return given
-    distinct = [n if any(x.varies_along(axis) for x in masks) else 1 for axis, n in enumerate(leading)]
-    compact = [x.slice([0] * x.rank, [1] * x.rank, (*distinct, length)) for x in masks]
-
-    def survey() -> View:
-        table = View.temporary(TensorType(scalars.I32, (*distinct, 4)))
-        _emit_survey(k := Kernel(lowering.device), compact, _HIDING[dtype.name], table)
-        lowering.add_kernel(k, "survey", "survey of a mask", 0, [*compact, table], is_on)
-        return table
-
-    table = lowering.shared_copy(("survey", is_on, *map(_identity, compact)), survey)
-    first, end, hides = (table.narrow(-1, i, 1).broadcast((*leading, 1)) for i in range(3))
-    return Visibility(masks, [first, end], hides)
-
-
-def _identity(view: View) -> Hashable:
-    """Return what is equal for equal masks. An export may give each layer its own copy of a constant."""
-    if (content := view.storage.content) is None or view.lookups:
-        return view
-    return hashlib.sha256(content.tobytes()).digest(), view.type, view.strides, view.offset
-
-
-def _emit_survey(k: Kernel, masks: Sequence[View], hiding: float, table: View) -> None:
-    """A warp finds one row's `bounds` and `hides`. The bounds are empty unless its zeros lie in one run."""
-    *leading, length = masks[0].shape
-    lanes, rows = common_width(4, length), product(leading)
-    k.groups = dims.ceil_div(rows, k.threads // WARP)
-    row = k.index((GROUP * k.threads + THREAD) // WARP)
-    k.line("await_inputs();", f"if ({row} >= {k.size(rows)}) return;")
-    k.line(f"i32 first = {k.size(length)}, end = 0, zeros = 0, shown = 0;")
-    with k.loop(k.size(dims.ceil_div(length, lanes * WARP))) as trip:
-        key = k.index((trip * WARP + LANE) * lanes)
-        inside = f"{key} < {k.size(length)}"
-        added, *chosen = (Tensor(k, x, [len(leading), 1]).load([row, key], lanes, inside) for x in masks)
-        for lane in range(lanes):
-            is_zero = " && ".join([inside, f"{added[lane]} == 0", *(x[lane] for x in chosen)])
-            k.line(
-                f"if ({is_zero}) first = min(first, {key + lane}), end = {key + lane + 1}, zeros++;",
-                f"shown += {inside} && !({added[lane]} <= {scalars.literal(hiding, scalars.F32)});",
-            )
-    k.line("first = warp_min(first), end = warp_max(end), zeros = warp_sum(zeros), shown = warp_sum(shown);")
-    k.line("const bool is_run = zeros > 0 && zeros == end - first;")
-    with k.when(f"{LANE} == 0"):
-        fields = ["first", "(is_run ? end : 0)", "(is_run && shown == zeros)", "0"]
-        Tensor(k, table, [len(leading), 1]).store([row, 0], fields)

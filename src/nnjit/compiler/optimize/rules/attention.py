@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nnjit.compiler.graph import Graph, Node, Shape, Value, constant
+from nnjit.compiler.ops.appending import AppendRows
 from nnjit.compiler.ops.elementwise import where
 from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import Broadcast, Reshape, Slice, Transpose
@@ -21,6 +22,7 @@ from nnjit.compiler.optimize.matching import (
     is_private,
     operands,
     producer,
+    reaches,
     scalar_multiple,
     unbroadcast,
     uniform,
@@ -209,3 +211,27 @@ def _masks_in_batch(masks: Sequence[tuple[Value, Shape]], batch: Shape) -> list[
 
 
 RULES = (recognize_attention, separate_heads)
+
+
+@rule(Attention)
+def append_together(graph: Graph, node: Node, op: Attention) -> Outcome:
+    """The keys and the values go into their caches in one step."""
+    writers = []
+    for value in node.inputs[1:3]:
+        while view := producer(value, Reshape, Slice, Broadcast, Transpose):
+            (value,) = view.inputs
+        writers.append(producer(value, AppendRows))
+    keys, values = writers
+    if not keys or not values or keys is values or keys.op != values.op or len(keys.inputs) != 3:
+        return None
+    if [x.type for x in keys.inputs] != [x.type for x in values.inputs] or keys.inputs[
+        2
+    ] is not values.inputs[2]:
+        return None
+    if any(
+        reaches(x.output, lambda y: y in writers, lambda y: y is not node) is not False
+        for x in (keys, values)
+    ):
+        return Declined("one may need the other")
+    both = keys.op.apply(*keys.inputs[:2], *values.inputs)
+    return dict(zip((keys.output, values.output), both, strict=True))

@@ -23,6 +23,7 @@ NESTING = Limit(64, "levels of nested subgraphs and functions")
 NODES = Limit(1_000_000, "nodes")
 """Counted after subgraphs and functions are inlined."""
 RANK = Limit(32, "axes")
+FACTORS = Limit(4 * RANK.most, "dynamic sizes in one product")
 TENSOR_BYTES = Limit(2**35, "bytes in one tensor")
 FOLDED_BYTES = Limit(2**31, "bytes in one computed constant")
 """For a constant that is far larger than the data that it comes from, such as a fill or sparse weights."""

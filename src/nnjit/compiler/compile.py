@@ -14,6 +14,7 @@ from nnjit import deadline, progress
 from nnjit.compiler import carrying, examples, placement
 from nnjit.compiler.assembly import Assembler, add_support
 from nnjit.compiler.backends import Replan, compiler_for
+from nnjit.compiler.bounding import defer_count
 from nnjit.compiler.formats.model import Model
 from nnjit.compiler.formats.tracing import INPUT_SYMBOL, Example, Trace, input_symbol
 from nnjit.compiler.graph import (
@@ -230,8 +231,13 @@ def compile_graph(
         )
         for i, e in enumerate(given)
     ]
+    on_host: list[Node] = []
+    if graph.checks and targets.backends[0]._kind == "gpu":
+        choices = placement.place(graph, compilers, targets.hints)
+        on_host = defer_count(graph, {node for node, x in choices.items() if x.compiler is compilers[0]})
     while True:
         choices = placement.place(graph, compilers, targets.hints)
+        choices |= dict.fromkeys(on_host, choices[graph.checks[-1]]) if on_host else {}
         early = dims.symbols_in(size for shape in shapes for size in shape)
         program = Program(
             TARGETS[targets.target], [*targets.memories], library, writer, early, targets.system

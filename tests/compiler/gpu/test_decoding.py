@@ -8,6 +8,7 @@ from nnjit.compiler.ops.appending import AppendRows
 from nnjit.compiler.ops.blockwise import BlockMatMul, GatherBlocks
 from nnjit.compiler.ops.elementwise import relu
 from nnjit.compiler.ops.matmuls import Attention
+from nnjit.compiler.ops.movement import narrow
 from nnjit.compiler.ops.reduction import normalize
 from nnjit.errors import InputError
 from tests.compiler.cpu.test_selection import counted, slow
@@ -157,3 +158,17 @@ def test_new_rows_go_to_each_sequence_s_start(check, normal):
     guarded.check(*feed(1, 7, 9, 0, 3), tolerance=0)
     with pytest.raises(InputError, match="out of range"):
         guarded.run(*feed(5, 2, 1, 5, 0))
+
+
+@pytest.mark.parametrize("is_chained", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_keys_and_values_enter_their_caches_together_unless_one_needs_the_other(check, normal, is_chained):
+    def attend(q, past_keys, past_values, k, v, starts):
+        keys = AppendRows.of(past_keys, k, starts, length=71)
+        values = AppendRows.of(
+            past_values, v + narrow(keys, 2, 70, 1) if is_chained else v, starts, length=71
+        )
+        return [Attention.of(q, keys, values, scale=0.3), keys, values]
+
+    inputs = (normal(2, 3, rows, 8) for rows in (1, 70, 70, 1, 1))
+    guarded = check(attend, *inputs, np.int64([70, 12]).reshape(2, 1, 1, 1))
+    assert [step.label for step in guarded.program.steps].count("AppendRows") == 1 + is_chained

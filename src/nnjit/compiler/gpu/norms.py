@@ -17,7 +17,13 @@ from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import narrow
 from nnjit.compiler.ops.reduction import Normalize
 from nnjit.compiler.optimize.driver import Declined, Outcome, Rule, rule
-from nnjit.compiler.optimize.matching import is_per_channel, is_plain_map, is_private, with_constant
+from nnjit.compiler.optimize.matching import (
+    is_per_channel,
+    is_plain_map,
+    is_private,
+    unrounded,
+    with_constant,
+)
 
 _FEWEST_ELEMENTS = 1 << 20
 """A smaller norm takes no longer than the kernel for its moments, and its matmul may need splits."""
@@ -53,7 +59,7 @@ def folding_into(dtype: DType) -> Rule:
         is_large = isinstance(size, int) and size >= _FEWEST_ELEMENTS and x.shape[-1] % 8 == 0
         if op.axes != (x.rank - 1,) or x.dtype != F32 or not is_large or not _ends_matmul(graph, x):
             return None
-        scaled, gain = _followed_by(graph, node.output, "mul", 1)
+        scaled, gain = _followed_by(graph, _after_rounding(graph, node.output), "mul", 1)
         result, bias = _followed_by(graph, scaled, "add", 0)
         matmuls = [use for use in dict.fromkeys(result.uses) if has_weights(use)]
         others = [use for use in result.uses if use not in matmuls]
@@ -91,6 +97,12 @@ def _ends_matmul(graph: Graph, x: Value, depth: int = _LONGEST_EPILOGUE) -> bool
         return True
     inner = (y for y in node.inputs if y.shape == x.shape and is_private(graph, y))
     return bool(depth) and is_plain_map(node) and any(_ends_matmul(graph, y, depth - 1) for y in inner)
+
+
+def _after_rounding(graph: Graph, x: Value) -> Value:
+    """Return what a 16-bit model makes of a norm that it computes in float32, or else `x`."""
+    later = (y for use in x.uses for reader in use.outputs[0].uses for y in reader.outputs)
+    return next((y for y in later if unrounded(graph, y) is x), x)
 
 
 def _followed_by(graph: Graph, x: Value, function: str, identity: float) -> tuple[Value, Array]:

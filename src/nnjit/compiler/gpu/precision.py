@@ -78,7 +78,8 @@ def _is_residual_stream(value: Value) -> bool:
         places = (i for i, x in enumerate(node.inputs[op.arity :], 1) if x is value)
         return any(input_term(i, value.dtype) in _summands(op.epilogue) for i in places)
 
-    return any(map(is_norm, value.uses)) and any(map(adds, value.uses))
+    is_rounded = isinstance(op := value.op, Fused) and op.epilogue.function == "cast"
+    return not is_rounded and any(map(is_norm, value.uses)) and any(map(adds, value.uses))
 
 
 def _summands(term: Term) -> list[Term]:

@@ -17,6 +17,8 @@ from contextvars import ContextVar
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from nnjit import limits
+
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Relation: TypeAlias = Literal["==", "!=", ">="]
@@ -227,7 +229,12 @@ def power_of_two(least: Dim) -> Dim:
 
 def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
+    unknown = 0
     for dim in dims:
+        if isinstance(
+            dim, Expr
+        ):  # Each costs more than the last, and a model can give any number as a shape.
+            limits.FACTORS.check(unknown := unknown + 1, "a shape")
         total = total * dim
     return total
 

@@ -26,7 +26,10 @@ class Graph:
     ) -> None:
         self.inputs, self.outputs, self.scope = list(inputs), list(outputs), scope
         self.checks = list(checks)
-        """The nodes that learn symbols from data. Each runs before all that may rely on it."""
+        """The nodes that learn symbols from data. Each runs before all that may rely on it.
+
+        Any other node here is one that must run before the next check.
+        """
         self._members: set[Node] = set()
         self._output_set = set(self.outputs)
         self._adopt(self._roots())

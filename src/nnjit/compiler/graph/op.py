@@ -103,13 +103,17 @@ class Op:
 
     def run(self, inputs: Sequence[Array], dtypes: Sequence[DType], sizes: dict[str, int]) -> list[Array]:
         """The reference's results, rounded to `dtypes`; with no `dtypes`, as they come."""
-        op = _map_dims(self, lambda dim: dims.evaluate(dim, sizes)) if sizes else self
+        op = self.with_sizes(lambda dim: dims.evaluate(dim, sizes)) if sizes else self
         with np.errstate(all="ignore"):
             results = op.reference(*inputs)
             arrays = [np.asarray(r) for r in (results if isinstance(results, tuple | list) else [results])]
             if not dtypes:
                 return arrays
             return [array.astype(dtype, copy=False) for array, dtype in zip(arrays, dtypes, strict=True)]
+
+    def with_sizes(self, change: Callable[[Expr], Dim]) -> Op:
+        """Return the operator with `change` applied to each symbolic size in its attributes."""
+        return _map_dims(self, change)  # type: ignore[no-any-return]
 
     def symbols(self) -> frozenset[str]:
         """The symbols in the attributes."""

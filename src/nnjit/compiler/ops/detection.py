@@ -130,6 +130,8 @@ def select_boxes(
 def list_boxes(boxes: Value, scores: Value, most: Dim, overlap: Value, least_score: Value) -> Value:
     """Return a row of (image, class, box) for each box that `NonMaxSuppression` chooses."""
     require(scores.rank == 3, f"needs scores for each image, class and box, got {scores.type}")
+    if isinstance(most, int) and isinstance(scores.shape[2], int):
+        most = min(most, scores.shape[2])
     if not isinstance(most, int) or most > _FEW_BOXES:
         passed = reduce("sum", cast(cast(scores, np.float32) > cast(least_score, np.float32), np.int32), [2])
         count = read_count(clip(reduce("maximum", passed, [0, 1, 2]), 0, None), scores.shape[2])

@@ -134,9 +134,21 @@ class Pool(Op):
         return x.with_shape((x.shape[0], *self.window.output_space(x), x.shape[-1]))
 
     def reference(self, x: Array) -> Array:
+        """One axis after another. A window may be far longer than the input, so padding costs no time."""
         fill = 0 if self.function == "sum" else functions.extremes(x.dtype)[0]
-        met = np.stack([elements for _, elements in self.window.taps(functions.widen(x), fill)])
-        return np.asarray(functions.reduce(self.function, met, (0,))[0])
+        window, result = self.window, functions.widen(x)
+        for axis, count in enumerate(window.output_space(TensorType(x.dtype, x.shape))):
+            size, gap, taps = x.shape[axis + 1], window.dilations[axis], window.kernel[axis]
+            starts = np.arange(int(count)) * window.strides[axis] - int(window.pads[axis][0])
+            first, source = np.maximum(-(starts // gap), 0), np.moveaxis(result, axis + 1, -1)
+            result = np.full((*source.shape[:-1], len(starts)), fill, source.dtype)
+            for tap in (first + i for i in range(min(taps, -(-size // gap)))):
+                places = starts + tap * gap
+                met = source.take(places, -1, mode="clip")
+                met[..., (tap >= taps) | (places >= size)] = fill
+                result = functions.reduce(self.function, np.stack([result, met]), (0,))[0]
+            result = np.moveaxis(result, -1, axis + 1)
+        return result
 
 
 def average_pool(x: Value, window: Window, counted: Pads | None = None) -> Value:

@@ -91,6 +91,15 @@ def scalar_multiple(value: Value) -> tuple[Value, float] | None:
     return None
 
 
+def unrounded(graph: Graph, value: Value) -> Value | None:
+    """`x`, if `value` is a float32 `x` that has passed through 16 bits, and nothing else needs it so."""
+    for rounded in operands(value, "cast"):
+        is_half = is_float(rounded.dtype) and rounded.dtype.itemsize == 2 and is_private(graph, rounded)
+        for x in operands(rounded, "cast") if is_half else ():
+            return x if x.dtype == value.dtype == np.float32 and is_private(graph, x) else None
+    return None
+
+
 def is_literal(value: Value) -> bool:
     return value.is_constant and value.size == 1 and value.dtype.kind not in "OcUS"
 

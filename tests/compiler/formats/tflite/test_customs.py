@@ -139,8 +139,17 @@ def test_a_user_supplies_an_operator_and_gets_its_options(load):
 
 @pytest.mark.parametrize(
     ("options", "problem"),
-    [(None, "'equation' is missing"), ({"customOptions": [1, 2, 3]}, "not a FlexBuffer")],
+    [
+        (None, "'equation' is missing"),
+        ({"customOptions": [1, 2, 3]}, "not a FlexBuffer"),
+        ({"customOptions": [97, 0, 2, 17, 1]}, "not a FlexBuffer$"),
+    ],
 )
 def test_bad_options_name_the_node(load, options, problem):
     with pytest.raises(nnjit.ModelError, match=f"Einsum_0.*{problem}"):
         load(case("Einsum", f(2, 3), o=options).writer())
+
+
+def test_a_shape_of_countless_sizes_is_refused_at_once(load):
+    with pytest.raises(nnjit.UnsupportedError, match="dynamic sizes in one product"):
+        load(case("RANDOM_UNIFORM", Fed(np.ones(3000, np.int32))).writer()).run(np.ones(3000, np.int32))

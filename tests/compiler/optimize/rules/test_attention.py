@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nnjit.compiler.graph import constant
-from nnjit.compiler.ops.elementwise import apply, where
+from nnjit.compiler.ops.elementwise import apply, cast, where
 from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import broadcast, move_axis, reshape, unsqueeze
 from nnjit.compiler.ops.reduction import softmax
@@ -139,3 +139,15 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("build", LOOK_ALIKES.values(), ids=LOOK_ALIKES)
 def test_look_alikes_are_no_attention(build):
     assert "Attention" not in attend(build).kinds
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int16])
+def test_a_softmax_in_float32_within_a_16_bit_model(dtype):
+    def through(x):
+        return cast(cast(x, dtype), np.float32)
+
+    def network(q, k, v, mask):
+        return MatMul.of(through(softmax(through(scores(q, k) + mask), -1)), v)
+
+    result = optimized(network, *[("n", 3, 7, 4)] * 3, ("n", 1, 1, 7), tolerance=2.0**-9)
+    assert result.kinds["Attention"] == (dtype == np.float16)

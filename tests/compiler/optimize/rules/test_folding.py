@@ -5,6 +5,7 @@ from nnjit.compiler.ops.elementwise import cast, relu
 from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import broadcast, concat
 from nnjit.compiler.ops.windows import Window, conv_transpose
+from nnjit.compiler.optimize.weights import is_stored_narrow
 from tests.compiler.optimize.support import conv, dequantize, optimized, weights
 
 IMAGE = ("n", 4, 4, 4)
@@ -59,8 +60,8 @@ def test_a_result_that_is_needed_unscaled_is_computed_once():
 )
 def test_narrow_weights_stay_in_sight(narrow):
     result = optimized(lambda x: [MatMul.of(x, narrow()) * weights(3) for _ in range(2)], (2, 4))
-    stored = [node.inputs[1].producer.inputs[0] for node in result.nodes if isinstance(node.op, MatMul)]
-    assert [w.dtype.itemsize < 4 for w in stored] == [True, True]
+    matrices = [node.inputs[1] for node in result.nodes if isinstance(node.op, MatMul)]
+    assert matrices and all(map(is_stored_narrow, matrices))
 
 
 @pytest.mark.parametrize(("kernel", "convolutions"), [(1, 2), (3, 1)])

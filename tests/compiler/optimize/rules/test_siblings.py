@@ -3,6 +3,7 @@ import pytest
 
 from nnjit.compiler.ops.elementwise import apply, cast, relu
 from nnjit.compiler.ops.matmuls import MatMul, less_zero_point
+from nnjit.compiler.optimize.weights import is_stored_narrow
 from tests.compiler.optimize.support import conv, fused, weights
 
 
@@ -55,3 +56,12 @@ def test_narrow_convolutions_merge_with_their_activation():
 )
 def test_unlike_siblings_stay_apart(build):
     assert products(fused(build, (1, 4, 4, 4))) == 2
+
+
+def test_weights_of_16_bits_merge_with_each_other_and_stay_narrow():
+    def network(x):
+        narrow = [MatMul.of(x, cast(weights(8, 4, dtype=np.float16), np.float32)) for _ in range(2)]
+        return [*narrow, linear(x, 4)]
+
+    kinds = [is_stored_narrow(x.inputs[1]) for x in fused(network, ("t", 8)).nodes if x.op == MatMul()]
+    assert sorted(kinds) == [False, True]

@@ -5,7 +5,7 @@ from nnjit.compiler.graph import Graph, TensorType, Value
 from nnjit.compiler.ops.movement import pad
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.optimize import optimize
-from nnjit.errors import ModelError, UnsupportedError
+from nnjit.errors import UnsupportedError
 from tests.compiler.optimize.support import conv, optimized, pool, weights
 
 IMAGE = ("n", 4, 4, 4)
@@ -71,12 +71,12 @@ def test_absurd_padding_is_refused_unless_it_can_be_dropped():
 
 
 def test_the_reference_refuses_padding_that_no_tensor_could_hold():
-    pool = Pool(Window.of([3, 2**63 - 1], [2, 2]).same((5, 5)), "maximum")
+    conv = Conv(Window.of([1, 3], dilations=[1, 2**61]).same((5, 5)))
     with pytest.raises(UnsupportedError, match="a padded input"):
-        pool.reference(np.ones((1, 5, 5, 1), "f"))
+        conv.reference(np.ones((1, 5, 5, 1), "f"), np.ones((1, 3, 1, 1), "f"))
 
 
-def test_complex_numbers_are_not_pooled():
-    x = Value(TensorType(np.dtype(np.complex64), (1, 5, 5, 1)))
-    with pytest.raises(ModelError, match="complex numbers"):
-        Pool.of(x, window=Window.of([2, 2]), function="maximum")
+def test_the_reference_pools_a_window_that_is_nearly_all_padding():
+    x = np.arange(12, dtype="f").reshape(1, 3, 4, 1)
+    pool = Pool(Window.of([2**62 + 1, 2], [2, 2]).same((3, 4)), "sum")
+    assert pool.reference(x)[0, ..., 0].tolist() == [[27, 39], [27, 39]]

@@ -36,7 +36,7 @@ def read_map(data: memoryview) -> dict[str, Any]:
         return {}
     try:
         options = plain(flexbuffers.GetRoot(bytes(data)), iter(range(2 * len(data))), 0)
-    except (ValueError, TypeError, LookupError, OverflowError, struct.error) as error:
+    except (AssertionError, ValueError, TypeError, LookupError, OverflowError, struct.error) as error:
         raise ModelError("its options are not a FlexBuffer") from error
     require(isinstance(options, dict), "its options are not a FlexBuffer map")
     return dict(options)

@@ -26,6 +26,7 @@ from nnjit.compiler.optimize.matching import (
     scalar_multiple,
     unbroadcast,
     uniform,
+    unrounded,
 )
 from nnjit.compiler.optimize.reshaping import before_reshape, permuted, reshaped
 
@@ -52,42 +53,44 @@ def _regrouped(value: Value) -> Value | None:
     return node.inputs[0] if node and node.inputs[0].shape[-2:] == value.shape[-2:] else None
 
 
-def _scores(value: Value, steps: int = _MOST_STEPS) -> _Scores | None:
+def _scores(graph: Graph, value: Value, steps: int = _MOST_STEPS) -> _Scores | None:
     if product := producer(value, MatMul):
         return _Scores(product, path=[value])
     for read in (_scaled_scores, _masked_scores, _filled_scores) if steps else ():
-        if scores := read(value, steps - 1):
+        if scores := read(graph, value, steps - 1):
             scores.path.append(value)
             return scores
     return None
 
 
-def _scaled_scores(value: Value, steps: int) -> _Scores | None:
-    """Scores that are regrouped, or multiplied by a number."""
-    inner, factor = scalar_multiple(value) or (_regrouped(value), 1.0)
-    scores = _scores(inner, steps) if inner else None
+def _scaled_scores(graph: Graph, value: Value, steps: int) -> _Scores | None:
+    """Scores that are regrouped, multiplied by a number, or rounded as in a 16-bit model."""
+    inner, factor = scalar_multiple(value) or (_regrouped(value) or unrounded(graph, value), 1.0)
+    scores = _scores(graph, inner, steps) if inner else None
     if scores and factor != 1:
         scores.scale *= factor
         scores.masks = [(mask if _is_boolean(mask) else mask * factor, batch) for mask, batch in scores.masks]
     return scores
 
 
-def _masked_scores(value: Value, steps: int) -> _Scores | None:
+def _masked_scores(graph: Graph, value: Value, steps: int) -> _Scores | None:
     for inner, mask in either_way(value, "add"):
-        if inner.shape == value.shape and (scores := _scores(inner, steps)):
+        if inner.shape == value.shape and (scores := _scores(graph, inner, steps)):
             scores.masks.append((unbroadcast(mask), value.shape[:-2]))
             return scores
     return None
 
 
-def _filled_scores(value: Value, steps: int) -> _Scores | None:
+def _filled_scores(graph: Graph, value: Value, steps: int) -> _Scores | None:
     """Scores of which some are replaced by a number. It replaces the masks that were added to them, too."""
     if not (choice := operands(value, "where")):
         return None
     visible, inner, fill = choice
     if is_inverted := uniform(fill) is None:
         inner, fill = fill, inner
-    scores = _scores(inner, steps) if inner.shape == value.shape and uniform(fill) is not None else None
+    scores = (
+        _scores(graph, inner, steps) if inner.shape == value.shape and uniform(fill) is not None else None
+    )
     if not scores or (earlier := _masks_in_batch(scores.masks, batch := value.shape[:-2])) is None:
         return None
     visible = ~visible if is_inverted else visible
@@ -134,11 +137,12 @@ def _nan_guarded(graph: Graph, weights: Value) -> Value | None:
 def recognize_attention(graph: Graph, node: Node, op: MatMul) -> Outcome:
     given, v = node.inputs
     weights = _regrouped(given) or given
-    guarded = _nan_guarded(graph, weights)
-    softmax = producer(guarded or weights, Softmax)
+    exact = unrounded(graph, weights) or weights
+    guarded = _nan_guarded(graph, exact)
+    softmax = producer(guarded or exact, Softmax)
     if not softmax or softmax.op != Softmax((weights.rank - 1,)):
         return None
-    if not (scores := _scores(softmax.inputs[0])):
+    if not (scores := _scores(graph, softmax.inputs[0])):
         return Declined("the scores are not a scaled and masked product")
     if not all(is_private(graph, value) for value in (given, weights, *scores.path)):
         return Declined("the scores or the weights are needed elsewhere")
@@ -210,9 +214,6 @@ def _masks_in_batch(masks: Sequence[tuple[Value, Shape]], batch: Shape) -> list[
     return moved
 
 
-RULES = (recognize_attention, separate_heads)
-
-
 @rule(Attention)
 def append_together(graph: Graph, node: Node, op: Attention) -> Outcome:
     """The keys and the values go into their caches in one step."""
@@ -224,14 +225,12 @@ def append_together(graph: Graph, node: Node, op: Attention) -> Outcome:
     keys, values = writers
     if not keys or not values or keys is values or keys.op != values.op or len(keys.inputs) != 3:
         return None
-    if [x.type for x in keys.inputs] != [x.type for x in values.inputs] or keys.inputs[
-        2
-    ] is not values.inputs[2]:
-        return None
-    if any(
-        reaches(x.output, lambda y: y in writers, lambda y: y is not node) is not False
-        for x in (keys, values)
-    ):
-        return Declined("one may need the other")
+    forms = [([x.type for x in writer.inputs], writer.inputs[-1]) for writer in (keys, values)]
+    is_needed = (reaches(x.output, writers.__contains__, lambda y: y is not node) for x in (keys, values))
+    if forms[0] != forms[1] or any(answer is not False for answer in is_needed):
+        return Declined("the caches differ in form, or one may need the other")
     both = keys.op.apply(*keys.inputs[:2], *values.inputs)
     return dict(zip((keys.output, values.output), both, strict=True))
+
+
+RULES = (recognize_attention, separate_heads)

@@ -11,7 +11,7 @@ from nnjit.compiler.ops.windows import Conv
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
 from nnjit.compiler.optimize.matching import is_elementwise, is_per_channel, stretches, with_constant
 from nnjit.compiler.optimize.rules.duplicates import identity
-from nnjit.compiler.optimize.weights import is_stored_narrow
+from nnjit.compiler.optimize.weights import is_dequantized, is_stored_narrow
 
 _WIDEST_MERGED_CONV = 16
 """A convolution with more output channels fills its vector registers by itself."""
@@ -21,7 +21,7 @@ _DEEPEST_EPILOGUE = 24
 
 def _is_mergeable(node: Node) -> bool:
     w = node.inputs[1]
-    if not w.is_constant or is_stored_narrow(w) or 0 in w.shape:
+    if not w.is_constant or is_dequantized(w) or 0 in w.shape:
         return False
     if isinstance(node.op, Conv):
         return node.op.groups == 1 and w.shape[-1] <= _WIDEST_MERGED_CONV
@@ -69,7 +69,8 @@ def merge_siblings(graph: Graph, node: Node, op: MatMul | Conv) -> Outcome:
     if not 1 < len(x.uses) <= _MOST_READERS or not _is_mergeable(node):
         return None
     others = [use for use in x.uses if use is not node and use.op == op and use.inputs[1].dtype == w.dtype]
-    if not (others := [other for other in others if _is_mergeable(other)]):
+    is_narrow = is_stored_narrow(w)  # Beside wide weights, narrow ones would have to widen.
+    if not (others := [y for y in others if _is_mergeable(y) and is_stored_narrow(y.inputs[1]) == is_narrow]):
         return None
     ends = {core: _end_of_epilogue(graph, core) for core in (node, *others)}
     cores = [node, *(other for other in others if _Joiner([node, other]).join((ends[node], ends[other])))]

@@ -16,6 +16,12 @@ FLOPS_PER_BATCH = 1 << 40
 _SHAPES_KEPT = 64
 
 
+class Record:
+    """The first words of a call's record. From `PLACES` on, each address is a base word and an offset."""
+
+    PLACES, ADDRESSES, STEP, KERNEL, GROUPS, FLOPS, SIZES = range(7)
+
+
 class KernelInfo(NamedTuple):
     name: str
     threads: int
@@ -67,23 +73,30 @@ class GpuPartition:
                 "Use a smaller batch, or the 'cpu' backend."
             )
 
-    def batches(self, records: bytes, words: Sequence[int]) -> list[list[Call]]:
-        """Return the recorded calls. A run can stop between two batches, and most have one."""
-        self.check_extents(words)
-        row, at, total = memoryview(records).cast("q").tolist(), 0, 0
-        batches: list[list[Call]] = []
+    def starts(self, row: Sequence[int]) -> list[list[int]]:
+        """Return where each record starts, in batches. A run can stop between two, and most have one."""
+        batches: list[list[int]] = []
+        at = total = 0
         while at < len(row):
-            sizes, addresses, step, kernel, groups, flops = row[at : at + 6]
-            pairs = row[at + sizes : at + sizes + 2 * addresses]
-            places = tuple(zip(map(self._positions.__getitem__, pairs[::2]), pairs[1::2], strict=True))
             if not batches or len(batches[-1]) >= _CALLS_PER_BATCH or total >= FLOPS_PER_BATCH:
                 batches.append([])
                 total = 0
-            batches[-1].append(
-                Call(step, self.kernels[kernel], groups, places, tuple(row[at + 6 : at + sizes]))
-            )
-            at, total = at + sizes + 2 * addresses, total + flops
+            batches[-1].append(at)
+            total += row[at + Record.FLOPS]
+            at += row[at + Record.PLACES] + 2 * row[at + Record.ADDRESSES]
         return batches
+
+    def call_at(self, row: Sequence[int], at: int) -> Call:
+        places, addresses, step, kernel, groups = row[at : at + Record.FLOPS]
+        pairs = row[at + places : at + places + 2 * addresses]
+        located = tuple(zip(map(self._positions.__getitem__, pairs[::2]), pairs[1::2], strict=True))
+        return Call(step, self.kernels[kernel], groups, located, tuple(row[at + Record.SIZES : at + places]))
+
+    def batches(self, records: bytes, words: Sequence[int]) -> list[list[Call]]:
+        """Return the recorded calls."""
+        self.check_extents(words)
+        row = memoryview(records).cast("q").tolist()
+        return [[self.call_at(row, at) for at in batch] for batch in self.starts(row)]
 
 
 class Recent(Generic[T]):

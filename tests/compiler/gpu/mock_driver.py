@@ -127,6 +127,10 @@ class MockDriver:
         for launch in graph:
             launch()
 
+    def cuLaunchKernelEx(self, config, function, arguments, extra):
+        sizes = {name: getattr(config, name) for name in ("gridDimX", "blockDimX", "sharedMemBytes")}
+        self._bind(SimpleNamespace(func=function, kernelParams=arguments, **sizes))()
+
     def _bind(self, parameters):
         """Return a launch with copies of the arguments."""
         module, name = self._functions[int(parameters.func) - 1]

@@ -42,7 +42,7 @@ def assert_works(net):
     np.testing.assert_array_equal(net.run(np.full((2, 1), 3, "f"))["y"], np.full((2, 2), 9))
 
 
-def test_a_shape_updates_a_graph_until_it_returns(driver, runtime, monkeypatch, rng):
+def test_a_shape_gets_a_graph_when_it_returns(driver, runtime, monkeypatch, rng):
     persistent = tiling.Tiling(np.dtype("f2"), 64, 32, 4, 1, 1, 64, 3, 1, True, 2)
     monkeypatch.setattr(layers, "tilings_by_rows", lambda device, problem: [(1, persistent)])
     net, (table, w) = (
@@ -56,12 +56,17 @@ def test_a_shape_updates_a_graph_until_it_returns(driver, runtime, monkeypatch, 
             np.testing.assert_array_equal(net.run({"table": table, "i": i, "w": w})["y"], table[i] @ w.T)
         return driver.calls["cuGraphInstantiate"]
 
-    assert graphs_after(70, 3, 70, 3) == 1, "a few calls are quicker to update"
+    assert graphs_after(70) == 0 and driver.calls["cuLaunchKernelEx"]
+    assert graphs_after(3, 70, 3) == 1, "a few calls are quicker to update"
     monkeypatch.setattr(graphs, "_FEW_CALLS", 0)
     assert graphs_after(5, 6, 7) == 1
     assert graphs_after(5) == 2
-    updates = driver.calls["cuGraphExecKernelNodeSetParams"]
-    assert graphs_after(7, 5) == 2 and driver.calls["cuGraphExecKernelNodeSetParams"] == updates
+    before = driver.calls.copy()
+    assert graphs_after(3, 5) == 2
+    assert not {"cuGraphExecKernelNodeSetParams", "cuLaunchKernelEx"} & (driver.calls - before).keys()
+    monkeypatch.setattr(graphs, "_MOST_REPLAYS", 2)
+    assert graphs_after(7, 6, 5) == 2, "without room, the oldest graph is updated"
+    assert graphs_after(900, 5) == 2, "the arena has moved"
     assert driver.calls["cuTensorMapEncodeTiled"]
     with pytest.raises(nnjit.InputError, match="pick"):
         net.run({"table": table, "i": np.array([9]), "w": w})

@@ -118,11 +118,23 @@ def test_a_norm_after_its_layer(check, tiled, normal, linear, norm, kind):
 
 @slow_on_the_emulator
 @pytest.mark.parametrize("centered", [False, True])
-def test_moments_without_sums_of_parts(check, normal, linear, norm, monkeypatch, centered):
-    monkeypatch.setattr(norms, "_ends_matmul", lambda *arguments: True)
-    layer, options = linear(WIDTH, 24), {"precision": "float16", "tolerance": 2 * ROUNDING["float16"]}
-    guarded = check(lambda x: layer(norm(x, centered)), normal(19, WIDTH) + 1, **options)
-    assert labels(guarded)[0] == "Moments"
+def test_a_norm_whose_kernels_vary_with_its_rows(check, normal, linear, norm, monkeypatch, centered):
+    def ranges(*problem):
+        found = [*tiling.candidates(*problem)]
+        split = replace(next(filter(KINDS["warps across"], found)), splits=2)
+        return [(1, split), (10, next(filter(KINDS["slices"], found))), (20, replace(split, splits=1))]
+
+    monkeypatch.setattr(layers, "tilings_by_rows", ranges)
+    first, second, tolerance = linear(WIDTH, WIDTH), linear(WIDTH, WIDTH), 2 * ROUNDING["float16"]
+
+    def block(x):
+        x = x + first(x)
+        return x + second(norm(x, centered))
+
+    guarded = check(block, normal(9, WIDTH), dynamic_axes=(0,), precision="float16", tolerance=tolerance)
+    assert labels(guarded).count("Moments") == 2
+    for rows in (19, 70):
+        guarded.check(normal(rows, WIDTH) + 1, tolerance=tolerance)
 
 
 @slow_on_the_emulator
@@ -139,9 +151,9 @@ def test_a_gain_that_the_weights_cannot_hold_stays_with_its_norm(check, normal, 
 
 
 @slow_on_the_emulator
-@pytest.mark.parametrize("dynamic_axes", [(), (0,)])
-def test_a_residual_stream_keeps_its_digits(check, rng, dynamic_axes):
-    """The layers add nothing, so all that the stream could lose is its own rounding."""
+@pytest.mark.parametrize("precision", ROUNDING)
+def test_a_residual_stream_keeps_three_more_bits(check, rng, precision):
+    """The layers add nothing, so all that the stream loses is its rounding: at most half a last place."""
     zeros = constant(np.zeros((WIDTH, WIDTH), "f"))
 
     def blocks(x):
@@ -149,7 +161,10 @@ def test_a_residual_stream_keeps_its_digits(check, rng, dynamic_axes):
             x = x + MatMul.of(normalize(x, [-1], 1e-3), zeros)
         return x
 
-    check(blocks, rng.random((9, WIDTH), "f"), dynamic_axes=dynamic_axes, precision="float16", tolerance=0)
+    x, tolerance = rng.uniform(-1, 1, (9, WIDTH)).astype("f"), ROUNDING[precision] / 8
+    guarded = check(blocks, x, precision=precision, tolerance=tolerance)
+    guarded.check(x * 32768, tolerance=tolerance)
+    guarded.check(x / 256, tolerance=tolerance)
 
 
 def turned(y, first, heads, cos, sin):

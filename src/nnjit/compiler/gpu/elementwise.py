@@ -148,7 +148,8 @@ class _Reduction:
         if self.across:
             # A team within a warp needs no barrier, which pays for a few more trips.
             useful = WARP if WARP < pieces <= WARP * _LONGEST_UNROLLED else power_of_two(pieces)
-            return min(max(wanted, WARP // 2), useful, device.threads, 256)
+            least = WARP if pieces > WARP // 2 * _LONGEST_UNROLLED else WARP // 2  # A row then loads once.
+            return min(max(wanted, least), useful, device.threads, 256)
         neighbours = min(power_of_two(rows), 8)
         return max(1, min(wanted, power_of_two(pieces // 4), min(device.threads, 256) // neighbours))
 

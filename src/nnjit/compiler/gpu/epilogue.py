@@ -63,7 +63,7 @@ def writer_for(
 
 
 def _column_rank(left: Matrix, epilogue: Epilogue) -> int:
-    """Only a `RotatedMatMul`, which has a twin, gives its columns more than one axis."""
+    """A `RotatedMatMul`, which has a twin, gives its columns two axes."""
     return epilogue.target.rank - left.batch_rank - len(left.row_shape) if epilogue.twin else 1
 
 

@@ -15,7 +15,7 @@ from nnjit.compiler.gpu.elementwise import choose_parts, emit_nest, emit_padded_
 from nnjit.compiler.gpu.gating import pair_with_gate
 from nnjit.compiler.gpu.kernel import Kernel, Source
 from nnjit.compiler.gpu.norms import folding_into
-from nnjit.compiler.gpu.precision import is_activation, is_idle_cast
+from nnjit.compiler.gpu.precision import is_activation, is_idle_cast, with_remainder
 from nnjit.compiler.gpu.rotary import fuse_rotations
 from nnjit.compiler.gpu.rows import has_many_rows, is_prologue
 from nnjit.compiler.gpu.scalars import F32, is_narrow, summed_as
@@ -75,8 +75,10 @@ class GpuLowering(Lowering):
         self.storages: dict[Storage, None] = {}
         self.waiting: dict[Value, Any] = {}
         """For each value that has not been computed yet, what its readers need to do so."""
-        self.row_sums: dict[Value, View] = {}
-        """What matmuls have summed of their results, for the `Moments` of those."""
+        self.row_sums: dict[Value, list[tuple[View | None, Dim]]] = {}
+        """What each of a matmul's kernels sums of its result, with the size that is 1 where that one runs."""
+        self.remainders: dict[Value, View] = {}
+        """What rounding has taken from each residual stream. Epilogues add it again."""
         self._is_on: Dim = 1
 
     def lower(self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
@@ -189,8 +191,14 @@ class GpuLowering(Lowering):
         op, result = node.op, node.output
         if not isinstance(op, Fused):
             return Epilogue(input_term(0, result.dtype), (), self.destination(result))
-        extras = tuple(self.view(value).broadcast(result.shape) for value in node.inputs[op.arity :])
-        return Epilogue(op.epilogue, extras, self.destination(result))
+        term, values = op.epilogue, node.inputs[op.arity :]
+        views = [*map(self.view, values)]
+        for number, value in enumerate(values, 1):
+            if remainder := self.remainders.get(value):
+                views.append(remainder)
+                parts = input_term(number, F32), input_term(len(views), remainder.dtype)
+                term = term.substitute({number: with_remainder(*parts)})
+        return Epilogue(term, tuple(view.broadcast(result.shape) for view in views), self.destination(result))
 
     def add_kernel(
         self, k: Kernel, stem: str, label: str, flops: Dim, views: Sequence[View], is_on: Dim = 1

@@ -1,4 +1,4 @@
-"""A norm between two large matmuls moves into them, so that no kernel of its own passes over the rows.
+"""A norm between two matmuls moves into them, so that no kernel of its own passes over the rows.
 
 norm(x) w = (x w') / deviation(x), where w' holds the norm's gain and takes off the mean. The matmul that
 writes `x` also sums parts of its rows, and a small kernel makes each row's `Moments` of those.
@@ -26,7 +26,7 @@ from nnjit.compiler.optimize.matching import (
 )
 
 _FEWEST_ELEMENTS = 1 << 20
-"""A smaller norm takes no longer than the kernel for its moments, and its matmul may need splits."""
+"""A smaller norm takes no longer than the kernel for its moments."""
 _LONGEST_EPILOGUE = 4
 
 
@@ -56,7 +56,7 @@ def folding_into(dtype: DType) -> Rule:
     @rule(Normalize)
     def fold_norm(graph: Graph, node: Node, op: Normalize) -> Outcome:
         (x,), size = node.inputs, node.output.size
-        is_large = isinstance(size, int) and size >= _FEWEST_ELEMENTS and x.shape[-1] % 8 == 0
+        is_large = (not isinstance(size, int) or size >= _FEWEST_ELEMENTS) and isinstance(x.shape[-1], int)
         if op.axes != (x.rank - 1,) or x.dtype != F32 or not is_large or not _ends_matmul(graph, x):
             return None
         scaled, gain = _followed_by(graph, _after_rounding(graph, node.output), "mul", 1)
@@ -84,9 +84,9 @@ def folding_into(dtype: DType) -> Rule:
     return fold_norm
 
 
-def moments_of(node: Node) -> Moments | None:
-    """Return the operator for which a matmul should sum its result's rows."""
-    return next((use.op for use in node.output.uses if isinstance(use.op, Moments)), None)
+def powers_to_sum(x: Value) -> tuple[int, ...]:
+    """Return those of a matmul's result that its `Moments` will need, if it has any."""
+    return max((use.op.powers for use in x.uses if isinstance(use.op, Moments)), key=len, default=())
 
 
 def _ends_matmul(graph: Graph, x: Value, depth: int = _LONGEST_EPILOGUE) -> bool:

@@ -11,12 +11,14 @@ from nnjit.compiler.ops.fused import Fused, core_of
 from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.matmuls import Attention, MatMul
 from nnjit.compiler.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from nnjit.compiler.ops.terms import Term, input_term
+from nnjit.compiler.ops.terms import Term, call, input_term
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.lazy import importing
 from nnjit.types import Precision
 
 _PASSING_ON = (Reshape, Transpose, Slice, Broadcast, Concat, Pad, Gather, Pool)
+_REMAINDER_SCALE = 256.0
+"""Brings the remainders of usual activations into the range of float16."""
 
 
 def narrow_type(precision: Precision | None) -> DType | None:
@@ -40,7 +42,7 @@ def is_activation(value: Value) -> bool:
 
     Only those are narrowed. Masks, coordinates and statistics often need the range or the digits.
     """
-    if value.dtype != np.float32 or _is_residual_stream(value):
+    if value.dtype != np.float32:
         return False
     node = value.producer
     weights = node.inputs[1] if node and isinstance(core_of(node), Conv | MatMul) else None
@@ -64,7 +66,7 @@ def is_activation(value: Value) -> bool:
     return False
 
 
-def _is_residual_stream(value: Value) -> bool:
+def is_residual_stream(value: Value) -> bool:
     """Return whether a norm reads `value`, and a layer adds to it. Rounding it each time would add up."""
 
     def is_norm(node: Node) -> bool:
@@ -80,6 +82,18 @@ def _is_residual_stream(value: Value) -> bool:
 
     is_rounded = isinstance(op := value.op, Fused) and op.epilogue.function == "cast"
     return not is_rounded and any(map(is_norm, value.uses)) and any(map(adds, value.uses))
+
+
+def remainder_of(x: Term, narrow: DType) -> Term:
+    """Return a byte for what rounding to `narrow` takes from a float32: the top of a float16, so 3 bits."""
+    lost = (x - x.cast(narrow).cast(np.float32)) * _REMAINDER_SCALE
+    kept = call("where", call("abs", lost) < 2.0**15, lost, 0)
+    return (kept.cast(np.float16).bitcast(np.uint16) >> 8).cast(np.uint8)
+
+
+def with_remainder(rounded: Term, remainder: Term) -> Term:
+    lost = (remainder.cast(np.uint16) << 8).bitcast(np.float16).cast(np.float32)
+    return call("fma", lost, 1 / _REMAINDER_SCALE, rounded)
 
 
 def _summands(term: Term) -> list[Term]:

@@ -84,10 +84,8 @@ class Problem(NamedTuple):
     operations: int = 0
     """Of the epilogue, for each result."""
     residuals: float = 0
-    """What the epilogue reads beside each sum, and writes beyond one result, in units of 16 bits."""
+    """What the epilogue reads beside each sum, and writes beyond one result, in elements of `dtype`."""
     may_split: bool = True
-    sums_rows: bool = False
-    """Whether the epilogue does, for which it must have whole sums in its registers."""
 
 
 @dataclass(frozen=True)
@@ -211,8 +209,6 @@ def candidates(device: Device, problem: Problem) -> Iterator[Tiling]:
         yield from _persistent(device, problem.dtype)
     for whole in _unsplit(device, problem.dtype):
         is_too_big = whole.threads > device.threads or (whole.registers > 100 and not device.has_warps)
-        if problem.sums_rows and not whole.ends_in_registers:
-            continue
         if is_too_big or (device.has_warps and whole.threads < WARP) or not _can_load(whole, problem):
             continue
         for splits in (1, 2, 3, 4, 6, 8, 16) if problem.may_split else (1,):

@@ -1,149 +1,111 @@
-"""The arguments of a sequence of calls, worked out for all of them at once from a run's records."""
+"""Puts a call's arguments into the form that the driver reads."""
 
 from __future__ import annotations
 
+import ctypes
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import numpy as np
-
-from nnjit.devices.calls import FLOPS_PER_BATCH, Call
+from nnjit.devices.calls import Call
 from nnjit.devices.cuda.driver import Context
 from nnjit.devices.tensor_map import TensorMap
-from nnjit.runtime.memory import address_of
-from nnjit.types import Array
 
-_GROUPS, _FLOPS, _SIZES = 4, 5, 6
-"""Positions in a record. The words before them say which kernel it calls."""
-_NO_BASE, _FAULT, _ONE = -3, -2, -1
-"""The positions of three numbers that follow the bases' addresses."""
-_MOST_MAPS = 4096
+_MOST_MAPS = 1024
 _ALIGNED_ADDRESS = 256
-
-_Form: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...]]
-
-
-class _Map(NamedTuple):
-    """A tensor map's place among the pointers, and those of its address and sizes among the values."""
-
-    position: int
-    fields: Array
-    form: _Form
 
 
 class Arguments:
-    """Serves all records that call the same kernels on the same buffers as those in `row`.
+    """Holds those of the last call of each kernel. The driver copies them, so the next may follow at once."""
 
-    Each *value* is a word of the records plus a base's address. A call's values are its number of groups,
-    and then its arguments.
-    """
+    def __init__(self, context: Context, functions: Mapping[str, Any], fault: int) -> None:
+        self._context, self._functions, self._fault = context, functions, fault
+        self._frames: dict[str, Frame] = {}
 
-    def __init__(
-        self,
-        context: Context,
-        batches: list[list[Call]],
-        row: Array,
-        functions: Mapping[str, Any],
-        fault: int,
-    ) -> None:
-        self._context, self.batches, self._length, self._fault = context, batches, len(row), fault
-        calls = [call for batch in batches for call in batch]
-        fixed, flops, words, bases, starts = (list[int]() for _ in range(5))
-        at = 0
-        for call in calls:
-            places, checks = at + _SIZES + len(call.sizes), call.kernel.checks
-            end = places + 2 * len(call.places)
-            starts.append(len(words))
-            flops.append(at + _FLOPS)
-            fixed += [*range(at, at + _GROUPS), *range(places, end, 2)]
-            words += [at + _GROUPS, *range(places + 1, end, 2), *range(at + _SIZES, places)]
-            bases += [_NO_BASE, *(base for base, _ in call.places), *[_NO_BASE] * len(call.sizes)]
-            words += [at + 2, at + 2] * checks  # the step
-            bases += [_FAULT, _ONE] * checks
-            at = end
-        self._fixed, self._flops, self._words, self._bases = (
-            np.array(x, np.intp) for x in (fixed, flops, words, bases)
+    def load(self, call: Call, addresses: Sequence[int]) -> Frame:
+        """`addresses` are those of the partition's bases."""
+        values = [addresses[base] + offset for base, offset in call.places]
+        values += call.sizes
+        if call.kernel.checks:
+            values += self._fault, call.step + 1
+        if (frame := self._frames.get(name := call.kernel.name)) is None:
+            frame = self._frames[name] = Frame(self._context, call, self._functions[name], len(values))
+        frame.fill(call.groups, values)
+        return frame
+
+
+class Frame:
+    """One kernel's arguments, as a graph's `node` takes them and as `launch` does."""
+
+    def __init__(self, context: Context, call: Call, function: Any, count: int) -> None:
+        api, kernel, self._context = context.api, call.kernel, context
+        self._maps = [_Map(context, x, len(call.places)) for x in itertools.starmap(TensorMap, kernel.maps)]
+        self._values = (ctypes.c_int64 * count)()
+        start = ctypes.addressof(self._values)
+        pointers = [*[0] * len(self._maps), *range(start, start + 8 * count, 8)]
+        self._pointers = (ctypes.c_int64 * len(pointers))(*pointers)
+        self._function, self._table = function, ctypes.addressof(self._pointers)
+        self.node, self._config = api.CUDA_KERNEL_NODE_PARAMS(), api.CUlaunchConfig()
+        self.node.func, self.node.kernelParams = function, self._table
+        for shape in self.node, self._config:
+            shape.gridDimY = shape.gridDimZ = shape.blockDimY = shape.blockDimZ = 1
+            shape.blockDimX, shape.sharedMemBytes = kernel.threads, kernel.shared_bytes
+        if context.starts_early:
+            early = api.CUlaunchAttribute()
+            early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            self._config.attrs, self._config.numAttrs = [early], 1
+
+    def fill(self, groups: int, values: Sequence[int]) -> None:
+        self.node.gridDimX = self._config.gridDimX = groups
+        self._values[:] = [*values]
+        for position, tensor_map in enumerate(self._maps):
+            self._pointers[position] = tensor_map.address_for(values)
+
+    def launch(self, stream: Any) -> None:
+        self._config.hStream = stream
+        self._context.call(self._context.api.cuLaunchKernelEx, self._config, self._function, self._table, 0)
+
+
+class _Map:
+    """One tensor map of a kernel. Layers of one shape mostly use the same few buffers, so it keeps many."""
+
+    def __init__(self, context: Context, form: TensorMap, pointers: int) -> None:
+        api, self._context, self._rank = context.api, context, len(form.shape)
+        self._fields = [form.pointer, *(pointers + n for n in (*form.shape, *form.strides))]
+        types, sliding = api.CUtensorMapDataType, [*form.sliding]
+        self._type = (
+            types.CU_TENSOR_MAP_DATA_TYPE_UINT16
+            if form.itemsize == 2
+            else types.CU_TENSOR_MAP_DATA_TYPE_UINT8
         )
-        self._signature = self._sign(row)
-        self._faults, self._starts = np.flatnonzero(self._bases == _FAULT), starts
-        self._owners = np.repeat(np.arange(len(calls)), np.diff([*starts, len(words)]))
-        self._values = np.zeros(len(words), np.int64)
-        self._encoded: dict[tuple[bytes, _Form], Any] = {}
-        self._describe(calls, functions)
+        self._function = api.cuTensorMapEncodeIm2col if sliding else api.cuTensorMapEncodeTiled
+        self._layout = (
+            *([sliding[:2], sliding[2:4], *form.box] if sliding else [[*map(api.cuuint32_t, form.box)]]),
+            [*map(api.cuuint32_t, [1, *sliding[4:], 1] if sliding else [1] * self._rank)],
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        self._encoded: dict[tuple[int, ...], Any] = {}
 
-    def fits(self, row: Array) -> bool:
-        return len(row) == self._length and self._sign(row) == self._signature
-
-    def values(self, row: Array, addresses: Sequence[int]) -> Array:
-        values: Array = row[self._words] + np.array([*addresses, 0, 0, 1], np.int64)[self._bases]
-        values[self._faults] = self._fault
-        return values
-
-    def differing(self, values: Array, others: Array) -> list[int]:
-        """Return the numbers of the calls for which they differ."""
-        return [*dict.fromkeys(self._owners[values != others].tolist())]
-
-    def parameters(self, values: Array, calls: Iterable[int]) -> list[Any]:
-        """Return the kernel nodes' parameters. They hold only until this is called again."""
-        self._values[:] = values
-        if len(self._encoded) > _MOST_MAPS:
-            self._encoded.clear()
-        for number in calls:
-            self._parameters[number].gridDimX = values.item(self._starts[number])
-            for position, fields, form in self._maps[number]:
-                key = values[fields].tobytes(), form
-                if key not in self._encoded:
-                    self._encoded[key] = _encode(self._context, values[fields].tolist(), *form)
-                self._pointers[position] = self._encoded[key].getPtr()
-        return [self._parameters[number] for number in calls]
-
-    def _sign(self, row: Array) -> tuple[bytes, int]:
-        """Much more work would need to be cut into other batches."""
-        return row[self._fixed].tobytes(), int(row[self._flops].sum()) // FLOPS_PER_BATCH
-
-    def _describe(self, calls: Sequence[Call], functions: Mapping[str, Any]) -> None:
-        """Give each call its parameters, which point at its maps and then at its values."""
-        self._pointers = np.zeros(len(self._values) + sum(len(x.kernel.maps) for x in calls), np.int64)
-        self._parameters, self._maps = list[Any](), list[list[_Map]]()
-        table, at, positions = address_of(self._pointers), 0, []
-        for call, (start, end) in zip(
-            calls, itertools.pairwise([*self._starts, len(self._values)]), strict=True
-        ):
-            parameters, kernel = self._context.api.CUDA_KERNEL_NODE_PARAMS(), call.kernel
-            parameters.func, parameters.sharedMemBytes = functions[kernel.name], kernel.shared_bytes
-            parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1
-            parameters.blockDimX, parameters.kernelParams = kernel.threads, table + 8 * (at + 1)
-            self._parameters.append(parameters)
-            self._maps.append([])
-            sizes, first = start + 1 + len(call.places), at + 1 + len(kernel.maps)
-            for position, x in enumerate(itertools.starmap(TensorMap, kernel.maps), at + 1):
-                fields = np.array([start + 1 + x.pointer, *(sizes + n for n in (*x.shape, *x.strides))])
-                self._maps[-1].append(_Map(position, fields, (x.itemsize, tuple(x.box), tuple(x.sliding))))
-            positions += [at, *range(first, at := first + end - start - 1)]
-        self._pointers[positions] = address_of(self._values) + 8 * np.arange(len(self._values))
-
-
-def _encode(
-    context: Context, fields: Sequence[int], itemsize: int, box: Sequence[int], sliding: Sequence[int]
-) -> Any:
-    """Return the map of an address, a shape and strides. An empty tensor has none, but nothing reads it."""
-    api, rank, (address, *sizes) = context.api, len(fields) // 2, fields
-    types = api.CUtensorMapDataType
-    tensor = (
-        types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if itemsize == 2 else types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        rank,
-        address if all(sizes[:rank]) else _ALIGNED_ADDRESS,
-        [api.cuuint64_t(max(size, 1)) for size in sizes[:rank]],
-        [*map(api.cuuint64_t, sizes[rank:])],
-    )
-    layout = (
-        [*map(api.cuuint32_t, [1, *sliding[4:], 1] if sliding else [1] * rank)],
-        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    if sliding:
-        return context.call(api.cuTensorMapEncodeIm2col, *tensor, sliding[:2], sliding[2:4], *box, *layout)
-    return context.call(api.cuTensorMapEncodeTiled, *tensor, [*map(api.cuuint32_t, box)], *layout)
+    def address_for(self, values: Sequence[int]) -> int:
+        """Return where the map for these arguments lies. An empty tensor has none, but nothing reads it."""
+        fields = tuple([values[i] for i in self._fields])
+        if (encoded := self._encoded.get(fields)) is None:
+            if len(self._encoded) >= _MOST_MAPS:
+                self._encoded.clear()
+            shape, strides, wide = (
+                fields[1 : 1 + self._rank],
+                fields[1 + self._rank :],
+                self._context.api.cuuint64_t,
+            )
+            tensor = (
+                fields[0] if all(shape) else _ALIGNED_ADDRESS,
+                [wide(n or 1) for n in shape],
+                [*map(wide, strides)],
+            )
+            encoded = self._context.call(self._function, self._type, self._rank, *tensor, *self._layout)
+            self._encoded[fields] = encoded
+        return encoded.getPtr()  # type: ignore[no-any-return]

@@ -56,6 +56,8 @@ class Context:
         self._device = self.call(driver.cuDeviceGet, number)
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
+        self.starts_early = self.capability >= 90
+        """Whether a kernel can load its weights while the one before it ends."""
         self.limits = Device(
             name=self.call(driver.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode(),
             units=self._attribute("MULTIPROCESSOR_COUNT"),

@@ -10,8 +10,9 @@ from typing import Any
 
 from nnjit import deadline
 from nnjit.devices.calls import GpuPartition
+from nnjit.devices.cuda.arguments import Arguments
 from nnjit.devices.cuda.driver import Context
-from nnjit.devices.cuda.graphs import Graph, Replays
+from nnjit.devices.cuda.graphs import Graph, OneByOne, Replays
 from nnjit.devices.cuda.memory import CudaMemory, Span
 from nnjit.devices.device import VECTOR_BYTES
 from nnjit.runtime.memory import address_of
@@ -67,7 +68,8 @@ class _Launcher:
                 )
                 self._fault = ctypes.c_int32.from_address(int(pinned))
                 self._fault.value = 0
-        parts = context, executable.partition, executable.functions, ctypes.addressof(self._fault)
+        arguments = Arguments(context, executable.functions, ctypes.addressof(self._fault))
+        parts = context, executable.partition, arguments
         self._replays = {is_timed: Replays(*parts, is_timed=is_timed) for is_timed in (False, True)}
 
     def launch(self, records: bytes, words: Sequence[int], control: Control | None) -> int:
@@ -76,7 +78,8 @@ class _Launcher:
         is_timed = bool(control and control.on_step)
         with context:
             misaligned = self._locate(words)
-            graphs = self._replays[is_timed].get(records, words, self._addresses)
+            needs_graphs = is_timed or bool(control and control.hold)
+            graphs = self._replays[is_timed].get(records, words, self._addresses, needs_graphs=needs_graphs)
             if control and control.hold:
                 control.hold(partial(self._launch_held, graphs))
                 return 0
@@ -85,24 +88,25 @@ class _Launcher:
                 if control and control.deadline is not None:
                     deadline.check(control.deadline)
                 try:
-                    context.call(api.cuGraphLaunch, graph.handle, stream)
+                    graph.launch(stream)
                 finally:  # Whatever happens, nothing may still be using the caller's memory.
                     context.call(api.cuStreamSynchronize, stream)
-                for span in graph.timings(time.perf_counter_ns()) if is_timed else ():
-                    control.add_span(*span)  # type: ignore[union-attr]
+                if is_timed and control and isinstance(graph, Graph):
+                    for span in graph.timings(time.perf_counter_ns()):
+                        control.add_span(*span)
                 if culprit := self._fault.value:
                     self._fault.value = 0
                     return culprit
             self._copy(misaligned, words, inward=False)
         return 0
 
-    def _launch_held(self, graphs: Sequence[Graph], meanwhile: Callable[[], None]) -> int:
+    def _launch_held(self, graphs: Sequence[Graph | OneByOne], meanwhile: Callable[[], None]) -> int:
         """Finish `launch`. `meanwhile` may prepare the next, since updates affect only later launches."""
         context, api = self._context, self._context.api
         with context:
             try:
                 for graph in graphs:
-                    context.call(api.cuGraphLaunch, graph.handle, self._stream)
+                    graph.launch(self._stream)
                 meanwhile()
             finally:
                 context.call(api.cuStreamSynchronize, self._stream)

@@ -1,34 +1,37 @@
-"""A run's calls as CUDA graphs, which replay them with one launch. A new shape only updates arguments."""
+"""A run's calls as CUDA graphs, which replay them with one launch, or one by one for a shape that is new."""
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnjit.devices.calls import Call, GpuPartition
-from nnjit.devices.cuda.arguments import Arguments
+from nnjit.devices.calls import FLOPS_PER_BATCH, Call, GpuPartition, Record
+from nnjit.devices.cuda.arguments import Arguments, Frame
 from nnjit.devices.cuda.driver import Context
+from nnjit.lazy import cached_property
 from nnjit.types import Array
 
-_LEAST_FOR_EARLY_START = 90
 _MOST_REPLAYS = 64
 _FEW_CALLS = 8
 """Updating so many takes about as long as a launch."""
+
+_Load: TypeAlias = Callable[[Call], Frame]
 
 
 class Graph:
     """Some of a run's calls. With `is_timed`, there is an event before and after each."""
 
-    def __init__(
-        self, context: Context, calls: Sequence[Call], parameters: Sequence[Any], *, is_timed: bool
-    ) -> None:
+    def __init__(self, context: Context, calls: Sequence[Call], load: _Load, *, is_timed: bool) -> None:
         api, self._context, self._steps = context.api, context, [call.step for call in calls]
         self._graph = context.create(self, api.cuGraphDestroy, api.cuGraphCreate, 0)
-        self.nodes = [context.call(api.cuGraphAddKernelNode, self._graph, None, 0, x) for x in parameters]
+        self.nodes = [
+            context.call(api.cuGraphAddKernelNode, self._graph, None, 0, load(x).node) for x in calls
+        ]
         self._events = [
             context.create(self, api.cuEventDestroy, api.cuEventCreate, 0)
             for _ in range(is_timed and len(calls) + 1)
@@ -39,8 +42,11 @@ class Graph:
         chain = [
             node for pair in itertools.zip_longest(marks, self.nodes) for node in pair if node is not None
         ]
-        self._connect(chain, starts_early=not is_timed and context.capability >= _LEAST_FOR_EARLY_START)
+        self._connect(chain, starts_early=not is_timed and context.starts_early)
         self.handle = context.create(self, api.cuGraphExecDestroy, api.cuGraphInstantiate, self._graph, 0)
+
+    def launch(self, stream: Any) -> None:
+        self._context.call(self._context.api.cuGraphLaunch, self.handle, stream)
 
     def timings(self, end: int) -> list[tuple[int, int, int]]:
         """Return each call's step, start and duration in the last launch, which ended at `end` by the host's
@@ -51,7 +57,6 @@ class Graph:
         return [(step, a, b - a) for step, (a, b) in zip(self._steps, itertools.pairwise(times), strict=True)]
 
     def _connect(self, chain: Sequence[Any], *, starts_early: bool) -> None:
-        """A kernel that starts early loads its weights while the one before it ends."""
         api, count = self._context.api, len(chain) - 1
         edge = api.CUgraphEdgeData()
         if starts_early:
@@ -63,82 +68,134 @@ class Graph:
             )
 
 
+class OneByOne:
+    """Calls without a graph. The device starts on the first while the host prepares the next."""
+
+    def __init__(self, calls: Iterable[Call], load: _Load) -> None:
+        self._frames = map(load, calls)
+
+    def launch(self, stream: Any) -> None:
+        for frame in self._frames:
+            frame.launch(stream)
+
+
+class _Calls:
+    """A run's records and the addresses of its bases, in a form that is quick to compare with another's."""
+
+    def __init__(self, partition: GpuPartition, records: bytes, addresses: Sequence[int]) -> None:
+        self._partition, self._words = partition, memoryview(records).cast("q")
+        self._row, self.addresses = np.frombuffer(records, np.int64), [*addresses]
+        self.batches = partition.starts(self._words)
+        self._starts = np.array([*itertools.chain(*self.batches)], np.intp)
+
+    def at(self, start: int) -> Call:
+        return self._partition.call_at(self._words, start)
+
+    def are_like(self, row: Array) -> bool:
+        """Return whether those records make the same steps, with about as much work."""
+        steps, flops, own = self._starts + Record.STEP, self._starts + Record.FLOPS, self._row
+        if len(row) != len(own) or row[steps].tobytes() != own[steps].tobytes():
+            return False
+        return bool(row[flops].sum() // FLOPS_PER_BATCH == own[flops].sum() // FLOPS_PER_BATCH)
+
+    def differing(self, row: Array, addresses: Sequence[int]) -> list[int]:
+        """Return the starts of the calls whose arguments differ in records that are like these."""
+        changed = row != self._row
+        changed[self._starts + Record.FLOPS] = False
+        if addresses != self.addresses:
+            pairs = zip(self._partition.bases, addresses, self.addresses, strict=True)
+            for word in (base.word for base, new, old in pairs if new != old):
+                changed |= (row == word) & self._holds_bases
+        return self._starts[np.logical_or.reduceat(changed, self._starts)].tolist() if len(row) else []
+
+    def are_near(self, row: Array, addresses: Sequence[int], share: float) -> bool:
+        """Return whether only a few calls differ, or at most that share of them."""
+        return len(self.differing(row, addresses)) <= max(_FEW_CALLS, share * len(self._starts))
+
+    def become(self, records: bytes, addresses: Sequence[int]) -> None:
+        self._words, self._row = memoryview(records).cast("q"), np.frombuffer(records, np.int64)
+        self.addresses = [*addresses]
+
+    @cached_property
+    def _holds_bases(self) -> Array:
+        flags = np.zeros(len(self._row), bool)
+        for start, end in itertools.pairwise([*self._starts.tolist(), len(flags)]):
+            flags[start + self._words[start + Record.PLACES] : end : 2] = True
+        return flags
+
+
 class _Replay:
-    """The graphs of one run, with the values of the arguments that they hold."""
+    """The graphs of one run."""
 
-    def __init__(self, context: Context, arguments: Arguments, values: Array, *, is_timed: bool) -> None:
-        self._context, self.arguments, self.values = context, arguments, values
-        self.addresses: Sequence[int] = ()
-        parameters = iter(arguments.parameters(values, range(sum(map(len, arguments.batches)))))
-        self.graphs = [
-            Graph(context, calls, [*itertools.islice(parameters, len(calls))], is_timed=is_timed)
-            for calls in arguments.batches
-        ]
-        self._nodes = [(graph.handle, node) for graph in self.graphs for node in graph.nodes]
+    def __init__(self, context: Context, calls: _Calls, load: _Load, *, is_timed: bool) -> None:
+        self._context, self.calls = context, calls
+        self.graphs = [Graph(context, [*map(calls.at, x)], load, is_timed=is_timed) for x in calls.batches]
+        self._nodes = {
+            start: (graph.handle, node)
+            for graph, batch in zip(self.graphs, calls.batches, strict=True)
+            for start, node in zip(batch, graph.nodes, strict=True)
+        }
 
-    def update(self, values: Array, calls: Sequence[int]) -> None:
+    def update(self, starts: Iterable[int], load: _Load) -> None:
         call, set_parameters = self._context.call, self._context.api.cuGraphExecKernelNodeSetParams
-        for number, parameters in zip(calls, self.arguments.parameters(values, calls), strict=True):
-            call(set_parameters, *self._nodes[number], parameters)
-        self.values = values
+        for start in starts:
+            call(set_parameters, *self._nodes[start], load(self.calls.at(start)).node)
 
 
 class Replays:
-    """Gives the graphs for a run's records. Use it only within the context.
+    """Gives the launches for a run's records. Use it only within the context.
 
-    Making a graph takes several times as long as updating one, and a shape may never return. So a shape gets
-    graphs of its own only when it comes back.
+    Making a graph takes several times as long as launching its calls, and a shape may never return. So a
+    shape gets graphs only when it comes back, or if it hardly differs from the last, as a next token does.
     """
 
     def __init__(
-        self,
-        context: Context,
-        partition: GpuPartition,
-        functions: Mapping[str, Any],
-        fault: int,
-        *,
-        is_timed: bool,
+        self, context: Context, partition: GpuPartition, arguments: Arguments, *, is_timed: bool
     ) -> None:
-        self._context, self._partition, self._functions = context, partition, functions
-        self._fault, self._is_timed = fault, is_timed
+        self._context, self._partition, self._arguments = context, partition, arguments
+        self._is_timed = is_timed
         self._replays: dict[bytes, _Replay] = {}
         """The least recently used comes first."""
-        self._displaced = deque[int](maxlen=_MOST_REPLAYS)
+        self._seen = deque[int](maxlen=_MOST_REPLAYS)
+        self._last_without_graphs: _Calls | None = None
 
-    def get(self, records: bytes, words: Sequence[int], addresses: Sequence[int]) -> list[Graph]:
+    def get(
+        self, records: bytes, words: Sequence[int], addresses: Sequence[int], *, needs_graphs: bool
+    ) -> Sequence[Graph | OneByOne]:
         """`addresses` are those of the partition's bases. A replay whose update fails is dropped."""
         replay = self._replays.pop(records, None)
-        if replay is None:
-            replay = self._adapt(records, words, addresses)
-        elif replay.addresses != addresses:
-            values = replay.arguments.values(np.frombuffer(records, np.int64), addresses)
-            replay.update(values, replay.arguments.differing(replay.values, values))
-        self._replays[records], replay.addresses = replay, [*addresses]
+        if replay is None or replay.calls.addresses != addresses:
+            row, load = np.frombuffer(records, np.int64), partial(self._arguments.load, addresses=addresses)
+            self._partition.check_extents(words)
+            is_back = hash(records) in self._seen
+            if replay := replay or self._take_over(row, addresses, is_back=is_back, is_urgent=needs_graphs):
+                starts = replay.calls.differing(row, addresses)
+                replay.calls.become(records, addresses)
+                replay.update(starts, load)
+            else:
+                calls, last = _Calls(self._partition, records, addresses), self._last_without_graphs
+                is_near = last and last.are_like(row) and last.are_near(row, addresses, 0.5)
+                if not (is_back or needs_graphs or is_near):
+                    self._seen.append(hash(records))
+                    self._last_without_graphs = calls
+                    return [OneByOne(map(calls.at, batch), load) for batch in calls.batches]
+                if len(self._replays) >= _MOST_REPLAYS:
+                    del self._replays[next(iter(self._replays))]
+                replay = _Replay(self._context, calls, load, is_timed=self._is_timed)
+        self._replays[records] = replay
         return replay.graphs
 
-    def _adapt(self, records: bytes, words: Sequence[int], addresses: Sequence[int]) -> _Replay:
-        """Return a replay for records that have none: a new one, or one whose arguments are updated."""
-        self._partition.check_extents(words)
-        row = np.frombuffer(records, np.int64)
-        latest = next((x for x in reversed(self._replays) if self._replays[x].arguments.fits(row)), None)
-        if latest is None:
-            batches = self._partition.batches(records, words)
-            arguments = Arguments(self._context, batches, row, self._functions, self._fault)
-            return self._make(arguments, arguments.values(row, addresses))
-        arguments = self._replays[latest].arguments
-        values = arguments.values(row, addresses)
-        calls = arguments.differing(self._replays[latest].values, values)
-        if len(calls) > _FEW_CALLS:
-            if hash(records) in self._displaced and len(self._replays) < _MOST_REPLAYS:
-                return self._make(arguments, values)
-            latest = next(key for key, replay in self._replays.items() if replay.arguments is arguments)
-            calls = arguments.differing(self._replays[latest].values, values)
-            self._displaced.append(hash(latest))
-        replay = self._replays.pop(latest)
-        replay.update(values, calls)
-        return replay
-
-    def _make(self, arguments: Arguments, values: Array) -> _Replay:
-        if len(self._replays) >= _MOST_REPLAYS:
-            del self._replays[next(iter(self._replays))]
-        return _Replay(self._context, arguments, values, is_timed=self._is_timed)
+    def _take_over(
+        self, row: Array, addresses: Sequence[int], *, is_back: bool, is_urgent: bool
+    ) -> _Replay | None:
+        """Remove and return a replay to update: the latest if it is near, or without room the oldest."""
+        replays = self._replays
+        alike = (key for key in reversed(replays) if replays[key].calls.are_like(row))
+        if (key := next(alike, None)) is None:
+            return None
+        if not replays[key].calls.are_near(row, addresses, 0 if is_back else 1 if is_urgent else 0.5):
+            if not is_back or len(replays) < _MOST_REPLAYS:
+                return None
+            key = [key, *alike][-1]
+        self._seen.append(hash(key))
+        return replays.pop(key)

@@ -16,11 +16,11 @@ from nnjit import dlpack
 from nnjit.compat.onnxruntime import cuda as values_on_cuda
 from nnjit.compat.onnxruntime.cuda import CudaTensor
 from tests.compilers import gpu_compiler
-from tests.sample_models import onnx_model
+from tests.runtime.support import model
 
-MODEL = onnx_model("""g (float[n, 2] x) => (float[n, 2] negated, float[n, 2] doubled, int64[2, m] where) {
+MODEL = model("""g (float[n, 2] x) => (float[n, 2] negated, float[n, 2] doubled, int64[2, m] where) {
     negated = Neg(x)  doubled = Add(x, x)  where = NonZero(x)
-}""").SerializeToString()
+}""")
 X = np.float32([[0, 2], [3, 4]])
 
 

@@ -67,7 +67,7 @@ def test_a_result_stays_on_its_device(make_runtime):
     net = make_runtime(mock_backend("mock", memories=[device])).load(affine(), ["mock"])
     net.run(Opaque(-X), out=Opaque(y))
     copies = device.uploads, device.downloads
-    net.run(Opaque(X), out=Opaque(y))
+    assert net.run(Opaque(X), out=(own := Opaque(y)))["y"] is own
     assert_array_equal(y, affine_of(X))
     assert (device.uploads, device.downloads) == copies
 

@@ -64,6 +64,8 @@ class GpuPartition:
         self.checks = any(kernel.checks for kernel in self.kernels)
         self.bases = list({base[0]: Base(*base) for base in step["operands"]}.values())
         self._positions = {base.word: position for position, base in enumerate(self.bases)}
+        self.entry: int = step.get("entry", 0)
+        """Where CUDA's `dispatch` lies in the image's code."""
         self._extents: Sequence[int] = step["extents"]
 
     def check_extents(self, words: Sequence[int]) -> None:
@@ -86,7 +88,7 @@ class GpuPartition:
             at += row[at + Record.PLACES] + 2 * row[at + Record.ADDRESSES]
         return batches
 
-    def call_at(self, row: Sequence[int], at: int) -> Call:
+    def _call_at(self, row: Sequence[int], at: int) -> Call:
         places, addresses, step, kernel, groups = row[at : at + Record.FLOPS]
         pairs = row[at + places : at + places + 2 * addresses]
         located = tuple(zip(map(self._positions.__getitem__, pairs[::2]), pairs[1::2], strict=True))
@@ -96,7 +98,7 @@ class GpuPartition:
         """Return the recorded calls."""
         self.check_extents(words)
         row = memoryview(records).cast("q").tolist()
-        return [[self.call_at(row, at) for at in batch] for batch in self.starts(row)]
+        return [[self._call_at(row, at) for at in batch] for batch in self.starts(row)]
 
 
 class Recent(Generic[T]):

@@ -34,6 +34,8 @@ class Binding:
     order: tuple[int, ...] | None = None
     """The caller's axes in the model's order, if the layouts differ."""
     quantization: Quantization | None = None
+    given: Any = None
+    """For an output: the caller's own object, of which `source` may be an import."""
     watched: dict[Callable[[], bool], Resident] = field(default_factory=dict, init=False, compare=False)
     """The last import of a device's tensor, if a function can tell quickly that it still holds."""
 
@@ -187,7 +189,7 @@ class Destinations:
             result = results[name]
             if result is not self._placed.get(name):
                 bound[name].write(np.asarray(result), window)
-            results[name] = bound[name].source if isinstance(window, Resident) else window
+            results[name] = bound[name].given if isinstance(window, Resident) else window
 
 
 def output_binding(
@@ -201,12 +203,12 @@ def output_binding(
     """Check what a caller gives for an output, and return its binding."""
     if info.kind != "tensor":
         raise InputError(f"output {info.name!r} is a {info.kind}, which cannot be bound")
-    if not isinstance(source, Buffer | np.ndarray):
+    if not isinstance(given := source, Buffer | np.ndarray):
         try:
             source = Buffer(source, feeder.owner, feeder.memories)
         except InputError as error:
             raise InputError(f"output {info.name!r} needs an array to write into: {error}") from error
-    binding = Binding(source, key, info, "output", feeder, order, quantization)
+    binding = Binding(source, key, info, "output", feeder, order, quantization, given)
     binding.check_type(binding.content().dtype)
     return binding
 

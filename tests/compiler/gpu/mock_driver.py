@@ -16,6 +16,10 @@ class Refusal(Exception):
     """Ends a call with the status of that name."""
 
 
+def read(address, count, type=ctypes.c_int64):
+    return [*(type * count).from_address(address)]
+
+
 class MockDriver:
     """It counts its `calls`, and those that it lacks do nothing. Once there is a `fault`, all fail."""
 
@@ -24,6 +28,7 @@ class MockDriver:
 
         self.capability, self.memory, self.fault, self.calls = capability, memory, None, Counter()
         self._driver, self._buffers, self._pinned, self._functions, self._held = driver, {}, [], [], {}
+        self._graphs, self._callbacks = [], []
         entries = {name: self._entry(name) for name in vars(driver) if re.match("cu[A-Z]", name)}
         monkeypatch.setattr("cuda.bindings.driver", SimpleNamespace(**vars(driver) | entries))
         monkeypatch.setattr(Nvrtc, "translate", lambda _, sources: [*map(self._build, sources)])
@@ -98,36 +103,63 @@ class MockDriver:
         self._functions.append((module, name.decode()))
         return len(self._functions)
 
-    def cuTensorMapEncodeTiled(self, type, rank, address, shape, strides, box, *rest, sliding=()):
-        sizes = ([*map(int, row)] for row in (shape, strides, box))
-        layout = emulator.layout(address, 2 if type.name.endswith("16") else 1, *sizes, sliding)
-        self._held[layout.ctypes.data] = layout
-        return SimpleNamespace(getPtr=lambda: layout.ctypes.data)
+    def cuGetProcAddress(self, symbol, version, flags):
+        """Native code calls the functions that take addresses."""
+        entry = self._entry(name := symbol.decode())
+        signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * getattr(self, name).__code__.co_argcount)
+        self._callbacks.append(signature(lambda *arguments: int(entry(*arguments)[0])))
+        return ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value, 0
 
-    def cuTensorMapEncodeIm2col(self, *arguments):
-        *tensor, lower, upper, channels, pixels, steps = arguments[:10]
-        return self.cuTensorMapEncodeTiled(
-            *tensor, [channels, pixels], sliding=[*lower, *upper, *map(int, steps[1:3])]
+    def cuTensorMapEncodeTiled(self, to, type, rank, address, shape, strides, box, steps, a, b, c, d):
+        assert read(steps, rank, ctypes.c_int32) == [1] * rank
+        self._encode(
+            to, type, rank, address, shape, strides, read(box, rank, ctypes.c_int32), (), (a, b, c, d)
+        )
+
+    def cuTensorMapEncodeIm2col(
+        self, to, type, rank, address, shape, strides, low, high, n, m, steps, a, b, c, d
+    ):
+        sliding = [x for start in (low, high, steps + 4) for x in read(start, 2, ctypes.c_int32)]
+        self._encode(to, type, rank, address, shape, strides, [n, m], sliding, (a, b, c, d))
+
+    def _encode(self, to, type, rank, address, shape, strides, box, sliding, layout):
+        api = self._driver
+        kinds = (
+            api.CUtensorMapInterleave,
+            api.CUtensorMapSwizzle,
+            api.CUtensorMapL2promotion,
+            api.CUtensorMapFloatOOBfill,
+        )
+        names = [kind(number).name.rpartition("_")[2] for kind, number in zip(kinds, layout, strict=True)]
+        assert names == ["NONE", "128B", "128B", "NONE"] and to % 64 == 0
+        itemsize = {"UINT8": 1, "UINT16": 2}[api.CUtensorMapDataType(type).name.rpartition("_")[2]]
+        self._held[to] = emulator.layout(
+            address, itemsize, read(shape, rank), read(strides, rank - 1), box, sliding
         )
 
     def cuGraphCreate(self, flags):
-        return []
+        self._graphs.append([])
+        return len(self._graphs) - 1
 
-    def cuGraphAddKernelNode(self, graph, dependencies, count, parameters):
-        graph.append(self._bind(parameters))
-        return len(graph) - 1
+    def cuGraphAddKernelNode(self, node, graph, dependencies, count, parameters):
+        ctypes.c_int64.from_address(node).value = len(self._graphs[graph])
+        self._graphs[graph].append(self._bind(self._driver.CUDA_KERNEL_NODE_PARAMS(_ptr=parameters)))
 
     def cuGraphInstantiate(self, graph, flags):
-        return [*graph]
+        self._graphs.append([*self._graphs[graph]])
+        return len(self._graphs) - 1
 
     def cuGraphExecKernelNodeSetParams(self, graph, node, parameters):
-        graph[node] = self._bind(parameters)
+        self._graphs[graph][node] = self._bind(self._driver.CUDA_KERNEL_NODE_PARAMS(_ptr=parameters))
 
     def cuGraphLaunch(self, graph, stream):
-        for launch in graph:
+        for launch in self._graphs[graph]:
             launch()
 
     def cuLaunchKernelEx(self, config, function, arguments, extra):
+        config = self._driver.CUlaunchConfig(_ptr=config)
+        assert (config.gridDimY, config.gridDimZ, config.blockDimY, config.blockDimZ) == (1, 1, 1, 1)
+        assert (int(config.hStream), config.numAttrs) == (1, self.capability >= 90)
         sizes = {name: getattr(config, name) for name in ("gridDimX", "blockDimX", "sharedMemBytes")}
         self._bind(SimpleNamespace(func=function, kernelParams=arguments, **sizes))()
 

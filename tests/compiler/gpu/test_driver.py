@@ -8,7 +8,7 @@ import pytest
 import nnjit
 from nnjit.compiler.gpu import layers, tiling
 from nnjit.devices.cuda import graphs
-from tests.compiler.gpu.mock_driver import MockDriver
+from tests.compiler.gpu.mock_driver import MockDriver, Refusal
 from tests.runtime.support import model
 
 pytest.importorskip("cuda.bindings")
@@ -97,3 +97,26 @@ def test_an_old_card_is_named(driver, runtime):
         runtime.load(OUTER, backends=["cuda"])
     with pytest.warns(nnjit.Warning, match="compute capability"):
         assert_works(runtime.load(OUTER, backends=["cuda", "cpu"]))
+
+
+def test_the_copy_engine_gets_a_convolution_s_windows(driver, runtime, monkeypatch, rng):
+    persistent = tiling.Tiling(np.dtype("f2"), 64, 32, 4, 1, 1, 64, 3, 1, True, 2)
+    monkeypatch.setattr(layers, "choose_tiling", lambda device, problem: persistent)
+    w, x = (rng.integers(-2, 3, shape).astype("f") for shape in [(8, 64, 2, 3), (1, 64, 5, 9)])
+    text = "g (float[1, 64, 5, 9] x) => (y) { y = Conv <strides = [1, 2], pads = [1, 2, 0, 1]> (x, w) }"
+    net, reference = (runtime.load(model(text, w=w), [x], precision="float16") for x in ("cuda", "reference"))
+    for _ in range(2):
+        np.testing.assert_array_equal(net.run(x)["y"], reference.run(x)["y"])
+    assert driver.calls["cuTensorMapEncodeIm2col"] == 2
+
+
+def test_a_refused_launch_names_the_driver_s_function(driver, runtime, monkeypatch):
+    def refuse(self, config, function, arguments, extra):
+        raise Refusal("INVALID_VALUE")
+
+    net = runtime.load(OUTER, backends=["cuda"])
+    with monkeypatch.context() as patch:
+        patch.setattr(MockDriver, "cuLaunchKernelEx", refuse)
+        with pytest.raises(nnjit.BackendError, match="cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"):
+            assert_works(net)
+    assert_works(net)

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnjit.compiler.backends import Compiler, Replan
+from nnjit.compiler.gpu.dispatch import emit_dispatch
 from nnjit.compiler.gpu.kernel import Source, translation_unit
 from nnjit.compiler.gpu.kernels import OPERATORS
 from nnjit.compiler.gpu.lowering import GpuLowering
 from nnjit.compiler.gpu.precision import narrow_type
 from nnjit.compiler.gpu.support import GpuSupport
 from nnjit.compiler.graph import Node, TensorType
+from nnjit.compiler.llvm.builder import IRBuilder
 from nnjit.compiler.partition import Partition, origins_of
 from nnjit.compiler.program import Program, Step, Word
 from nnjit.compiler.views import Storage, View
@@ -58,6 +60,11 @@ class GpuCompiler(Compiler):
             "operands": [*map(_operand, lowering.storages)],
             "extents": [*map(Word, sorted(lowering.extents, key=str))],
         }
+        if self._gpu.dialect == "cuda":
+            emit_dispatch(
+                k := IRBuilder(program.target, 6, program.system, is_exported=True, is_hot=False), sources
+            )
+            action["entry"] = program.library.add(k)
         program.add(Step(None, origins=origins_of(partition._nodes), action=action))
 
     def _translate(self, sources: Sequence[Source]) -> list[bytes]:

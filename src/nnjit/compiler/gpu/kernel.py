@@ -30,6 +30,8 @@ class Source:
     shared_bytes: int
     checks: bool
     maps: tuple[TensorMap, ...]
+    arguments: int
+    """How many follow the maps."""
 
 
 class Kernel:
@@ -153,7 +155,8 @@ class Kernel:
         rest = "\n".join([f"({', '.join(parameters)}) {{", "    " + " ".join(opening), *self._lines, "}"])
         name = f"{stem}_{_digest(head + rest)}"
         text, functions = f"{head} {name}{rest}", tuple(self._functions)
-        return Source(name, text, functions, self.threads, self.shared_bytes, self.checks, tuple(self.maps))
+        maps, arguments = tuple(self.maps), len(parameters) - len(self.maps)
+        return Source(name, text, functions, self.threads, self.shared_bytes, self.checks, maps, arguments)
 
 
 def translation_unit(dialect: Literal["cuda", "opencl"], sources: Sequence[Source]) -> str:

@@ -85,8 +85,18 @@ class Context:
         """Return the function's last result."""
         results = function(*arguments)
         if status := results[0]:
-            raise BackendError(self._explain(status.name, f"{function.__name__} failed with {status.name}"))
+            raise self.error(function.__name__, status)
         return results[-1]
+
+    def error(self, function: str, status: Any) -> BackendError:
+        return BackendError(self._explain(status.name, f"{function} failed with {status.name}"))
+
+    def address_of(self, function: str) -> int:
+        """Return the address of one of the driver's functions, in the form that it has in CUDA 13."""
+        status, address, _ = self.api.cuGetProcAddress(function.encode(), _LEAST_DRIVER, 0)
+        if status:
+            raise self.error("cuGetProcAddress", status)
+        return int(address)
 
     def free_with(self, owner: object, destroy: Callable[[Any], Any], handle: Any) -> Callable[[], object]:
         """Call `destroy(handle)` once: when `owner` is dropped, or when the result is called."""

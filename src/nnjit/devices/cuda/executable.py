@@ -10,7 +10,7 @@ from typing import Any
 
 from nnjit import deadline
 from nnjit.devices.calls import GpuPartition
-from nnjit.devices.cuda.arguments import Arguments
+from nnjit.devices.cuda.dispatch import Dispatcher
 from nnjit.devices.cuda.driver import Context
 from nnjit.devices.cuda.graphs import Graph, OneByOne, Replays
 from nnjit.devices.cuda.memory import CudaMemory, Span
@@ -25,7 +25,7 @@ class CudaExecutable:
         self, partition: GpuPartition, modules: Sequence[Array], context: Context, memory: CudaMemory
     ) -> None:
         self.partition, self.context, self.memory = partition, context, memory
-        self.functions: dict[str, Any] = {}
+        self.functions: list[Any] = []
         api = context.api
         most_shared = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with context:
@@ -37,7 +37,7 @@ class CudaExecutable:
                     api.cuModuleGetFunction, loaded[number % len(loaded)], kernel.name.encode()
                 )
                 context.call(api.cuFuncSetAttribute, function, most_shared, kernel.shared_bytes)
-                self.functions[kernel.name] = function
+                self.functions.append(function)
 
     def launcher(self) -> Callable[..., int]:
         return _Launcher(self).launch
@@ -68,8 +68,10 @@ class _Launcher:
                 )
                 self._fault = ctypes.c_int32.from_address(int(pinned))
                 self._fault.value = 0
-        arguments = Arguments(context, executable.functions, ctypes.addressof(self._fault))
-        parts = context, executable.partition, arguments
+        dispatcher = Dispatcher(
+            context, executable.partition, executable.functions, ctypes.addressof(self._fault)
+        )
+        parts = context, executable.partition, dispatcher
         self._replays = {is_timed: Replays(*parts, is_timed=is_timed) for is_timed in (False, True)}
 
     def launch(self, records: bytes, words: Sequence[int], control: Control | None) -> int:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnjit.devices.calls import FLOPS_PER_BATCH, Call, GpuPartition, Record
-from nnjit.devices.cuda.arguments import Arguments, Frame
+from nnjit.devices.calls import FLOPS_PER_BATCH, GpuPartition, Record
+from nnjit.devices.cuda.dispatch import Dispatcher
 from nnjit.devices.cuda.driver import Context
+from nnjit.devices.dispatch_table import Action
 from nnjit.lazy import cached_property
 from nnjit.types import Array
 
@@ -20,18 +20,18 @@ _MOST_REPLAYS = 64
 _FEW_CALLS = 8
 """Updating so many takes about as long as a launch."""
 
-_Load: TypeAlias = Callable[[Call], Frame]
-
 
 class Graph:
     """Some of a run's calls. With `is_timed`, there is an event before and after each."""
 
-    def __init__(self, context: Context, calls: Sequence[Call], load: _Load, *, is_timed: bool) -> None:
-        api, self._context, self._steps = context.api, context, [call.step for call in calls]
+    def __init__(
+        self, context: Context, dispatcher: Dispatcher, calls: Array, steps: Array, *, is_timed: bool
+    ) -> None:
+        """`calls` gets the nodes."""
+        api, self._context, self._steps, self.calls = context.api, context, steps.tolist(), calls
         self._graph = context.create(self, api.cuGraphDestroy, api.cuGraphCreate, 0)
-        self.nodes = [
-            context.call(api.cuGraphAddKernelNode, self._graph, None, 0, load(x).node) for x in calls
-        ]
+        dispatcher.dispatch(Action.ADD, self._graph, calls)
+        nodes = [*map(api.CUgraphNode, calls[:, 1].tolist())]
         self._events = [
             context.create(self, api.cuEventDestroy, api.cuEventCreate, 0)
             for _ in range(is_timed and len(calls) + 1)
@@ -39,9 +39,7 @@ class Graph:
         marks = [
             context.call(api.cuGraphAddEventRecordNode, self._graph, None, 0, event) for event in self._events
         ]
-        chain = [
-            node for pair in itertools.zip_longest(marks, self.nodes) for node in pair if node is not None
-        ]
+        chain = [node for pair in itertools.zip_longest(marks, nodes) for node in pair if node is not None]
         self._connect(chain, starts_early=not is_timed and context.starts_early)
         self.handle = context.create(self, api.cuGraphExecDestroy, api.cuGraphInstantiate, self._graph, 0)
 
@@ -68,78 +66,77 @@ class Graph:
             )
 
 
-class OneByOne:
-    """Calls without a graph. The device starts on the first while the host prepares the next."""
+class OneByOne(NamedTuple):
+    """Calls without a graph."""
 
-    def __init__(self, calls: Iterable[Call], load: _Load) -> None:
-        self._frames = map(load, calls)
+    dispatcher: Dispatcher
+    calls: Array
 
     def launch(self, stream: Any) -> None:
-        for frame in self._frames:
-            frame.launch(stream)
+        self.dispatcher.dispatch(Action.LAUNCH, stream, self.calls)
 
 
 class _Calls:
     """A run's records and the addresses of its bases, in a form that is quick to compare with another's."""
 
-    def __init__(self, partition: GpuPartition, records: bytes, addresses: Sequence[int]) -> None:
-        self._partition, self._words = partition, memoryview(records).cast("q")
-        self._row, self.addresses = np.frombuffer(records, np.int64), [*addresses]
-        self.batches = partition.starts(self._words)
-        self._starts = np.array([*itertools.chain(*self.batches)], np.intp)
+    def __init__(self, partition: GpuPartition, row: Array, addresses: Sequence[int]) -> None:
+        self._partition, self.row, self.addresses = partition, row, [*addresses]
+        batches = partition.starts(row.data)
+        self._starts = np.array([*itertools.chain(*batches)], np.int64)
+        self._ends = [*itertools.accumulate(map(len, batches))]
 
-    def at(self, start: int) -> Call:
-        return self._partition.call_at(self._words, start)
+    def in_batches(self) -> list[Array]:
+        """Return each batch's calls, as `Dispatcher.dispatch` takes them."""
+        calls = self._starts.repeat(2).reshape(-1, 2)
+        return [calls[start:end] for start, end in itertools.pairwise([0, *self._ends])]
 
     def are_like(self, row: Array) -> bool:
         """Return whether those records make the same steps, with about as much work."""
-        steps, flops, own = self._starts + Record.STEP, self._starts + Record.FLOPS, self._row
+        steps, flops, own = self._starts + Record.STEP, self._starts + Record.FLOPS, self.row
         if len(row) != len(own) or row[steps].tobytes() != own[steps].tobytes():
             return False
         return bool(row[flops].sum() // FLOPS_PER_BATCH == own[flops].sum() // FLOPS_PER_BATCH)
 
-    def differing(self, row: Array, addresses: Sequence[int]) -> list[int]:
-        """Return the starts of the calls whose arguments differ in records that are like these."""
-        changed = row != self._row
+    def differing(self, row: Array, addresses: Sequence[int]) -> Array:
+        """Return for each call whether its arguments differ in records that are like these."""
+        changed = row != self.row
         changed[self._starts + Record.FLOPS] = False
         if addresses != self.addresses:
             pairs = zip(self._partition.bases, addresses, self.addresses, strict=True)
             for word in (base.word for base, new, old in pairs if new != old):
                 changed |= (row == word) & self._holds_bases
-        return self._starts[np.logical_or.reduceat(changed, self._starts)].tolist() if len(row) else []
+        return np.logical_or.reduceat(changed, self._starts)
 
     def are_near(self, row: Array, addresses: Sequence[int], share: float) -> bool:
         """Return whether only a few calls differ, or at most that share of them."""
-        return len(self.differing(row, addresses)) <= max(_FEW_CALLS, share * len(self._starts))
-
-    def become(self, records: bytes, addresses: Sequence[int]) -> None:
-        self._words, self._row = memoryview(records).cast("q"), np.frombuffer(records, np.int64)
-        self.addresses = [*addresses]
+        return bool(
+            np.count_nonzero(self.differing(row, addresses)) <= max(_FEW_CALLS, share * len(self._starts))
+        )
 
     @cached_property
     def _holds_bases(self) -> Array:
-        flags = np.zeros(len(self._row), bool)
+        flags = np.zeros(len(self.row), bool)
         for start, end in itertools.pairwise([*self._starts.tolist(), len(flags)]):
-            flags[start + self._words[start + Record.PLACES] : end : 2] = True
+            flags[start + self.row[start + Record.PLACES] : end : 2] = True
         return flags
 
 
 class _Replay:
     """The graphs of one run."""
 
-    def __init__(self, context: Context, calls: _Calls, load: _Load, *, is_timed: bool) -> None:
-        self._context, self.calls = context, calls
-        self.graphs = [Graph(context, [*map(calls.at, x)], load, is_timed=is_timed) for x in calls.batches]
-        self._nodes = {
-            start: (graph.handle, node)
-            for graph, batch in zip(self.graphs, calls.batches, strict=True)
-            for start, node in zip(batch, graph.nodes, strict=True)
-        }
+    def __init__(self, context: Context, dispatcher: Dispatcher, calls: _Calls, *, is_timed: bool) -> None:
+        self._dispatcher, self.calls = dispatcher, calls
+        self.graphs = [
+            Graph(context, dispatcher, batch, calls.row[batch[:, 0] + Record.STEP], is_timed=is_timed)
+            for batch in calls.in_batches()
+        ]
 
-    def update(self, starts: Iterable[int], load: _Load) -> None:
-        call, set_parameters = self._context.call, self._context.api.cuGraphExecKernelNodeSetParams
-        for start in starts:
-            call(set_parameters, *self._nodes[start], load(self.calls.at(start)).node)
+    def update(self, row: Array, addresses: Sequence[int]) -> None:
+        differs = self.calls.differing(row, addresses)
+        self.calls.row, self.calls.addresses = row, [*addresses]
+        for graph in self.graphs:
+            own, differs = differs[: len(graph.calls)], differs[len(graph.calls) :]
+            self._dispatcher.dispatch(Action.UPDATE, graph.handle, graph.calls[own])
 
 
 class Replays:
@@ -150,9 +147,9 @@ class Replays:
     """
 
     def __init__(
-        self, context: Context, partition: GpuPartition, arguments: Arguments, *, is_timed: bool
+        self, context: Context, partition: GpuPartition, dispatcher: Dispatcher, *, is_timed: bool
     ) -> None:
-        self._context, self._partition, self._arguments = context, partition, arguments
+        self._context, self._partition, self._dispatcher = context, partition, dispatcher
         self._is_timed = is_timed
         self._replays: dict[bytes, _Replay] = {}
         """The least recently used comes first."""
@@ -165,23 +162,21 @@ class Replays:
         """`addresses` are those of the partition's bases. A replay whose update fails is dropped."""
         replay = self._replays.pop(records, None)
         if replay is None or replay.calls.addresses != addresses:
-            row, load = np.frombuffer(records, np.int64), partial(self._arguments.load, addresses=addresses)
             self._partition.check_extents(words)
+            self._dispatcher.prepare(row := np.frombuffer(records, np.int64), words, addresses)
             is_back = hash(records) in self._seen
             if replay := replay or self._take_over(row, addresses, is_back=is_back, is_urgent=needs_graphs):
-                starts = replay.calls.differing(row, addresses)
-                replay.calls.become(records, addresses)
-                replay.update(starts, load)
+                replay.update(row, addresses)
             else:
-                calls, last = _Calls(self._partition, records, addresses), self._last_without_graphs
+                calls, last = _Calls(self._partition, row, addresses), self._last_without_graphs
                 is_near = last and last.are_like(row) and last.are_near(row, addresses, 0.5)
                 if not (is_back or needs_graphs or is_near):
                     self._seen.append(hash(records))
                     self._last_without_graphs = calls
-                    return [OneByOne(map(calls.at, batch), load) for batch in calls.batches]
+                    return [OneByOne(self._dispatcher, batch) for batch in calls.in_batches()]
                 if len(self._replays) >= _MOST_REPLAYS:
                     del self._replays[next(iter(self._replays))]
-                replay = _Replay(self._context, calls, load, is_timed=self._is_timed)
+                replay = _Replay(self._context, self._dispatcher, calls, is_timed=self._is_timed)
         self._replays[records] = replay
         return replay.graphs
 

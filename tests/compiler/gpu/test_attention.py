@@ -49,6 +49,7 @@ def whole(rng):
         ("float16", 8, 72, (70, 150)),
         ("float16", 256, 256, None),
         ("float16", 136, 96, None),
+        ("float16", 26, 35, (70, 150)),
     ],
 )
 @on_both_kernels
@@ -61,7 +62,7 @@ def test_attention(check, normal, precision, depth, width, mask_shape):
     inputs = [normal(*shape).astype(narrow).astype("f") for shape in shapes]
     masks = [normal(*mask_shape)] if mask_shape else []
     guarded = check(attend, *inputs, *masks, precision=precision, tolerance=ROUNDING[precision])
-    assert kinds(guarded)[-1] == "attention"
+    assert "attention" in kinds(guarded)
 
 
 @slow_on_the_emulator

@@ -222,3 +222,11 @@ def test_nested_scans_that_span_the_same_steps(check, normal):
 
     guarded = check(lambda h, x: scan(step, [h], [x])[0], normal(3, 4), normal(5), dynamic_axes=[(), (0,)])
     guarded.check(normal(3, 4), normal(20))
+
+
+@pytest.mark.parametrize("columns", [5, 12])
+def test_a_sum_of_tensors_in_two_layouts(check, normal, columns):
+    def add(a, b):
+        return a + transpose(b, (3, 1, 2, 0))
+
+    check(add, normal(19, 2, 3, columns), normal(columns, 2, 3, 19), tolerance=0)

@@ -60,3 +60,11 @@ def test_integer_convolution_pads_with_the_zero_point(check, rng, dtype, depth, 
     window = Window.of((3, 3), (stride, stride), None, SAME)
     x = rng.integers(0, 256, (2, 13, 18, depth)).astype(dtype)
     check(lambda x: Conv.of(x, w, window=window, groups=groups, fill=77), x)
+
+
+@pytest.mark.parametrize(("depth", "stride"), [(2, 1), (4, 2), (8, 1)])
+def test_thin_square_groups(check, conv, normal, depth, stride):
+    layer = conv(24, 24, (3, 2), (1, stride), None, [(1, 0), (2, 1)], groups=24 // depth)
+    x = normal(2, 5, 7, 24)
+    x[1, 2, 3, 9] = np.nan
+    check(layer, x)

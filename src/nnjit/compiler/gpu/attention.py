@@ -16,7 +16,7 @@ _QUERIES = 64
 
 def fits(*widths: Dim) -> bool:
     """Whether heads of these widths have a kernel."""
-    return all(isinstance(width, int) and 0 < width <= 256 and width % 8 == 0 for width in widths)
+    return all(isinstance(width, int) and 0 < width <= 256 for width in widths)
 
 
 def emit_attention(k: Kernel, heads: Heads) -> None:

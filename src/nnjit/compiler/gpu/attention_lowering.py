@@ -17,9 +17,12 @@ from nnjit.compiler.gpu.softmax import Heads
 from nnjit.compiler.gpu.survey import surveyed
 from nnjit.compiler.gpu.tensors import widest_access
 from nnjit.compiler.gpu.visibility import Visibility
-from nnjit.compiler.graph import Dim, Node, product
+from nnjit.compiler.graph import Dim, Node, dims, product
 from nnjit.compiler.ops.matmuls import Attention
 from nnjit.compiler.views import View
+
+_FRAGMENT = 8
+"""Heads are padded with zeros to a multiple of so many channels."""
 
 
 def attention_decomposes(lowering: GpuLowering, op: Attention, node: Node) -> bool:
@@ -36,15 +39,21 @@ def lower_attention(lowering: GpuLowering, op: Attention, node: Node) -> None:
     assert dtype
 
     def operand(view: View) -> View:
+        channels = dims.round_up(view.shape[-1], _FRAGMENT)
         is_ready = view.is_memory and view.dtype == dtype and widest_access(view, -1) >= 4
-        view = view if is_ready else lowering.padded_copy(_distinct(view), dtype, view.shape[-1])
+        if not is_ready or channels != view.shape[-1]:
+            view = lowering.padded_copy(_distinct(view), dtype, channels)
         return view.broadcast((*batch, *view.shape[-2:]))
 
     q, keys, values = (operand(lowering.view(value)) for value in node.inputs[:3])
     masks, _, bounds = op.scoring([*map(lowering.view, node.inputs[3:])])
     scores, rows = (*batch, length, keys.shape[-2]), (*batch, length, 1)
     visibility = Visibility([x.broadcast(scores) for x in masks], [x.broadcast(rows) for x in bounds])
-    heads = Heads(op, q, keys, values, visibility, lowering.destination(node.output))
+    target = lowering.destination(node.output)
+    padded = target.type.with_shape((*batch, length, values.shape[-1]))
+    heads = Heads(
+        op, q, keys, values, visibility, target if width % _FRAGMENT == 0 else lowering.memory_for(padded)
+    )
 
     operands = [*map(_distinct, (q, keys, values))]
 
@@ -56,10 +65,11 @@ def lower_attention(lowering: GpuLowering, op: Attention, node: Node) -> None:
     is_large = prefers_persistent(heads) if can_be_persistent(lowering.device, heads) else 0
     if is_large == 0:
         add(attention.emit_attention, surveyed(lowering, visibility, operands, op.scale, 1), 1)
-        return
-    add(emit_persistent_attention, surveyed(lowering, visibility, operands, op.scale, is_large), is_large)
-    if is_large != 1:
+    else:
+        add(emit_persistent_attention, surveyed(lowering, visibility, operands, op.scale, is_large), is_large)
+    if is_large not in (0, 1):
         add(attention.emit_attention, visibility, 1 - is_large)
+    lowering.copy(heads.target.narrow(-1, 0, width), target)
 
 
 def _distinct(view: View) -> View:

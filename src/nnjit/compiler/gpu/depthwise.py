@@ -1,8 +1,10 @@
-"""Windows that keep channels apart: depthwise convolutions and pools."""
+"""Windows that keep channels, or small groups of them, apart: depthwise convolutions and pools."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -33,12 +35,13 @@ _LONGEST_UNROLLED_ROW = 11
 def emit_sliding(
     k: Kernel, window: Window, x: View, weights: View | None, function: str, fill: float, epilogue: Epilogue
 ) -> None:
-    """Combine each window of `x` by "add" or "max", or by "fma" with `weights` of [*kernel, channels].
+    """Combine each window of `x` by "add" or "max", or by "fma" with `weights` of [*kernel, depth, channels].
 
     A thread computes a *run* of neighbouring pixels along the last spatial axis, which share their loads.
     """
     batch, *space, length, channels = epilogue.target.shape
-    lanes, dtype = finished_at_once(epilogue), scalars.summed_as(x.dtype)
+    depth, dtype = int(weights.shape[-2]) if weights else 1, scalars.summed_as(x.dtype)
+    lanes = max(finished_at_once(epilogue), depth)
     is_short = window.kernel[-1] <= _LONGEST_UNROLLED_ROW
     run = _run_length(k, window, epilogue) if is_short else 1
     image, *place, part, piece = k.spread([batch, *space, dims.ceil_div(length, run), channels // lanes])
@@ -57,17 +60,17 @@ def emit_sliding(
         return index, f"(u32){index} < (u32){k.size(x.shape[axis + 1])}" * may_leave
 
     with ExitStack() as loops:
-        unroll = math.prod(window.kernel) <= _MOST_UNROLLED_TAPS
+        unroll = math.prod(window.kernel) * depth <= _MOST_UNROLLED_TAPS
         taps = [loops.enter_context(k.loop(size, unroll=unroll)) for size in window.kernel[:-1]]
         outer = [meet(axis, place[axis], tap) for axis, tap in enumerate(taps)]
-        row = (
+        row: Sequence[Index] = (
             range(window.kernel[-1])
             if is_short
             else [loops.enter_context(k.loop(window.kernel[-1], unroll=False))]
         )
         loaded: dict[Index, Lanes] = {}
-        for tap in row:
-            factor = [factors.load([*taps, tap, channel], lanes)] if factors else []
+        for tap, member in itertools.product(row, range(depth)):
+            factor = [factors.load([*taps, tap, member, channel], lanes)] if factors else []
             for pixel, sums in enumerate(totals):
                 distance = tap * window.dilations[-1] + pixel * window.strides[-1]
                 if distance not in loaded:
@@ -77,7 +80,8 @@ def emit_sliding(
                     at, blank = [image, *indices, channel // per_word], four_times(fill) if paired else fill
                     found = source.load(at, lanes // per_word, all_of(*conditions), blank)
                     loaded[distance] = [word for word in found for _ in range(per_word)]
-                for lane, (total, *values) in enumerate(zip(sums, loaded[distance], *factor, strict=True)):
+                met = [loaded[distance][lane - lane % depth + member] for lane in range(lanes)]
+                for lane, (total, *values) in enumerate(zip(sums, met, *factor, strict=True)):
                     dot = f"dot_{x.dtype.name}<{lane // 2 % 2}>({', '.join(values)}, {total})"
                     k.line(f"{total} = {dot if paired else scalars.apply(function, dtype, *values, total)};")
 

@@ -11,7 +11,7 @@ from nnjit.compiler.gpu.index import Code, Index, all_of, common_width, is_posit
 from nnjit.compiler.gpu.kernel import GROUP, THREAD, Kernel
 from nnjit.compiler.gpu.teams import Team, accumulate
 from nnjit.compiler.gpu.tensors import Lanes, Tensor, evaluate, lanes_for
-from nnjit.compiler.graph import Dim, Expr, dims, product
+from nnjit.compiler.graph import Dim, Expr, Shape, dims, product
 from nnjit.compiler.ops.functions import REDUCTIONS, extremes
 from nnjit.compiler.ops.maths import expand
 from nnjit.compiler.ops.terms import Term
@@ -24,6 +24,7 @@ _LONGEST_UNROLLED = 4
 _FEWEST_TRIPS_SPLIT = 32
 """A team that needs fewer ends sooner than two more kernels would."""
 _GROUPS_PER_UNIT = 8
+_TILE_ROWS = 16
 
 
 def emit_nest(k: Kernel, term: Term, axes: Sequence[int], sources: Sequence[View], target: View) -> None:
@@ -35,10 +36,16 @@ def emit_nest(k: Kernel, term: Term, axes: Sequence[int], sources: Sequence[View
     views, _ = coalesce([view.transpose(_outermost_first(target)) for view in views], [0] * target.rank)
     shape = views[0].shape
     lanes = common_width(_lanes(views), shape[-1]) if shape else 1
-    (item,) = _spread(k, [product(shape) // lanes])
-    result, *tensors = (Tensor(k, view, [len(shape)]) for view in views)
-    leaves = {leaf: tensors[leaf.value].load([item * lanes], lanes) for leaf in scalars.leaves_of(term)}
-    result.store([item * lanes], evaluate(k, term, leaves, lanes))
+    if (crossing := _crossing_axis(views)) is None:
+        ranks, (item,) = [len(shape)], _spread(k, [product(shape) // lanes])
+        place = [item * lanes]
+    else:
+        order = [*(axis for axis in range(len(shape) - 1) if axis != crossing), crossing, len(shape) - 1]
+        views, ranks = [view.transpose(order) for view in views], [len(shape) - 2, 1, 1]
+        place = _spread_in_tiles(k, views[0].shape, lanes)
+    result, *tensors = (Tensor(k, view, ranks) for view in views)
+    leaves = {leaf: tensors[leaf.value].load(place, lanes) for leaf in scalars.leaves_of(term)}
+    result.store(place, evaluate(k, term, leaves, lanes))
 
 
 def choose_parts(
@@ -79,6 +86,27 @@ def _spread(k: Kernel, sizes: Sequence[Dim]) -> list[Index]:
     if k.device.has_warps and dims.example(product(sizes)) > k.device.units * 8 * _THREADS_PER_UNIT:
         k.threads = 512
     return k.spread(sizes)
+
+
+def _crossing_axis(views: Sequence[View]) -> int | None:
+    """Return an axis that is dense in a large source, which the target's last axis crosses."""
+    for view in views[1:]:
+        if view.rank > 1 and view.is_memory and all(map(view.varies_along, range(view.rank))):
+            dense = [axis for axis in range(view.rank - 1) if view.strides[axis] == 1]
+            if dense and dims.example(view.shape[dense[0]]) >= _TILE_ROWS:
+                return dense[0]
+    return None
+
+
+def _spread_in_tiles(k: Kernel, shape: Shape, lanes: int) -> list[Index]:
+    """Give a warp a tile of the last two axes, so that both its loads and its stores fill whole sectors."""
+    *outer, rows, columns = shape
+    pieces, across = columns // lanes, WARP // _TILE_ROWS
+    counts = dims.ceil_div(rows, _TILE_ROWS), dims.ceil_div(pieces, across)
+    item, down, right, row, piece = _spread(k, [product(outer), *counts, _TILE_ROWS, across])
+    row, piece = k.index(down * _TILE_ROWS + row), k.index(right * across + piece)
+    k.line(f"if ({row} >= {k.size(rows)} || {piece} >= {k.size(pieces)}) return;")
+    return [item, row, piece * lanes]
 
 
 class _Reduction:

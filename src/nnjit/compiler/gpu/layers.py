@@ -33,6 +33,9 @@ from nnjit.compiler.ops.terms import input_term
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.views import Storage, View
 
+_THIN_GROUPS = (2, 4, 8)
+"""Groups of so many channels would leave a matmul's tiles nearly empty."""
+
 
 def lower_matmul(lowering: GpuLowering, op: MatMul, node: Node) -> None:
     x, shape = node.inputs[0], node.output.shape
@@ -52,9 +55,10 @@ def lower_rotated(lowering: GpuLowering, op: RotatedMatMul, node: Node) -> None:
 
 def lower_convolution(lowering: GpuLowering, op: Conv, node: Node) -> None:
     x, w = node.inputs[:2]
-    if op.groups > 1 and x.shape[-1] == node.output.shape[-1] == op.groups:
-        weights = lowering.in_memory(lowering.view(w)).transpose([*range(w.rank - 2), w.rank - 1])
-        _emit_sliding(lowering, node, op.window, weights, "fma", op.fill)
+    depth = w.shape[-2]
+    is_square = op.groups > 1 and x.shape[-1] == node.output.shape[-1]
+    if is_square and (depth == 1 or (depth in _THIN_GROUPS and x.dtype == F32 and x.shape[-1] % 8 == 0)):
+        _emit_sliding(lowering, node, op.window, lowering.in_memory(lowering.view(w)), "fma", op.fill)
     else:
         _lower_product(lowering, node, op.groups, lambda w: operands.of_convolution(lowering, op, x, w))
 
@@ -69,7 +73,7 @@ def _emit_sliding(
 ) -> None:
     x, epilogue = lowering.in_memory(lowering.view(node.inputs[0])), lowering.epilogue(node)
     emit_sliding(k := Kernel(lowering.device), window, x, w, function, fill, epilogue)
-    flops = node.output.size * product(window.kernel) * (2 if w else 1)
+    flops = node.output.size * product(window.kernel) * (2 * w.shape[-2] if w else 1)
     lowering.add_kernel(k, "sliding", node.op.name, flops, [x, epilogue.target, *epilogue.operands])
 
 

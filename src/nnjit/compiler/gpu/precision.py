@@ -17,6 +17,7 @@ from nnjit.lazy import importing
 from nnjit.types import Precision
 
 _PASSING_ON = (Reshape, Transpose, Slice, Broadcast, Concat, Pad, Gather, Pool)
+_MOST_PARTS = 512
 _REMAINDER_SCALE = 256.0
 """Brings the remainders of usual activations into the range of float16."""
 
@@ -44,11 +45,7 @@ def is_activation(value: Value) -> bool:
     """
     if value.dtype != np.float32:
         return False
-    node = value.producer
-    weights = node.inputs[1] if node and isinstance(core_of(node), Conv | MatMul) else None
-    if weights and weights.is_constant and weights.dtype == np.float32:
-        return True
-    if node and isinstance(node.op, Attention):
+    if _comes_from_layers(value):
         return True
     pending, seen = [value], {value}
     while pending:
@@ -64,6 +61,32 @@ def is_activation(value: Value) -> bool:
                 seen.add(user.output)
                 pending.append(user.output)
     return False
+
+
+def _comes_from_layers(value: Value) -> bool:
+    """Return whether it holds only results of attention and of layers with weights, joined or selected."""
+    pending = [value]
+    for x in pending:
+        if (node := x.producer) is None or len(pending) > _MOST_PARTS:
+            return False
+        if isinstance(node.op, Concat) or (isinstance(core_of(node), Pool) and _keeps_range(node)):
+            pending += node.inputs if isinstance(node.op, Concat) else node.inputs[:1]
+        elif isinstance(core_of(node), Conv | MatMul):
+            if not (node.inputs[1].is_constant and node.inputs[1].dtype == np.float32):
+                return False
+        elif not isinstance(node.op, Attention):
+            return False
+    return True
+
+
+def _keeps_range(pool: Node) -> bool:
+    """Return whether it is a maximum, or a sum whose epilogue multiplies it, as for an average."""
+    op = pool.op
+    return (
+        op.epilogue.function == "mul"
+        if isinstance(op, Fused)
+        else isinstance(op, Pool) and op.function != "sum"
+    )
 
 
 def is_residual_stream(value: Value) -> bool:

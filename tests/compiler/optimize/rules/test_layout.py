@@ -113,3 +113,13 @@ def test_preprocessing_writes_channels_last():
 
     (core,) = [node for node in fused(network, (1, 3, 4, 5)).nodes if node.op.name.startswith("Conv")]
     assert not isinstance(core.inputs[0].op, Transpose)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_an_exported_group_norm_stays_channels_last(groups):
+    def network(x):
+        x = conv_first(x, 8)
+        flat = normalize(reshape(x, (x.shape[0], groups, -1)), [2], 1e-5) * weights(groups, 1) + 0.0
+        return conv_first(reshape(flat, x.shape) * weights(8, 1, 1), 3, 3)
+
+    assert optimized(network, ("n", 3, "h", 5)).kinds["Transpose"] == 2

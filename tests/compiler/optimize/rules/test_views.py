@@ -45,3 +45,14 @@ def test_axis_groups(before, after, groups):
 )
 def test_views_merge(build, left):
     assert optimized(build, ("n", 1, 8, 4), tolerance=0).kinds == left
+
+
+def test_the_concats_of_a_dense_block_extend_each_other():
+    def block(x):
+        parts = [x, -x]
+        for _ in range(4):
+            parts.append(slice_axis(concat(parts, 1) * 1.5, 1, None, None, 2))
+        return concat(parts, 1)
+
+    concats = [node for node in optimized(block, ("n", 3)).nodes if node.op.name == "Concat"]
+    assert [len(node.inputs) for node in concats] == [2] * 5

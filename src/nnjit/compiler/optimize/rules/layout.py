@@ -11,10 +11,18 @@ from nnjit.compiler.ops.elementwise import Map
 from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from nnjit.compiler.ops.quantization import Dequantize, Quantize
-from nnjit.compiler.ops.reduction import AlongAxes
+from nnjit.compiler.ops.reduction import AlongAxes, Normalize
 from nnjit.compiler.ops.windows import Conv, Pool
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
-from nnjit.compiler.optimize.matching import is_elementwise, is_private, producer, reaches
+from nnjit.compiler.optimize.matching import (
+    aligned,
+    function_of,
+    is_elementwise,
+    is_private,
+    producer,
+    reaches,
+    with_constant,
+)
 from nnjit.compiler.optimize.reshaping import axis_groups, inverse, permuted, reshaped
 
 _ANY_LAYOUT = (Map, Quantize, Dequantize, AlongAxes, Concat, Slice, Pad, Broadcast)
@@ -96,6 +104,31 @@ def sink_transpose_below_reshape(graph: Graph, node: Node, op: Reshape) -> Outco
     return permuted(reshaped(source, [op.shape[axis] for axis in after]), inverse(after))
 
 
+@rule(Reshape)
+def normalize_in_place(graph: Graph, node: Node, op: Reshape) -> Outcome:
+    """A group norm is exported on flattened groups, with a scale and a bias. They need the channels first."""
+    (x,), norm = node.inputs, graph.only_user(node.output)
+    if not producer(x, Transpose) or not norm or not isinstance(along := norm.op, Normalize):
+        return None
+    if along.axes != (2,) or len(op.shape) != 3 or x.rank < 4 or op.shape[0] != x.shape[0]:
+        return None
+    batch, groups, channels = x.shape[0], op.shape[1], x.shape[1]
+    if not (isinstance(groups, int) and isinstance(channels, int) and groups and channels % groups == 0):
+        return None
+    if (members := channels // groups) in (2, 3, 5, 6, 7):
+        return Declined("a group's channels would fill too little of a vector")
+    grouped = reshaped(x, (batch, groups, members, *x.shape[2:]))
+    (result,) = replace(along, axes=tuple(range(2, grouped.rank))).apply(grouped)
+    end = norm.output
+    while (user := graph.only_user(end)) and (
+        found := with_constant(user.outputs[0], function_of(user) or "")
+    ):
+        if (shape := aligned(found[1].shape, 3))[2] != 1:
+            break
+        (result,), end = user.op.apply(result, reshaped(found[1], (*shape, *[1] * (x.rank - 2)))), user.output
+    return {user.output: reshaped(result, x.shape)} if user and user.op == Reshape(x.shape) else None
+
+
 def _around_ones(x: Value, order: Sequence[int]) -> list[int]:
     """Complete an order of the axes longer than 1.
 
@@ -126,4 +159,4 @@ def _needs_copy(part: Value) -> bool:
     return part.is_constant or not part.producer or isinstance(part.op, Map | Slice | Transpose | Broadcast)
 
 
-RULES = (sink_transpose, sink_transpose_below_gather, sink_transpose_below_reshape)
+RULES = (sink_transpose, sink_transpose_below_gather, normalize_in_place, sink_transpose_below_reshape)

@@ -9,6 +9,8 @@ from nnjit.compiler.optimize.driver import Outcome, rule
 from nnjit.compiler.optimize.matching import aligned, is_private, producer, uniform
 from nnjit.compiler.optimize.reshaping import keeps_memory_order, permuted, repeated_source, reshaped
 
+_MOST_READERS = 128
+
 
 @rule(Reshape)
 def merge_reshapes(graph: Graph, node: Node, op: Reshape) -> Outcome:
@@ -84,6 +86,25 @@ def merge_concats(graph: Graph, node: Node, op: Concat) -> Outcome:
     return Concat.of(*parts, axis=op.axis) if len(parts) > len(node.inputs) else None
 
 
+@rule(Concat)
+def extend_concat(graph: Graph, node: Node, op: Concat) -> Outcome:
+    """Where another concat has joined the first parts, as in a dense block, this one only adds to it."""
+    parts = node.inputs
+    siblings = (x for x in parts[-2].uses[:_MOST_READERS] if x.op == op) if len(parts) > 2 else ()
+    begun = [x for x in siblings if 1 < len(own := _parts_of(x)) < len(parts) and own == parts[: len(own)]]
+    if not (longest := max(begun, key=lambda x: len(_parts_of(x)), default=None)):
+        return None
+    return Concat.of(longest.output, *parts[len(_parts_of(longest)) :], axis=op.axis)
+
+
+def _parts_of(node: Node) -> tuple[Value, ...]:
+    """Return a concat's parts, with those of the concats that it extends."""
+    later: list[Value] = []
+    while (first := producer(node.inputs[0], Concat)) and first.op == node.op:
+        later[:0], node = node.inputs[1:], first
+    return (*node.inputs, *later)
+
+
 @rule(Gather)
 def broadcast_only_item(graph: Graph, node: Node, op: Gather) -> Outcome:
     x, indices = node.inputs
@@ -100,5 +121,6 @@ RULES = (
     slice_part_of_concat,
     merge_broadcasts,
     merge_concats,
+    extend_concat,
     broadcast_only_item,
 )

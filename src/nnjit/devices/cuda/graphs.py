@@ -83,12 +83,12 @@ class _Calls:
         self._partition, self.row, self.addresses = partition, row, [*addresses]
         batches = partition.starts(row.data)
         self._starts = np.array([*itertools.chain(*batches)], np.int64)
-        self._ends = [*itertools.accumulate(map(len, batches))]
-
-    def in_batches(self) -> list[Array]:
-        """Return each batch's calls, as `Dispatcher.dispatch` takes them."""
-        calls = self._starts.repeat(2).reshape(-1, 2)
-        return [calls[start:end] for start, end in itertools.pairwise([0, *self._ends])]
+        calls, ends = (
+            self._starts.repeat(2).reshape(-1, 2),
+            itertools.accumulate(map(len, batches), initial=0),
+        )
+        self.batches = [calls[start:end] for start, end in itertools.pairwise(ends)]
+        """As `Dispatcher.dispatch` takes them."""
 
     def are_like(self, row: Array) -> bool:
         """Return whether those records make the same steps, with about as much work."""
@@ -103,8 +103,8 @@ class _Calls:
         changed[self._starts + Record.FLOPS] = False
         if addresses != self.addresses:
             pairs = zip(self._partition.bases, addresses, self.addresses, strict=True)
-            for word in (base.word for base, new, old in pairs if new != old):
-                changed |= (row == word) & self._holds_bases
+            moved = [base.word for base, new, old in pairs if new != old]
+            changed[self._base_places] |= (row[self._base_places, None] == moved).any(1)
         return np.logical_or.reduceat(changed, self._starts)
 
     def are_near(self, row: Array, addresses: Sequence[int], share: float) -> bool:
@@ -114,11 +114,12 @@ class _Calls:
         )
 
     @cached_property
-    def _holds_bases(self) -> Array:
-        flags = np.zeros(len(self.row), bool)
-        for start, end in itertools.pairwise([*self._starts.tolist(), len(flags)]):
-            flags[start + self.row[start + Record.PLACES] : end : 2] = True
-        return flags
+    def _base_places(self) -> Array:
+        """Where the records name a base."""
+        firsts = self._starts + self.row[self._starts + Record.PLACES]
+        counts = self.row[self._starts + Record.ADDRESSES]
+        places: Array = np.repeat(firsts - 2 * (counts.cumsum() - counts), counts)
+        return places + 2 * np.arange(len(places))
 
 
 class _Replay:
@@ -128,7 +129,7 @@ class _Replay:
         self._dispatcher, self.calls = dispatcher, calls
         self.graphs = [
             Graph(context, dispatcher, batch, calls.row[batch[:, 0] + Record.STEP], is_timed=is_timed)
-            for batch in calls.in_batches()
+            for batch in calls.batches
         ]
 
     def update(self, row: Array, addresses: Sequence[int]) -> None:
@@ -154,7 +155,8 @@ class Replays:
         self._replays: dict[bytes, _Replay] = {}
         """The least recently used comes first."""
         self._seen = deque[int](maxlen=_MOST_REPLAYS)
-        self._last_without_graphs: _Calls | None = None
+        self._unreplayed: dict[int, _Calls] = {}
+        """The last calls that went without graphs, by the length of their records."""
 
     def get(
         self, records: bytes, words: Sequence[int], addresses: Sequence[int], *, needs_graphs: bool
@@ -167,18 +169,28 @@ class Replays:
             is_back = hash(records) in self._seen
             if replay := replay or self._take_over(row, addresses, is_back=is_back, is_urgent=needs_graphs):
                 replay.update(row, addresses)
+            elif not (is_back or needs_graphs) and (calls := self._without_graphs(row, addresses)):
+                self._seen.append(hash(records))
+                return [OneByOne(self._dispatcher, batch) for batch in calls.batches]
             else:
-                calls, last = _Calls(self._partition, row, addresses), self._last_without_graphs
-                is_near = last and last.are_like(row) and last.are_near(row, addresses, 0.5)
-                if not (is_back or needs_graphs or is_near):
-                    self._seen.append(hash(records))
-                    self._last_without_graphs = calls
-                    return [OneByOne(self._dispatcher, batch) for batch in calls.in_batches()]
+                calls = _Calls(self._partition, row, addresses)
                 if len(self._replays) >= _MOST_REPLAYS:
                     del self._replays[next(iter(self._replays))]
                 replay = _Replay(self._context, self._dispatcher, calls, is_timed=self._is_timed)
         self._replays[records] = replay
         return replay.graphs
+
+    def _without_graphs(self, row: Array, addresses: Sequence[int]) -> _Calls | None:
+        """Return the calls to launch one by one, unless they are near the last such and so deserve graphs."""
+        calls = self._unreplayed.pop(len(row), None)
+        if not calls or not calls.are_like(row):
+            calls = _Calls(self._partition, row, addresses)
+        elif calls.are_near(row, addresses, 0.5):
+            return None
+        if len(self._unreplayed) >= _MOST_REPLAYS:
+            self._unreplayed.clear()
+        self._unreplayed[len(row)], calls.row, calls.addresses = calls, row, [*addresses]
+        return calls
 
     def _take_over(
         self, row: Array, addresses: Sequence[int], *, is_back: bool, is_urgent: bool

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nnjit.compiler.gpu import sort
+from nnjit.compiler.gpu import elementwise, sort
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.cumulative import accumulate
 from nnjit.compiler.ops.detection import NonMaxSuppression, Selection, select_detections
@@ -229,3 +229,15 @@ def test_windows_of_three_axes(check, conv, normal):
         lambda x: Pool.of(depthwise(dense(x)), window=Window.of(*window), function="maximum"),
         normal(2, 5, 11, 7, 5),
     )
+
+
+@pytest.mark.parametrize(("members", "dynamic_axes"), [(2, ()), (5, (0, 1))])
+def test_thin_groups_are_reduced_channel_by_channel(check, normal, monkeypatch, members, dynamic_axes):
+    def statistics(x):
+        return [normalize(x, [1, 3], 1e-5), reduce("maximum", x, [1, 3]), reduce("mean", x, [1, 3]) * 3]
+
+    monkeypatch.setattr(elementwise, "_FEWEST_THINNED", 1)
+    guarded = check(statistics, normal(3, 301, 12, members) + 2, dynamic_axes=dynamic_axes)
+    assert "parts" in kinds(guarded)
+    if dynamic_axes:
+        guarded.check(normal(1, 2, 12, members))

@@ -230,3 +230,15 @@ def test_a_sum_of_tensors_in_two_layouts(check, normal, columns):
         return a + transpose(b, (3, 1, 2, 0))
 
     check(add, normal(19, 2, 3, columns), normal(columns, 2, 3, 19), tolerance=0)
+
+
+@pytest.mark.parametrize(("members", "dynamic_axes"), [(5, ()), (2, (0, 1))])
+def test_a_group_norm_with_the_channels_last(check, normal, members, dynamic_axes):
+    gain = constant(normal(6, members))
+
+    def group_norm(x):
+        return normalize(x, [1, 3], 1e-5) * gain
+
+    guarded = check(group_norm, normal(3, 37, 6, members) + 2, dynamic_axes=dynamic_axes)
+    if dynamic_axes:
+        guarded.check(normal(1, 2, 6, members))

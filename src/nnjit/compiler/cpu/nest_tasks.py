@@ -18,6 +18,7 @@ from nnjit.compiler.views import Storage, View
 _SHORTEST_TASK = 6000  # cycles
 _MANY_TASKS, _FEW_TASKS = 64, 8
 _SHORTEST_PART = 64  # of a reduced axis
+_LONGEST_RUN = 32
 
 
 class Work(NamedTuple):
@@ -73,6 +74,9 @@ def with_parallel_reductions(machine: Machine, work: Work) -> Iterator[Work]:
     Each reduction then takes two steps, one over parts of an axis and one over their results.
     """
     nest = work.axes and LoopNest.plan(work.term, work.axes, work.sources, work.target, machine.target.lanes)
+    if nest and _has_thin_groups(machine, nest):
+        yield from _channel_by_channel(machine, nest)
+        return
     if not nest or not (_starves_threads(machine, nest) or _has_long_columns(machine, nest)):
         yield work
         return
@@ -100,6 +104,43 @@ def with_parallel_reductions(machine: Machine, work: Work) -> Iterator[Work]:
         sources += (result.broadcast(nest.shape),)
     views = [_first(view, kept) if nest.term.is_reduced else view for view in (nest.target, *sources)]
     yield Work(term, (), tuple(views[1:]), views[0])
+
+
+def _has_thin_groups(machine: Machine, nest: LoopNest) -> bool:
+    """Return whether each result sums short runs that lie far apart, as a group norm's does."""
+    last, run = len(nest.shape) - 1, nest.shape[-1]
+    if nest.reduced[-2:] != (last - 2, last) or not isinstance(run, int) or nest.term.is_reduced:
+        return False
+    is_large = dims.example(product(nest.shape[-3:])) * 4 > machine.near_bytes
+    return run < _LONGEST_RUN and (is_large or run % machine.target.lanes != 0)
+
+
+def _channel_by_channel(machine: Machine, nest: LoopNest) -> Iterator[Work]:
+    """Reduce all but the runs first, which reads whole rows. Each place in a run then gets its result."""
+    term, sources, (*wide, thin) = nest.term, nest.sources, nest.reduced
+    shape = tuple(1 if axis in wide else size for axis, size in enumerate(nest.shape))
+    square = (*shape, shape[-1])
+    count = View(Storage("counting"), I64, (), (), product(nest.shape[axis] for axis in nest.reduced))
+    while reduction := next((t for t in term.walk() if t.function in REDUCTIONS), None):
+        dtype, function = reduction.dtype, reduction.function.replace("mean", "sum")
+        partials, finished = View.temporary(TensorType(dtype, shape)), _largest_function_of(term, reduction)
+        yield from with_parallel_reductions(
+            machine, Work(call(function, *reduction.args), (*wide,), sources, partials)
+        )
+        total, result = (
+            call(function, input_term(0, dtype)),
+            View.temporary(TensorType(finished.dtype, shape)),
+        )
+        if reduction.function == "mean":
+            total = total / call("maximum", input_term(1, I64)).cast(dtype)
+        runs = partials.broadcast((shape[-1], *shape)).transpose([*range(1, thin + 1), 0, thin + 1])
+        places = result.broadcast((1, *shape)).transpose([*range(1, thin + 2), 0])
+        yield Work(
+            _replaced(finished, reduction, total), (thin + 1,), (runs, count.broadcast(square)), places
+        )
+        term = _replaced(term, finished, input_term(len(sources), finished.dtype))
+        sources += (result.broadcast(nest.shape),)
+    yield Work(term, (), sources, nest.target)
 
 
 def _starves_threads(machine: Machine, nest: LoopNest) -> bool:

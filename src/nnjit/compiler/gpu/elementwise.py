@@ -25,6 +25,7 @@ _FEWEST_TRIPS_SPLIT = 32
 """A team that needs fewer ends sooner than two more kernels would."""
 _GROUPS_PER_UNIT = 8
 _TILE_ROWS = 16
+_SECTOR_BYTES, _FEWEST_THINNED = 32, 1 << 21
 
 
 def emit_nest(k: Kernel, term: Term, axes: Sequence[int], sources: Sequence[View], target: View) -> None:
@@ -60,6 +61,20 @@ def choose_parts(
     is_long = is_positive(plan.trips + 1 - _FEWEST_TRIPS_SPLIT)
     parts = min(parts, plan.trips // _LONGEST_UNROLLED) if isinstance(plan.trips, int) else parts
     return parts, is_long * is_positive(device.units - k.groups)
+
+
+def thin_axis(axes: Sequence[int], sources: Sequence[View]) -> int | None:
+    """Return a large tensor's innermost axis if it is reduced, as a group norm's is, but fills no sector.
+
+    The parts then leave that axis to the kernel that adds them up, so that their own loads are dense.
+    """
+    guide = _guide(sources)
+    order = [axis for axis in _outermost_first(guide) if guide.shape[axis] != 1]
+    if len(order) < 3 or order[-1] not in axes or order[-2] in axes or not {*order[:-2]} & {*axes}:
+        return None
+    size = guide.shape[order[-1]]
+    is_thin = isinstance(size, int) and size * guide.dtype.itemsize < _SECTOR_BYTES
+    return order[-1] if is_thin and dims.example(guide.type.size) >= _FEWEST_THINNED else None
 
 
 def emit_parts(
@@ -118,8 +133,7 @@ class _Reduction:
     """
 
     def __init__(self, k: Kernel, axes: Sequence[int], views: Sequence[View], parts: int = 1) -> None:
-        guide = max(views[1:], key=lambda view: sum(map(view.varies_along, range(view.rank))))
-        order = _outermost_first(guide)
+        order = _outermost_first(_guide(views[1:]))
         self.k, self.parts, self.across = k, parts, bool(order) and order[-1] in axes
         order.sort(key=lambda axis: axis in axes)
         views, kinds = coalesce([view.transpose(order) for view in views], [axis in axes for axis in order])
@@ -234,6 +248,11 @@ class _Reduction:
             count = f"({scalars.computed_type(dtype)}){k.size(self.count)}"
             k.line(*(f"{total} = {scalars.apply('div', dtype, total, count)};" for total in totals))
         return totals * self.lanes if self.across else totals
+
+
+def _guide(sources: Sequence[View]) -> View:
+    """Return the source whose layout decides the order of the axes."""
+    return max(sources, key=lambda view: sum(map(view.varies_along, range(view.rank))))
 
 
 def _outermost_first(view: View) -> list[int]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjit.compiler import builtins
 from nnjit.compiler.epilogue import Epilogue
-from nnjit.compiler.gpu.elementwise import choose_parts, emit_nest, emit_padded_copy, emit_parts
+from nnjit.compiler.gpu.elementwise import choose_parts, emit_nest, emit_padded_copy, emit_parts, thin_axis
 from nnjit.compiler.gpu.gating import pair_with_gate
 from nnjit.compiler.gpu.kernel import Kernel, Source
 from nnjit.compiler.gpu.norms import folding_into
@@ -163,12 +163,15 @@ class GpuLowering(Lowering):
             term, sources = input_term(0, bits), [replace(source, dtype=bits)]
             target = replace(target, dtype=bits)
         reduces = any(t.function in REDUCTIONS for t in term.walk())
-        parts, is_split = choose_parts(self.device, axes, sources, target) if reduces else (1, 0)
+        thin = thin_axis(axes, sources) if reduces else None
+        wide = tuple(axis for axis in axes if axis != thin)
+        parts, is_split = choose_parts(self.device, wide, sources, target) if reduces else (1, 0)
+        is_split = is_split if thin is None else 1
         if is_split != 1:
             self.add_nest(term, axes, sources, target, Map(term).name, 1 - is_split)
         if is_split != 0:
             with self.only_if(is_split):
-                self._reduce_in_parts(term, axes, [*sources], target, parts)
+                self._reduce_in_parts(term, axes, [*sources], target, max(parts, 1), thin)
 
     def emit_node(self, node: Node, graph: Graph) -> None:
         core = core_of(node)
@@ -221,30 +224,30 @@ class GpuLowering(Lowering):
         )
 
     def _reduce_in_parts(
-        self, term: Term, axes: Sequence[int], sources: list[View], target: View, parts: int
+        self, term: Term, axes: Sequence[int], sources: list[View], target: View, parts: int, thin: int | None
     ) -> None:
         """Give each reduction a kernel over parts of its rows and one over their results, then finish."""
         label, shape, is_reduced = Map(term).name, sources[0].shape, term.is_reduced
-        kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-        count = size_view(product(shape[axis] for axis in axes)).broadcast((parts, *kept))
+        wide = [axis for axis in axes if axis != thin]
+        kept, partly = (tuple(1 if i in own else n for i, n in enumerate(shape)) for own in (axes, wide))
+        count = size_view(product(shape[axis] for axis in axes))
         while reduction := next((t for t in term.walk() if t.function in REDUCTIONS), None):
             dtype, function = summed_as(reduction.dtype), reduction.function.replace("mean", "sum")
-            partials = self.memory_for(TensorType(dtype, (parts, *kept)))
-            emit_parts(
-                k := Kernel(self.device),
-                call(function, reduction.args[0].cast(dtype)),
-                axes,
-                sources,
-                partials,
-            )
+            partials, k = self.memory_for(TensorType(dtype, (parts, *partly))), Kernel(self.device)
+            emit_parts(k, call(function, reduction.args[0].cast(dtype)), wide, sources, partials)
             self.add_kernel(k, "parts", label, product(shape), [*sources, partials])
             total = call(function, input_term(0, dtype))
             if reduction.function == "mean":
                 total /= call("maximum", input_term(1, count.dtype)).cast(dtype)
-            result = target if term is reduction else self.memory_for(TensorType(reduction.dtype, kept))
-            self.add_nest(
-                total.cast(reduction.dtype), (0,), [partials, count], result.broadcast((1, *kept)), label
-            )
+            result = target if term is reduction else self.memory_for(TensorType(reduction.dtype, partly))
+            across, places = [0], result.broadcast((1, *result.shape))
+            if thin is not None:  # It gets an axis of its own, and each place along it the same result.
+                places = places.broadcast((1, *places.shape))
+                order = [thin + 2, *(0 if i == thin + 2 else i for i in range(1, places.rank))]
+                partials = partials.broadcast((result.shape[thin], *partials.shape)).transpose(order)
+                across = [0, 1]
+            operands = [partials, count.broadcast(partials.shape)]
+            self.add_nest(total.cast(reduction.dtype), across, operands, places, label)
             if term is reduction:
                 return
             term = _replaced(term, reduction, input_term(len(sources), reduction.dtype))

@@ -13,7 +13,6 @@ from nnjit.devices.calls import FLOPS_PER_BATCH, GpuPartition, Record
 from nnjit.devices.cuda.dispatch import Dispatcher
 from nnjit.devices.cuda.driver import Context
 from nnjit.devices.dispatch_table import Action
-from nnjit.lazy import cached_property
 from nnjit.types import Array
 
 _MOST_REPLAYS = 64
@@ -76,65 +75,71 @@ class OneByOne(NamedTuple):
         self.dispatcher.dispatch(Action.LAUNCH, stream, self.calls)
 
 
-class _Calls:
-    """A run's records and the addresses of its bases, in a form that is quick to compare with another's."""
+class _Run(NamedTuple):
+    """A run's records, and the addresses of its bases."""
 
-    def __init__(self, partition: GpuPartition, row: Array, addresses: Sequence[int]) -> None:
-        self._partition, self.row, self.addresses = partition, row, [*addresses]
+    row: Array
+    addresses: list[int]
+
+
+class _Layout:
+    """Where the calls lie in all records that make the same steps, with about as much work."""
+
+    def __init__(self, partition: GpuPartition, row: Array) -> None:
         batches = partition.starts(row.data)
-        self._starts = np.array([*itertools.chain(*batches)], np.int64)
+        self._bases, self._starts = partition.bases, np.array([*itertools.chain(*batches)], np.int64)
         calls, ends = (
             self._starts.repeat(2).reshape(-1, 2),
             itertools.accumulate(map(len, batches), initial=0),
         )
         self.batches = [calls[start:end] for start, end in itertools.pairwise(ends)]
         """As `Dispatcher.dispatch` takes them."""
+        self._steps, self._flops = self._starts + Record.STEP, self._starts + Record.FLOPS
+        self._signature = row[self._steps].tobytes(), row[self._flops].sum() // FLOPS_PER_BATCH
+        firsts, counts = (
+            self._starts + row[self._starts + Record.PLACES],
+            row[self._starts + Record.ADDRESSES],
+        )
+        self._base_places = np.repeat(firsts - 2 * (counts.cumsum() - counts), counts) + 2 * np.arange(
+            counts.sum()
+        )
+        self.last_without_graphs: _Run | None = None
 
-    def are_like(self, row: Array) -> bool:
-        """Return whether those records make the same steps, with about as much work."""
-        steps, flops, own = self._starts + Record.STEP, self._starts + Record.FLOPS, self.row
-        if len(row) != len(own) or row[steps].tobytes() != own[steps].tobytes():
-            return False
-        return bool(row[flops].sum() // FLOPS_PER_BATCH == own[flops].sum() // FLOPS_PER_BATCH)
+    def fits(self, row: Array) -> bool:
+        """`row` has the right length."""
+        steps, batches = self._signature
+        return row[self._steps].tobytes() == steps and row[self._flops].sum() // FLOPS_PER_BATCH == batches
 
-    def differing(self, row: Array, addresses: Sequence[int]) -> Array:
-        """Return for each call whether its arguments differ in records that are like these."""
-        changed = row != self.row
-        changed[self._starts + Record.FLOPS] = False
-        if addresses != self.addresses:
-            pairs = zip(self._partition.bases, addresses, self.addresses, strict=True)
-            moved = [base.word for base, new, old in pairs if new != old]
-            changed[self._base_places] |= (row[self._base_places, None] == moved).any(1)
+    def differing(self, a: _Run, b: _Run) -> Array:
+        """Return for each call whether its arguments differ."""
+        changed = a.row != b.row
+        changed[self._flops] = False
+        if a.addresses != b.addresses:
+            moved = [
+                base.word for base, x, y in zip(self._bases, a.addresses, b.addresses, strict=True) if x != y
+            ]
+            changed[self._base_places] |= (a.row[self._base_places, None] == moved).any(1)
         return np.logical_or.reduceat(changed, self._starts)
 
-    def are_near(self, row: Array, addresses: Sequence[int], share: float) -> bool:
+    def are_near(self, a: _Run, b: _Run, share: float) -> bool:
         """Return whether only a few calls differ, or at most that share of them."""
-        return bool(
-            np.count_nonzero(self.differing(row, addresses)) <= max(_FEW_CALLS, share * len(self._starts))
-        )
-
-    @cached_property
-    def _base_places(self) -> Array:
-        """Where the records name a base."""
-        firsts = self._starts + self.row[self._starts + Record.PLACES]
-        counts = self.row[self._starts + Record.ADDRESSES]
-        places: Array = np.repeat(firsts - 2 * (counts.cumsum() - counts), counts)
-        return places + 2 * np.arange(len(places))
+        return bool(np.count_nonzero(self.differing(a, b)) <= max(_FEW_CALLS, share * len(self._starts)))
 
 
 class _Replay:
     """The graphs of one run."""
 
-    def __init__(self, context: Context, dispatcher: Dispatcher, calls: _Calls, *, is_timed: bool) -> None:
-        self._dispatcher, self.calls = dispatcher, calls
+    def __init__(
+        self, context: Context, dispatcher: Dispatcher, layout: _Layout, run: _Run, *, is_timed: bool
+    ) -> None:
+        self._dispatcher, self.layout, self.run = dispatcher, layout, run
         self.graphs = [
-            Graph(context, dispatcher, batch, calls.row[batch[:, 0] + Record.STEP], is_timed=is_timed)
-            for batch in calls.batches
+            Graph(context, dispatcher, batch.copy(), run.row[batch[:, 0] + Record.STEP], is_timed=is_timed)
+            for batch in layout.batches
         ]
 
-    def update(self, row: Array, addresses: Sequence[int]) -> None:
-        differs = self.calls.differing(row, addresses)
-        self.calls.row, self.calls.addresses = row, [*addresses]
+    def update(self, run: _Run) -> None:
+        differs, self.run = self.layout.differing(self.run, run), run
         for graph in self.graphs:
             own, differs = differs[: len(graph.calls)], differs[len(graph.calls) :]
             self._dispatcher.dispatch(Action.UPDATE, graph.handle, graph.calls[own])
@@ -144,7 +149,7 @@ class Replays:
     """Gives the launches for a run's records. Use it only within the context.
 
     Making a graph takes several times as long as launching its calls, and a shape may never return. So a
-    shape gets graphs only when it comes back, or if it hardly differs from the last, as a next token does.
+    shape gets graphs only when it comes back, or if it is near the last, as a next token is.
     """
 
     def __init__(
@@ -155,54 +160,52 @@ class Replays:
         self._replays: dict[bytes, _Replay] = {}
         """The least recently used comes first."""
         self._seen = deque[int](maxlen=_MOST_REPLAYS)
-        self._unreplayed: dict[int, _Calls] = {}
-        """The last calls that went without graphs, by the length of their records."""
+        self._layouts: dict[int, list[_Layout]] = {}
+        """By the length of their records."""
 
     def get(
-        self, records: bytes, words: Sequence[int], addresses: Sequence[int], *, needs_graphs: bool
+        self, records: bytes, words: Sequence[int], addresses: list[int], *, needs_graphs: bool
     ) -> Sequence[Graph | OneByOne]:
         """`addresses` are those of the partition's bases. A replay whose update fails is dropped."""
         replay = self._replays.pop(records, None)
-        if replay is None or replay.calls.addresses != addresses:
+        if replay is None or replay.run.addresses != addresses:
             self._partition.check_extents(words)
-            self._dispatcher.prepare(row := np.frombuffer(records, np.int64), words, addresses)
-            is_back = hash(records) in self._seen
-            if replay := replay or self._take_over(row, addresses, is_back=is_back, is_urgent=needs_graphs):
-                replay.update(row, addresses)
-            elif not (is_back or needs_graphs) and (calls := self._without_graphs(row, addresses)):
-                self._seen.append(hash(records))
-                return [OneByOne(self._dispatcher, batch) for batch in calls.batches]
-            else:
-                calls = _Calls(self._partition, row, addresses)
+            run, is_back = _Run(np.frombuffer(records, np.int64), [*addresses]), hash(records) in self._seen
+            self._dispatcher.prepare(run.row, words, addresses)
+            layout = replay.layout if replay else self._layout_of(run.row)
+            last, layout.last_without_graphs = layout.last_without_graphs, None
+            if replay := replay or self._take_over(layout, run, is_back=is_back, is_urgent=needs_graphs):
+                replay.update(run)
+            elif is_back or needs_graphs or (last and layout.are_near(last, run, 0.5)):
                 if len(self._replays) >= _MOST_REPLAYS:
                     del self._replays[next(iter(self._replays))]
-                replay = _Replay(self._context, self._dispatcher, calls, is_timed=self._is_timed)
+                replay = _Replay(self._context, self._dispatcher, layout, run, is_timed=self._is_timed)
+            else:
+                self._seen.append(hash(records))
+                layout.last_without_graphs = run
+                return [OneByOne(self._dispatcher, batch) for batch in layout.batches]
         self._replays[records] = replay
         return replay.graphs
 
-    def _without_graphs(self, row: Array, addresses: Sequence[int]) -> _Calls | None:
-        """Return the calls to launch one by one, unless they are near the last such and so deserve graphs."""
-        calls = self._unreplayed.pop(len(row), None)
-        if not calls or not calls.are_like(row):
-            calls = _Calls(self._partition, row, addresses)
-        elif calls.are_near(row, addresses, 0.5):
-            return None
-        if len(self._unreplayed) >= _MOST_REPLAYS:
-            self._unreplayed.clear()
-        self._unreplayed[len(row)], calls.row, calls.addresses = calls, row, [*addresses]
-        return calls
+    def _layout_of(self, row: Array) -> _Layout:
+        # A loop gives another length for each number of trips.
+        if len(row) not in self._layouts and len(self._layouts) >= _MOST_REPLAYS:
+            self._layouts.clear()
+        known = self._layouts.setdefault(len(row), [])
+        if not (layout := next((x for x in known if x.fits(row)), None)):
+            known.append(layout := _Layout(self._partition, row))
+        return layout
 
-    def _take_over(
-        self, row: Array, addresses: Sequence[int], *, is_back: bool, is_urgent: bool
-    ) -> _Replay | None:
+    def _take_over(self, layout: _Layout, run: _Run, *, is_back: bool, is_urgent: bool) -> _Replay | None:
         """Remove and return a replay to update: the latest if it is near, or without room the oldest."""
         replays = self._replays
-        alike = (key for key in reversed(replays) if replays[key].calls.are_like(row))
-        if (key := next(alike, None)) is None:
+        if not (alike := [key for key, replay in replays.items() if replay.layout is layout]):
             return None
-        if not replays[key].calls.are_near(row, addresses, 0 if is_back else 1 if is_urgent else 0.5):
-            if not is_back or len(replays) < _MOST_REPLAYS:
-                return None
-            key = [key, *alike][-1]
+        if layout.are_near(replays[alike[-1]].run, run, 0 if is_back else 1 if is_urgent else 0.5):
+            key = alike[-1]
+        elif is_back and len(replays) >= _MOST_REPLAYS:
+            key = alike[0]
+        else:
+            return None
         self._seen.append(hash(key))
         return replays.pop(key)

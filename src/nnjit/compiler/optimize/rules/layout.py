@@ -115,9 +115,7 @@ def normalize_in_place(graph: Graph, node: Node, op: Reshape) -> Outcome:
     batch, groups, channels = x.shape[0], op.shape[1], x.shape[1]
     if not (isinstance(groups, int) and isinstance(channels, int) and groups and channels % groups == 0):
         return None
-    if (members := channels // groups) in (2, 3, 5, 6, 7):
-        return Declined("a group's channels would fill too little of a vector")
-    grouped = reshaped(x, (batch, groups, members, *x.shape[2:]))
+    grouped = reshaped(x, (batch, groups, channels // groups, *x.shape[2:]))
     (result,) = replace(along, axes=tuple(range(2, grouped.rank))).apply(grouped)
     end = norm.output
     while (user := graph.only_user(end)) and (

@@ -26,7 +26,7 @@ test-tools: $(VENV)/.with-test
 		tests/compat/test_install.py::test_the_quantisation_tools_write_the_same_models \
 		tests/compat/test_pyarmnn.py::test_one_program_on_both_with_a_trained_model \
 		tests/compiler/formats/onnx/test_node_tests.py::test_on_the_reference_backend $(ARGS)
-	NNJIT_SLOW=1 $(BIN)/python -m pytest -n $(WORKERS) $(addprefix tests/compiler/gpu/test_,architectures.py decoding.py selection.py) \
+	NNJIT_SLOW=1 $(BIN)/python -m pytest -n $(WORKERS) $(addprefix tests/compiler/gpu/test_,architectures.py bounding.py decoding.py neighbours.py selection.py) \
 		-k "emulator or compiles" $(ARGS)
 
 # All of them take several GB, most of it PyTorch. LIBRARIES="magika or piper" chooses some.

@@ -24,5 +24,6 @@ class Epilogue:
         return [self.target, *self.operands, *(self.twin[1:] if self.twin else ())]
 
     def with_views(self, views: Sequence[View]) -> Epilogue:
-        twin = self.twin and (self.twin[0], views[-1])
-        return Epilogue(self.term, tuple(views[1 : 1 + len(self.operands)]), views[0], twin)
+        target, *operands = views
+        twin = self.twin and (self.twin[0], operands.pop())
+        return Epilogue(self.term, tuple(operands), target, twin)

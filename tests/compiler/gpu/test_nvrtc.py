@@ -5,14 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nnjit.compiler.gpu import layers, tiling
+from nnjit.compiler.gpu import layers, norms, tiling
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, cast
 from nnjit.compiler.ops.functions import FUNCTIONS
 from nnjit.compiler.ops.indexing import gather
 from nnjit.compiler.ops.matmuls import Attention, MatMul
-from nnjit.compiler.ops.movement import reshape
+from nnjit.compiler.ops.movement import reshape, transpose
 from nnjit.compiler.ops.reduction import normalize, reduce
+from nnjit.compiler.ops.rotary import rotate_pairs
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.devices.backend import GpuBackend
 from nnjit.devices.cuda.nvrtc import Nvrtc
@@ -67,9 +68,28 @@ def test_each_kind_of_kernel(conv, normal, capability, precision):
     compiled = Guarded(
         OfflineCompiler(capability), model, *inputs, dynamic_axes=[(0,), (0,), (), (0,)], precision=precision
     )
-    assert_compiled(
-        compiled, {"nest", "product", "sliding", *["pad", "attention", "survey"] * bool(precision)}
-    )
+    narrow_kinds = ["pad", "attention", "survey", "magnitudes"] if precision else []
+    assert_compiled(compiled, {"nest", "product", "sliding", *narrow_kinds})
+
+
+@pytest.mark.parametrize(("capability", "precision"), [(80, "float16"), (86, "bfloat16"), (90, "float16")])
+def test_layers_with_their_neighbours(monkeypatch, conv, normal, capability, precision):
+    """A norm, a rotation and a residual in matmuls; thin groups; and a transpose through shared memory."""
+    monkeypatch.setattr(norms, "_FEWEST_ELEMENTS", 1)
+    weights, angles = constant(normal(64, 64)), constant(normal(1, 1, 2, 16))
+    grouped = conv(32, 32, (3, 3), groups=8)
+
+    def model(x, image, matrix):
+        x = x + MatMul.of(x, weights)
+        heads = reshape(MatMul.of(normalize(x, [1], 1e-5), weights), (-1, 2, 2, 16))
+        turned = reshape(rotate_pairs(heads, angles, angles, -2), x.shape)
+        x = normalize(x + MatMul.of(turned, weights), [1], 1e-5)
+        return [x, grouped(image), transpose(matrix, (1, 0)) * 2]
+
+    inputs = normal(300, 64), normal(1, 9, 9, 32), normal(512, 512)
+    compiled = Guarded(OfflineCompiler(capability), model, *inputs, precision=precision)
+    assert_compiled(compiled, {"nest", "product", "sliding"})
+    assert {"Moments", "RotatedMatMul"} <= {step.label.partition("+")[0] for step in compiled.program.steps}
 
 
 def test_the_persistent_matmul(monkeypatch, conv, normal):

@@ -137,10 +137,10 @@ SUITES = {
     # Other families, which show whether the rules carry over. Replace a model once it has guided tuning.
     "unseen": [
         _timm("efficientnet_b0"),
-        _timm("poolformer_s12"),
+        _timm("xcit_tiny_12_p16_224"),
         _timm("vit_tiny_patch16_224"),
         _timm("resnext26ts"),
-        _timm("densenet121"),
+        _timm("dpn68"),
         _timm("inception_v3"),
         _timm("repvit_m0_9"),
         _corpus("yunet_n_dynamic.onnx", shapes={"input": (1, 3, 320, 320)}),

@@ -52,9 +52,8 @@ class Assembler:
         self._program, self._table = program, WordTable(program, memories)
         opening = [program.reserve_arena(*pair) for pair in self._table.arenas.items()]
         self._instructions = [*opening, *program.instructions]
-        if not isinstance(
-            self._instructions[-1], Step
-        ):  # The outputs' sizes are computed with the last step's.
+        if not isinstance(self._instructions[-1], Step):
+            # The outputs' sizes are computed with the last step's.
             self._instructions.append(Step(opening[0].kernel, tasks=0))
         self.steps = [step for step in self._instructions if isinstance(step, Step)]
         self.checks: dict[str, list[list[Any]]] = {}

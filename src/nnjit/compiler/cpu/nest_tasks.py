@@ -85,25 +85,38 @@ def with_parallel_reductions(machine: Machine, work: Work) -> Iterator[Work]:
     parts = Parts(axis, dims.maximum(units, 1) * _SHORTEST_PART, nest.along)
     kept = tuple(1 if n in nest.reduced else size for n, size in enumerate(nest.shape))
     shape = (dims.maximum(dims.ceil_div(nest.shape[axis], parts.length), 1), *kept)
-    count = View(Storage("counting"), I64, (), (), product(nest.shape[n] for n in nest.reduced))
-    while reduction := next((t for t in term.walk() if t.function in REDUCTIONS), None):
-        dtype, function = reduction.dtype, reduction.function.replace("mean", "sum")
-        partials = View.temporary(TensorType(dtype, shape))
-        yield Work(call(function, *reduction.args), nest.reduced, sources, partials, parts)
-        total = call(function, input_term(0, dtype))
-        if reduction.function == "mean":
-            total = total / call("maximum", input_term(1, I64)).cast(dtype)
-        finished = _largest_function_of(term, reduction)
+    while stages := _first_reduction(term):
+        inner, outer, finished = stages
+        partials = View.temporary(TensorType(inner.dtype, shape))
+        yield Work(inner, nest.reduced, sources, partials, parts)
         is_last = finished == term and nest.term.is_reduced
         result = _first(nest.target, kept) if is_last else View.temporary(TensorType(finished.dtype, kept))
-        operands = partials, count.broadcast(shape)
-        yield Work(_replaced(finished, reduction, total), (0,), operands, result.broadcast((1, *kept)))
+        yield Work(outer, (0,), (partials, _count(nest).broadcast(shape)), result.broadcast((1, *kept)))
         if is_last:
             return
         term = _replaced(term, finished, input_term(len(sources), finished.dtype))
         sources += (result.broadcast(nest.shape),)
     views = [_first(view, kept) if nest.term.is_reduced else view for view in (nest.target, *sources)]
     yield Work(term, (), tuple(views[1:]), views[0])
+
+
+def _first_reduction(term: Term) -> tuple[Term, Term, Term] | None:
+    """Return a reduction's term for partial results, one that joins those, and the subterm that it replaces.
+
+    The second takes the partial results and the `_count`.
+    """
+    if not (reduction := next((t for t in term.walk() if t.function in REDUCTIONS), None)):
+        return None
+    dtype, function = reduction.dtype, reduction.function.replace("mean", "sum")
+    total, finished = call(function, input_term(0, dtype)), _largest_function_of(term, reduction)
+    if reduction.function == "mean":
+        total = total / call("maximum", input_term(1, I64)).cast(dtype)
+    return call(function, *reduction.args), _replaced(finished, reduction, total), finished
+
+
+def _count(nest: LoopNest) -> View:
+    """Return a scalar that holds how many elements each result reduces."""
+    return View(Storage("counting"), I64, (), (), product(nest.shape[axis] for axis in nest.reduced))
 
 
 def _has_thin_groups(machine: Machine, nest: LoopNest) -> bool:
@@ -119,25 +132,13 @@ def _channel_by_channel(machine: Machine, nest: LoopNest) -> Iterator[Work]:
     """Reduce all but the runs first, which reads whole rows. Each place in a run then gets its result."""
     term, sources, (*wide, thin) = nest.term, nest.sources, nest.reduced
     shape = tuple(1 if axis in wide else size for axis, size in enumerate(nest.shape))
-    square = (*shape, shape[-1])
-    count = View(Storage("counting"), I64, (), (), product(nest.shape[axis] for axis in nest.reduced))
-    while reduction := next((t for t in term.walk() if t.function in REDUCTIONS), None):
-        dtype, function = reduction.dtype, reduction.function.replace("mean", "sum")
-        partials, finished = View.temporary(TensorType(dtype, shape)), _largest_function_of(term, reduction)
-        yield from with_parallel_reductions(
-            machine, Work(call(function, *reduction.args), (*wide,), sources, partials)
-        )
-        total, result = (
-            call(function, input_term(0, dtype)),
-            View.temporary(TensorType(finished.dtype, shape)),
-        )
-        if reduction.function == "mean":
-            total = total / call("maximum", input_term(1, I64)).cast(dtype)
+    while stages := _first_reduction(term):
+        inner, outer, finished = stages
+        partials, result = (View.temporary(TensorType(x.dtype, shape)) for x in (inner, finished))
+        yield from with_parallel_reductions(machine, Work(inner, (*wide,), sources, partials))
         runs = partials.broadcast((shape[-1], *shape)).transpose([*range(1, thin + 1), 0, thin + 1])
         places = result.broadcast((1, *shape)).transpose([*range(1, thin + 2), 0])
-        yield Work(
-            _replaced(finished, reduction, total), (thin + 1,), (runs, count.broadcast(square)), places
-        )
+        yield Work(outer, (thin + 1,), (runs, _count(nest).broadcast(runs.shape)), places)
         term = _replaced(term, finished, input_term(len(sources), finished.dtype))
         sources += (result.broadcast(nest.shape),)
     yield Work(term, (), sources, nest.target)

@@ -231,9 +231,8 @@ def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
     unknown = 0
     for dim in dims:
-        if isinstance(
-            dim, Expr
-        ):  # Each costs more than the last, and a model can give any number as a shape.
+        if isinstance(dim, Expr):
+            # Each costs more than the last, and a model can give any number of them as a shape.
             limits.FACTORS.check(unknown := unknown + 1, "a shape")
         total = total * dim
     return total

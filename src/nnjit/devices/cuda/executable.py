@@ -60,9 +60,8 @@ class _Launcher:
         context, api = self._context, self._context.api
         with context:
             self._stream = context.create(self, api.cuStreamDestroy, api.cuStreamCreate, 0)
-            if (
-                executable.partition.checks
-            ):  # Kernels can write to pinned memory, so reading it costs no copy.
+            if executable.partition.checks:
+                # Kernels can write to pinned memory, so reading it costs no copy.
                 pinned = context.create(
                     self, api.cuMemFreeHost, api.cuMemHostAlloc, 4, api.CU_MEMHOSTALLOC_DEVICEMAP
                 )

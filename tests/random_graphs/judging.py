@@ -14,7 +14,7 @@ import nnjit
 from tests.random_graphs.graph import Graph
 
 _TOLERANCE = 1e-4
-"""For floats, as a share of the tensor's largest item. Other types must be exact."""
+"""For floats and complex numbers, as a share of the tensor's largest item. Other types must be exact."""
 _MARGIN = 3
 """How much further than a rough run of the peer nnjit may stray."""
 _ROUGH_RUNS = 8
@@ -79,14 +79,15 @@ def _peer_accepts(case):
 
 
 def _agrees(actual, expected):
-    return _distance(actual, expected) <= (_TOLERANCE if expected.dtype.kind == "f" else 0)
+    return _distance(actual, expected) <= (_TOLERANCE if expected.dtype.kind in "fc" else 0)
 
 
 def _distance(actual, expected):
     """Return the largest difference as a share of the largest item. Masks and infinities must match."""
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return math.inf
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    wide = np.promote_types(expected.dtype, np.float64)
+    actual, expected = actual.astype(wide), expected.astype(wide)
     is_ordinary = np.abs(expected) < 1e20
     if not np.allclose(actual[~is_ordinary], expected[~is_ordinary], _TOLERANCE) or np.isnan(actual).any():
         return math.inf

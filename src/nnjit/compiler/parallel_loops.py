@@ -59,7 +59,7 @@ def add_fork(program: Program, loops: Sequence[Loop], starts: Sequence[int]) -> 
     learnt = {name for body in bodies for x in body if isinstance(x, Check) for name in x.symbols}
     varying = learnt | {x.name for loop in loops for x in loop.carried}
     steps = [[x for x in body if isinstance(x, Step)] for body in bodies]
-    works = [sum(x.flops + 8 * x.traffic + WORK_PER_CALL for x in own) for own in steps]
+    works = [sum(_work_of(x) + WORK_PER_CALL for x in own) for own in steps]
     if not all(map(_runs_alone, bodies)) or varying & dims.symbols_in(works):
         return
     longest = functools.reduce(dims.maximum, [1, *works])
@@ -118,6 +118,11 @@ def _runs_alone(body: Sequence[Instruction]) -> bool:
     return True
 
 
+def _work_of(step: Step) -> Dim:
+    """Return a step's work, as the scheduler counts it."""
+    return step.flops + 8 * step.traffic
+
+
 def _wait_for(step: Step) -> Dim:
     """Return the work that a thread loses to a step of which it should have had an even share."""
-    return dims.minimum(step.flops + 8 * step.traffic, LEAST_SHARED_WORK)
+    return dims.minimum(_work_of(step), LEAST_SHARED_WORK)

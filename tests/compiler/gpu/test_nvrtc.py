@@ -74,7 +74,7 @@ def test_each_kind_of_kernel(conv, normal, capability, precision):
 
 @pytest.mark.parametrize(("capability", "precision"), [(80, "float16"), (86, "bfloat16"), (90, "float16")])
 def test_layers_with_their_neighbours(monkeypatch, conv, normal, capability, precision):
-    """A norm, a rotation and a residual in matmuls; thin groups; and a transpose through shared memory."""
+    """A norm, a rotation and a residual in matmuls; thin groups; and a transpose in tiles."""
     monkeypatch.setattr(norms, "_FEWEST_ELEMENTS", 1)
     weights, angles = constant(normal(64, 64)), constant(normal(1, 1, 2, 16))
     grouped = conv(32, 32, (3, 3), groups=8)

@@ -8,15 +8,16 @@ python=$2
 here=$(dirname "$0")
 version=3.11
 
-if [[ ! -x $folder/wine/usr/lib/wine/wine64 ]]; then
-  rm -rf "$folder"/{apt,prefix}
+if [[ ! -x $folder/wine/usr/lib/wine/wine64-preloader ]]; then
+  rm -rf "$folder"/{apt,prefix,wine}
   mkdir -p "$folder"/apt/{lists,archives}/partial
   options=(-qq -oAPT::Sandbox::User="$(id -un)" -oDebug::NoLocking=1
     -oDir::State::Lists="$folder/apt/lists" -oDir::Cache="$folder/apt")
   apt-get "${options[@]}" update
-  # These three, even if they are installed, and whichever of their libraries this machine lacks.
+  # These four, even if they are installed, and whichever of their libraries this machine lacks. Without the
+  # preloader, a program cannot start if the heap's random place covers an address that Windows has fixed.
   apt-get "${options[@]}" install --yes --download-only --no-install-recommends --reinstall \
-    wine64 libwine libz-mingw-w64 >/dev/null
+    wine64 wine64-preloader libwine libz-mingw-w64 >/dev/null
   for package in "$folder"/apt/archives/*.deb; do dpkg --extract "$package" "$folder/apt/root"; done
   # Debian's script looks for the server in /usr, and its installer marks a copy of zlib as a part of Wine.
   usr=$folder/apt/root/usr

@@ -57,7 +57,7 @@ TOOLCHAINS = {
 
 def call(*command, folder):
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == 0, f"{command} ended with {result.returncode}: {result.stdout}{result.stderr}"
     return result.stdout
 
 

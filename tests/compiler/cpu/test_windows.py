@@ -10,7 +10,7 @@ from nnjit.compiler.graph import constant, dims
 from nnjit.compiler.ops.elementwise import apply, clip
 from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import concat, transpose
-from nnjit.compiler.ops.windows import Pool, Window
+from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.host import Caches
 from nnjit.runtime.backends import CpuBackend
 from tests.guarded import Guarded
@@ -123,3 +123,26 @@ def test_transformed_tiles_of_a_large_picture_stay_out_of_memory(conv, monkeypat
     layer = conv(64, 64, (3, 3), None, None, SAME)
     monkeypatch.setattr("nnjit.compiler.cpu.compiler.host_caches", Caches)
     assert not Guarded(CpuBackend("baseline"), layer, np.zeros((1, 224, 224, 64), "f")).program.temporaries
+
+
+@pytest.mark.parametrize("window", [[(7, 1), None, None, [(3, 3), (0, 0)]], [(11, 1), (2, 2), (2, 1)]])
+def test_tall_depthwise_windows_and_pools(check, conv, normal, window):
+    layer, pool = conv(19, 19, *window, groups=19), Pool(Window.of(*window), "maximum")
+    check(lambda x: [layer(x), *pool.apply(x)], normal(2, 43, 5, 19), threads=2)
+    check(layer, normal(1, 43, 5, 19), dynamic_axes=(1, 2)).check(normal(1, 24, 1, 19))
+
+
+@pytest.mark.parametrize(("groups", "columns"), [(1, 77), (2, 90)])
+def test_large_weights_that_come_at_run_time_are_packed(check, normal, groups, columns):
+    window = Window.of((3, 3), None, None, SAME)
+    inputs = normal(2, 5, 9, 45 * groups), normal(3, 3, 45, columns) / 20
+    guarded = check(lambda x, w: Conv.of(x, w, window=window, groups=groups), *inputs, threads=2)
+    assert "copy" in [step.label for step in guarded.program.steps[1:]]
+
+
+@pytest.mark.parametrize(("depth", "dilation"), [(1, 1), (5, 1), (1, 2)])
+def test_bytes_of_a_sequence_share_words_across_taps(check, rng, depth, dilation):
+    w = rng.integers(-30, 30, (51, depth, 32), np.int8)
+    window, x = Window.of((51,), (3,), (dilation,), [(2, 9)]), rng.integers(0, 256, (2, 333, depth), np.uint8)
+    guarded = check(lambda x: Conv.of(x, constant(w), window=window, fill=9), x, threads=2)
+    assert dilation > 1 or max(blob.nbytes for blob in guarded.program.weights) < 2.1 * w.nbytes

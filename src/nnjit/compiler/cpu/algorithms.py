@@ -45,7 +45,7 @@ class Rounded(NamedTuple):
 
 
 def choose(machine: Machine, layer: Layer, weights: Array, choices: Choices) -> Direct | Tiled | Rounded:
-    direct = _quickest_arithmetic(machine, layer, weights)
+    direct = _quickest_arithmetic(machine, layer, layer.in_runs(weights))
     exact = _winograd(machine, layer, weights, direct, choices.algorithm) or Direct(direct)
     way = _rounded(machine, layer, weights, exact) or exact
     return way._replace(arithmetic=replace(way.arithmetic, panel_rank=choices.panel))

@@ -154,7 +154,8 @@ class DenseConv(LayerKernel):
         if block := self.weights.block:
             walk = [(depth // block, block * step), (block, step)]
         else:
-            width, depth = (1, width * depth) if self.weights.joins_columns else (width, depth)
+            if (joined := self.weights.joined_taps) > 1:
+                height, width, depth = height * width // joined, 1, joined * depth
             gaps = [a * b for a, b in zip(self.window.dilations, source.strides, strict=False)]
             taps = replace(source, shape=(height, width, dims.ceil_div(depth, group)), strides=(*gaps, step))
             (taps,), _ = coalesce([taps], [None] * 3)

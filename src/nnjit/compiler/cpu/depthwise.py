@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from nnjit.compiler.cpu import scalars
@@ -15,7 +16,7 @@ from nnjit.compiler.llvm.index import Size
 from nnjit.compiler.llvm.vector import Vector
 from nnjit.compiler.views import View
 
-_WIDEST_UNROLLED = 9
+_WIDEST_UNROLLED, _LEAST_TALL = 9, 5
 
 
 class DepthwiseOrPool(LayerKernel):
@@ -35,21 +36,39 @@ class DepthwiseOrPool(LayerKernel):
         self.lanes = self.channel_granule = machine.target.vector_bytes // dtype.itemsize
         taps = self.planes * math.prod(self.window.kernel)
         self.cycles_per_pixel = (taps + 3) / 2 * -(-dims.example(layer.shape[-1]) // self.lanes)
+        self.count, (height, width) = machine.target.registers // 2, self.window.kernel
+        self.is_upright = self.planes == width == 1 and height >= _LEAST_TALL
+        """Whether a tile is a column of pixels, since those of a row would share no inputs."""
+        if self.is_upright:
+            self.tile_pixels = self.count * dims.example(layer.shape[-2])
 
     def emit(self, k: KernelBuilder, region: Region) -> None:
         rows, width, channels = map(k.size, region.epilogue.target.shape)
-        source, writer = Tensor(k, region.source), EpilogueWriter(k, region.epilogue)
-        weights = (
-            Tensor(k, self.weights.narrow(-1, region.channel, k.dim(channels))) if self.weights else None
-        )
+        views = [region.source, *region.epilogue.views]
+        weights = self.weights and self.weights.narrow(-1, region.channel, k.dim(channels))
+        if self.is_upright:
+            views = [view.transpose((1, 0, 2)) for view in views]
+            weights = weights and weights.transpose((1, 0, 2, 3))
+        source, writer = Tensor(k, views[0]), EpilogueWriter(k, region.epilogue.with_views(views[1:]))
+        factors = Tensor(k, weights) if weights else None
 
         def finish(y: Size, x: Size, c: Size, results: list[Vector]) -> None:
             writer.write_tile(lambda i: [y, x + i, c], results)
 
-        with k.keeping_subnormals(not weights and self.reads.kind == "f"), k.loop(0, rows) as y:
-            for x, count in k.even_pieces(width, [k.target.registers // 2, 2, 1]):
+        with k.keeping_subnormals(not weights and self.reads.kind == "f"):
+            for y, x, count in self._tiles(k, rows, width):
                 for c, lanes in k.pieces(channels, [self.lanes, 1]):
-                    finish(y, x, c, self._tile(k, source, weights, (y, x, c), count, lanes))
+                    finish(y, x, c, self._tile(k, source, factors, (y, x, c), count, lanes))
+
+    def _tiles(self, k: KernelBuilder, rows: Size, width: Size) -> Iterator[tuple[Size, Size, int]]:
+        """Yield each tile's line, its start along that line, and its length."""
+        if self.is_upright:
+            for y, count in k.even_pieces(rows, [self.count, 2, 1]):
+                with k.loop(0, width) as x:
+                    yield x, y, count
+        else:
+            with k.loop(0, rows) as y:
+                yield from ((y, *piece) for piece in k.even_pieces(width, [self.count, 2, 1]))
 
     def _tile(
         self,
@@ -61,12 +80,8 @@ class DepthwiseOrPool(LayerKernel):
         lanes: int,
     ) -> list[Vector]:
         """`count` neighbouring pixels. Each input that they share is loaded once for a row of the kernel."""
-        y, x, c = at
-        (height, width), (down, across), (row_gap, gap) = (
-            self.window.kernel,
-            self.window.strides,
-            self.window.dilations,
-        )
+        (y, x, c), window = at, self.window.along(slice(None, None, -1 if self.is_upright else 1))
+        (height, width), (down, across), (row_gap, gap) = window.kernel, window.strides, window.dilations
         results = [k.full(0 if self.function != "max" else self.fill, self.reads, lanes)] * count
         with k.loops([height, self.planes], results) as (i, plane):
             for first, taps in k.pieces(width, [min(width, _WIDEST_UNROLLED)], carried=results):

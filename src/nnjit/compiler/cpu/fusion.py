@@ -199,7 +199,7 @@ class _Task:
         width = self.group.shapes[level][-2] + sum(reader.window.pads[1])
         room = TensorType(reader.reads, (self.capacities[level], width, channels))
         storage = self.k.scratch(room.nbytes + _OVERREAD)
-        if level == 1 and reader.keeps_planes(self.group.source):
+        if reader.needs_planes or (level == 1 and reader.keeps_planes(self.group.source)):
             planes = room.with_shape((self.capacities[level], channels, width))
             return View.dense(storage, planes).transpose((0, 2, 1))
         return View.dense(storage, room)

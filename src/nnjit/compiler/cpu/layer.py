@@ -15,6 +15,8 @@ from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.views import View
 
+_FEW_CHANNELS, _LEAST_TAPS, _LEAST_WIDTH, _WIDEST_STRIDE = (1, 2, 3), 7, 4, 2
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -39,15 +41,15 @@ class Layer:
         if isinstance(core, Conv):
             layer = Layer(node, window, None, core.groups, core.fill)
         else:
-            layer = Layer(
-                node, window, None, 1, 0 if core.function == "sum" else extremes(node.inputs[0].dtype)[0]
-            )
+            lowest = 0 if core.function == "sum" else extremes(node.inputs[0].dtype)[0]
+            channels = node.output.shape[-1]
+            layer = Layer(node, window, None, channels if isinstance(channels, int) else 1, lowest)
         if len(window.kernel) >= 2:
             outer = window.along(slice(-2))
             is_plain = outer == Window.of([1] * len(outer.kernel))
             return replace(layer, window=window.along(slice(-2, None)), outer=None if is_plain else outer)
         # A lone axis is a row for sliding windows, and a column for matmuls, whose tiles span rows.
-        axis = 0 if layer.is_channelwise else 1
+        axis = 0 if layer.is_channelwise or layer.has_few_channels else 1
 
         def widened(items: tuple[Any, ...], unit: Any) -> tuple[Any, ...]:
             return (*items[:axis], unit, *items[axis:])
@@ -95,6 +97,17 @@ class Layer:
         return self.is_depthwise or isinstance(self.core, Pool)
 
     @property
+    def has_few_channels(self) -> bool:
+        """Whether vectors had better run along the rows. Several channels must repay being moved apart."""
+        core, sizes = self.core, (self.x.shape[-1], self.node.output.shape[-1])
+        if not isinstance(core, Conv | Pool) or not all(n in _FEW_CHANNELS for n in sizes):
+            return False
+        width = self.node.output.shape[-2]
+        is_wide = not isinstance(width, int) or width >= _LEAST_WIDTH
+        pays = sizes == (1, 1) or math.prod(core.window.kernel) >= _LEAST_TAPS
+        return is_wide and pays and core.window.strides[-1] <= _WIDEST_STRIDE
+
+    @property
     def planes(self) -> int:
         """The feature maps of the source that one of the result needs."""
         return math.prod(self.outer.kernel) if self.outer else 1
@@ -114,15 +127,25 @@ class Layer:
         """Return an array of the weights' shape as [height, width, depth, columns]."""
         return weights.transpose(self.filter_order).reshape(*self.window.kernel, -1, weights.shape[-1])
 
+    def in_runs(self, filters: Array) -> Array:
+        """Return `filters` as one row of taps if the source is a lone column, whose pixels are neighbours."""
+        is_column = self.source_shape[-2] == 1 and self.window.pads[1] == (0, 0)
+        return filters.swapaxes(0, 1) if is_column and self.window.dilations == (1, 1) else filters
+
     @property
     def is_batched(self) -> bool:
         """Whether feature maps have weights of their own."""
         return isinstance(self.core, MatMul) and product(self.w.shape[:-2]) != 1
 
     @property
+    def goes_tap_by_tap(self) -> bool:
+        """Whether a convolution is no matmul."""
+        return self.is_depthwise or self.has_few_channels
+
+    @property
     def has_packed_weights(self) -> bool:
         """Whether a dense kernel multiplies by one constant. A pool cannot be asked."""
-        return self.w.is_constant and self.w.size != 0 and not (self.is_depthwise or self.is_batched)
+        return self.w.is_constant and self.w.size != 0 and not (self.goes_tap_by_tap or self.is_batched)
 
     @property
     def rows(self) -> Dim:

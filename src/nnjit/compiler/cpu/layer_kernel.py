@@ -50,6 +50,8 @@ class LayerKernel(ABC):
     """Whether a channel of the result needs only that channel of the source."""
     needs_place = False
     """Whether it must know which feature map or row it works on, though its window is one pixel."""
+    needs_planes = False
+    """Whether each channel of a row of the source must be contiguous."""
     flips_sign = False
     """Whether it reads int8 as uint8, or the reverse, shifted by 128."""
     fill: float = 0

@@ -31,7 +31,7 @@ def pack(
         if machine.precision == "float16":
             arithmetic = Arithmetic.of_float16(machine.target, weights) or arithmetic
             epilogue.correct_sums(input_term(0, arithmetic.sums).cast(F32))
-    return panels(arithmetic, weights, layer.rows, layer.groups, is_dilated=layer.is_dilated)
+    return panels(arithmetic, layer.in_runs(weights), layer.rows, layer.groups, is_dilated=layer.is_dilated)
 
 
 def panels(

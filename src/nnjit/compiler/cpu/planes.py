@@ -23,7 +23,7 @@ def stacking_layer(layer: Layer, volume: View, lanes: int) -> FusedLayer:
     """Return the layer that stacks the planes of `volume`, which is the input of `layer`."""
     assert layer.outer
     *maps, width, channels = layer.source_shape
-    if layer.is_channelwise:
+    if layer.is_channelwise and not layer.has_few_channels:
         groups, shape = None, (*maps, width * layer.planes, channels)
     else:
         groups, shape = layer.groups, (*maps, width, layer.planes * channels)

@@ -22,7 +22,7 @@ def stored_type(lowering: CpuLowering, graph: Graph, value: Value) -> DType:
     if any(map(lowering.is_in_float32, value.uses)):
         return value.dtype
     for reader in map(Layer.of, value.uses):
-        is_dense = reader.x is value and not reader.is_depthwise and not reader.is_batched
+        is_dense = reader.x is value and not reader.goes_tap_by_tap and not reader.is_batched
         if is_dense and (narrow := bfloat16_arithmetic(machine, reader)):
             return narrow.left
     return value.dtype

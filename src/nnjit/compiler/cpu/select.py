@@ -10,12 +10,13 @@ from nnjit.compiler.cpu import algorithms, packing, rounding
 from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.conv import DenseConv
 from nnjit.compiler.cpu.depthwise import DepthwiseOrPool
+from nnjit.compiler.cpu.few_channels import FewChannels
 from nnjit.compiler.cpu.fusion import FusedLayer
 from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.layer_epilogue import EXACT_ADDEND, LayerEpilogue
 from nnjit.compiler.cpu.layer_kernel import POINTWISE, LayerKernel
 from nnjit.compiler.cpu.lowering import CpuLowering
-from nnjit.compiler.cpu.weights import Strided
+from nnjit.compiler.cpu.weights import PackedInRun, Strided
 from nnjit.compiler.cpu.winograd import MultiplyTiles, TransformTiles
 from nnjit.compiler.cpu.winograd_scheme import Scheme
 from nnjit.compiler.graph import Array, DType, TensorType, product
@@ -41,8 +42,8 @@ class KernelSelector:
         layer = self.layer
         if isinstance(core := layer.core, Pool):
             return [self._last(self._pool(core))]
-        if layer.is_depthwise:
-            return [self._last(self._depthwise())]
+        if layer.goes_tap_by_tap:
+            return [self._last(self._tap_by_tap())]
         if not layer.has_packed_weights:
             return [self._last(self._strided())]
         weights = layer.filters(layer.w.array)
@@ -88,31 +89,47 @@ class KernelSelector:
         )
 
     def _pool(self, pool: Pool) -> LayerKernel:
-        layer = self.layer
-        return DepthwiseOrPool(self.machine, layer, layer.x.dtype, "add" if pool.function == "sum" else "max")
+        return self._sliding(self.layer.x.dtype, "add" if pool.function == "sum" else "max")
 
-    def _depthwise(self) -> LayerKernel:
+    def _tap_by_tap(self) -> LayerKernel:
         layer = self.layer
         dtype = I32 if layer.has_bytes else layer.x.dtype
         if layer.has_bytes and layer.w.is_constant and algorithms.largest_sum(layer.w.array) < EXACT_ADDEND:
             dtype = F32  # It has the quickest multiply-add, and is exact for sums this small.
             self.epilogue.take_float_sums()
-        weights = self._dense_weights(dtype).reshape((*layer.window.kernel, layer.planes, layer.groups))
-        return DepthwiseOrPool(self.machine, layer, dtype, "fma", weights)
+        shape = *layer.window.kernel, layer.planes * layer.w.shape[-2], layer.shape[-1]
+        return self._sliding(dtype, "fma", self._dense_weights(dtype).reshape(shape))
+
+    def _sliding(self, dtype: DType, function: str, weights: View | None = None) -> LayerKernel:
+        kernel = FewChannels if self.layer.has_few_channels else DepthwiseOrPool
+        return kernel(self.machine, self.layer, dtype, function, weights)
 
     def _strided(self) -> LayerKernel:
-        """A matmul with weights that are not packed."""
+        """A matmul with weights that cannot be packed at load."""
         layer, w = self.layer, self.layer.w
         arithmetic = algorithms.plain_arithmetic(self.machine, layer)
         if isinstance(layer.core, Conv):
             matrix = (product(w.shape[:-1]), w.shape[-1])
             view = replace(self._dense_weights(arithmetic.right), shape=matrix, strides=(w.shape[-1], 1))
+            if w.type.is_static and int(view.nbytes) > self.machine.caches.l1:
+                return DenseConv(
+                    self.machine, layer.window, self._packed_in_run(arithmetic, view), layer.fill
+                )
         else:
             is_ready = w.dtype == arithmetic.right
             view = self.lowering.view(w) if is_ready else self._dense_weights(arithmetic.right)
             view = self.lowering.with_dense_rows(view).broadcast((*layer.shape[:-3], *w.shape[-2:]))
         strided = Strided(arithmetic, view, layer.groups, layer.rows)
         return DenseConv(self.machine, layer.window, strided, layer.fill)
+
+    def _packed_in_run(self, arithmetic: Arithmetic, matrix: View) -> PackedInRun:
+        """The rows of one panel would evict each other from the cache if they stayed so far apart."""
+        groups, (words, columns) = self.layer.groups, map(int, matrix.shape)
+        packed = PackedInRun(arithmetic, groups, words, width := columns // groups, self.layer.rows)
+        for first, place in packed.places():
+            strides = columns, width, packed.panel, 1
+            self.lowering.copy(replace(matrix, shape=place.shape, strides=strides, offset=first), place)
+        return packed
 
     def _flip_sign(self, kernel: LayerKernel, weights: Array) -> None:
         """The instruction wants the other signedness: shift the activations by 128, and correct the sums."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.kernel import KernelBuilder, Tensor
 from nnjit.compiler.cpu.matmul import Columns, Decode
 from nnjit.compiler.cpu.narrow_groups import JoinedGroups
-from nnjit.compiler.graph import Array, Dim, dims
+from nnjit.compiler.graph import Array, Dim, TensorType, dims
 from nnjit.compiler.llvm.index import Size, divide
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import F32, I32, Vector
@@ -24,8 +24,8 @@ _MANY_ROWS = 1 << 10
 class Weights(ABC):
     """`groups` matrices of `words` by `width`."""
 
-    joins_columns = False
-    """Whether a row of the window is one run of words, so that a word may span two pixels."""
+    joined_taps = 1
+    """The taps that make one run of words. If there are several, a word may span two pixels."""
     block: int | None = None
     """The words that share a scale, where the kernel must walk the depth in such blocks."""
     varies_by_image = False
@@ -75,7 +75,39 @@ class Strided(Weights):
         return self._columns(k, tensor.at(), count, tensor.strides[0])
 
 
-class Packed(Weights):
+class Panels(Weights):
+    """Matrices in the form of `Arithmetic.pack`."""
+
+    view: View
+    """[groups, elements]."""
+
+    def columns(self, k: KernelBuilder, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns:
+        skipped = k.size(first * (self.words * self.arithmetic.word.itemsize * self.bits // 32))
+        return self._columns(k, k.pointer(self.view.item(group)) + skipped, count)
+
+
+class PackedInRun(Panels):
+    """Matrices that come at run time. Each run must copy them to `places` first."""
+
+    has_parts = True
+
+    def __init__(self, arithmetic: Arithmetic, groups: int, words: int, width: int, rows: Dim) -> None:
+        super().__init__(arithmetic, groups, words, width, rows)
+        elements = words * dims.round_up(width, arithmetic.lanes)
+        self.view = View.temporary(TensorType(arithmetic.right, (groups, elements)))
+
+    def places(self) -> Iterator[tuple[Dim, View]]:
+        """Yield a first column and [words, groups, panels, columns], for whole panels and for the rest."""
+        whole, rest = self.width // self.panel, self.width % self.panel
+        for first, count, columns in (0, whole, self.panel), (whole * self.panel, 1, rest):
+            if count and columns:
+                pitch = dims.round_up(columns, self.arithmetic.lanes)
+                shape = self.words, self.groups, count, columns
+                strides = pitch, self.view.shape[1], self.words * pitch, 1
+                yield first, replace(self.view, shape=shape, strides=strides, offset=first * self.words)
+
+
+class Packed(Panels):
     """A constant [height, width, depth, columns]."""
 
     def __init__(
@@ -85,10 +117,9 @@ class Packed(Weights):
             arithmetic, groups, array.shape[2], array.shape[3] // groups
         )
         arithmetic, array, groups = joined.arithmetic, joined.block_diagonal(array), groups // joined.count
-        self.joins_columns = groups == 1 and should_join_columns(arithmetic, array.shape[2], dilated)
-        runs = array.reshape(
-            -1, array.shape[2] * (array.shape[1] if self.joins_columns else 1), array.shape[3]
-        )
+        if groups == 1 and should_join_columns(arithmetic, array.shape[2], dilated):
+            self.joined_taps = array.shape[1]
+        runs = array.reshape(-1, array.shape[2] * self.joined_taps, array.shape[3])
         if spare := -runs.shape[1] % arithmetic.group:
             runs = np.pad(runs, [(0, 0), (0, spare), (0, 0)])
         matrices = runs.reshape(-1, groups, array.shape[3] // groups).swapaxes(0, 1)
@@ -97,10 +128,9 @@ class Packed(Weights):
         self.has_parts = joined.count == 1 and not self.block and arithmetic.keeps_all(array)
 
     def columns(self, k: KernelBuilder, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns:
-        skipped = k.size(first * (self.words * self.arithmetic.word.itemsize * self.bits // 32))
-        start = k.pointer(self.view.item(group)) + skipped
-        amend = self._joined.keep_apart(k, start, k.size(self.words), k.size(first))
-        return replace(self._columns(k, start, count), amend=amend)
+        columns = super().columns(k, image, group, first, count)
+        amend = self._joined.keep_apart(k, columns.start, k.size(self.words), k.size(first))
+        return replace(columns, amend=amend)
 
     def _pack(self, matrices: Array) -> Array:
         return self.arithmetic.pack(matrices, self.panel)

@@ -6,7 +6,7 @@ from nnjit.compiler.ops.elementwise import Map, apply, cast, clip, relu
 from nnjit.compiler.ops.fused import Fused
 from nnjit.compiler.ops.indexing import Gather
 from nnjit.compiler.ops.matmuls import MatMul, less_zero_point
-from nnjit.compiler.ops.movement import concat, pad, reshape, transpose
+from nnjit.compiler.ops.movement import concat, move_axis, pad, reshape, transpose
 from nnjit.compiler.ops.reduction import reduce
 from nnjit.compiler.ops.resize import Sampling, resize
 from nnjit.compiler.ops.windows import Conv, Window, average_pool, conv_transpose
@@ -42,6 +42,15 @@ def test_a_convolution_has_the_shortest_epilogue(dtype, groups, stored, zero_poi
     (node,) = fused(network, (dtype, IMAGE[1]), tolerance=1).nodes
     assert (node.op.core.fill, node.inputs[0].dtype, node.inputs[1].dtype) == (7, dtype, steps)
     assert repr(node.op.epilogue) == "cast(min(max(add(round(mul(cast(add(x0, x1)), x2)), 3.0), 3.0), 63.0))"
+
+
+@pytest.mark.parametrize("shape", [("n", 4, 5, 5), ("n", 1, "t")])
+def test_an_integer_convolution_of_a_planar_input_multiplies_bytes(shape):
+    def network(x, zero_point):
+        w = less_zero_point(weights(*[3] * (x.rank - 2), shape[1], 8, dtype=np.uint8), constant(9, np.uint8))
+        return conv(move_axis(less_zero_point(x, zero_point), 1, -1), 8, 3, w=w)
+
+    assert optimized(network, (np.uint8, shape), (np.uint8, ())).only(Conv).inputs[0].dtype == np.uint8
 
 
 def test_a_bias_off_the_grid_is_added_as_a_float():

@@ -10,7 +10,7 @@ import numpy as np
 from nnjit.compiler.graph import Graph, Node, Op, Value, constant, is_float, product
 from nnjit.compiler.ops.elementwise import Map, cast
 from nnjit.compiler.ops.matmuls import Attention, MatMul
-from nnjit.compiler.ops.movement import pad
+from nnjit.compiler.ops.movement import Reshape, Transpose, pad
 from nnjit.compiler.ops.quantization import Dequantize
 from nnjit.compiler.ops.reduction import Reduce, reduce
 from nnjit.compiler.ops.windows import Conv, Pool
@@ -44,6 +44,10 @@ def _activation(x: Value) -> _Activation | None:
     if node := producer(x, Dequantize):
         stored, scale, zero_point = node.inputs
         return _Activation(stored, zero_point, scale)
+    if x.dtype == np.int32 and (view := producer(x, Reshape, Transpose)):  # Such as to put the channels last.
+        if not (found := _activation(view.inputs[0])) or found.zero_point.size != 1:
+            return None
+        return found._replace(stored=view.op.apply(found.stored)[0])
     wide, zero_point = operands(x, "sub") or (x, constant(0, np.int32))
     if x.dtype != np.int32 or wide.shape != x.shape or not (inner := operands(wide, "cast")):
         return None

@@ -146,3 +146,21 @@ def test_bytes_of_a_sequence_share_words_across_taps(check, rng, depth, dilation
     window, x = Window.of((51,), (3,), (dilation,), [(2, 9)]), rng.integers(0, 256, (2, 333, depth), np.uint8)
     guarded = check(lambda x: Conv.of(x, constant(w), window=window, fill=9), x, threads=2)
     assert dilation > 1 or max(blob.nbytes for blob in guarded.program.weights) < 2.1 * w.nbytes
+
+
+@pytest.mark.parametrize(
+    ("space", "window"),
+    [
+        ((11, 13), [(3, 3), None, (8, 9), [(8, 8), (9, 9)]]),
+        ((9, 10), [(2, 3), None, (7, 8), [(12, 1), (3, 14)]]),
+        ((20,), [(3,), None, (16,), [(32, 0)]]),
+    ],
+)
+def test_widely_dilated_taps_skip_the_padding(check, conv, normal, space, window):
+    layer, x = conv(131, 19, *window), normal(2, *space, 131)
+    program = check(layer, x, threads=2).program
+    assert not any("Conv" in step.label for step in program.steps)
+    assert sum(blob.nbytes for blob in program.weights) < 2 * 4 * 131 * 19 * np.prod(window[0])
+    guarded = check(layer, x, dynamic_axes=(1,))
+    for size in (1, 7, 8, 9, 41):
+        guarded.check(normal(2, size, *space[1:], 131))

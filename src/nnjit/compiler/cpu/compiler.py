@@ -12,6 +12,7 @@ from nnjit.compiler.cpu.lowering import CpuLowering
 from nnjit.compiler.graph import Node
 from nnjit.compiler.optimize import fuse
 from nnjit.compiler.optimize.rules.attention import read_float16_cache
+from nnjit.compiler.optimize.rules.windows import sum_taps_apart
 from nnjit.compiler.partition import Partition
 from nnjit.compiler.program import Program
 from nnjit.compiler.views import View
@@ -33,7 +34,7 @@ class CpuCompiler(Compiler):
     def lower(
         self, program: Program, partition: Partition, inputs: Sequence[View], outputs: Sequence[View]
     ) -> None:
-        fuse(graph := partition._as_graph(), [read_float16_cache])
+        fuse(graph := partition._as_graph(), [read_float16_cache, sum_taps_apart])
         machine = Machine(self._target, self._caches, partition.precision)
         targets, cache = partition._targets, program.library.cache if self._is_for_host else Cache()
         tuning = targets.tuning or Tuning.read(cache, self._target)

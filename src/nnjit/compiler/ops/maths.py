@@ -19,8 +19,8 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 
 # Lowest power first, each with what it approximates and where.
 _EXP = (1.0, 0.999999702, 0.499991506, 0.166676372, 0.0418979637, 0.00829030853)  # e^r, |r| <= ln(2) / 2
+_EXPM1 = (1.0, 0.49999997, 0.166665435, 0.0416672006, 0.00836652052, 0.00138825213)  # (e^r - 1) / r, likewise
 _ATANH = (2.0, 0.666667759, 0.399775386, 0.298718542)  # 2 atanh(s) / s in s^2, |s| <= 0.172
-_TANH = (1.0, -0.333329588, 0.133209422, -0.0526841432, 0.0164587591)  # tanh(x) / x in x^2, |x| <= 0.55
 _ERF = (1.12837899, -0.376107752, 0.112460762, -0.0244011972)  # erf(x) / x in x^2, |x| <= 0.5
 _SIN = (1.0, -0.166666612, 0.0083330879, -0.000198111098, 2.60892693e-06)  # sin(x) / x in x^2, |x| <= pi / 2
 _ATAN = (  # atan(x) / x in x^2, |x| <= 1
@@ -35,7 +35,11 @@ def expand(term: Term, has_fma: bool = True) -> Term:
     """`term` with every function of `EXPANSIONS` spelt out."""
 
     def gate(t: Term) -> Term:
-        """x * sigmoid(y) needs no reciprocal."""
+        """x * sigmoid(y) needs no reciprocal, and 1 + tanh(y), as in GELU, is twice sigmoid(2y)."""
+        if t.function == "add" and t.dtype == np.float32:
+            for x, other in (t.args, t.args[::-1]):
+                if x.function == "literal" and x.value == 1 and other.function == "tanh":
+                    return 2 / _one_plus_exp_of_minus(other.args[0] + other.args[0])
         if t.function == "mul" and t.dtype == np.float32:
             for x, other in (t.args, t.args[::-1]):
                 if other.function == "sigmoid":
@@ -85,8 +89,12 @@ def sigmoid(x: Term) -> Term:
 
 
 def tanh(x: Term) -> Term:
-    large = 2 / _one_plus_exp_of_minus(x + x) - 1
-    return _where(call("abs", x) < 0.55, x * _polynomial(x * x, _TANH), large)
+    """From e^2x - 1, which keeps its precision near 0."""
+    x = _clamp(x + x, -20.0, 20.0)
+    n, power = _split_exponent(x, math.log2(math.e))
+    r = _fma(n, -math.log(2), x)
+    excess = _fma(r * _polynomial(r, _EXPM1), power, -(1 - power))  # Not `power - 1`: a zero keeps its sign.
+    return excess / (excess + 2)
 
 
 def erf(x: Term) -> Term:

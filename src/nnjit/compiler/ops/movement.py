@@ -75,6 +75,11 @@ class Slice(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         for start, step, count, size in zip(self.starts, self.steps, self.shape, x.shape, strict=True):
+            is_clamped = not isinstance(count, int) and any(
+                x.kind == "max" for term in count.terms for x in term
+            )
+            if is_clamped and step == 1 and all(map(dims.is_sure, (start, count, size - start - count))):
+                continue  # It fits whether it is empty or not, so that needs no guard.
             is_whole = (start, step, count) == (0, 1, size)
             last = start + (count - 1) * step
             is_empty = not dims.is_data(count) and count <= 0

@@ -151,3 +151,20 @@ def test_a_softmax_in_float32_within_a_16_bit_model(dtype):
 
     result = optimized(network, *[("n", 3, 7, 4)] * 3, ("n", 1, 1, 7), tolerance=2.0**-9)
     assert result.kinds["Attention"] == (dtype == np.float16)
+
+
+@pytest.mark.parametrize("form", WEIGHTS)
+def test_weights_on_the_right(form):
+    def network(q, k, v, m, keep):
+        return MatMul.of(move_axis(v, -1, -2), move_axis(WEIGHTS[form](q, k, m, keep), -1, -2))
+
+    result = attend(network)
+    assert result.only(Attention).inputs[:3] == tuple(result.graph.inputs[:3])
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_weights_on_the_right_need_a_softmax_over_their_rows(axis):
+    def network(q, k, v, m, keep):
+        return MatMul.of(move_axis(v, -1, -2), softmax(where(keep, scores(k, q) / 3, -4) + m, axis))
+
+    assert attend(network).kinds["Attention"] == (axis == -2)

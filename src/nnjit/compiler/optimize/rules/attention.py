@@ -133,14 +133,35 @@ def _nan_guarded(graph: Graph, weights: Value) -> Value | None:
     return None
 
 
+def _flipped(x: Value) -> Value:
+    """Return the transpose of each matrix."""
+    rank = max(x.rank, 2)
+    return permuted(x, (*range(rank - 2), rank - 1, rank - 2))
+
+
 @rule(MatMul)
 def recognize_attention(graph: Graph, node: Node, op: MatMul) -> Outcome:
-    given, v = node.inputs
+    """Networks that keep their channels first compute the transpose, with the weights on the right."""
+    left, right = node.inputs
+    if outcome := _attention(graph, left, right, node.output.shape):
+        return outcome
+    turn = producer(right, Transpose)
+    is_turned = not turn or _flipped(right) is not turn.inputs[0]
+    if not is_turned and not is_private(graph, right):
+        return None
+    weights = right if is_turned else _flipped(right)
+    *batch, rows, columns = node.output.shape
+    outcome = _attention(graph, weights, _flipped(left), (*batch, columns, rows), is_turned=is_turned)
+    return _flipped(outcome) if isinstance(outcome, Value) else outcome
+
+
+def _attention(graph: Graph, given: Value, v: Value, shape: Shape, *, is_turned: bool = False) -> Outcome:
+    """Return `given` times `v` as attention. Weights that are turned have a column for each query."""
     weights = _regrouped(given) or given
     exact = unrounded(graph, weights) or weights
     guarded = _nan_guarded(graph, exact)
     softmax = producer(guarded or exact, Softmax)
-    if not softmax or softmax.op != Softmax((weights.rank - 1,)):
+    if not softmax or softmax.op != Softmax((weights.rank - 1 - is_turned,)):
         return None
     if not (scores := _scores(graph, softmax.inputs[0])):
         return Declined("the scores are not a scaled and masked product")
@@ -148,7 +169,9 @@ def recognize_attention(graph: Graph, node: Node, op: MatMul) -> Outcome:
         return Declined("the scores or the weights are needed elsewhere")
 
     (q, q_scale), (k, k_scale) = (_unscaled(graph, x) for x in scores.product.inputs)
-    k = permuted(k, (*range(k.rank - 2), k.rank - 1, k.rank - 2))
+    q, k = (_flipped(k), q) if is_turned else (q, _flipped(k))
+    if is_turned:
+        scores.masks = [(_flipped(mask), batch) for mask, batch in scores.masks]
     attention = Attention(scores.scale * q_scale * k_scale, zero_nan=bool(guarded))
     batches = [scores.product.output.shape[:-2], given.shape[:-2], *(batch for _, batch in scores.masks)]
     if len(set(batches)) == 1:
@@ -156,7 +179,7 @@ def recognize_attention(graph: Graph, node: Node, op: MatMul) -> Outcome:
     if q.shape[:-2] != k.shape[:-2] or v.shape[:-2] != given.shape[:-2]:
         return Declined("the heads are both broadcast and regrouped")
     result = _attend_in_batch(attention, [q, k, v], scores.masks, max(batches, key=len))
-    return reshaped(result, node.output.shape) if result else Declined("the masks group the heads unalike")
+    return reshaped(result, shape) if result else Declined("the masks group the heads unalike")
 
 
 @rule(Attention)

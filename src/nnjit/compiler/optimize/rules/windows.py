@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
-from nnjit.compiler.graph import Graph, Node, dims
+import numpy as np
+
+from nnjit.compiler.graph import Dim, Graph, Node, constant, dims, product
 from nnjit.compiler.ops.functions import extremes
-from nnjit.compiler.ops.movement import Pad, narrow
+from nnjit.compiler.ops.matmuls import MatMul
+from nnjit.compiler.ops.movement import Pad, narrow, reshape
 from nnjit.compiler.ops.windows import Conv, Pool, Window
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
 from nnjit.compiler.optimize.matching import producer, uniform
+
+_MOST_TAPS_APART = 9
+_DEPTH_OF_A_SUM = 16  # Storing a product and adding it take as long as so many more input channels.
+_SHARE_OF_RIVAL = 0.7  # of a direct convolution's time, that Winograd's takes with such ragged tiles
 
 
 @rule(Conv, Pool)
 def fold_pad_into_window(graph: Graph, node: Node, op: Conv | Pool) -> Outcome:
     x = node.inputs[0]
-    if not isinstance(x.op, Pad) or not (pad := producer(x, Pad)):
+    if not isinstance(x.op, Pad) or not (padding := producer(x, Pad)):
         return None
     batch, *space, channels = x.op.pads
     unseen = op.fill if isinstance(op, Conv) else 0 if op.function == "sum" else extremes(x.dtype)[0]
-    if uniform(pad.inputs[1]) != unseen:
+    if uniform(padding.inputs[1]) != unseen:
         return Declined(f"the padding is not {unseen}")
     if batch != (0, 0) or channels != (0, 0):
         return Declined("it pads the batch or the channels")
     pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(op.window.pads, space, strict=True))
-    return replace(op, window=replace(op.window, pads=pads)).apply(pad.inputs[0], *node.inputs[1:])[0]
+    return replace(op, window=replace(op.window, pads=pads)).apply(padding.inputs[0], *node.inputs[1:])[0]
 
 
 @rule(Conv, Pool)
@@ -63,6 +72,55 @@ def pool_one_axis_at_a_time(graph: Graph, node: Node, op: Pool) -> Outcome:
         pads = tuple(window.pads[axis] if i == axis else (0, 0) for i in axes)
         x = Pool.of(x, window=replace(window, kernel=kernel, pads=pads), function=op.function)
     return x
+
+
+@rule(Conv)
+def sum_taps_apart(graph: Graph, node: Node, op: Conv) -> Outcome:
+    """A widely dilated window lies mostly in the padding. So each tap multiplies only what it meets."""
+    (x, w), window, space = node.inputs, op.window, node.output.shape[1:-1]
+    is_plain = x.dtype == np.float32 and op.groups == 1 and not op.fill and set(window.strides) == {1}
+    if not is_plain or set(window.dilations) == {1} or not 1 < math.prod(window.kernel) <= _MOST_TAPS_APART:
+        return None
+    if 0 in (*x.shape, *node.output.shape) or not w.is_constant or not np.isfinite(w.array).all():
+        return None
+    axes = [*map(_meetings, window.kernel, window.dilations, window.pads, x.shape[1:-1], space)]
+    met = math.prod(sum(dims.example(tap.length) for tap in axis) for axis in axes)
+    share = met / max(dims.example(product([*window.kernel, *space])), 1)
+    if share + _DEPTH_OF_A_SUM / dims.example(w.shape[-2]) > _SHARE_OF_RIVAL:
+        return None
+    parts = []
+    for taps in itertools.product(*axes):
+        source, matrix = x, w
+        for axis, tap in enumerate(taps):
+            source, matrix = (
+                narrow(source, axis + 1, tap.source, tap.length),
+                narrow(matrix, axis, tap.number, 1),
+            )
+        pads = [(tap.result, size - tap.result - tap.length) for tap, size in zip(taps, space, strict=True)]
+        part = MatMul.of(source, reshape(matrix, w.shape[-2:]))
+        is_whole = part.shape == node.output.shape
+        parts.append(part if is_whole else Pad.of(part, constant(0, x.dtype), pads=((0, 0), *pads, (0, 0))))
+    return sum(parts[1:], parts[0])
+
+
+class _Meeting(NamedTuple):
+    """Along one axis, a tap takes `length` inputs from `source` on to the outputs from `result` on."""
+
+    number: int
+    source: Dim
+    result: Dim
+    length: Dim
+
+
+def _meetings(taps: int, gap: int, pads: tuple[Dim, Dim], inputs: Dim, outputs: Dim) -> list[_Meeting]:
+    def meeting(number: int) -> _Meeting:
+        shift = number * gap - pads[0]
+        source, result = (
+            dims.minimum(dims.maximum(a, 0), b) for a, b in [(shift, inputs), (-shift, outputs)]
+        )
+        return _Meeting(number, source, result, dims.minimum(inputs - source, outputs - result))
+
+    return [*map(meeting, range(taps))]
 
 
 RULES = (fold_pad_into_window, pool_one_axis_at_a_time)

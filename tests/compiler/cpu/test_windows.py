@@ -164,3 +164,9 @@ def test_widely_dilated_taps_skip_the_padding(check, conv, normal, space, window
     guarded = check(layer, x, dynamic_axes=(1,))
     for size in (1, 7, 8, 9, 41):
         guarded.check(normal(2, size, *space[1:], 131))
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("int16", 21), ("uint16", 1)])
+def test_maxima_of_16_bit_activations(check, rng, dtype, channels):
+    x = rng.integers(0, 1 << 16, (2, 9, 37, channels)).astype(dtype)
+    check(lambda x: Pool.of(x, window=Window.of((3, 3), (2, 2), None, SAME), function="maximum"), x)

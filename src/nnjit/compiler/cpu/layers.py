@@ -28,7 +28,8 @@ def layer_reason(op: Op, node: Node) -> str | None:
     if isinstance(op, Conv | Pool) and not op.window.kernel:
         return "there is no kernel for a window without axes"
     dtype = node.inputs[0].dtype.name
-    return None if dtype in _MULTIPLIED else f"there is no {op.name} kernel for {dtype}"
+    is_known = dtype in _MULTIPLIED or (isinstance(op, Pool) and dtype in ("int16", "uint16"))
+    return None if is_known else f"there is no {op.name} kernel for {dtype}"
 
 
 def lower_layer(lowering: CpuLowering, op: Op, node: Node, graph: Graph) -> None:

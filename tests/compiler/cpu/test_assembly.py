@@ -110,6 +110,13 @@ def product(target, dtype, precision=None, depth=256, largest=100):
     return jobs_of(target, lambda x: [relu(MatMul.of(x, w))], (dtype, (120, depth)), precision=precision)
 
 
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_float16_weights_widen_without_spills(name):
+    w = constant(weights(128, 512, dtype="e").array.astype("f"))
+    jobs = jobs_of(TARGETS[name], lambda x: [relu(MatMul.of(x, w))], ("f", (64, 128)), dynamic_axes=(0,))
+    assert_tight(TARGETS[name], jobs, FMA, 24, 0.5)
+
+
 @pytest.mark.parametrize(
     ("name", "instruction", "share"),
     [

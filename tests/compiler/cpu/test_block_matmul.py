@@ -60,6 +60,21 @@ def test_one_program_serves_any_rows(check, matrix, steps, columns, depth, bits,
     assert labels(guarded) == ["round to int8", "int8 BlockMatMul"]
 
 
+@pytest.mark.parametrize(
+    ("columns", "depth", "bits", "block", "zeros"),
+    [(83, 600, 4, 32, "u1"), (5, 700, 8, 512, None), (40, 290, 2, 16, "f4")],
+)
+def test_floats_in_short_and_tall_bands(check, matrix, normal, columns, depth, bits, block, zeros):
+    gate, up = (matrix(columns, depth, bits, block, zeros=zeros) for _ in range(2))
+
+    def gated(x):
+        return apply("sigmoid", product(x, gate, bits, False)) * product(x, up, bits, False)
+
+    guarded = check(gated, normal(3, depth), dynamic_axes=(0,), threads=2)
+    for rows in (1, 8, 77, 135):
+        guarded.check(normal(rows, depth))
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_largest_sums_are_exact(check, bits):
     codes = np.uint8([0, 255]).repeat(4 * bits).reshape(2, 1, -1)

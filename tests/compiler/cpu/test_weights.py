@@ -7,6 +7,7 @@ from nnjit.compiler.ops.elementwise import cast, relu
 from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import reshape, transpose
 from nnjit.compiler.ops.quantization import Dequantize
+from nnjit.host import Caches
 from tests.guarded import Guarded
 
 DEPTH, WIDTH = 192, 203
@@ -39,6 +40,16 @@ def test_quantised_weights_stay_narrow(check, rng, normal, dtype, low, high, blo
     guarded.check(normal(29, DEPTH))
     assert weight_bytes(guarded) < bytes_each * DEPTH * WIDTH
     check(lambda x: MatMul.of(x, w), normal(1, DEPTH))
+
+
+@pytest.mark.parametrize(("dtype", "low", "high", "blocks"), [("int8", -127, 127, 1), ("uint8", 0, 15, 6)])
+def test_many_rows_share_a_widened_panel(check, rng, normal, monkeypatch, dtype, low, high, blocks):
+    monkeypatch.setattr("nnjit.compiler.cpu.compiler.host_caches", lambda: Caches(8 << 10, 16 << 10))
+    w = dequantized(rng, dtype, low, high, blocks)
+    guarded = check(lambda x: MatMul.of(x, w), normal(131, DEPTH), dynamic_axes=(0,), threads=2)
+    x = normal(131, DEPTH)
+    for rows in (7, 39, 40):
+        np.testing.assert_array_equal(guarded.run(x[:rows])[0], guarded.run(x)[0][:rows])
 
 
 def test_float16_weights_stay_narrow_where_memory_is_the_limit(check, compiler, normal):

@@ -40,6 +40,8 @@ class Arithmetic:
     """The words that are multiplied together."""
     outlier_cycles: float = 0
     """What the weights that it does not keep add to `cycles`."""
+    widens: bool = False
+    """Whether the right operand is narrower in memory than in registers."""
     panel_rank: int = 0
     """Which width of panel to take, in the order of their estimates."""
     shuffles_per_row: ClassVar[float] = 0
@@ -155,8 +157,9 @@ class Arithmetic:
     ) -> None:
         """Add to a tile's `sums` the products of each row's next `count` words, `stride` bytes apart."""
         vectors, lefts = len(sums) // len(rows), [self._words(row, count, stride) for row in rows]
-        # With nearly all of AVX-512's registers taken, LLVM would load ahead and spill.
-        is_crowded = self.target.is_x86 and len(sums) + vectors > _CROWDED
+        # With nearly all registers taken, LLVM would load ahead on AVX-512, or widen ahead, and spill.
+        most = min(self.target.registers - 2, _CROWDED) if self.widens else _CROWDED
+        is_crowded = self.target.is_x86 and len(sums) + vectors > most
         for step in range(count):
             rights = [right(step, index) for index in range(vectors)]
             for i, left in enumerate(lefts):

@@ -23,6 +23,7 @@ from nnjit.compiler.ops.terms import Term, input_term
 from nnjit.compiler.views import View
 
 _BYTES_PER_TASK = 16 << 10
+_ROWS_FOR_PAIRS = 8
 
 
 class _Product(NamedTuple):
@@ -129,24 +130,32 @@ def _as_matrix(lowering: CpuLowering, view: View) -> View:
 def _emit_step(k: KernelBuilder, step: _Step) -> Dim:
     """A task multiplies one band of rows by a few panels."""
     layout, (bands, *_), matrices = step.layout, step.packed.shape, int(step.weights.shape[1])
-    each = math.ceil(_BYTES_PER_TASK / (matrices * layout.blocks * layout.record_bytes))
+    side = 2 if not step.rows.is_rounded and layout.panel == k.target.lanes else 1
+    each = side * math.ceil(_BYTES_PER_TASK / (side * matrices * layout.blocks * layout.record_bytes))
     counts = [bands, -(-layout.panels // each)]
     band, part = k.task_indices(counts)
     height = smaller(k.size(step.epilogue.target.shape[0]) - band * BAND, BAND)
-    sums = k.scratch_tensor(F32, matrices, BAND, layout.panel)
+    sums = k.scratch_tensor(F32, side, matrices, BAND, layout.panel)
     kind, weights = Int8Multiplier if step.rows.is_rounded else FloatMultiplier, Tensor(k, step.weights)
     multiplier = kind(k, layout, step.rows, Tensor(k, step.packed.item(k.dim(band))), height)
-    whole, rest = divmod(layout.columns, layout.panel)
-    with k.loop(part * each, smaller((part + 1) * each, layout.panels)) as panel:
-        with k.loop(0, matrices) as matrix:
-            multiplier.multiply(weights.at(panel, matrix), sums.at(matrix))
-        corner = band * BAND, panel * layout.panel
-        if whole:
-            with k.when(less(panel, whole) if rest else True):
-                _finish(k, step.epilogue, sums, corner, height, layout.panel)
-        if rest:
-            with k.when(equals(panel, whole)):
-                _finish(k, step.epilogue, sums, corner, height, rest)
+    (whole, rest), end = divmod(layout.columns, layout.panel), smaller((part + 1) * each, layout.panels)
+    in_pairs = k.select(less(height, _ROWS_FOR_PAIRS), 0, 1) if side == 2 else 0
+    with k.loop(part * each, end, side) as first:
+        last = smaller(first + 1, end - 1) if side == 2 else first
+        if isinstance(multiplier, FloatMultiplier) and in_pairs != 0:
+            with k.when(equals(in_pairs, 1)), k.loop(0, matrices) as matrix:
+                pair = [weights.at(panel, matrix) for panel in (first, last)]
+                multiplier.multiply_pair(pair, [sums.at(n, matrix) for n in range(side)])
+        with k.loop(first, last + 1) as panel:
+            own, corner = Tensor(k, sums.view.item(k.dim(panel - first))), (band * BAND, panel * layout.panel)
+            with k.when(equals(in_pairs, 0)), k.loop(0, matrices) as matrix:
+                multiplier.multiply(weights.at(panel, matrix), own.at(matrix))
+            if whole:
+                with k.when(less(panel, whole) if rest else True):
+                    _finish(k, step.epilogue, own, corner, height, layout.panel)
+            if rest:
+                with k.when(equals(panel, whole)):
+                    _finish(k, step.epilogue, own, corner, height, rest)
     return product(counts)
 
 

@@ -13,18 +13,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnjit.compiler.cpu.arithmetic import Arithmetic
 from nnjit.compiler.cpu.block_rows import BIAS, SCALE, START, TOTAL, RowLayout
 from nnjit.compiler.cpu.block_sums import block_sums
 from nnjit.compiler.cpu.block_weights import U8, BlockLayout
 from nnjit.compiler.cpu.kernel import LINE, KernelBuilder, Tensor
+from nnjit.compiler.cpu.matmul import Columns, MatMulKernel, Rows, Tile
 from nnjit.compiler.graph import DType
-from nnjit.compiler.llvm.index import Size, divide, less
+from nnjit.compiler.llvm.index import Size, divide, less, smaller
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.vector import F32, I32, Vector
 
 _PREFETCH_DISTANCE = 4096
 _FLOATS_HELD = 8  # of each column
 _FLOAT_ROWS = 4
+_WORDS_WIDENED = 256  # of a pair of panels, which then take half of the L1 cache
 
 _Tile = Sequence[tuple[Pointer, Sequence[Pointer]]]
 """For each of a few groups of rows: its record, and its vectors of sums."""
@@ -58,9 +61,7 @@ class PanelMultiplier(ABC):
             record = panel + block * layout.record_bytes
             factors = [self._factors(record, vector * self.columns) for vector in range(self.vectors)]
             with k.loop(0, runs) as run:
-                ahead = record + run * (layout.record_bytes // runs) + _PREFETCH_DISTANCE
-                for offset in range(0, layout.record_bytes // runs, LINE):
-                    (ahead + offset).prefetch()
+                self._prefetch(record, run)
                 self._add_run(record + run * (layout.code_bytes // runs), factors, block * runs + run, sums)
         if self.rows.group > 1:
             order = np.arange(width).reshape(self.vectors, self.rows.group, -1).swapaxes(0, 1)
@@ -71,6 +72,11 @@ class PanelMultiplier(ABC):
     @abstractmethod
     def _add_run(self, codes: Pointer, factors: Sequence[_Factors], run: Size, sums: Pointer) -> None:
         """Add the products of one run of the depth to the sums of all rows."""
+
+    def _prefetch(self, record: Pointer, run: Size) -> None:
+        share = self.layout.record_bytes // (self.layout.block // self.layout.run)
+        for offset in range(0, share, LINE):
+            (record + run * share + _PREFETCH_DISTANCE + offset).prefetch()
 
     def _factors(self, record: Pointer, first: int) -> _Factors:
         layout, spread = self.layout, [*range(self.columns)] * self.rows.group
@@ -145,6 +151,42 @@ class FloatMultiplier(PanelMultiplier):
         if is_single is not True:
             with k.when(less(1, self.groups)), k.loop(0, parts) as part:
                 add_part(part, self._tiles(run, sums, _FLOAT_ROWS))
+
+    def multiply_pair(self, panels: Sequence[Pointer], sums: Sequence[Pointer]) -> None:
+        """Set the `sums` of two panels that are one vector wide, from a widened copy.
+
+        Each number of a row then serves two products, so a tall band no longer waits for its loads.
+        """
+        k, layout, lanes = self.k, self.layout, self.lanes
+        runs, size = _WORDS_WIDENED // layout.run, k.target.vector_bytes
+        copy = k.scratch_tensor(F32, runs, layout.run, 2 * lanes)
+        with k.loop(0, self.rows.runs, runs) as first:
+            count = smaller(self.rows.runs - first, runs)
+            with k.loops([2, count]) as (side, run):
+                block, within = divide(first + run, layout.block // layout.run)
+                start = k.select(less(side, 1), *(panel.address for panel in panels))
+                record = Pointer.to(k.variable(start)) + block * layout.record_bytes
+                codes, factors = (
+                    record + within * (layout.run * layout.bits // 8 * lanes),
+                    self._factors(record, 0),
+                )
+                self._prefetch(record, within)
+                for part in range(layout.run // _FLOATS_HELD):
+                    for i, vector in enumerate(self._widen(codes, part * layout.bits, 0, factors)):
+                        copy.store([run, part * _FLOATS_HELD + i, side * lanes], vector)
+
+            def keep(tile: Tile, results: list[Vector]) -> None:
+                halves = [x.shuffle(range(start, start + lanes)) for x in results for start in (0, lanes)]
+                places = [own + (tile.row + i) * size for i in range(tile.height) for own in sums]
+                with k.when(less(0, first), halves):
+                    halves[:] = [x + place.load(F32, lanes) for x, place in zip(halves, places, strict=True)]
+                for half, place in zip(halves, places, strict=True):
+                    place.store(half)
+
+            walk = [(count, self.band.strides[0]), (layout.run, F32.itemsize)]
+            rows = Rows(self.groups, lambda _, row: self.band.at(first, row), walk)
+            columns = Columns(2 * lanes, copy.at(), 2 * lanes, 2 * size)
+            MatMulKernel(Arithmetic.plain(k.target, F32), rows, columns, keep).emit(k)
 
     def _widen(self, codes: Pointer, first: Size, vector: int, factors: _Factors) -> list[Vector]:
         """Return the weights from byte `first` of each column on. A code keeps its place within its byte."""

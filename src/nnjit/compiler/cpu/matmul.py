@@ -10,12 +10,12 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nnjit.compiler.cpu.arithmetic import TALLEST, Arithmetic
 from nnjit.compiler.cpu.kernel import LINE, KernelBuilder
-from nnjit.compiler.llvm.index import Size, divide, less
+from nnjit.compiler.llvm.index import Size, divide, equals, less
 from nnjit.compiler.llvm.memory import Pointer
 from nnjit.compiler.llvm.shuffles import join
 from nnjit.compiler.llvm.vector import Vector
@@ -30,6 +30,7 @@ Amend = Callable[[list[Vector], Size, Callable[[Size], list[Pointer]]], None]
 """Takes a tile's sums, its column, and a function from a word's number to its address in each row."""
 
 _LONGEST_UNROLLED = 9
+_ROWS_TO_WIDEN_FOR = 40
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,20 @@ class MatMulKernel:
     """If it is 1, the whole panels go from the last to the first, unless the rows are outermost."""
 
     def emit(self, k: KernelBuilder) -> None:
+        """Codes of 8 or 4 bits take long to widen, so many rows share a widened copy of each panel."""
+        rows = self.rows.count * self.rows.lines
+        may_widen = self.columns.bits <= 8 and not self.rows_outermost
+        widens = k.select(less(rows, _ROWS_TO_WIDEN_FOR), 0, 1) if may_widen else 0
+        if (is_direct := equals(widens, 0)) is not False:
+            with k.when(is_direct):
+                self._emit_tiles(k, None)
+        if is_direct is not True:
+            depth = self.columns.part[1] if self.columns.part else words_in(self.rows.walk)
+            copy = k.scratch_tensor(self.arithmetic.word, k.dim(depth), self.columns.panel)
+            with k.when(equals(widens, 1)):
+                self._emit_tiles(k, copy.at())
+
+    def _emit_tiles(self, k: KernelBuilder, copy: Pointer | None) -> None:
         if self.rows_outermost:
             for line, row, height in self.row_tiles(k, self.columns.panel):
                 for column, width in self._panels(k):
@@ -110,8 +125,10 @@ class MatMulKernel:
             for column, width in self._panels(k):
                 if width == panel and not isinstance(self.turn, int):
                     column = k.variable(k.select(less(0, self.turn), last - column, column))
+                if copy:
+                    self._widen(k, column, width, copy)
                 for line, row, height in self.row_tiles(k, width):
-                    self._multiply(k, Tile(line, row, height, column, width))
+                    self._multiply(k, Tile(line, row, height, column, width), copy)
 
     def complete(self, tile: Tile, sums: list[Vector]) -> None:
         """For a tile that has been multiplied by its panel."""
@@ -138,17 +155,35 @@ class MatMulKernel:
             for row, height in k.even_pieces(self.rows.count, list(heights), leftover):
                 yield line, row, height
 
-    def _multiply(self, k: KernelBuilder, tile: Tile) -> None:
-        arithmetic, columns, lanes = self.arithmetic, self.columns, self.arithmetic.lanes
-        widths = [min(lanes, tile.width - start) for start in range(0, tile.width, lanes)]
+    def _panel_at(self, column: Size, width: int) -> tuple[Pointer, Size, list[int]]:
+        """Return a panel's address, the bytes from one word to the next once it is wide, and its vectors."""
+        columns, lanes = self.columns, self.arithmetic.lanes
+        widths = [min(lanes, width - start) for start in range(0, width, lanes)]
         first, depth = columns.part or (0, words_in(self.rows.walk))
-        word, stride = arithmetic.word.itemsize, columns.stride
+        word, stride = self.arithmetic.word.itemsize, columns.stride
         if stride is None:
             widths, stride = [lanes] * len(widths), len(widths) * lanes * word
-        panel = columns.start + tile.column * (
+        panel = columns.start + column * (
             _narrowed(word * depth, columns.bits) if columns.stride is None else word
         )
-        panel += first * _narrowed(stride, columns.bits)
+        return panel + first * _narrowed(stride, columns.bits), stride, widths
+
+    def _widen(self, k: KernelBuilder, column: Size, width: int, copy: Pointer) -> None:
+        (panel, stride, widths), bits = self._panel_at(column, width), self.columns.bits
+        with each_run(k, self.rows.walk) as run, k.loop(0, self.rows.walk[-1][0], 8 // bits) as at:
+            start = panel + (run.position + at) * _narrowed(stride, bits)
+            for step in range(8 // bits):
+                vectors = [
+                    self._load(start, stride, run.counters, column, widths, step, n)
+                    for n in range(len(widths))
+                ]
+                (copy + (run.position + at + step) * stride).store(join(vectors))
+
+    def _multiply(self, k: KernelBuilder, tile: Tile, copy: Pointer | None = None) -> None:
+        """`copy` holds the tile's panel, widened."""
+        arithmetic, columns = self.arithmetic, self.columns
+        panel, stride, widths = self._panel_at(tile.column, tile.width)
+        reader = replace(self, columns=replace(columns, decode=None)) if copy else self
         lefts, sums = self._lefts(tile), arithmetic.zeros(k, tile.height, widths)
         prefetch = self._prefetcher(k, panel, _narrowed(stride, columns.bits), tile)
         self.begin(tile)
@@ -160,8 +195,10 @@ class MatMulKernel:
             for at, length in k.pieces(count, [unroll, 1], carried=sums):
                 position = run.position + at
                 prefetch(position, length)
-                start = panel + position * _narrowed(stride, columns.bits)
-                right = functools.partial(self._load, start, stride, run.counters, tile.column, widths)
+                start = (
+                    copy + position * stride if copy else panel + position * _narrowed(stride, columns.bits)
+                )
+                right = functools.partial(reader._load, start, stride, run.counters, tile.column, widths)
                 arithmetic.multiply(
                     sums, [left + (run.offset + at * step) for left in lefts], length, step, right
                 )

@@ -144,7 +144,7 @@ class Narrow(Packed):
 
     def __init__(self, arithmetic: Arithmetic, array: Array, rows: Dim, groups: int = 1) -> None:
         self.stored, self.bits = array.dtype, array.itemsize * 8
-        super().__init__(arithmetic, array, groups, rows)
+        super().__init__(replace(arithmetic, widens=True), array, groups, rows)
 
     def columns(self, k: KernelBuilder, image: Sequence[Dim], group: Dim, first: Dim, count: Dim) -> Columns:
         columns = super().columns(k, image, group, first, count)

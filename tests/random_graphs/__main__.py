@@ -35,7 +35,8 @@ def report(seed, case, fault, folder):
     folder.mkdir(parents=True, exist_ok=True)
     path.write_bytes(case.format.serialize(graph))
     np.savez(f"{path}.npz", **{f"{run}:{x.name}": x.arrays[run] for run in case.runs for x in graph.inputs})
-    print(f"=== {path}: {fault.kind}; runs {case.runs}, {case.threads} threads, {case.target or 'host'}")
+    machine = f"{case.threads} threads, {case.target or 'host'}, {case.caches}"
+    print(f"=== {path}: {fault.kind}; runs {case.runs}, {machine}")
     print(fault.detail, *graph.listing(case.runs[0]), sep="\n    ", flush=True)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnjit.host import runnable_targets
+from nnjit.host import Caches, runnable_targets
 from tests.random_graphs.format import Format
 from tests.random_graphs.graph import Graph, Node, Tensor
 
@@ -28,6 +28,8 @@ class Case(NamedTuple):
     threads: int = 1
     target: str = ""
     """The empty name is the host's."""
+    caches: Caches = Caches()
+    """Small ones send small tensors down the paths of large ones."""
 
 
 class Misfit(Exception):
@@ -53,7 +55,12 @@ def grow(format, seed):
     outputs = tuple(y for y in made if (y in g.pool and y not in read) or g.chance(0.06))
     target = g.choice(["", *(target.name for target in runnable_targets())])
     graph = Graph(tuple(g.nodes), outputs).pruned()
-    return Case(format, graph, tuple(g.shuffled(range(g.run_count))), g.pick(1, 2, 2, 3), target)
+    runs, threads, l1 = (
+        tuple(g.shuffled(range(g.run_count))),
+        g.pick(1, 2, 2, 3),
+        g.pick(64, 1 << 10, 32 << 10),
+    )
+    return Case(format, graph, runs, threads, target, Caches(l1, l1 * g.pick(4, 16)))
 
 
 class Grower:

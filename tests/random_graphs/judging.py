@@ -50,7 +50,8 @@ def compare(case, run, outputs):
 def _run_with_nnjit(case, backends):
     """Yield each run and its outputs, from a fresh load and then from one that finds the cache filled."""
     model = case.format.serialize(case.graph)
-    with mock.patch.dict(os.environ, NNJIT_TARGET=case.target), warnings.catch_warnings():
+    caches = mock.patch("nnjit.compiler.cpu.compiler.host_caches", return_value=case.caches)
+    with mock.patch.dict(os.environ, NNJIT_TARGET=case.target), caches, warnings.catch_warnings():
         warnings.simplefilter("ignore", nnjit.Warning)  # Some nodes are known to run slowly.
         for runs in ((*case.runs, case.runs[0]), case.runs[-1:]):
             with nnjit.Runtime() as runtime:

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pytest
 
 from nnjit.compiler.graph import constant
 from nnjit.compiler.ops.elementwise import apply, cast
@@ -80,3 +81,9 @@ def test_long_columns_are_normalised_part_by_part(check, compiler, normal, monke
     guarded = check(lambda x: normalize(x, [1], 1e-5), normal(2, 301, 331) + 3, dynamic_axes=(1,), threads=2)
     assert len(guarded.program.steps) > 1
     guarded.check(normal(2, 1, 331))
+
+
+@pytest.mark.parametrize("function", ["sum", "maximum"])
+def test_a_large_tensor_reduced_over_an_axis_of_one(check, normal, monkeypatch, function):
+    monkeypatch.setattr("nnjit.compiler.cpu.compiler.host_caches", lambda: Caches(1 << 10, 4 << 10))
+    check(lambda x: [reduce(function, x, [0]), softmax(x, 0)], normal(1, 5001))

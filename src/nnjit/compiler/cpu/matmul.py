@@ -150,7 +150,7 @@ class MatMulKernel:
         tallest, leftover = min(self.arithmetic.tile_rows(width), self.tallest), None
         if self.rows.multiple_of and self.rows.multiple_of[0] % tallest == 0:
             leftover = self.rows.multiple_of[1] % tallest
-        heights = dict.fromkeys([tallest, *(h for h in (4, 2, 1) if h < tallest)])
+        heights = dict.fromkeys([tallest, *(h for h in (4, 3, 2, 1) if h < tallest)])
         with k.loop(0, self.rows.lines) as line:
             for row, height in k.even_pieces(self.rows.count, list(heights), leftover):
                 yield line, row, height

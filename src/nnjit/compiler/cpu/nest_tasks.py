@@ -73,7 +73,8 @@ def with_parallel_reductions(machine: Machine, work: Work) -> Iterator[Work]:
 
     Each reduction then takes two steps, one over parts of an axis and one over their results.
     """
-    nest = work.axes and LoopNest.plan(work.term, work.axes, work.sources, work.target, machine.target.lanes)
+    axes = [axis for axis in work.axes if work.sources[0].shape[axis] != 1]
+    nest = axes and LoopNest.plan(work.term, axes, work.sources, work.target, machine.target.lanes)
     if nest and _has_thin_groups(machine, nest):
         yield from _channel_by_channel(machine, nest)
         return

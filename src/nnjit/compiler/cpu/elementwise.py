@@ -102,10 +102,19 @@ class _Emitter:
         """The lanes that count, in the last vector of an axis of dynamic size."""
 
     def emit(self) -> None:
+        k, across = self.k, self.across
+        if across is None:
+            self._emit_vectors()
+        elif isinstance(size := k.size(self.nest.shape[across]), int):
+            self._emit_tiles(across)
+        else:  # Such as a batch of one, which would leave every tile nearly empty.
+            with k.when(less(size, self.lanes // 2)):
+                self._emit_vectors()
+            with k.when(less(self.lanes // 2 - 1, size)):
+                self._emit_tiles(across)
+
+    def _emit_vectors(self) -> None:
         nest = self.nest
-        if self.across is not None:
-            self._emit_tiles(self.across)
-            return
         kept = [axis for axis in range(len(nest.shape)) if axis not in nest.reduced]
         is_slow = bool(nest.reduced) or scalars.cost(nest.term) > _SHORT
         for lanes in self._visit(kept, wide=is_slow and not self.is_compact):

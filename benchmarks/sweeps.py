@@ -80,6 +80,7 @@ _PRODUCTS = (
 )
 _FEW_PRODUCTS = "7x9x15 100x100x100 512x512x512 1x1024x1024 1024x1024x1"
 _MAPS = "1x1x1 1x7x7 1x14x14 1x56x56 1x200x300 16x14x14 1x4x2000 1x2000x4"
+_PICTURES = "1x32x32 1x64x64 1x240x320"
 _SIGNALS = "1x8 1x100 1x3000 1x100000 32x200"
 _MATRICES = "1x8 7x15 1x1000000 100x100 128x768 2048x2048 100000x3 30000x31 3x100000"
 _SAME = "pads=[1,1,1,1]"
@@ -116,6 +117,13 @@ SWEEPS = [
         "bmn",
         "1x1x1 1x1x100 1x1x4000 1x4x1000 1x17x17 64x8x8 1x128x128 1x1000x7 1x1024x1024 1x64x20000",
     ),
+    Sweep(
+        "attention_transposed",
+        "float[2,32,n] q, float[2,32,n] k, float[2,32,n] v",
+        "t = Transpose<perm=[0,2,1]>(k) s = MatMul(t, q) p = Softmax<axis=1>(s) y = MatMul(v, p)",
+        "n",
+        "49 400 2304",
+    ),
     _window("conv_first", 3, f"y = Conv<{_SAME}, strides=[2,2]>(x, f)", _MAPS, 32, 3, 3, 3),
     _window("conv_pointwise", 128, "y = Conv(x, f)", _MAPS, 128, 128, 1, 1),
     _window("conv_strided", 64, f"y = Conv<{_SAME}, strides=[2,2]>(x, f)", _MAPS, 128, 64, 3, 3),
@@ -124,6 +132,33 @@ SWEEPS = [
         "conv_winograd_deep", 256, f"y = Conv<{_SAME}>(x, f)", "1x3x3 1x7x7 1x14x14 1x64x64", 256, 256, 3, 3
     ),
     _window("conv_depthwise", 96, f"y = Conv<{_SAME}, group=96>(x, f)", _MAPS, 96, 1, 3, 3),
+    _window("conv_tall", 64, "y = Conv<pads=[10,0,10,0], group=64>(x, f)", _PICTURES, 64, 1, 21, 1),
+    _window("conv_blur", 3, "y = Conv<pads=[5,5,5,5], group=3>(x, f)", _PICTURES, 3, 1, 11, 11),
+    _window(
+        "conv_dilated",
+        960,
+        "y = Conv<pads=[24,24,24,24], dilations=[24,24]>(x, f)",
+        "1x33x33 1x65x65",
+        256,
+        960,
+        3,
+        3,
+    ),
+    Sweep(
+        "conv_given_filters",
+        "float[1,128,h,w] x, float[256,128,3,3] f",
+        f"y = Conv<{_SAME}>(x, f)",
+        "hw",
+        "8x8 64x64",
+    ),
+    Sweep(
+        "conv_1d_int8",
+        "uint8[n,1,w] x",
+        "y = ConvInteger<strides=[10]>(x, f8)",
+        "nw",
+        "1x4000 4x32000",
+        {"f8": (80, 1, 251)},
+    ),
     _window("conv_transposed", 32, f"y = ConvTranspose<{_SAME}, strides=[2,2]>(x, f)", _MAPS, 32, 32, 4, 4),
     _window("conv_1d", 64, "y = Conv<pads=[2,2]>(x, f)", _SIGNALS, 64, 64, 5),
     _window("conv_1d_depthwise", 64, "y = Conv<pads=[7,7], group=64>(x, f)", _SIGNALS, 64, 1, 15),
@@ -136,6 +171,7 @@ SWEEPS = [
         {"f": (144, 24, 1, 1), "g": (144, 1, 3, 3), "e": (24, 144, 1, 1)},
     ),
     _window("max_pool", 64, f"y = MaxPool<{_SAME}, kernel_shape=[3,3], strides=[2,2]>(x)", _MAPS),
+    _window("max_pool_mask", 1, "y = MaxPool<pads=[4,4,4,4], kernel_shape=[9,9]>(x)", _PICTURES),
     _window("average_pool", 64, f"y = AveragePool<{_SAME}, kernel_shape=[3,3]>(x)", _MAPS),
     _window("max_pool_1d", 64, "y = MaxPool<kernel_shape=[4], strides=[2]>(x)", _SIGNALS),
     _window("global_pool", 64, "y = GlobalAveragePool(x)", _MAPS),

@@ -170,3 +170,10 @@ def test_widely_dilated_taps_skip_the_padding(check, conv, normal, space, window
 def test_maxima_of_16_bit_activations(check, rng, dtype, channels):
     x = rng.integers(0, 1 << 16, (2, 9, 37, channels)).astype(dtype)
     check(lambda x: Pool.of(x, window=Window.of((3, 3), (2, 2), None, SAME), function="maximum"), x)
+
+
+def test_a_wide_dilation_does_not_count_on_a_large_picture(check, conv, normal):
+    layer = conv(131, 32, (3, 3), None, (12, 12), [(12, 12), (12, 12)])
+    guarded = check(layer, normal(1, 96, 96, 131), dynamic_axes=(1, 2))
+    assert not any("Conv" in step.label for step in guarded.program.steps)
+    guarded.check(normal(1, 5, 14, 131))

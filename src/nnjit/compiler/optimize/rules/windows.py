@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from nnjit.compiler.graph import Dim, Graph, Node, constant, dims, product
+from nnjit.compiler.graph import Dim, Graph, Node, constant, dims
 from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import Pad, narrow, reshape
@@ -19,6 +20,7 @@ from nnjit.compiler.optimize.matching import producer, uniform
 
 _MOST_TAPS_APART = 9
 _DEPTH_OF_A_SUM = 16  # Storing a product and adding it take as long as so many more input channels.
+_WIDE_GAP, _SHARE_OF_A_SMALL_MAP = 7, 0.75
 _SHARE_OF_RIVAL = 0.7  # of a direct convolution's time, that Winograd's takes with such ragged tiles
 
 
@@ -84,8 +86,7 @@ def sum_taps_apart(graph: Graph, node: Node, op: Conv) -> Outcome:
     if 0 in (*x.shape, *node.output.shape) or not w.is_constant or not np.isfinite(w.array).all():
         return None
     axes = [*map(_meetings, window.kernel, window.dilations, window.pads, x.shape[1:-1], space)]
-    met = math.prod(sum(dims.example(tap.length) for tap in axis) for axis in axes)
-    share = met / max(dims.example(product([*window.kernel, *space])), 1)
+    share = math.prod(map(_share_met, axes, window.dilations, space))
     if share + _DEPTH_OF_A_SUM / dims.example(w.shape[-2]) > _SHARE_OF_RIVAL:
         return None
     parts = []
@@ -110,6 +111,12 @@ class _Meeting(NamedTuple):
     source: Dim
     result: Dim
     length: Dim
+
+
+def _share_met(taps: Sequence[_Meeting], gap: int, outputs: Dim) -> float:
+    """Return the share of an axis's taps that meet the input. A guessed size is not trusted to be large."""
+    share = sum(dims.example(tap.length) for tap in taps) / max(len(taps) * dims.example(outputs), 1)
+    return min(share, _SHARE_OF_A_SMALL_MAP) if gap >= _WIDE_GAP and not isinstance(outputs, int) else share
 
 
 def _meetings(taps: int, gap: int, pads: tuple[Dim, Dim], inputs: Dim, outputs: Dim) -> list[_Meeting]:

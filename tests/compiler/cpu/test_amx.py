@@ -102,3 +102,11 @@ def test_a_few_weights_beyond_a_byte_are_added_afterwards(check, rng, tiles):
     x = rng.integers(0, 256, (1, 8, 40, 64), np.uint8)
     check(lambda x: Conv.of(x, constant(w), window=Window.of((2, 3), (2, 2))), x)
     assert tiles
+
+
+@pytest.mark.parametrize(("taps", "depth", "stride"), [(251, 1, 10), (21, 3, 1)])
+def test_a_sequence_whose_words_span_taps(check, rng, tiles, taps, depth, stride):
+    w = constant(rng.integers(-128, 128, (taps, depth, 75), np.int8))
+    window = Window.of((taps,), (stride,), None, [(2, 9)])
+    check(lambda x: Conv.of(x, w, window=window, fill=9), rng.integers(0, 256, (2, 999, depth), np.uint8))
+    assert tiles

@@ -132,7 +132,7 @@ def test_tall_depthwise_windows_and_pools(check, conv, normal, window):
     check(layer, normal(1, 43, 5, 19), dynamic_axes=(1, 2)).check(normal(1, 24, 1, 19))
 
 
-@pytest.mark.parametrize(("groups", "columns"), [(1, 77), (2, 90)])
+@pytest.mark.parametrize(("groups", "columns"), [(1, 77), (2, 154)])
 def test_large_weights_that_come_at_run_time_are_packed(check, normal, groups, columns):
     window = Window.of((3, 3), None, None, SAME)
     inputs = normal(2, 5, 9, 45 * groups), normal(3, 3, 45, columns) / 20

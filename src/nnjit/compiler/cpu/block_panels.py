@@ -2,7 +2,8 @@
 
 The weights stay put and the rows stream by: a few words of the panel are unpacked into registers, and meet
 all rows of the band, whose sums lie in the L1 cache. So the same loop reads the weights once and in order for
-one row, and spends next to nothing on unpacking for many.
+one row, and spends next to nothing on unpacking for many. Only float panels of one vector are too narrow for
+that: a tall band meets two of them at a time, from a widened copy.
 """
 
 from __future__ import annotations

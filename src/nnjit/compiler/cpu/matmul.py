@@ -101,7 +101,7 @@ class MatMulKernel:
     """If it is 1, the whole panels go from the last to the first, unless the rows are outermost."""
 
     def emit(self, k: KernelBuilder) -> None:
-        """Codes of 8 or 4 bits take long to widen, so many rows share a widened copy of each panel."""
+        """Emit all tiles. Many rows share a widened copy of a panel of 8- or 4-bit codes."""
         rows = self.rows.count * self.rows.lines
         may_widen = self.columns.bits <= 8 and not self.rows_outermost
         widens = k.select(less(rows, _ROWS_TO_WIDEN_FOR), 0, 1) if may_widen else 0

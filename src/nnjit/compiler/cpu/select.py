@@ -16,7 +16,7 @@ from nnjit.compiler.cpu.layer import Layer
 from nnjit.compiler.cpu.layer_epilogue import EXACT_ADDEND, LayerEpilogue
 from nnjit.compiler.cpu.layer_kernel import POINTWISE, LayerKernel
 from nnjit.compiler.cpu.lowering import CpuLowering
-from nnjit.compiler.cpu.weights import PackedInRun, Strided
+from nnjit.compiler.cpu.weights import PackedInRun, Strided, Weights
 from nnjit.compiler.cpu.winograd import MultiplyTiles, TransformTiles
 from nnjit.compiler.cpu.winograd_scheme import Scheme
 from nnjit.compiler.graph import Array, DType, TensorType, product
@@ -45,7 +45,7 @@ class KernelSelector:
         if layer.goes_tap_by_tap:
             return [self._last(self._tap_by_tap())]
         if not layer.has_packed_weights:
-            return [self._last(self._strided())]
+            return [self._last(DenseConv(self.machine, layer.window, self._given_weights(), layer.fill))]
         weights = layer.filters(layer.w.array)
         match algorithms.choose(self.machine, layer, weights, self.choices):
             case algorithms.Tiled(arithmetic, scheme):
@@ -104,31 +104,34 @@ class KernelSelector:
         kernel = FewChannels if self.layer.has_few_channels else DepthwiseOrPool
         return kernel(self.machine, self.layer, dtype, function, weights)
 
-    def _strided(self) -> LayerKernel:
-        """A matmul with weights that cannot be packed at load."""
+    def _given_weights(self) -> Weights:
+        """Return the right operand of a matmul whose weights cannot be packed at load."""
         layer, w = self.layer, self.layer.w
         arithmetic = algorithms.plain_arithmetic(self.machine, layer)
         if isinstance(layer.core, Conv):
+            if w.type.is_static and int(w.size) * arithmetic.right.itemsize > self.machine.caches.l1:
+                return self._packed_in_run(arithmetic)
             matrix = (product(w.shape[:-1]), w.shape[-1])
             view = replace(self._dense_weights(arithmetic.right), shape=matrix, strides=(w.shape[-1], 1))
-            if w.type.is_static and int(view.nbytes) > self.machine.caches.l1:
-                return DenseConv(
-                    self.machine, layer.window, self._packed_in_run(arithmetic, view), layer.fill
-                )
         else:
             is_ready = w.dtype == arithmetic.right
             view = self.lowering.view(w) if is_ready else self._dense_weights(arithmetic.right)
             view = self.lowering.with_dense_rows(view).broadcast((*layer.shape[:-3], *w.shape[-2:]))
-        strided = Strided(arithmetic, view, layer.groups, layer.rows)
-        return DenseConv(self.machine, layer.window, strided, layer.fill)
+        return Strided(arithmetic, view, layer.groups, layer.rows)
 
-    def _packed_in_run(self, arithmetic: Arithmetic, matrix: View) -> PackedInRun:
-        """The rows of one panel would evict each other from the cache if they stayed so far apart."""
-        groups, (words, columns) = self.layer.groups, map(int, matrix.shape)
-        packed = PackedInRun(arithmetic, groups, words, width := columns // groups, self.layer.rows)
+    def _packed_in_run(self, arithmetic: Arithmetic) -> PackedInRun:
+        """Add the steps that pack the filters. Left in rows, a panel's words would evict each other."""
+        layer, groups = self.layer, self.layer.groups
+        filters = self.lowering.view(layer.w).transpose(layer.filter_order)
+        (*depth, columns), term = filters.shape, input_term(0, filters.dtype).cast(arithmetic.right)
+        packed = PackedInRun(arithmetic, groups, int(product(depth)), int(columns) // groups, layer.rows)
+        by_group = filters.frames(len(depth), groups, packed.width, packed.width)
         for first, place in packed.places():
-            strides = columns, width, packed.panel, 1
-            self.lowering.copy(replace(matrix, shape=place.shape, strides=strides, offset=first), place)
+            count, width = place.shape[-2:]
+            source = by_group.narrow(-1, first, count * width).frames(len(depth) + 1, count, width, width)
+            target = place.reshape(source.shape)
+            assert target, "splitting an axis needs no copy"
+            self.lowering.emit_map(term, (), [source], target)
         return packed
 
     def _flip_sign(self, kernel: LayerKernel, weights: Array) -> None:

@@ -19,11 +19,10 @@ from nnjit.compiler.cpu.kernel import Machine
 from nnjit.compiler.graph import Array, Dim, Shape, dims
 from nnjit.compiler.llvm.index import Size, divide, larger, smaller
 from nnjit.compiler.llvm.vector import Vector
-from nnjit.compiler.ops.windows import Window
+from nnjit.compiler.ops.windows import WIDE_DILATION, Window
 
 _MOST_TAPS = 5
 _WIDEST_SPAN_OF_TWO = 6  # Where both axes are transformed, their rounding errors multiply.
-_WIDEST_OPEN_GAP = 6  # With a greater dilation, a map of dynamic size may fill a small part of one block.
 _LEAST_DEPTH = 5  # With fewer channels, the transforms cost more than they save.
 _BYTES_PER_CYCLE = 5  # at which weights arrive from memory
 _PASSING_A_BYTE, _EVICTING_A_BYTE = 0.07, 0.4  # cycles, for a tile on its way through the second cache
@@ -185,8 +184,8 @@ def ranked(
 
     def of_scheme(scheme: Scheme) -> float:
         (down, across), positions = scheme.axes, scheme.positions
-        if dims.symbols_in(shape[-3:-1]) and min(down.gap, across.gap) > _WIDEST_OPEN_GAP:
-            return math.inf
+        if dims.symbols_in(shape[-3:-1]) and min(down.gap, across.gap) >= WIDE_DILATION:
+            return math.inf  # The map may fill a small part of one block.
         count, words = (
             int(down.tiles(height) * across.tiles(width)),
             scheme.pieces * depth // arithmetic.group,

@@ -20,6 +20,9 @@ from nnjit.errors import require
 
 Pads = tuple[tuple[Dim, Dim], ...]
 
+WIDE_DILATION = 7
+"""From here on, a feature map of dynamic size may well be no larger than a few steps of the window."""
+
 
 @dataclass(frozen=True)
 class Window:

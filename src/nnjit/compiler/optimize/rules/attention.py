@@ -141,7 +141,7 @@ def _flipped(x: Value) -> Value:
 
 @rule(MatMul)
 def recognize_attention(graph: Graph, node: Node, op: MatMul) -> Outcome:
-    """Networks that keep their channels first compute the transpose, with the weights on the right."""
+    """A softmax of scores times values, or its transpose, as networks with their channels first have it."""
     left, right = node.inputs
     if outcome := _attention(graph, left, right, node.output.shape):
         return outcome

@@ -14,13 +14,13 @@ from nnjit.compiler.graph import Dim, Graph, Node, constant, dims
 from nnjit.compiler.ops.functions import extremes
 from nnjit.compiler.ops.matmuls import MatMul
 from nnjit.compiler.ops.movement import Pad, narrow, reshape
-from nnjit.compiler.ops.windows import Conv, Pool, Window
+from nnjit.compiler.ops.windows import WIDE_DILATION, Conv, Pool, Window
 from nnjit.compiler.optimize.driver import Declined, Outcome, rule
 from nnjit.compiler.optimize.matching import producer, uniform
 
 _MOST_TAPS_APART = 9
 _DEPTH_OF_A_SUM = 16  # Storing a product and adding it take as long as so many more input channels.
-_WIDE_GAP, _SHARE_OF_A_SMALL_MAP = 7, 0.75
+_SHARE_OF_A_SMALL_MAP = 0.75
 _SHARE_OF_RIVAL = 0.7  # of a direct convolution's time, that Winograd's takes with such ragged tiles
 
 
@@ -83,11 +83,13 @@ def sum_taps_apart(graph: Graph, node: Node, op: Conv) -> Outcome:
     is_plain = x.dtype == np.float32 and op.groups == 1 and not op.fill and set(window.strides) == {1}
     if not is_plain or set(window.dilations) == {1} or not 1 < math.prod(window.kernel) <= _MOST_TAPS_APART:
         return None
-    if 0 in (*x.shape, *node.output.shape) or not w.is_constant or not np.isfinite(w.array).all():
+    if 0 in (*x.shape, *node.output.shape) or not w.is_constant:
         return None
     axes = [*map(_meetings, window.kernel, window.dilations, window.pads, x.shape[1:-1], space)]
     share = math.prod(map(_share_met, axes, window.dilations, space))
     if share + _DEPTH_OF_A_SUM / dims.example(w.shape[-2]) > _SHARE_OF_RIVAL:
+        return None
+    if not np.isfinite(w.array).all():  # Padding times such a weight is NaN.
         return None
     parts = []
     for taps in itertools.product(*axes):
@@ -116,7 +118,9 @@ class _Meeting(NamedTuple):
 def _share_met(taps: Sequence[_Meeting], gap: int, outputs: Dim) -> float:
     """Return the share of an axis's taps that meet the input. A guessed size is not trusted to be large."""
     share = sum(dims.example(tap.length) for tap in taps) / max(len(taps) * dims.example(outputs), 1)
-    return min(share, _SHARE_OF_A_SMALL_MAP) if gap >= _WIDE_GAP and not isinstance(outputs, int) else share
+    return (
+        min(share, _SHARE_OF_A_SMALL_MAP) if gap >= WIDE_DILATION and not isinstance(outputs, int) else share
+    )
 
 
 def _meetings(taps: int, gap: int, pads: tuple[Dim, Dim], inputs: Dim, outputs: Dim) -> list[_Meeting]:
